@@ -1,0 +1,66 @@
+"""An MLflow flavor for Hugging Face models that plans its memory and batches continuously.
+
+The names in `__all__` are the public interface; the subpackages are internal. They are imported
+on first use, so that importing this package loads neither torch nor MLflow.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    CheckpointError,
+    ClosedError,
+    DeadlineError,
+    DoesNotFitError,
+    EngineError,
+    InputError,
+    OverloadedError,
+    SettingsError,
+    StokerError,
+)
+
+if TYPE_CHECKING:
+    from .packaging.load import load_model
+    from .packaging.preview import plan
+    from .packaging.save import log_model, save_model
+    from .planning.plan import Plan
+    from .pyfunc.model import Model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "ClosedError",
+    "DeadlineError",
+    "DoesNotFitError",
+    "EngineError",
+    "InputError",
+    "Model",
+    "OverloadedError",
+    "Plan",
+    "SettingsError",
+    "StokerError",
+    "load_model",
+    "log_model",
+    "plan",
+    "save_model",
+]
+
+_HOMES = {
+    "Model": ".pyfunc.model",
+    "Plan": ".planning.plan",
+    "load_model": ".packaging.load",
+    "log_model": ".packaging.save",
+    "plan": ".packaging.preview",
+    "save_model": ".packaging.save",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

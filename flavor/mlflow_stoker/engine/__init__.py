@@ -1,0 +1,1 @@
+"""The loop: admission, cancellation, delivery and replicas."""

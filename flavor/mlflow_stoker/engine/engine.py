@@ -1,0 +1,173 @@
+"""One copy of a model at work: a scheduler, a runner and a synchronous step."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Mapping
+from itertools import count
+from typing import Any, NamedTuple
+
+from ..errors import ClosedError, DeadlineError, DoesNotFitError, EngineError, StokerError, describe
+from ..logs import logger
+from ..scheduling.batch import Batch, Runner, Scheduler
+from ..scheduling.request import Sequence
+from .channel import Channel
+from .events import Delta, Event, Failed
+from .job import Job
+from .throttle import Throttle
+
+
+class _Row(NamedTuple):
+    job: Job
+    channel: Channel
+    sequence: Sequence
+
+
+def deadline_error(channel: Channel) -> DeadlineError:
+    return DeadlineError(
+        f"The call ran past its timeout of {channel.timeout:g} s and was stopped. "
+        "Send fewer rows or tokens in one call, or raise the `timeout` setting."
+    )
+
+
+class Engine:
+    """Any thread may call `submit`, `stop` and `usage`. One thread calls `step`, or `serve`."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, max_rows: int, max_tokens: int):
+        self._scheduler = scheduler
+        self._runner: Runner | None = runner
+        self._throttle = Throttle(max_rows, max_tokens)
+        self._wake = threading.Condition()
+        self._inbox: list[tuple[Channel, Job]] = []  # under _wake
+        self._rows: dict[int, _Row] = {}
+        self._channels: dict[Channel, dict[int, None]] = {}  # the ids of each call's rows
+        self._ids = count()
+        self._totals: Counter[str] = Counter(steps=0, step_rows=0, step_tokens=0, retries=0)
+        self.stopped: StokerError | None = None  # why, once it has
+        self.last_progress = time.monotonic()
+
+    @property
+    def load(self) -> int:
+        return len(self._inbox) + len(self._rows)
+
+    def submit(self, channel: Channel, jobs: Iterable[Job]) -> None:
+        with self._wake:
+            if self.stopped:
+                raise type(self.stopped)(*self.stopped.args)
+            if not self.load:
+                self.last_progress = time.monotonic()
+            self._inbox.extend((channel, job) for job in jobs)
+            self._wake.notify()
+
+    def stop(self, reason: StokerError | None = None) -> None:
+        with self._wake:
+            self.stopped = self.stopped or reason or ClosedError("The model has been closed.")
+            self._wake.notify()
+
+    def usage(self) -> dict[str, int]:
+        return {**self._scheduler.usage(), **self._totals}
+
+    def serve(self) -> None:
+        """Step until stopped. However this ends, every open row hears of it."""
+        try:
+            while True:
+                with self._wake:
+                    self._wake.wait_for(lambda: self.stopped or self.load)
+                if self.stopped:
+                    break
+                self.step()
+        except BaseException as error:
+            logger.exception("The engine has died")
+            self.stop(
+                ClosedError(f"The engine has died ({describe(error)}). Load the model again.")
+            )
+        finally:
+            self._runner = None  # frees the weights
+            for channel, job in [*self._inbox, *((r.channel, r.job) for r in self._rows.values())]:
+                if self.stopped and not channel.cancelled:
+                    channel.deliver([Failed(job.key, self.stopped)])
+            self._inbox, self._rows, self._channels = [], {}, {}
+
+    def step(self) -> bool:
+        """Admit what has arrived, and run one batch. False if there was nothing to run."""
+        self._admit()
+        self._sweep()
+        batch = self._scheduler.next_batch(self._throttle.rows, self._throttle.tokens)
+        if not batch or self._runner is None:
+            if self._rows:
+                raise EngineError("rows are waiting that the scheduler can never run")
+            return False
+        for span in batch:
+            self._rows[span.id].channel.started = True
+        self._totals.update(steps=1, step_rows=len(batch), step_tokens=sum(s.size for s in batch))
+        try:
+            self._runner.run(batch, self._report)
+        except Exception as error:
+            self._recover(batch, error)
+        else:
+            self._scheduler.commit(batch)
+            self._throttle.succeeded()
+        return True
+
+    def _admit(self) -> None:
+        with self._wake:
+            for channel, job in self._inbox:
+                sequence = Sequence(next(self._ids), channel.id, job.request)
+                self._rows[sequence.id] = _Row(job, channel, sequence)
+                self._channels.setdefault(channel, {})[sequence.id] = None
+                self._scheduler.add(sequence)
+            self._inbox = []
+
+    def _sweep(self) -> None:
+        """Drop the rows of calls that were cancelled or have run out of time."""
+        for channel in [c for c in self._channels if c.cancelled or c.expired()]:
+            rows = [self._retire(id) for id in list(self._channels[channel])]
+            if not channel.cancelled:
+                channel.deliver([Failed(row.job.key, deadline_error(channel)) for row in rows])
+
+    def _report(self, outputs: Mapping[int, Any]) -> Container[int]:
+        self.last_progress = time.monotonic()
+        outbox: dict[Channel, list[Event]] = defaultdict(list)
+        for id, output in outputs.items():
+            if (row := self._rows.get(id)) is None:
+                continue
+            try:
+                events = row.job.advance(row.sequence, output)
+            except Exception as error:
+                events = [Failed(row.job.key, EngineError(f"Decoding failed: {describe(error)}"))]
+            if events:
+                outbox[row.channel] += events
+                if not isinstance(events[-1], Delta):
+                    self._retire(id)
+        for channel, events in outbox.items():
+            channel.deliver(events)
+        self._sweep()
+        return () if self.stopped else self._rows
+
+    def _retire(self, id: int) -> _Row:
+        row = self._rows[id]
+        self._scheduler.remove(row.sequence)
+        del self._rows[id], self._channels[row.channel][id]
+        if not self._channels[row.channel]:
+            del self._channels[row.channel]
+        return row
+
+    def _recover(self, batch: Batch, error: Exception) -> None:
+        """Retry with smaller steps, and fail only a row that cannot run alone."""
+        self._scheduler.abort(batch)
+        out_of_memory = isinstance(error, MemoryError)
+        if self._throttle.shrink(batch, out_of_memory=out_of_memory):
+            self._totals["retries"] += 1
+            logger.warning("A step failed (%s); retrying with a smaller one.", describe(error))
+            return
+        self._throttle.reset()
+        failure: StokerError
+        if out_of_memory:
+            failure = DoesNotFitError(
+                f"This row of {len(batch[0].history)} tokens ran out of memory even on its own. "
+                "Shorten it, free the device, or load with a smaller `kv_cache_memory`."
+            )
+        else:
+            logger.error("A row failed on its own.", exc_info=error)
+            failure = EngineError(f"The model failed on this row: {describe(error)}")
+        self._report({batch[0].id: failure})

@@ -1,0 +1,34 @@
+"""What the engine tells a caller. Each job ends with exactly one Finished or Failed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import StokerError
+from ..scheduling.batch import Token
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """A new token and the text that it released. Only jobs that ask for deltas get them."""
+
+    key: int
+    text: str
+    token: Token
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    key: int
+    value: Any  # the whole text, or an encoder's array
+    prompt_tokens: int
+    completion_tokens: int = 0
+    reason: str = "stop"
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    key: int
+    error: StokerError
+
+
+Event = Delta | Finished | Failed

@@ -1,0 +1,53 @@
+"""One row on its way through the engine."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ..errors import StokerError
+from ..scheduling.batch import Token
+from ..scheduling.request import Request, Sequence
+from .events import Delta, Event, Failed, Finished
+
+
+class Writer(Protocol):
+    """Turns one row's tokens into text. Both methods return the text that they release."""
+
+    stopped: bool
+
+    @property
+    def text(self) -> str: ...
+
+    def push(self, token: int) -> str: ...
+
+    def flush(self) -> str: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    key: int  # the caller's name for the row, repeated in its events
+    request: Request
+    writer: Writer | None = None
+    deltas: bool = False
+
+    def advance(self, sequence: Sequence, output: Any) -> list[Event]:
+        """Take in what the runner reported for this row, and return the events that follow."""
+        request = self.request
+        if isinstance(output, StokerError):
+            return [Failed(self.key, output)]
+        if self.writer is None or not isinstance(output, Token):
+            return [Finished(self.key, output, len(request.tokens))]
+        sequence.tokens.append(output.id)
+        end_of_text = output.id in request.stop_tokens
+        text = "" if end_of_text else self.writer.push(output.id)
+        ended = end_of_text or self.writer.stopped or sequence.generated == request.max_tokens
+        if ended:
+            text += self.writer.flush()
+        events: list[Event] = [Delta(self.key, text, output)] if self.deltas else []
+        if ended:
+            reason = "stop" if end_of_text or self.writer.stopped else "length"
+            events.append(
+                Finished(
+                    self.key, self.writer.text, len(request.tokens), sequence.generated, reason
+                )
+            )
+        return events

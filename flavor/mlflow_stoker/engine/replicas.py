@@ -1,0 +1,119 @@
+"""The engines behind one model object, each on a thread, and the calls that they serve."""
+
+import os
+import queue
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Self
+
+from ..errors import ClosedError, OverloadedError
+from .channel import Channel
+from .engine import Engine, deadline_error
+from .events import Event
+from .job import Job
+
+
+class Replicas:
+    def __init__(self, engines: list[Engine], max_queue: int) -> None:
+        self._engines = engines
+        self._max_queue = max_queue
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._queued: list[Channel] = []  # calls that had not started when last looked at
+        self._threads = [
+            threading.Thread(target=engine.serve, name=f"stoker-engine-{index}", daemon=True)
+            for index, engine in enumerate(engines)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def open(self, deliver: Callable[[list[Event]], None], timeout: float | None) -> Channel:
+        """Begin a call. Once it is let in, none of its rows is refused for load."""
+        if os.getpid() != self._pid:
+            raise ClosedError(
+                "This model was loaded before the process forked, and its threads did not come "
+                "along. Load it in each process, and start processes with 'spawn'."
+            )
+        self._live()
+        channel = Channel(deliver, timeout)
+        with self._lock:
+            self._queued = [c for c in self._queued if not (c.started or c.cancelled)]
+            if len(self._queued) >= self._max_queue:
+                raise OverloadedError(
+                    f"The queue is full: max_queue={self._max_queue} calls are waiting. Retry soon."
+                )
+            self._queued.append(channel)
+        return channel
+
+    def submit(self, channel: Channel, jobs: list[Job]) -> None:
+        """Hand each job to the engine that has the least to do."""
+        engines = self._live()
+        loads = {engine: engine.load for engine in engines}
+        shares: dict[Engine, list[Job]] = {}
+        for job in jobs:
+            engine = min(loads, key=loads.__getitem__)
+            shares.setdefault(engine, []).append(job)
+            loads[engine] += 1
+        for engine, share in shares.items():
+            engine.submit(channel, share)
+
+    def usage(self) -> dict[str, int]:
+        total: Counter[str] = Counter()
+        for engine in self._engines:
+            total.update(engine.usage())
+        return dict(total)
+
+    def problem(self, stalled_after: float) -> str | None:
+        """Why the model is not healthy, or None if it is."""
+        for engine in self._engines:
+            if engine.stopped:
+                return str(engine.stopped)
+            if engine.load and (idle := time.monotonic() - engine.last_progress) > stalled_after:
+                return f"The engine has work, but has finished no step for {idle:.0f} s."
+        return None
+
+    def close(self) -> None:
+        for engine in self._engines:
+            engine.stop()
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # the collector may run on any thread
+                thread.join()
+
+    def _live(self) -> list[Engine]:
+        if live := [engine for engine in self._engines if not engine.stopped]:
+            return live
+        raise ClosedError(str(self._engines[0].stopped))
+
+
+class Stream:
+    """One call, for a consumer that blocks: submit jobs, and read their events.
+
+    Leaving the `with` block, for any reason, cancels whatever is still running.
+    """
+
+    def __init__(self, replicas: Replicas, timeout: float | None) -> None:
+        self._replicas = replicas
+        self._arrivals: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
+        self._events: deque[Event] = deque()
+        self._channel = replicas.open(self._arrivals.put, timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._channel.cancelled = True
+
+    def submit(self, jobs: list[Job]) -> None:
+        self._replicas.submit(self._channel, jobs)
+
+    def next_event(self) -> Event:
+        if not self._events:
+            remaining = self._channel.remaining()
+            try:
+                wait = None if remaining is None else max(remaining, 0)
+                self._events.extend(self._arrivals.get(timeout=wait))
+            except queue.Empty:
+                raise deadline_error(self._channel) from None
+        return self._events.popleft()

@@ -1,0 +1,57 @@
+"""Every error that this package raises on purpose, each with its HTTP status."""
+
+
+class StokerError(Exception):
+    """The base of all our errors. The message names the cause and, if there is one, the remedy."""
+
+    status = 500
+
+
+class SettingsError(StokerError, ValueError):
+    """A setting or argument is unknown, malformed, or cannot be obeyed on this host."""
+
+    status = 400
+
+
+class InputError(StokerError, ValueError):
+    """A row, request or param cannot be scored as it stands."""
+
+    status = 400
+
+
+class CheckpointError(StokerError):
+    """A source or a logged model is absent, damaged or unsupported."""
+
+
+class DoesNotFitError(StokerError):
+    """The model, or a single request, needs more memory than there is."""
+
+    status = 507
+
+
+class OverloadedError(StokerError):
+    """`max_queue` calls are already waiting."""
+
+    status = 429
+
+
+class DeadlineError(StokerError, TimeoutError):
+    """A call ran past `timeout`, and its work was stopped."""
+
+    status = 504
+
+
+class ClosedError(StokerError):
+    """The model is closed, or belongs to another process."""
+
+    status = 503
+
+
+class EngineError(StokerError):
+    """The model failed while it computed a request."""
+
+
+def describe(error: BaseException) -> str:
+    """One line about another library's exception, for use inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

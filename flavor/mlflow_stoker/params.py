@@ -1,0 +1,84 @@
+"""The params of each kind of task. None means that the next source of defaults decides."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field
+
+from .errors import InputError
+from .validation import Count, Integer, Strict, validate
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_SCHEMA_LENGTH = 100_000
+
+
+class Params(Strict):
+    """The base, and the whole set for a task that has no params."""
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any] | None) -> Self:
+        if not isinstance(values, Mapping | None):
+            raise InputError(f"params should be a dict, not {type(values).__name__}.")
+        return validate(cls, values or {}, InputError, "param")
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+    def overridden(self, values: Mapping[str, Any] | None) -> Self:
+        """These params, except where `values` has one."""
+        return self.model_copy(update=self.of(values).given()) if values else self
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _schema_text(value: Any) -> Any:
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    return json.dumps(value) if isinstance(value, Mapping) else value
+
+
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS),
+    BeforeValidator(_listed),
+]
+Schema = Annotated[str, Field(max_length=MAX_SCHEMA_LENGTH), BeforeValidator(_schema_text)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class SamplingParams(Params):
+    """What the table task and OpenAI's requests have in common."""
+
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[Integer, Field(ge=0)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: Integer | None = None
+    stop: StopStrings | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    ignore_eos: bool | None = None
+    json_schema: Schema | None = None
+
+
+class ChatParams(SamplingParams):
+    system: str | None = None
+
+
+class GenerationParams(ChatParams):
+    raw: bool | None = None
+
+
+class EmbeddingParams(Params):
+    dimensions: Count | None = None
+    prompt_name: str | None = None
+
+
+class ClassificationParams(Params):
+    top_k: Count | None = None

@@ -1,0 +1,1 @@
+"""Who runs in the next step. Plain integers only: no torch, threads or clock."""

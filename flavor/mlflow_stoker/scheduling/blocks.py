@@ -1,0 +1,110 @@
+"""Accounting for the blocks of the KV pool, with reuse of shared prefixes."""
+
+from array import array
+from collections import OrderedDict
+from hashlib import blake2b
+
+from .request import Sequence
+
+
+class BlockPool:
+    """Every block is in use (it has references), cached (only a hash), or free (neither).
+
+    A full block is known by a hash of its tokens chained to the hash of the block before it, so
+    equal hashes mean equal prefixes. The hash is cryptographic: a collision would hand one caller
+    another's context.
+    """
+
+    def __init__(self, count: int, block_size: int, *, prefix_cache: bool = True) -> None:
+        self.count = count
+        self.block_size = block_size
+        self._prefix_cache = prefix_cache
+        self._references = [0] * count
+        self._free = list(reversed(range(count)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def needed(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def cached_prefix(self, sequence: Sequence) -> list[int]:
+        """Known blocks that start the sequence. Its last token is left out, to yield logits."""
+        found: list[int] = []
+        if self._prefix_cache:
+            for index in range((len(sequence.tokens) - 1) // self.block_size):
+                block = self._block_of.get(self._hash(sequence, index))
+                if block is None:
+                    break
+                found.append(block)
+        return found
+
+    def cost(self, sequence: Sequence, prefix: list[int]) -> int:
+        """By how much `available` falls if the sequence is admitted on this prefix."""
+        shared = sum(self._references[block] > 0 for block in prefix)
+        return self.needed(len(sequence.tokens)) - shared
+
+    def admit(self, sequence: Sequence, prefix: list[int]) -> None:
+        for block in prefix:
+            self._cached.pop(block, None)
+            self._references[block] += 1
+        sequence.blocks = list(prefix)
+        sequence.computed = len(prefix) * self.block_size
+        self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Give the sequence a slot for each of its tokens, if there is room."""
+        missing = self.needed(len(sequence.tokens)) - len(sequence.blocks)
+        if missing > self.available:
+            return False
+        for _ in range(missing):
+            if not self._free:
+                self.forget(next(iter(self._cached)))
+            block = self._free.pop()
+            self._references[block] = 1
+            sequence.blocks.append(block)
+        return True
+
+    def publish(self, sequence: Sequence, end: int) -> list[int]:
+        """Make known the blocks that fill up when the sequence is computed as far as `end`."""
+        published = []
+        if self._prefix_cache:
+            for index in range(sequence.computed // self.block_size, end // self.block_size):
+                digest, block = self._hash(sequence, index), sequence.blocks[index]
+                if digest not in self._block_of:
+                    self._block_of[digest], self._hash_of[block] = block, digest
+                    published.append(block)
+        return published
+
+    def forget(self, block: int) -> None:
+        """Stop offering a published block."""
+        del self._block_of[self._hash_of.pop(block)]
+        if block in self._cached:
+            del self._cached[block]
+            self._free.append(block)
+
+    def release(self, sequence: Sequence) -> None:
+        # Last block first, so that a prefix is evicted after all that depends on it.
+        for block in reversed(sequence.blocks):
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                if block in self._hash_of:
+                    self._cached[block] = None
+                else:
+                    self._free.append(block)
+        sequence.blocks = []
+        sequence.computed = 0
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        hashes = sequence.hashes
+        while len(hashes) <= index:
+            start = len(hashes) * self.block_size
+            tokens = array("i", sequence.tokens[start : start + self.block_size]).tobytes()
+            hashes.append(
+                blake2b((hashes[-1] if hashes else b"") + tokens, digest_size=16).digest()
+            )
+        return hashes[index]

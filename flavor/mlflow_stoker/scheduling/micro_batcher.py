@@ -1,0 +1,118 @@
+"""Padded micro-batches, for runners that take a row from start to end in one call."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass
+
+from .batch import Batch, Span
+from .request import Sequence
+
+# A pass has a fixed cost, so a little padding is cheaper than a second pass.
+_FREE_PADDING = 48  # tokens
+_FREE_IDLE_ROWS = 8  # rows that sit finished through a batch's decoding steps
+
+
+@dataclass(frozen=True)
+class Padding:
+    """What a runner allows in one padded batch."""
+
+    share: float = 0.03  # padding, as a share of the useful tokens
+    max_length: int | None = None  # the longest prompt plus the longest output
+    max_cached: int | None = None  # that length, times the rows
+    equal_prompts: bool = False  # for models whose answer padding would change
+    equal_limits: bool = False
+
+
+@dataclass(frozen=True)
+class _Shape:
+    rows: int = 0
+    width: int = 0
+    steps: int = 0
+    useful: int = 0
+
+    def plus(self, sequence: Sequence) -> "_Shape":
+        width, steps = len(sequence.request.tokens), sequence.request.max_tokens
+        return _Shape(
+            self.rows + 1,
+            max(self.width, width),
+            max(self.steps, steps),
+            self.useful + width + steps,
+        )
+
+    @property
+    def padded(self) -> int:
+        return self.rows * (self.width + self.steps)
+
+
+def _order(sequence: Sequence) -> tuple[int, int, int]:
+    return sequence.request.max_tokens, len(sequence.request.tokens), sequence.id
+
+
+class MicroBatcher:
+    """Callers take turns. A batch starts from the oldest row of the caller whose turn it is, and
+    grows over the waiting rows of all callers that are nearest to it in length. Nothing waits for
+    a batch to fill."""
+
+    def __init__(self, padding: Padding) -> None:
+        self._padding = padding
+        self._sorted: list[Sequence] = []
+        self._callers: dict[int, dict[int, Sequence]] = {}  # in order of turn, then of arrival
+        self._running = 0
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self._sorted, sequence, key=_order)
+        self._callers.setdefault(sequence.caller, {})[sequence.id] = sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        del self._sorted[bisect_left(self._sorted, _order(sequence), key=_order)]
+        del self._callers[sequence.caller][sequence.id]
+        if not self._callers[sequence.caller]:
+            del self._callers[sequence.caller]
+
+    def next_batch(self, max_rows: int, max_tokens: int) -> Batch:
+        if not self._callers:
+            return []
+        caller = next(iter(self._callers))
+        self._callers[caller] = self._callers.pop(caller)
+        first = next(iter(self._callers[caller].values()))
+        low = high = bisect_left(self._sorted, _order(first), key=_order)
+        shape = _Shape().plus(first)
+        while shape.rows < max_rows:
+            options = [
+                (grown, index)
+                for index in (high + 1, low - 1)
+                if 0 <= index < len(self._sorted)
+                and self._allows(grown := shape.plus(self._sorted[index]), max_tokens)
+                and self._matches(first, self._sorted[index])
+            ]
+            if not options:
+                break
+            shape, index = min(options, key=lambda option: option[0].padded - option[0].useful)
+            low, high = min(low, index), max(high, index)
+        self._running = shape.rows
+        return [Span.of(row, len(row.tokens)) for row in self._sorted[low : high + 1]]
+
+    def commit(self, batch: Batch) -> None:
+        self._running = 0
+
+    def abort(self, batch: Batch) -> None:
+        self._running = 0
+
+    def usage(self) -> dict[str, int]:
+        running = min(self._running, len(self._sorted))
+        return {"running": running, "waiting": max(0, len(self._sorted) - running)}
+
+    def _allows(self, shape: _Shape, max_tokens: int) -> bool:
+        rules = self._padding
+        allowance = rules.share * shape.useful + _FREE_PADDING + _FREE_IDLE_ROWS * shape.steps
+        return (
+            shape.rows * shape.width <= max_tokens
+            and shape.padded - shape.useful <= allowance
+            and (rules.max_length is None or shape.width + shape.steps <= rules.max_length)
+            and (rules.max_cached is None or shape.padded <= rules.max_cached)
+        )
+
+    def _matches(self, first: Sequence, other: Sequence) -> bool:
+        a, b, rules = first.request, other.request, self._padding
+        return (not rules.equal_prompts or len(a.tokens) == len(b.tokens)) and (
+            not rules.equal_limits or a.max_tokens == b.max_tokens
+        )

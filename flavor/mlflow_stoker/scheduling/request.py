@@ -1,0 +1,60 @@
+"""What a caller asks for, and the state of a request while it is served."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# Given the tokens generated so far, a bit mask of the tokens that may come next.
+Constraint = Callable[[list[int]], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How the next token is chosen. The defaults are plain greedy decoding."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    constraint: Constraint | None = None
+    logprobs: int | None = None  # how many alternatives to report beside the chosen token
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    tokens: tuple[int, ...]
+    max_tokens: int = 0  # 0 for an encoder, which answers in one pass
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
+    segments: tuple[int, ...] = ()  # an encoder's token type ids
+    unpooled: int = 0  # leading tokens that an embedding leaves out
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """The engine appends to `tokens`; a scheduler owns the fields after it."""
+
+    id: int
+    caller: int  # schedulers share fairly between callers
+    request: Request
+    tokens: list[int] = field(init=False)
+    computed: int = 0  # tokens whose keys and values are in the pool
+    blocks: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)  # of the full blocks hashed so far
+    served: int = 0  # when it last had a turn, by its scheduler's count
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.request.tokens)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.tokens)

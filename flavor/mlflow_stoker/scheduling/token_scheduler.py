@@ -1,0 +1,155 @@
+"""Continuous batching: decoding rows and chunks of prompts share each step."""
+
+from collections import Counter, deque
+from itertools import count
+
+from .batch import Batch, Span
+from .blocks import BlockPool
+from .request import Sequence
+
+
+class TokenScheduler:
+    """Rows that are decoding go first, and prompts take what is left of the token budget.
+
+    Callers share fairly. The next prompt comes from the caller with the fewest rows running, and
+    when room runs out the caller with the most gives up its newest row, to be recomputed later.
+
+    Blocks are published as soon as they are scheduled. A runner writes all of a step's keys before
+    it reads any, so rows that arrive together share a prefix within one step.
+    """
+
+    def __init__(self, pool: BlockPool, max_attended: int) -> None:
+        """`max_attended` bounds the summed lengths of the rows admitted, and so the scratch
+        memory of attention. Shared prefixes let that sum exceed the size of the pool."""
+        self._pool = pool
+        self._max_attended = max_attended
+        self._waiting: dict[int, deque[Sequence]] = {}  # by caller
+        self._running: dict[int, Sequence] = {}  # by id, oldest first
+        self._load: Counter[int] = Counter()  # running rows by caller
+        self._published: list[int] = []  # by the batch in flight
+        self._turn = count()
+        self._rows = self._prefix_hits = self._preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.served = next(self._turn)
+        self._waiting.setdefault(sequence.caller, deque()).append(sequence)
+        self._rows += 1
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.id in self._running:
+            self._stop(sequence)
+        else:
+            self._dequeue(sequence)
+        self._rows -= 1
+
+    def next_batch(self, max_rows: int, max_tokens: int) -> Batch:
+        self._published = []
+        max_rows = min(max_rows, max_tokens)
+        self._make_room(max_rows)
+        running = self._running.values()
+        batch = [self._schedule(sequence, 1) for sequence in running if sequence.pending == 1]
+        budget = max_tokens - len(batch)
+        started = [sequence for sequence in running if sequence.pending > 1]
+        admitting = True
+        while budget:
+            heads = [queue[0] for queue in self._waiting.values()] if admitting else []
+            sequence = min(started + heads, key=self._priority, default=None)
+            if sequence is None:
+                break
+            if sequence.id in self._running:
+                started.remove(sequence)
+            elif not self._admit(sequence, max_rows):
+                admitting = False  # so that smaller rows cannot overtake it for ever
+                continue
+            batch.append(self._schedule(sequence, min(sequence.pending, budget)))
+            budget -= batch[-1].size
+        return batch
+
+    def commit(self, batch: Batch) -> None:
+        for span in batch:
+            if sequence := self._running.get(span.id):
+                sequence.computed = span.end
+
+    def abort(self, batch: Batch) -> None:
+        for block in self._published:
+            self._pool.forget(block)
+        for sequence in reversed(list(self._running.values())):
+            self._preempt(sequence)
+
+    def usage(self) -> dict[str, int]:
+        pool, running = self._pool, len(self._running)
+        return {
+            "running": running,
+            "waiting": self._rows - running,
+            "kv_tokens": pool.count * pool.block_size,
+            "kv_tokens_used": (pool.count - pool.available) * pool.block_size,
+            "prefix_hit_tokens": self._prefix_hits,
+            "preemptions": self._preemptions,
+        }
+
+    def _make_room(self, max_rows: int) -> None:
+        """Preempt until each running row has its next slot, and the neediest caller its share."""
+        while len(self._running) > max_rows:
+            self._preempt(self._victim())
+        for sequence in list(self._running.values()):
+            while sequence.id in self._running and not self._pool.grow(sequence):
+                self._preempt(self._victim())
+        if self._waiting and self._running:
+            first = min((queue[0] for queue in self._waiting.values()), key=self._priority)
+            while (
+                max(self._load.values(), default=0) > self._load[first.caller] + 1
+                and self._room_for(first, max_rows) is None
+            ):
+                self._preempt(self._victim())
+
+    def _priority(self, sequence: Sequence) -> tuple[int, int]:
+        return self._load[sequence.caller] - (sequence.id in self._running), sequence.served
+
+    def _victim(self) -> Sequence:
+        return max(reversed(self._running.values()), key=lambda row: self._load[row.caller])
+
+    def _room_for(self, sequence: Sequence, max_rows: int) -> list[int] | None:
+        """The cached prefix that the sequence would start on, or None if it must wait."""
+        if len(self._running) >= max_rows:
+            return None
+        attended = sum(len(row.tokens) for row in self._running.values())
+        if attended and attended + len(sequence.tokens) > self._max_attended:
+            return None
+        prefix = self._pool.cached_prefix(sequence)
+        # A spare block for each running row keeps a newcomer from being preempted at once.
+        spare = self._pool.available - len(self._running)
+        return prefix if self._pool.cost(sequence, prefix) <= spare else None
+
+    def _admit(self, sequence: Sequence, max_rows: int) -> bool:
+        prefix = self._room_for(sequence, max_rows)
+        if prefix is None:
+            return False
+        self._dequeue(sequence)
+        self._pool.admit(sequence, prefix)
+        self._prefix_hits += sequence.computed
+        self._running[sequence.id] = sequence
+        self._load[sequence.caller] += 1
+        return True
+
+    def _schedule(self, sequence: Sequence, tokens: int) -> Span:
+        span = Span.of(sequence, tokens)
+        self._published += self._pool.publish(sequence, span.end)
+        sequence.served = next(self._turn)
+        return span
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self._waiting.setdefault(sequence.caller, deque()).appendleft(sequence)
+        self._preemptions += 1
+
+    def _stop(self, sequence: Sequence) -> None:
+        del self._running[sequence.id]
+        self._pool.release(sequence)
+        self._load[sequence.caller] -= 1
+        if not self._load[sequence.caller]:
+            del self._load[sequence.caller]
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        self._waiting[sequence.caller].remove(sequence)
+        if not self._waiting[sequence.caller]:
+            del self._waiting[sequence.caller]

@@ -1,0 +1,136 @@
+"""The settings: one validated, frozen object, with one name for each setting everywhere."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from .errors import SettingsError
+from .validation import Count, Strict, nearest, validate
+
+STRATEGIES = ("auto", "balanced", "sequential")
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def parse_size(value: Any) -> int:
+    """Bytes, from a whole number or from text such as `15GiB` or `500 MB`."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", str(value).strip().lower())
+    if not match or match[2] not in _UNITS or (not match[2] and not float(match[1]).is_integer()):
+        raise ValueError(f"{value!r} is not a size; write bytes, or a size such as '15GiB'")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _device(value: Any, also: tuple[str, ...] = ()) -> str:
+    name = str(value).strip().lower()
+    if name in ("cpu", *also):
+        return name
+    if match := re.fullmatch(r"cuda|(?:cuda:)?(\d+)", name):
+        return f"cuda:{int(match[1] or 0)}"
+    raise ValueError(f"{value!r} is not a known device. {nearest(name, [*also, 'cpu', 'cuda:0'])}")
+
+
+def _mapping_from_text(value: Any) -> Any:
+    """Flags and variables spell a mapping as JSON, or as `key=value,key=value`."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        return json.loads(value)
+    if isinstance(value, str) and "=" in value:
+        pairs = (pair.partition("=") for pair in value.split(","))
+        return {key.strip(): item for key, _, item in pairs}
+    return value
+
+
+def _device_map(value: Any) -> str | dict[str, str]:
+    value = _mapping_from_text(value)
+    if isinstance(value, Mapping):
+        return {str(module): _device(device, ("disk",)) for module, device in value.items()}
+    return _device(value, STRATEGIES)
+
+
+def _max_memory(value: Any) -> int | dict[str, int]:
+    value = _mapping_from_text(value)
+    if isinstance(value, Mapping):
+        return {_device(device): parse_size(size) for device, size in value.items()}
+    return parse_size(value)
+
+
+class Settings(Strict):
+    """None leaves the choice to the planner or the task. The descriptions are the CLI's help."""
+
+    device_map: Annotated[str | dict[str, str], BeforeValidator(_device_map)] = Field(
+        "auto", description="auto, balanced, sequential, one device, or module=device pairs."
+    )
+    max_memory: Annotated[int | dict[str, int], BeforeValidator(_max_memory)] | None = Field(
+        None, description="A cap for every device (8GiB), or for each (0=10GiB,cpu=30GiB)."
+    )
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
+        "auto", description="The type of the arithmetic: auto, float32, float16 or bfloat16."
+    )
+    quantization: Literal["none", "int8", "nf4"] | None = Field(
+        None, description="none, int8 or nf4. Left out, the checkpoint is used as it is."
+    )
+    int8_threshold: float = Field(
+        0.0, ge=0, description="bitsandbytes' outlier threshold; above 0, rows affect each other."
+    )
+    offload: Literal["none", "cpu", "disk"] = Field(
+        "none", description="Where layers that do not fit may go: none, cpu or disk."
+    )
+    replicas: Count = Field(1, description="Copies of the model, each on its share of the GPUs.")
+    max_context: Count | None = Field(
+        None, description="The most tokens in one row, prompt and output together."
+    )
+    max_batch_tokens: Count | None = Field(None, description="The most tokens in one step.")
+    max_sequences: Count | None = Field(None, description="The most rows in one step.")
+    kv_cache_memory: Annotated[int, BeforeValidator(parse_size)] | None = Field(
+        None, description="The size of each replica's KV cache, such as 2GiB."
+    )
+    prefix_cache: bool = Field(
+        True, description="Compute a prefix once for all rows that share it."
+    )
+    max_queue: Count = Field(1024, description="The most calls that may wait to start.")
+    timeout: Annotated[float, Field(gt=0)] | None = Field(
+        None, description="Seconds after which a call's work is stopped."
+    )
+    truncation: Literal["error", "left", "right"] | None = Field(
+        None, description="For overlong input: error, or cut it on the left or right."
+    )
+    on_error: Literal["record", "raise"] = Field(
+        "record", description="For a bad row: record it in the error column, or raise."
+    )
+    trust_remote_code: bool = Field(False, description="Run Python code from the checkpoint.")
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Settings":
+        """Exactly these values, whatever the environment holds."""
+        return validate(cls, values, SettingsError, "setting")
+
+    @classmethod
+    def resolve(cls, logged: Mapping[str, Any], arguments: Mapping[str, Any]) -> "Settings":
+        """Load-time arguments beat the environment, which beats what was logged."""
+        return cls.of({**logged, **_from_environment(), **cls.of(arguments).given()})
+
+    def given(self) -> dict[str, Any]:
+        """The values that someone chose, in a form that JSON and YAML hold."""
+        return self.model_dump(exclude_unset=True)
+
+
+def _from_environment() -> dict[str, Any]:
+    found = {}
+    for variable, value in os.environ.items():
+        name = variable.removeprefix("STOKER_").lower()
+        if not variable.startswith("STOKER_") or not value:
+            continue
+        # Only near misses are refused: Kubernetes, for one, sets STOKER_PORT for its own ends.
+        if difflib.get_close_matches(name, Settings.model_fields, cutoff=0.8):
+            try:
+                found |= Settings.of({name: value}).given()
+            except SettingsError as error:
+                raise SettingsError(f"In the environment variable {variable}: {error}") from None
+    return found

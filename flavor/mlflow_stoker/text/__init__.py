@@ -1,0 +1,1 @@
+"""Text to tokens and back: prompts, truncation, incremental decoding and stop strings."""

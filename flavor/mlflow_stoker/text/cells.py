@@ -1,0 +1,64 @@
+"""Checks on a piece of users' text, made before it is tokenized."""
+
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ..errors import CheckpointError, InputError
+
+# Prose has about 4 characters to a token. Text beyond this ratio is too long without our having
+# to tokenize it, which for megabytes takes seconds and gigabytes.
+CHARACTERS_PER_TOKEN = 32
+
+TRUNCATION_REMEDY = "Shorten it, or load with `truncation` set to 'left' or 'right'."
+
+
+def require_text(value: Any, name: str, *, allow_blank: bool = False) -> str:
+    if value is None:
+        raise InputError(f"`{name}` is null.")
+    if not isinstance(value, str):
+        raise InputError(f"`{name}` should be text, not {type(value).__name__}.")
+    if not allow_blank and (not value or value.isspace()):
+        raise InputError(f"`{name}` is empty or blank.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"`{name}` is not valid Unicode: it has a lone surrogate at position {error.start}."
+        ) from None
+    return value
+
+
+def clip(text: str, max_tokens: int, truncation: str) -> str:
+    """Refuse or cut text that is far too long for `max_tokens`."""
+    limit = max_tokens * CHARACTERS_PER_TOKEN
+    if len(text) <= limit:
+        return text
+    if truncation == "error":
+        raise too_many_characters(len(text), max_tokens)
+    return text[-limit:] if truncation == "left" else text[:limit]
+
+
+def too_many_characters(characters: int, max_tokens: int) -> InputError:
+    return InputError(
+        f"The input has {characters:,} characters, and the limit is "
+        f"{max_tokens * CHARACTERS_PER_TOKEN:,} (max_context={max_tokens} tokens). "
+        f"{TRUNCATION_REMEDY}"
+    )
+
+
+def backend_of(tokenizer: Any) -> Tokenizer:
+    """A private copy of the Rust tokenizer, with no padding or truncation of its own.
+
+    transformers' wrapper changes those two on each call, so threads cannot share it.
+    """
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise CheckpointError(
+            f"{type(tokenizer).__name__} is not backed by the tokenizers library, which is "
+            "required. Use a checkpoint that has a tokenizer.json."
+        )
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = tokenizer.split_special_tokens
+    return backend

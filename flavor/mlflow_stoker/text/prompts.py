@@ -1,0 +1,136 @@
+"""Prompts for generation: chat templates, and fitting into the context."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InputError, describe
+from .cells import CHARACTERS_PER_TOKEN, TRUNCATION_REMEDY, backend_of, clip, too_many_characters
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: tuple[int, ...]
+    continued: bool  # the output carries on from this text, rather than opening a new turn
+    truncated: bool = False
+
+
+class Prompter:
+    """`reserve` is the room that the output needs: the row's `max_tokens`, or None if it takes
+    whatever is left."""
+
+    def __init__(self, tokenizer: Any, max_context: int, truncation: str, *, seq2seq: bool) -> None:
+        self._tokenizer = tokenizer
+        self._max_context = max_context
+        self._truncation = truncation
+        self._seq2seq = seq2seq  # input and output each have a context of their own
+        self.backend = backend_of(tokenizer)
+        self.has_template = bool(tokenizer.chat_template)
+
+    def room_after(self, prompt: Prompt) -> int:
+        return self._max_context - (0 if self._seq2seq else len(prompt.tokens))
+
+    def raw(self, text: str, reserve: int | None) -> Prompt:
+        tokens, truncated = self._fit([text], [0], lambda texts: self._encode(texts[0]), reserve)
+        return Prompt(tokens, not self._seq2seq, truncated)
+
+    def tokens(self, tokens: Sequence[int], reserve: int | None) -> Prompt:
+        """A prompt that the caller has tokenized."""
+        size = self.backend.get_vocab_size()
+        if not tokens or not all(0 <= token < size for token in tokens):
+            raise InputError(f"A tokenized prompt needs one or more ids from 0 to {size - 1}.")
+        limit = self._limit(len(tokens), reserve)
+        kept = tokens[-limit:] if self._truncation == "left" else tokens[:limit]
+        return Prompt(tuple(kept), not self._seq2seq, len(kept) < len(tokens))
+
+    def chat(self, messages: list[Message], reserve: int | None, **options: Any) -> Prompt:
+        """Truncation cuts the text of the turns, never the template or the system message."""
+
+        def render(texts: list[str]) -> list[int]:
+            turns = [{**turn, "content": text} for turn, text in zip(messages, texts, strict=True)]
+            try:
+                rendered = self._tokenizer.apply_chat_template(
+                    turns, add_generation_prompt=True, tokenize=False, **options
+                )
+            except Exception as error:
+                raise InputError(
+                    f"The model's chat template refused these messages: {describe(error)}"
+                ) from None
+            return self._encode(rendered, special=False)  # the template adds its own BOS
+
+        cuttable = [index for index, turn in enumerate(messages) if turn["role"] != "system"]
+        texts = [turn.get("content") or "" for turn in messages]
+        tokens, truncated = self._fit(texts, cuttable, render, reserve)
+        return Prompt(tokens, False, truncated)
+
+    def _encode(self, text: str, *, special: bool = True) -> list[int]:
+        # The batch form releases the GIL, so that the engine runs on meanwhile.
+        tokens = self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        bos = self._tokenizer.bos_token_id
+        if special and tokens[:2] == [bos, bos] and text.count(self._tokenizer.bos_token) == 1:
+            plain = self.backend.encode("a").ids
+            return tokens[1:] if plain[0] == bos else tokens  # the text brought its own BOS
+        return tokens
+
+    def _fit(
+        self,
+        texts: list[str],
+        cuttable: list[int],
+        render: Callable[[list[str]], list[int]],
+        reserve: int | None,
+    ) -> tuple[tuple[int, ...], bool]:
+        characters = sum(map(len, texts))
+        if self._truncation == "error" and characters > self._max_context * CHARACTERS_PER_TOKEN:
+            raise too_many_characters(characters, self._max_context)
+        kept = [clip(text, self._max_context, self._truncation) for text in texts]
+        tokens = render(kept)
+        if not tokens:
+            raise InputError("The prompt has no tokens.")
+        limit = self._limit(len(tokens), reserve)
+        order = cuttable if self._truncation == "left" else cuttable[::-1]
+        while len(tokens) > limit:
+            excess = len(tokens) - limit
+            for index in order:
+                kept[index], excess = self._cut(kept[index], excess)
+            if not any(kept[index] for index in order):
+                raise InputError(
+                    f"Only {limit} tokens of max_context={self._max_context} are left for the "
+                    "prompt, and the chat template and system message take them all. Lower "
+                    "`max_tokens`, or shorten the system message."
+                )
+            tokens = render(kept)
+        return tuple(tokens), kept != texts
+
+    def _cut(self, text: str, excess: int) -> tuple[str, int]:
+        """The text less `excess` tokens, and how many more are still to be cut."""
+        if excess <= 0:
+            return text, 0
+        offsets = self.backend.encode(text, add_special_tokens=False).offsets
+        if excess >= len(offsets):
+            return "", excess - len(offsets)
+        if self._truncation == "left":
+            return text[max(offsets[excess - 1][1], 1) :], 0
+        return text[: min(offsets[-excess][0], len(text) - 1)], 0
+
+    def _limit(self, length: int, reserve: int | None) -> int:
+        """How many tokens the prompt may have. Refuses a longer one unless it may be cut."""
+        context = self._max_context
+        if reserve is not None and reserve > context - (not self._seq2seq):
+            raise InputError(
+                f"max_tokens={reserve} does not fit in max_context={context}. Lower `max_tokens`."
+            )
+        limit = context if self._seq2seq else context - (reserve or 1)
+        if length <= limit or self._truncation != "error":
+            return limit
+        if length < context:
+            raise InputError(
+                f"The prompt has {length} tokens and max_tokens is {reserve}, which together "
+                f"exceed max_context={context}. Lower `max_tokens` to {context - length}, or load "
+                "with `truncation` set to 'left' or 'right'."
+            )
+        raise InputError(
+            f"The prompt has {length} tokens, and max_context={context} allows {limit}. "
+            f"{TRUNCATION_REMEDY}"
+        )
