@@ -1,0 +1,1 @@
+"""Byte costs and placement: pure functions of a footprint, hardware and settings."""

@@ -1,0 +1,72 @@
+"""When a model does not fit, finds changes with which it does, by planning each one."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..errors import SettingsError
+from ..settings import Settings
+from .footprint import Footprint
+from .hardware import Hardware, parse_gpus
+from .plan import Plan, Suggestion
+from .planner import solve
+
+Change = dict[str, Any]
+
+
+def make_plan(footprint: Footprint, hardware: Hardware, settings: Settings) -> Plan:
+    plan = solve(footprint, hardware, settings)
+    if plan.fits:
+        return plan
+
+    def fits(change: Change, host: Hardware = hardware) -> bool:
+        try:
+            return solve(footprint, host, Settings.of(settings.given() | change)).fits
+        except SettingsError:
+            return False
+
+    def first_that_fits(changes: Iterable[Change]) -> list[Suggestion]:
+        found = next(filter(fits, changes), None)
+        return [Suggestion(_words(found), found)] if found else []
+
+    suggestions = [s for kind in _kinds(plan, hardware, settings) for s in first_that_fits(kind)]
+    if not suggestions:
+        small = {"max_sequences": 4, "max_batch_tokens": 128, "max_context": 1024}
+        suggestions = first_that_fits({"quantization": q, **small} for q in ("int8", "nf4"))
+    if gpus := hardware.capped(settings).gpus:
+        each = max(gpu.free for gpu in gpus) // 1024**2
+        size = f"{each // 1024}GiB" if each % 1024 == 0 else f"{each}MiB"
+        uncapped: Change = {} if settings.max_memory is None else {"max_memory": None}
+        for more in (f"{count}x{size}" for count in range(len(gpus) + 1, max(17, 2 * len(gpus)))):
+            if fits(uncapped, replace(hardware, gpus=parse_gpus(more), described=True)):
+                suggestions.append(Suggestion(f"more GPUs: {more}", uncapped, more))
+                break
+    return replace(plan, suggestions=suggestions)
+
+
+def _kinds(plan: Plan, hardware: Hardware, settings: Settings) -> Iterator[Iterable[Change]]:
+    """Each kind of change, mildest form first."""
+    if settings.device_map != "auto":
+        yield [{"device_map": "auto"}]
+    if plan.dtype == "float32" and hardware.gpus:
+        yield [{"dtype": "float16"}]
+    yield [{"quantization": "int8"}]
+    yield [{"quantization": "nf4"}]
+    if settings.kv_cache_memory is not None:
+        yield ({"kv_cache_memory": size} for size in _halves(settings.kv_cache_memory, 1024**2))
+    yield ({"max_context": context} for context in _halves(plan.max_context, 256))
+    yield (
+        {"max_sequences": rows, "max_batch_tokens": min(plan.max_batch_tokens, 32 * rows)}
+        for rows in _halves(plan.max_sequences, 1)
+    )
+    yield ({"replicas": copies} for copies in range(settings.replicas - 1, 0, -1))
+    yield [{"offload": "cpu"}, {"offload": "disk"}]
+
+
+def _halves(start: int, least: int) -> Iterator[int]:
+    while (start := start // 2) >= least:
+        yield start
+
+
+def _words(change: Change) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in change.items())

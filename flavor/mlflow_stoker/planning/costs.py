@@ -1,0 +1,77 @@
+"""What each part of a running model costs, in bytes."""
+
+from dataclasses import dataclass
+
+from .footprint import Footprint, Unit
+from .precision import BYTES, Precision
+
+MIB = 1024**2
+ATTENDED_PER_SLOT = 4  # the scheduler admits rows until their lengths sum to this many pools
+QUERY_TILE = 256  # prompts attend in tiles of this many tokens
+GATHER_TOKENS = 16384  # the most cached tokens that the portable decode copies at once
+
+_CUDA_CONTEXT = 640 * MIB  # with cuBLAS workspaces and CUDA graphs
+_CUDA_FRAGMENTATION = 0.02
+_CPU_RUNTIME = 160 * MIB  # tokenizer, thread pools, kernels' code and allocator slack
+
+
+@dataclass(frozen=True)
+class Costs:
+    footprint: Footprint
+    precision: Precision
+    max_context: int
+    max_batch_tokens: int
+    max_sequences: int
+    kv_tokens: int
+
+    def weights(self, unit: Unit) -> int:
+        precision = self.precision
+        stored = BYTES[precision.weight_dtype]
+        match precision.quantization:
+            case "none":
+                linear = unit.linear * stored
+            case "int8":
+                linear = unit.linear + 4 * unit.linear_rows
+            case "nf4":
+                linear = unit.linear // 2 + 4 * unit.linear // 64
+            case _:  # with a scale and a zero point for each group of about 32 weights
+                linear = unit.linear * (self.footprint.quantized_bits + 1) // 8
+        # A prepacked head cannot share its memory with the embedding that it is tied to.
+        plain = unit.unquantized + unit.embedding + (unit.tied if precision.prepacked else 0)
+        widened = 2 * unit.fragile if precision.weight_dtype == "float16" else 0
+        return linear + plain * stored + widened + unit.other * BYTES[precision.dtype]
+
+    def kv_cache(self, unit: Unit) -> int:
+        return unit.kv * self.kv_tokens * BYTES[self.precision.dtype]
+
+    def logits(self, unit: Unit) -> int:
+        """The head's output, and the float32 copies that sampling works on."""
+        return unit.logits * min(self.max_sequences, self.max_batch_tokens) * 12
+
+    def activations(self) -> int:
+        """The peak inside one block, on each device that runs blocks."""
+        model, size = self.footprint, BYTES[self.precision.dtype]
+        layer_kv = max(unit.kv for unit in model.units) * size
+        tokens = self.max_batch_tokens
+        if model.path == "packed":
+            attended = min(
+                self.max_sequences * self.max_context, (ATTENDED_PER_SLOT + 1) * self.kv_tokens
+            )
+            if self.precision.prepacked:  # decoding reads the pool in place, through indices
+                attention = attended * model.heads * 24 + self.max_context * layer_kv
+            else:
+                attention = max(attended, min(GATHER_TOKENS, 2 * attended)) * layer_kv
+            attention += tokens * self.max_context * size  # masks
+            scored = min(tokens, QUERY_TILE)
+        else:
+            tokens = scored = max(tokens, self.max_context)  # a row cannot be cut into chunks
+            attention = self.kv_tokens * layer_kv + tokens * self.max_context * size
+        if model.explicit_scores:
+            attention += scored * self.max_context * model.heads * 12
+        dequantized = model.largest_matrix * 4 if self.precision.quantization != "none" else 0
+        return tokens * (8 * model.hidden + 3 * model.intermediate) * size + attention + dequantized
+
+    def overhead(self, device: str, budget: int) -> int:
+        if device == "cpu":
+            return _CPU_RUNTIME
+        return _CUDA_CONTEXT + int(_CUDA_FRAGMENTATION * budget)

@@ -1,0 +1,46 @@
+"""A model's size, in counts of numbers rather than bytes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# packed: continuous batching. generate: padded `generate` micro-batches. encode: one padded pass.
+Path = Literal["packed", "generate", "encode"]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A module that must stay on one device. A tied weight is counted by its first owner."""
+
+    name: str
+    linear: int = 0  # weights of linear layers that can be quantized
+    linear_rows: int = 0  # their output rows, each of which has a scale in int8
+    unquantized: int = 0  # weights of linear layers that quantization leaves alone
+    fragile: int = 0  # those of them that stay float32 in a float16 model
+    embedding: int = 0
+    other: int = 0  # norms, biases, buffers and fused experts
+    tied: int = 0  # weights of a linear layer that another unit owns
+    tied_to: str | None = None
+    kv: int = 0  # cached numbers for each token
+    logits: int = 0  # outputs for each row, if this is the language-model head
+    optional: bool = False  # has no parameters, so that a device map may leave it out
+
+
+@dataclass(frozen=True)
+class Footprint:
+    units: tuple[Unit, ...]  # in the order of the forward pass
+    path: Path
+    dtype: str  # of the checkpoint
+    hidden: int
+    intermediate: int  # the widest output of a linear layer inside a block
+    heads: int
+    largest_matrix: int
+    context: int  # the length that the checkpoint declares
+    context_limit: int | None  # a length that it cannot exceed
+    packed_context: int | None = None  # beyond this, rows cannot share steps
+    explicit_scores: bool = False  # attention builds its whole matrix of scores
+    quantization: str = "none"  # of the checkpoint
+    quantized_bits: int = 0  # for methods other than int8 and nf4
+
+    @property
+    def kv(self) -> int:
+        return sum(unit.kv for unit in self.units)

@@ -1,0 +1,72 @@
+"""The result of planning."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class DevicePlan:
+    """Bytes on one device. `overhead` is the CUDA context, or the CPU's runtime."""
+
+    name: str
+    budget: int
+    weights: int = 0
+    kv_cache: int = 0
+    activations: int = 0
+    overhead: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv_cache + self.activations + self.overhead
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A change with which the planner has checked that the model fits."""
+
+    description: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    gpus: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where a model goes and what it costs there. Limits and `kv_tokens` are for each replica."""
+
+    fits: bool
+    shortfall: int
+    dtype: str
+    weight_dtype: str
+    quantization: str
+    kv_tokens: int
+    max_context: int
+    max_batch_tokens: int
+    max_sequences: int
+    replicas: list[dict[str, str]]  # a device map for each
+    devices: list[DevicePlan]
+    reasons: list[str]
+    suggestions: list[Suggestion]
+
+    @property
+    def device_map(self) -> dict[str, str]:
+        """The device of each module, in the first replica."""
+        return self.replicas[0]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `stoker plan --json` prints."""
+        return {**asdict(self), "device_map": self.device_map}
+
+    def __repr__(self) -> str:
+        return _render().as_text(self)
+
+    def __rich__(self) -> Any:
+        return _render().as_rich(self)
+
+    def _repr_html_(self) -> str:
+        return _render().as_html(self)
+
+
+def _render() -> Any:
+    from . import render  # which imports this module
+
+    return render

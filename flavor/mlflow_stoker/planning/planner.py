@@ -1,0 +1,183 @@
+"""Makes a plan: the largest useful cache for which every replica fits its devices."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+
+from ..errors import SettingsError
+from ..settings import STRATEGIES, Settings
+from . import placement
+from .costs import Costs
+from .explicit_map import expand
+from .footprint import Footprint
+from .hardware import Hardware
+from .limits import Limits, choose_limits
+from .placement import DeviceMap
+from .plan import DevicePlan, Plan
+from .precision import choose_precision
+
+
+@dataclass(frozen=True)
+class _Site:
+    """The devices that one replica may use."""
+
+    budgets: dict[str, int]  # of those that compute
+    cpu: int
+    strategy: str
+    fixed: DeviceMap | None = None
+
+    def tally(self, costs: Costs, device_map: DeviceMap) -> list[DevicePlan]:
+        return placement.tally(costs, device_map, {"cpu": self.cpu, **self.budgets})
+
+    def holds(self, costs: Costs, device_map: DeviceMap) -> bool:
+        return all(device.total <= device.budget for device in self.tally(costs, device_map))
+
+    def place(self, costs: Costs) -> DeviceMap:
+        """The best map there is, which may be over budget."""
+        if self.fixed:
+            return self.fixed
+        if self.strategy == "sequential" and (found := placement.sequential(costs, self.budgets)):
+            return found
+        if self.strategy == "auto":
+            roomiest = sorted(self.budgets, key=lambda name: -self.budgets[name])
+            for count in range(1, len(roomiest)):
+                fewer = {n: b for n, b in self.budgets.items() if n in roomiest[:count]}
+                if placement.sequential(costs, fewer):
+                    return placement.balanced(costs, fewer)
+        return placement.balanced(costs, self.budgets)
+
+    def fits(self, costs: Costs) -> bool:
+        if self.fixed:
+            return self.holds(costs, self.fixed)
+        return placement.sequential(costs, self.budgets) is not None
+
+
+def for_context(footprint: Footprint, settings: Settings) -> Footprint:
+    """Some models cannot share steps past a certain length. Asking for more changes the path."""
+    limit = footprint.packed_context
+    if footprint.path != "packed" or limit is None:
+        return footprint
+    if settings.max_context and settings.max_context > limit:
+        return replace(footprint, path="generate")
+    return replace(footprint, context=min(footprint.context, limit))
+
+
+def solve(footprint: Footprint, hardware: Hardware, settings: Settings) -> Plan:
+    """A plan without suggestions."""
+    footprint = for_context(footprint, settings)
+    hardware = hardware.capped(settings)
+    sites = _sites(footprint, hardware, settings)
+    usable = tuple(gpu for gpu in hardware.gpus if any(gpu.name in s.budgets for s in sites))
+    hardware = replace(hardware, gpus=usable)
+    if settings.offload == "cpu" and not usable:
+        raise SettingsError(
+            "offload='cpu' needs a GPU to offload from, and none is in use. Set `offload` to "
+            "'none', or to 'disk'."
+        )
+
+    def limits_for(offloaded: bool) -> Limits:
+        precision = choose_precision(footprint, hardware, settings, offloaded=offloaded)
+        return choose_limits(footprint, precision, settings, on_gpu=bool(usable))
+
+    limits = limits_for(any(site.fixed and placement.is_offloaded(site.fixed) for site in sites))
+    sizes = range(limits.least, limits.wanted + 1)
+    fitting = bisect_left(
+        sizes, True, key=lambda n: not all(s.fits(limits.costs(n)) for s in sites)
+    )
+    costs = limits.costs(sizes[max(fitting - 1, 0)])
+    maps = [site.place(costs) for site in sites]
+    if settings.offload != "none":
+        small = limits_for(True).costs(limits_for(True).least)
+        if not fitting and (spilled := _offload(small, sites, settings)):
+            costs, maps = small, spilled
+
+    devices = _merge([d for s, m in zip(sites, maps, strict=True) for d in s.tally(costs, m)])
+    shortfall = sum(max(0, device.total - device.budget) for device in devices)
+    return Plan(
+        fits=not shortfall,
+        shortfall=shortfall,
+        dtype=costs.precision.dtype,
+        weight_dtype=costs.precision.weight_dtype,
+        quantization=costs.precision.quantization,
+        kv_tokens=costs.kv_tokens,
+        max_context=costs.max_context,
+        max_batch_tokens=costs.max_batch_tokens,
+        max_sequences=costs.max_sequences,
+        replicas=maps,
+        devices=devices,
+        reasons=_reasons(costs, limits, hardware, settings, maps[0]),
+        suggestions=[],
+    )
+
+
+def _sites(footprint: Footprint, hardware: Hardware, settings: Settings) -> list[_Site]:
+    given, copies = settings.device_map, settings.replicas
+    cpu = hardware.cpu_free // copies
+    if given == "cpu" or (given in STRATEGIES and not hardware.gpus):
+        return [_Site({"cpu": cpu}, cpu, "sequential")] * copies
+    if isinstance(given, str) and given in STRATEGIES:
+        each = len(hardware.gpus) // copies
+        if not each:
+            raise SettingsError(
+                f"replicas={copies} needs a GPU for each, and there are {len(hardware.gpus)}."
+            )
+        groups = (hardware.gpus[index * each :][:each] for index in range(copies))
+        return [_Site({gpu.name: gpu.free for gpu in group}, cpu, given) for group in groups]
+    if copies > 1:
+        raise SettingsError(
+            f"replicas={copies} cannot share one explicit `device_map`. Use 'auto', and choose the "
+            "GPUs with `max_memory`."
+        )
+    if isinstance(given, str):
+        hardware.require(given, "device_map")
+        return [_Site({given: hardware.budget(given)}, cpu, "sequential")]
+    if settings.offload != "none":
+        raise SettingsError(
+            "`offload` cannot change an explicit `device_map`. Put modules on 'cpu' or 'disk' in "
+            "the map, or use device_map='auto'."
+        )
+    fixed = expand(given, footprint, hardware)
+    budgets = {name: hardware.budget(name) for name in fixed.values() if name != "disk"}
+    return [_Site(budgets, cpu, "explicit", fixed)]
+
+
+def _offload(costs: Costs, sites: list[_Site], settings: Settings) -> list[DeviceMap] | None:
+    maps = []
+    for site in sites:
+        found = placement.offloading(costs, site.budgets, site.cpu, disk=settings.offload == "disk")
+        if found is None or not site.holds(costs, found):
+            return None
+        maps.append(found)
+    return maps
+
+
+def _merge(devices: list[DevicePlan]) -> list[DevicePlan]:
+    """Replicas share the CPU and the disk."""
+    fields = ("budget", "weights", "kv_cache", "activations", "overhead")
+    return [
+        DevicePlan(name, *(sum(getattr(d, f) for d in devices if d.name == name) for f in fields))
+        for name in dict.fromkeys(device.name for device in devices)
+    ]
+
+
+def _reasons(
+    costs: Costs, limits: Limits, hardware: Hardware, settings: Settings, device_map: DeviceMap
+) -> list[str]:
+    model, precision = costs.footprint, costs.precision
+    reasons = [
+        f"A step takes up to {costs.max_sequences} rows (max_sequences) and "
+        f"{costs.max_batch_tokens:,} tokens (max_batch_tokens)."
+    ]
+    if costs.kv_tokens and settings.kv_cache_memory is None:
+        cramped = costs.kv_tokens < limits.wanted * limits.block
+        why = "limited by free memory" if cramped else "sized for a full step of usual rows"
+        reasons.append(f"The KV cache is {why}; kv_cache_memory sets it.")
+    if not settings.max_context and costs.max_context < (model.context_limit or 0):
+        reasons.append(
+            f"The model has {model.context_limit:,} positions; raise max_context to use more."
+        )
+    if settings.dtype == "auto" and (model.dtype, precision.dtype) == ("bfloat16", "float16"):
+        why = "described GPUs may lack it" if hardware.described else "a GPU lacks it"
+        reasons.append(f"The checkpoint is bfloat16, but {why}, so float16 is used.")
+    if placement.is_offloaded(device_map):
+        reasons.append("Offloaded layers are copied in at every step, which is slow.")
+    return reasons

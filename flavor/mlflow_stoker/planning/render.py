@@ -1,0 +1,100 @@
+"""A plan as people read it: a bar for each device, in a terminal, a log or a notebook."""
+
+from html import escape
+from itertools import accumulate, groupby, pairwise
+
+from rich.text import Text
+
+from .plan import DevicePlan, Plan
+
+_WIDTH = 40
+_PARTS = (  # field, label, character, colour
+    ("weights", "weights", "#", "#3b82f6"),
+    ("kv_cache", "KV cache", "=", "#10b981"),
+    ("activations", "activations", "+", "#f59e0b"),
+    ("overhead", "overhead", "~", "#9ca3af"),
+)
+
+
+def size(count: int) -> str:
+    if count >= 1024**3:
+        return f"{count / 1024**3:.2f} GiB"
+    return f"{count / 1024**2:.0f} MiB" if count >= 1024**2 else f"{count / 1024:.0f} KiB"
+
+
+def as_text(plan: Plan) -> str:
+    return as_rich(plan).plain
+
+
+def as_rich(plan: Plan) -> Text:
+    text = Text()
+    text.append(_headline(plan), style="bold green" if plan.fits else "bold red")
+    for device in plan.devices:
+        text.append(f"\n\n{device.name:<7} [")
+        scale = _WIDTH / max(device.budget, device.total, 1)
+        ends = accumulate((getattr(device, part[0]) for part in _PARTS), initial=0)
+        edges = [round(end * scale) for end in ends]
+        for (_, _, character, colour), (start, end) in zip(_PARTS, pairwise(edges), strict=True):
+            text.append(character * (end - start), style=colour)
+        text.append(f"{'.' * (_WIDTH - edges[-1])}] {_usage(device)}\n       ")
+        for name, label, character, colour in _PARTS:
+            text.append(f" {character} ", style=colour)
+            text.append(f"{label} {size(getattr(device, name))} ")
+        text.append(f"\n        {_modules(plan, device.name)}")
+    return text.append("\n\n" + "\n".join(_notes(plan)))
+
+
+def as_html(plan: Plan) -> str:
+    rows = [f"<p><b>{escape(_headline(plan))}</b></p>"]
+    for device in plan.devices:
+        whole = max(device.budget, device.total, 1)
+        bar = legend = ""
+        for name, label, _, colour in _PARTS:
+            count = getattr(device, name)
+            bar += f'<div style="width:{100 * count / whole:.2f}%;background:{colour}"></div>'
+            legend += f'<span style="color:{colour}">&#9632;</span> {label} {size(count)} &nbsp;'
+        rows.append(
+            f"<p><b>{device.name}</b> {_usage(device)}</p>"
+            f'<div style="display:flex;height:18px;border:1px solid #9ca3af">{bar}</div>'
+            f"<p><small>{legend}<br>{escape(_modules(plan, device.name))}</small></p>"
+        )
+    rows.append(f"<p>{'<br>'.join(map(escape, _notes(plan)))}</p>")
+    return f'<div style="max-width:48em">{"".join(rows)}</div>'
+
+
+def _headline(plan: Plan) -> str:
+    verdict = "Fits" if plan.fits else f"Does not fit, by {size(plan.shortfall)}"
+    weights = plan.weight_dtype if plan.quantization == "none" else plan.quantization
+    cache = f", KV cache for {plan.kv_tokens:,} tokens" if plan.kv_tokens else ""
+    return (
+        f"{verdict}: {weights} weights, {plan.dtype} arithmetic{cache}, "
+        f"max_context {plan.max_context:,}."
+    )
+
+
+def _usage(device: DevicePlan) -> str:
+    if device.name == "disk":
+        return f"{size(device.total)}, read at each step"
+    return f"{size(device.total)} of {size(device.budget)}"
+
+
+def _modules(plan: Plan, device: str) -> str:
+    """Names on the device, with numbered runs folded: `model.layers.0-11`."""
+    names = dict.fromkeys(n for map_ in plan.replicas for n, d in map_.items() if d == device)
+    folded = []
+    for _, run in groupby(names, key=lambda name: name.rstrip("0123456789")):
+        first, *rest = run
+        folded.append(f"{first}-{rest[-1].rpartition('.')[2]}" if rest else first)
+    return ", ".join(folded)
+
+
+def _notes(plan: Plan) -> list[str]:
+    lines = list(plan.reasons)
+    if plan.suggestions:
+        lines += [
+            "Each of these changes fits:",
+            *(f"  - {s.description}" for s in plan.suggestions),
+        ]
+    elif not plan.fits:
+        lines.append("No change of settings that was tried makes it fit. It needs more memory.")
+    return lines

@@ -1,0 +1,1 @@
+"""Attention over the KV pool, for a step of packed tokens."""

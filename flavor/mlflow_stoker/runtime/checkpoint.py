@@ -1,0 +1,145 @@
+"""A Hugging Face checkpoint on disk, as far as it can be known without reading weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import transformers
+from safetensors import SafetensorError, safe_open
+
+from ..errors import CheckpointError, SettingsError, StokerError, describe
+
+Head = Literal["generate", "embed", "classify"]
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+_FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float32"}
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
+        self.folder = folder
+        self.trust_remote_code = trust_remote_code
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For every `from_pretrained` call: no network, and no prompt about remote code."""
+        return {"local_files_only": True, "trust_remote_code": self.trust_remote_code}
+
+    def path(self, name: str) -> Path:
+        """A file that the checkpoint names. The name may not lead out of the folder."""
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise CheckpointError(f"The checkpoint names a file outside its folder: {name!r}.")
+        return self.folder / name
+
+    def json(self, name: str) -> Any:
+        """The contents of a JSON file, or None if there is no such file."""
+        if not self.path(name).is_file():
+            return None
+        with self.reading(name):
+            return json.loads(self.path(name).read_bytes())
+
+    @contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        """Turns the many errors that transformers raises about a bad file into ours."""
+        try:
+            yield
+        except (StokerError, MemoryError):
+            raise
+        except Exception as error:
+            if "trust_remote_code" in str(error) and not self.trust_remote_code:
+                raise SettingsError(
+                    "This checkpoint needs to run Python code of its own. Read that code, and if "
+                    "you trust it, set trust_remote_code=True."
+                ) from None
+            raise CheckpointError(
+                f"Cannot read the checkpoint's {what}: {describe(error)}"
+            ) from error
+
+    @cached_property
+    def config(self) -> Any:
+        if self.json("config.json") is None:
+            raise CheckpointError(f"{self.folder} has no config.json, so it is not a checkpoint.")
+        with self.reading("config.json"):
+            return transformers.AutoConfig.from_pretrained(self.folder, **self.options)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with self.reading("tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, **self.options)
+        # Given no vocabulary file, transformers builds an empty tokenizer without a word.
+        files = {"tokenizer.json", *tokenizer.vocab_files_names.values()} - {
+            "tokenizer_config.json"
+        }
+        if not any(self.path(name).is_file() for name in files):
+            raise CheckpointError(
+                "The checkpoint has no tokenizer.json. Save its tokenizer into the same folder."
+            )
+        return tokenizer
+
+    @cached_property
+    def generation_config(self) -> Any:
+        with self.reading("generation_config.json"):
+            if declared := self.json("generation_config.json"):
+                return transformers.GenerationConfig.from_dict(declared)
+            return transformers.GenerationConfig.from_dict(
+                {**self.json("config.json"), "_from_model_config": True}
+            )
+
+    @property
+    def architecture(self) -> str:
+        return (self.config.architectures or [""])[0]
+
+    def auto_class(self, head: Head) -> Any:
+        if head == "classify":
+            return transformers.AutoModelForSequenceClassification
+        if head == "embed":
+            if self.config.is_encoder_decoder or self.architecture.endswith("EncoderModel"):
+                return transformers.AutoModelForTextEncoding
+            return transformers.AutoModel
+        if self.config.is_encoder_decoder:
+            return transformers.AutoModelForSeq2SeqLM
+        return transformers.AutoModelForCausalLM
+
+    def weight_files(self) -> list[str]:
+        """The names of the safetensors files. Empty if the checkpoint has none."""
+        if self.path(WEIGHTS).is_file():
+            return [WEIGHTS]
+        with self.reading(WEIGHTS_INDEX):
+            index = self.json(WEIGHTS_INDEX)
+            return sorted(set(index["weight_map"].values())) if index else []
+
+    def stored_dtypes(self) -> set[str]:
+        """The floating types in the weight files' headers. Refuses a missing or cut file."""
+        found = set()
+        for name in self.weight_files():
+            try:
+                with safe_open(self.path(name), framework="pt") as file:
+                    keys = [key for key in file.keys() if key.endswith("weight")]  # noqa: SIM118
+                    found |= {file.get_slice(key).get_dtype() for key in keys}
+            except FileNotFoundError:
+                raise CheckpointError(f"The weight file {name} is missing.") from None
+            except SafetensorError as error:
+                raise CheckpointError(
+                    f"The weight file {name} is truncated or damaged ({error}). Fetch it again."
+                ) from None
+        return {_FLOATS[code] for code in found if code in _FLOATS}
+
+    @cached_property
+    def dtype(self) -> str:
+        """The narrowest type that holds the weights exactly. Headers beat the config's claim."""
+        declared = str(self.config.dtype).removeprefix("torch.")
+        present = all(self.path(name).is_file() for name in self.weight_files())
+        stored = self.stored_dtypes() if present else set()  # a plan needs only the config
+        if len(stored) == 1:
+            return stored.pop()
+        if (not stored or self.quantization_config) and declared in _FLOATS.values():
+            return declared
+        return "float32"
+
+    @property
+    def quantization_config(self) -> dict[str, Any]:
+        return (self.json("config.json") or {}).get("quantization_config") or {}

@@ -1,0 +1,53 @@
+"""One padded pass of an encoder or classifier."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..scheduling.batch import Batch, Report
+from .generate import pad
+from .memory import memory_errors
+from .packed import input_device
+from .pooling import Pooler
+from .sampling import not_finite
+
+
+class EncodeRunner:
+    """Reports an embedding for each row if it has a pooler, and otherwise the logits."""
+
+    def __init__(self, model: Any, pooler: Pooler | None) -> None:
+        self._model = model
+        self._pooler = pooler
+        accepted = inspect.signature(model.forward).parameters
+        self._takes_segments = "token_type_ids" in accepted
+        self._options = {"use_cache": False} if "use_cache" in accepted else {}
+        pad_token = getattr(model.config.get_text_config(), "pad_token_id", None)
+        self._pad = pad_token or 0
+        # A decoder's classification head finds the end of each row by the padding token.
+        self.can_batch = pooler is not None or pad_token is not None
+
+    def run(self, batch: Batch, report: Report) -> None:
+        requests, device = [span.request for span in batch], input_device(self._model)
+        tokens, mask = pad([request.tokens for request in requests], self._pad, device)
+        inputs = {"input_ids": tokens, "attention_mask": mask, **self._options}
+        if self._takes_segments and requests[0].segments:
+            inputs["token_type_ids"] = pad([request.segments for request in requests], 0, device)[0]
+        with torch.inference_mode(), memory_errors(), torch._C.DisableTorchFunctionSubclass():
+            output = self._model(**inputs)
+            if self._pooler is None:
+                result = output.logits
+            else:
+                states = output.last_hidden_state
+                skipped = torch.tensor([[request.unpooled] for request in requests])
+                pooled = mask.bool().cpu() & (torch.arange(mask.shape[1]) >= skipped)
+                result = self._pooler(states, pooled.to(states.device))
+            rows = result.float().cpu().numpy()
+        finite = np.isfinite(rows).all(axis=1)
+        report(
+            {
+                span.id: row.copy() if good else not_finite()
+                for span, row, good in zip(batch, rows, finite, strict=True)
+            }
+        )

@@ -1,0 +1,49 @@
+"""Giving memory back, and recognising its exhaustion."""
+
+import ctypes
+import gc
+import mmap
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..errors import describe
+
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def discard(tensor: torch.Tensor) -> None:
+    """Drop the pages of a tensor that will never be read again.
+
+    Weights arrive as views of one mapped file, whose pages stay resident until the last view
+    goes. Without this, converting a model would hold it twice.
+    """
+    if _LIBC is not None and tensor.is_contiguous():
+        page = mmap.PAGESIZE
+        start = -(-tensor.data_ptr() // page) * page
+        length = (tensor.data_ptr() + tensor.nbytes) // page * page - start
+        if length > 0:
+            _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+def release_unused() -> None:
+    """Return freed memory to the system, where the next plan will look for it."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if hasattr(_LIBC, "malloc_trim"):  # glibc only
+        _LIBC.malloc_trim(0)  # type: ignore[union-attr]
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """Raises torch's several ways of running out of memory as MemoryError."""
+    try:
+        yield
+    except RuntimeError as error:
+        signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "bad_alloc")
+        if isinstance(error, torch.OutOfMemoryError) or any(s in str(error) for s in signs):
+            raise MemoryError(describe(error)) from None
+        raise

@@ -1,0 +1,89 @@
+"""Sets up continuous batching for a model, with each faster piece checked before it is used."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import describe
+from ..logs import logger
+from ..planning.limits import block_size
+from ..planning.plan import Plan
+from .attention.layout import Layout
+from .attention.pool import KVPool
+from .attention.spans import SpanAttention
+from .attention.sparse import SparseDecode
+from .attention.step import Attend, register
+from .attention.varlen import VarlenAttention
+from .cuda_graphs import DecodeGraphs, Recorder
+from .memory import memory_errors
+from .packed import PackedRunner
+from .probe import Disagreement, Probe, require_close
+
+
+def use_attention(model: Any, implementation: str) -> None:
+    model.config._attn_implementation = implementation
+
+
+def set_up_packed(
+    model: Any, plan: Plan, devices: set[str], planned_bytes_per_token: int
+) -> tuple[PackedRunner, list[str]]:
+    """A runner and the names of its kernels. Raises if the model cannot be run packed."""
+    on_gpu = any(device.startswith("cuda") for device in devices)
+    size, probe = block_size(on_gpu=on_gpu), Probe(model)
+    use_attention(model, "eager")  # the only one that honours soft caps and sinks everywhere
+    stock = probe.stock(model)
+    use_attention(model, register())
+    runner = PackedRunner(model, KVPool(probe.blocks(size), size))
+    portable = probe.packed(runner)
+    _check_layers(runner, plan.max_context)
+    require_close(portable, stock, model)
+    kernels = [_choose_attention(runner, probe, portable, on_gpu=on_gpu)]
+
+    paged = getattr(runner.attention, "keywords", {}).get("paged")
+    if paged is not None and len(devices) == 1:
+        runner.shortcut = DecodeGraphs(Recorder(runner.device), plan.max_sequences, paged=paged)
+    # If the layers cache more than their config suggests, the planned bytes hold fewer tokens.
+    tokens = plan.kv_tokens * planned_bytes_per_token // runner.pool.bytes_per_token
+    if tokens < plan.max_context:
+        raise Disagreement("it caches more for each token than its config implies")
+    runner.pool = KVPool(min(tokens, plan.kv_tokens) // size, size)
+    return runner, kernels
+
+
+def _check_layers(runner: PackedRunner, max_context: int) -> None:
+    if not runner.seen:
+        raise Disagreement("it never calls a registered attention function")
+    # A window that lives only in the mask is too wide for the probe to notice.
+    config = runner.model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if window and sliding and window < max_context and not any(o.window for o in runner.seen):
+        raise Disagreement("it does not tell its attention function about its sliding window")
+
+
+def _candidates(
+    dtype: torch.dtype, on_gpu: bool
+) -> Iterator[tuple[str, Callable[[Layout], Attend]]]:
+    if on_gpu:
+        yield "paged flash attention", partial(VarlenAttention, paged=True)
+        yield "gathered flash attention", partial(VarlenAttention, paged=False)
+    elif dtype == torch.float32:
+        yield "in-place sparse attention", partial(SpanAttention, decode=SparseDecode)
+
+
+def _choose_attention(runner: PackedRunner, probe: Probe, portable: Tensor, *, on_gpu: bool) -> str:
+    for name, runner.attention in _candidates(portable.dtype, on_gpu):
+        try:
+            with memory_errors():
+                require_close(probe.packed(runner), portable, runner.model)
+        except MemoryError:
+            raise
+        except Exception as error:
+            logger.info("Not using %s: %s", name, describe(error))
+        else:
+            return name
+    runner.attention = SpanAttention
+    return "portable attention"
