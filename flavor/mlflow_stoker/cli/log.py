@@ -1,0 +1,34 @@
+"""`stoker log`."""
+
+from typing import Any
+
+import click
+
+from .options import params_option, settings_options, source_options
+
+
+@click.command()
+@source_options
+@click.option("--name", default="model", show_default=True, help="The logged model's name.")
+@click.option("--register", metavar="NAME", help="Register the model under this name.")
+@click.option("--alias", help="Point this alias at the new version. Needs --register.")
+@params_option
+@settings_options
+def log(
+    source: str, register: str | None, alias: str | None, params: dict[str, Any], **options: Any
+) -> None:
+    """Log SOURCE to MLflow, and print the new model's URI.
+
+    SOURCE is a Hub id, a folder or a model URI. MLFLOW_TRACKING_URI chooses the store.
+    """
+    if alias and not register:
+        raise click.UsageError("--alias needs --register NAME.")
+    import mlflow
+
+    from ..packaging.save import log_model
+
+    info = log_model(source, registered_model_name=register, **options | params)
+    version = info.registered_model_version
+    if alias:
+        mlflow.MlflowClient().set_registered_model_alias(register, alias, version)
+    click.echo(f"models:/{register}/{version}" if register else info.model_uri)

@@ -1,0 +1,46 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from ..settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def settings_options(command: Command) -> Command:
+    """A flag for each setting. One that is left out arrives as None."""
+    for name, field in reversed(Settings.model_fields.items()):
+        flag = name.replace("_", "-")
+        spelling = f"--{flag}/--no-{flag}" if field.annotation is bool else f"--{flag}"
+        command = click.option(spelling, default=None, help=field.description)(command)
+    return command
+
+
+def source_options(command: Command) -> Command:
+    command = click.option("--revision", help="A branch, tag or commit on the Hub.")(command)
+    command = click.option("--task", help="Left out, it is inferred from the checkpoint.")(command)
+    return click.argument("source")(command)
+
+
+def _parse_params(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    params: dict[str, Any] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} should be NAME=VALUE, such as max_tokens=64.")
+        name = name.strip().replace("-", "_")
+        params[name] = [*params.get(name, []), value] if name == "stop" else value
+    return params
+
+
+params_option = click.option(
+    "--param",
+    "params",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_parse_params,
+    help="A param, such as max_tokens=64. Repeat it for more, and for each stop string.",
+)

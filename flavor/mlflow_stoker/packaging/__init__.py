@@ -1,0 +1,1 @@
+"""Saving, logging and loading, and the format of a logged model."""

@@ -1,0 +1,23 @@
+"""What the loader script in every logged model imports. These two names can never change."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..pyfunc.model import Model
+from ..pyfunc.python_model import StokerModel
+from .load import open_checkpoint
+from .manifest import FORMAT_VERSION
+
+__all__ = ["FORMAT_VERSION", "python_model"]
+
+
+def python_model() -> StokerModel:
+    return StokerModel(_open)
+
+
+def _open(folder: Path, settings: Mapping[str, Any]) -> Model:
+    # MLflow's server gives up on a request after this long, but would leave its work running.
+    server_timeout = os.environ.get("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT")
+    return Model(open_checkpoint(folder, settings, defaults={"timeout": server_timeout}))

@@ -1,0 +1,70 @@
+"""Reaches logged models by URI."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+import mlflow
+
+from ..errors import CheckpointError, describe
+
+
+def is_logged(source: str) -> bool:
+    return Path(source, "MLmodel").is_file() or (":/" in source and not Path(source).exists())
+
+
+class LoggedModel:
+    """An alias is resolved once, and a model on a local disk is used where it lies."""
+
+    def __init__(self, uri: str, scratch: Path) -> None:
+        self._given = uri
+        with self._reading():
+            self._uri, location = _resolve(uri)
+            parts = urlparse(location)
+            local = url2pathname(parts.path) if parts.scheme == "file" else location
+            self._remote = not Path(local, "MLmodel").is_file()
+            if self._remote and ":/" not in self._uri:
+                raise FileNotFoundError("there is no MLmodel file there")
+            self.folder = scratch if self._remote else Path(local)
+            self.flavors: dict[str, Any] = mlflow.models.Model.load(self.fetch("MLmodel")).flavors
+
+    def fetch(self, name: str) -> Path:
+        """Bring one file or folder of the model to its place under `folder`."""
+        path = self.folder / name
+        if self._remote:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with self._reading():
+                fetched = mlflow.artifacts.download_artifacts(
+                    f"{self._uri}/{name}", dst_path=str(self.folder / ".fetched")
+                )
+                Path(fetched).replace(path)
+        return path
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (mlflow.MlflowException, OSError) as error:
+            raise CheckpointError(
+                f"Cannot read the model {self._given}: {describe(error)}"
+            ) from error
+
+
+def _resolve(uri: str) -> tuple[str, str]:
+    """A URI that will not move, and where its files are stored, if that is known."""
+    uri = uri.rstrip("/")
+    if not uri.startswith("models:/") or uri.startswith("models://"):
+        return uri, uri
+    client, reference = mlflow.MlflowClient(), uri.removeprefix("models:/")
+    name, _, version = reference.partition("/")
+    if "@" in reference:
+        name, _, alias = reference.rpartition("@")
+        version = str(client.get_model_version_by_alias(name, alias).version)
+    elif not version:
+        return uri, client.get_logged_model(name).artifact_location
+    if not version.isdigit():
+        return uri, uri
+    return f"models:/{name}/{version}", client.get_model_version_download_uri(name, version)

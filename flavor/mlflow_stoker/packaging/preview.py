@@ -1,0 +1,37 @@
+"""`plan`: whether a model fits, from its config alone."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..planning.plan import Plan
+from ..runtime.blueprint import draw_up
+from ..runtime.checkpoint import Checkpoint
+from ..runtime.host import inspect_host
+from ..settings import Settings
+from ..tasks.catalog import infer_task, task_named
+from .sources import open_source
+
+
+def plan(
+    source: Any,
+    *,
+    gpus: str | None = None,
+    task: str | None = None,
+    revision: str | None = None,
+    **settings: Any,
+) -> Plan:
+    """Plan `source` on this host, or on the hardware that `gpus` or `max_memory` describes.
+
+    `source` is anything that `log_model` takes, a config.json, or a transformers config. No
+    weights are fetched or read. `gpus` is written like "4x15GiB".
+    """
+    code = Settings.resolve({}, settings).trust_remote_code
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        opened = open_source(source, Path(scratch), revision=revision, config_only=True, code=code)
+        resolved = Settings.resolve(opened.settings, settings)
+        checkpoint = Checkpoint(opened.folder, trust_remote_code=resolved.trust_remote_code)
+        name = task or opened.task
+        head = (task_named(name) if name else infer_task(checkpoint)).head
+        host = inspect_host(with_gpus=gpus is None and resolved.device_map != "cpu")
+        return draw_up(checkpoint, head, resolved, host.described_by(gpus, resolved)).plan

@@ -1,0 +1,74 @@
+"""Everything that can be checked about a model before anything is written."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import CheckpointError, InputError, SettingsError
+from ..logs import phase
+from ..params import Params
+from ..planning.hardware import Gpu, Hardware
+from ..runtime.blueprint import draw_up
+from ..runtime.checkpoint import Checkpoint
+from ..settings import Settings
+from ..tasks.catalog import TASKS, infer_task, task_named
+from ..tasks.task import Task
+from ..validation import nearest
+from .sources import open_source
+
+_PARAM_NAMES = {name for task in TASKS.values() for name in task.Params.model_fields}
+_AMPLE = 2**60
+
+
+@dataclass(frozen=True)
+class Recipe:
+    checkpoint: Checkpoint
+    origin: dict[str, str | None]
+    task: type[Task]
+    settings: Settings
+    params: Params
+    quantization: str
+
+
+def prepare(
+    source: Any, scratch: Path, task: str | None, revision: str | None, options: Mapping[str, Any]
+) -> Recipe:
+    """`options` holds settings and default params together. The environment is not read: it
+    belongs to the host that loads."""
+    for name in options.keys() - _PARAM_NAMES - Settings.model_fields.keys():
+        choices = [*Settings.model_fields, *sorted(_PARAM_NAMES)]
+        raise SettingsError(f"Unknown setting {name!r}. {nearest(name, choices)}")
+    params = {name: value for name, value in options.items() if name in _PARAM_NAMES}
+    given = Settings.of({name: value for name, value in options.items() if name not in params})
+    named = task_named(task) if task else None
+    with phase("Fetching the source"):
+        opened = open_source(
+            source, scratch, revision=revision, config_only=False, code=given.trust_remote_code
+        )
+    settings = Settings.of(opened.settings | given.given())
+    checkpoint = Checkpoint(opened.folder, trust_remote_code=settings.trust_remote_code)
+    if checkpoint.json("adapter_config.json") is not None:
+        raise CheckpointError("The source is a PEFT adapter. Merge it into its base model first.")
+    kind = named or (task_named(opened.task) if opened.task else infer_task(checkpoint))
+    kind.check(checkpoint)
+
+    # A plan on a boundless host refuses just those settings that no host could obey.
+    blueprint = draw_up(checkpoint, kind.head, settings, _boundless_host(settings))
+    inherited = {k: v for k, v in opened.params.items() if k in kind.Params.model_fields}
+    try:
+        defaults = kind.Params.of(inherited | params)
+        kind(blueprint, "").check_params(defaults)
+    except InputError as error:
+        raise SettingsError(f"For the task {kind.name}: {error}") from None
+    return Recipe(checkpoint, opened.origin, kind, settings, defaults, blueprint.plan.quantization)
+
+
+def _boundless_host(settings: Settings) -> Hardware:
+    device_map, caps = settings.device_map, settings.max_memory
+    named = {*(device_map.values() if isinstance(device_map, dict) else [device_map])}
+    named |= set(caps) if isinstance(caps, dict) else set()
+    names = {name for name in named if name.startswith("cuda")}
+    if settings.offload == "cpu":
+        names |= {f"cuda:{index}" for index in range(settings.replicas)}
+    return Hardware(_AMPLE, tuple(Gpu(name, _AMPLE, bfloat16=True) for name in sorted(names)))

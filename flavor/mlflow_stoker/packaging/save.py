@@ -1,0 +1,170 @@
+"""Saving and logging."""
+
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import mlflow
+from mlflow.models import Model
+from mlflow.models.model import ModelInfo
+
+from .. import __version__
+from ..errors import CheckpointError, SettingsError
+from ..logs import phase
+from ..pyfunc.frames import as_frame
+from ..pyfunc.python_model import ARTIFACT
+from ..pyfunc.signatures import signature_of
+from ..settings import Settings
+from . import files
+from .environment import carry_code, default_requirements
+from .manifest import CHECKPOINT, FLAVOR, FORMAT_VERSION, Manifest
+from .recipe import Recipe, prepare
+from .store import store_checkpoint
+
+
+def save_model(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    task: str | None = None,
+    revision: str | None = None,
+    metadata: dict[str, Any] | None = None,
+    input_example: Any = None,
+    pip_requirements: list[str] | str | None = None,
+    extra_pip_requirements: list[str] | str | None = None,
+    conda_env: dict[str, Any] | str | None = None,
+    **settings: Any,
+) -> None:
+    """Write an MLflow model to the folder `path`, which must be new or empty.
+
+    `source` is a Hub id, a folder, a pipeline, a `(model, tokenizer)` pair, or the URI of a model
+    logged with this flavor or with `mlflow.transformers`. `settings` are the model's settings,
+    and the defaults of its params, such as `max_tokens=64`.
+    """
+    target = Path(path).expanduser().absolute()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise SettingsError(f"{target} already exists and is not empty. Choose another path.")
+    environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        recipe = prepare(source, Path(scratch), task, revision, settings)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Built beside its place and then renamed, so that a half-written model never looks whole.
+        with tempfile.TemporaryDirectory(prefix=".stoker-", dir=target.parent) as staging:
+            _write(
+                Path(staging, "model"), Model(metadata=metadata), recipe, input_example, environment
+            )
+            Path(staging, "model").replace(target)
+
+
+def log_model(
+    source: Any,
+    *,
+    name: str = "model",
+    task: str | None = None,
+    revision: str | None = None,
+    registered_model_name: str | None = None,
+    metadata: dict[str, Any] | None = None,
+    tags: dict[str, Any] | None = None,
+    input_example: Any = None,
+    pip_requirements: list[str] | str | None = None,
+    extra_pip_requirements: list[str] | str | None = None,
+    conda_env: dict[str, Any] | str | None = None,
+    **settings: Any,
+) -> ModelInfo:
+    """Log a model to the tracking server, and register it if `registered_model_name` is given.
+
+    The other arguments are those of `save_model`.
+    """
+    environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        recipe = prepare(source, Path(scratch), task, revision, settings)
+
+        def save(path: str, mlflow_model: Model, **_: Any) -> None:
+            _write(Path(path), mlflow_model, recipe, input_example, environment)
+
+        return Model.log(
+            artifact_path=None,
+            name=name,
+            flavor=SimpleNamespace(__name__=FLAVOR, save_model=save),
+            registered_model_name=registered_model_name,
+            metadata=metadata,
+            tags=tags,
+            validate_serving_input=False,  # which would load the weights
+        )
+
+
+def _environment(pip: Any, extra: Any, conda: Any) -> dict[str, Any]:
+    if sum(given is not None for given in (pip, extra, conda)) > 1:
+        raise SettingsError(
+            "Give only one of `pip_requirements`, `extra_pip_requirements` and `conda_env`."
+        )
+    if conda is not None:
+        return {"conda_env": conda}
+    extras = [f"-r {extra}"] if isinstance(extra, str | os.PathLike) else list(extra or [])
+    return {"pip_requirements": default_requirements() if pip is None else pip, "extras": extras}
+
+
+def _write(
+    path: Path, model: Model, recipe: Recipe, input_example: Any, environment: dict[str, Any]
+) -> None:
+    task, arguments = recipe.task, dict(environment)
+    extras = arguments.pop("extras", [])
+    if not task.tabular:  # how MLflow and Databricks recognise an OpenAI-shaped model
+        model.metadata = {"task": task.name, **(model.metadata or {})}
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*An input example was not provided")
+        loader, code = carry_code(Path(scratch))
+        # MLflow would copy the weights twice, so it gets an empty folder, filled below.
+        (placeholder := Path(scratch, ARTIFACT)).mkdir()
+        (placeholder / "config.json").touch()
+        mlflow.pyfunc.save_model(
+            str(path),
+            mlflow_model=model,
+            python_model=str(loader),
+            code_paths=[str(code)],
+            artifacts={ARTIFACT: str(placeholder)},
+            signature=signature_of(task, recipe.params),
+            input_example=_example(input_example, recipe),
+            # MLflow lets a load override only the keys that are here. None is "not overridden".
+            model_config=dict.fromkeys(Settings.model_fields),
+            streamable=task.streams,
+            **arguments,
+        )
+    if extras:
+        mlflow.models.update_model_requirements(str(path), "add", extras)
+
+    folder = path / CHECKPOINT
+    try:
+        with phase("Writing the checkpoint"):
+            store_checkpoint(recipe.checkpoint, task.head, recipe.quantization, folder)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write the model to {path.parent}: {error}") from error
+    sizes = {name: (folder / name).stat().st_size for name in files.listing(folder)}
+    settings, params = recipe.settings.given(), recipe.params.given()
+    Manifest(task.name, settings, params, recipe.origin, sizes).write(folder)
+    pyfunc = model.flavors[mlflow.pyfunc.FLAVOR_NAME]
+    pyfunc["model_code_path"] = loader.name  # MLflow recorded the temporary paths
+    pyfunc["artifacts"][ARTIFACT]["uri"] = CHECKPOINT
+    model.add_flavor(
+        FLAVOR,
+        format_version=FORMAT_VERSION,
+        stoker_version=__version__,
+        task=task.name,
+        source=recipe.origin,
+        quantization=recipe.quantization,
+        settings=settings,
+    )
+    model.model_size_bytes = sum(sizes.values())
+    model.save(path / "MLmodel")
+
+
+def _example(example: Any, recipe: Recipe) -> Any:
+    """In a form that MLflow can check against the signature. It may come as (data, params)."""
+    if isinstance(example, tuple):
+        return _example(example[0], recipe), example[1]
+    if example is None or (isinstance(example, dict) and not recipe.task.tabular):
+        return example
+    return as_frame(example, recipe.task).infer_objects()

@@ -1,0 +1,1 @@
+"""The model as users and MLflow see it: frames, signatures and the PythonModel."""

@@ -1,0 +1,134 @@
+"""From what users pass to plain rows, and from results to a DataFrame."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..errors import InputError, StokerError
+from ..logs import logger
+from ..tasks.task import Row, Task
+from ..validation import nearest
+
+_DTYPES = {"count": "int64", "number": "Float64"}  # nullable, so that JSON gets null and not NaN
+
+
+def as_frame(data: Any, task: type[Task]) -> pd.DataFrame:
+    """Takes a DataFrame, a Series, a string, a dict, or a list of strings or of dicts."""
+    main = task.required[0]
+    if isinstance(data, str):
+        data = [data]
+    elif isinstance(data, Mapping):
+        data = _columns(data) if task.tabular and _is_list(data.get(main)) else [data]
+    if isinstance(data, pd.Series):
+        data = data.to_frame(main)
+    elif _is_list(data):
+        if task.name == "llm/v1/chat" and len(data) and all(_is_message(item) for item in data):
+            data = [{main: list(data)}]
+        records = [item if isinstance(item, Mapping) else {main: item} for item in data]
+        data = pd.DataFrame(records, dtype=object, columns=None if records else task.required)
+    if not isinstance(data, pd.DataFrame):
+        raise InputError(
+            f"Cannot score a {type(data).__name__}. Pass a DataFrame, a dict, a string or a list."
+        )
+    _check_columns(data, task)
+    return data
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | np.ndarray | pd.Series)
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, Mapping) and "role" in item
+
+
+def _columns(data: Mapping[str, Any]) -> pd.DataFrame:
+    try:
+        return pd.DataFrame(dict(data), dtype=object)
+    except ValueError as error:
+        raise InputError(f"The columns {list(data)} do not make a table: {error}") from None
+
+
+def _check_columns(frame: pd.DataFrame, task: type[Task]) -> None:
+    names = [str(name) for name in frame.columns]
+    for name in task.required:
+        if name not in names:
+            raise InputError(
+                f"{task.name} needs a column named {name!r}, and the input has {names}."
+            )
+    known = (*task.required, *task.optional)
+    if repeated := [name for name in known if names.count(name) > 1]:
+        raise InputError(f"The input has more than one column named {repeated[0]!r}.")
+    extra = [name for name in names if name not in known]
+    if extra and not task.tabular:
+        raise InputError(f"Unknown field {extra[0]!r}. {nearest(extra[0], known)}")
+    if extra:
+        logger.warning("These columns are not inputs of %s, and are not read: %s", task.name, extra)
+
+
+def rows_of(frame: pd.DataFrame, task: type[Task]) -> Iterator[Row]:
+    """Each row's cells as plain Python values, without those that are null."""
+    names = [name for name in (*task.required, *task.optional) if name in frame.columns]
+    for cells in zip(*(frame[name] for name in names), strict=True):
+        plain = zip(names, map(_plain, cells), strict=True)
+        yield {name: value for name, value in plain if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is str:
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return None if pd.isna(value) is True else value
+
+
+class Table:
+    """The output of a table task, filled in whatever order rows finish."""
+
+    def __init__(self, outputs: Mapping[str, str], index: pd.Index) -> None:
+        self._kinds = {**outputs, "error": "text"}
+        self._index = index
+        self._cells: dict[str, list[Any]] = {
+            name: [0 if kind == "count" else None] * len(index)
+            for name, kind in self._kinds.items()
+        }
+
+    def put(self, position: int, outcome: Mapping[str, Any] | StokerError) -> None:
+        values = {"error": str(outcome)} if isinstance(outcome, StokerError) else outcome
+        for name, value in values.items():
+            self._cells[name][position] = value
+
+    def result(self) -> pd.DataFrame:
+        columns = {name: _column(self._cells[name], kind) for name, kind in self._kinds.items()}
+        return pd.DataFrame(columns).set_axis(self._index)
+
+
+def _column(cells: Sequence[Any], kind: str) -> pd.Series:
+    return pd.Series(cells, dtype=_DTYPES.get(kind, object))
+
+
+class Responses:
+    """The output of an `llm/v1` task: one object for one request, and a list for several."""
+
+    def __init__(self, count: int) -> None:
+        self._responses: list[Any] = [None] * count
+
+    def put(self, position: int, outcome: Mapping[str, Any] | StokerError) -> None:
+        self._responses[position] = (
+            error_body(outcome) if isinstance(outcome, StokerError) else outcome
+        )
+
+    def result(self) -> Any:
+        return self._responses[0] if len(self._responses) == 1 else self._responses
+
+
+def error_body(error: StokerError) -> dict[str, Any]:
+    """An error in OpenAI's shape."""
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": None}}

@@ -1,0 +1,113 @@
+"""MLflow signatures. MLflow drops what a signature does not declare, so each declares it all."""
+
+from typing import Any
+
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema
+from mlflow.types.schema import AnyType, Array, Object, Property
+
+from ..params import Params
+from ..tasks.task import Task
+
+_TEXT_COLUMNS = {"prompt", "system", "text", "text_pair", "query"}
+_OUTPUT_TYPES = {
+    "text": DataType.string,
+    "count": DataType.long,
+    "number": DataType.double,
+    "vector": Array(DataType.float),
+    "texts": Array(DataType.string),
+    "numbers": Array(DataType.double),
+}
+_PARAM_TYPES = {
+    name: kind
+    for kind, names in (
+        (DataType.long, "max_tokens top_k seed dimensions"),
+        (DataType.double, "temperature top_p min_p"),
+        (DataType.double, "repetition_penalty frequency_penalty presence_penalty"),
+        (DataType.boolean, "ignore_eos raw"),
+        (DataType.string, "system json_schema prompt_name stop"),
+    )
+    for name in names.split()
+}
+# Without an Array column, MLflow would spread one request's messages over several rows.
+_KEEPS_A_REQUEST_WHOLE = "_request"
+
+
+def signature_of(task: type[Task], defaults: Params) -> ModelSignature:
+    specs = [
+        ParamSpec(name, _PARAM_TYPES[name], value or [], (-1,))
+        if name == "stop"
+        else ParamSpec(name, _PARAM_TYPES[name], value)
+        for name, value in defaults
+        # A param cannot be either a string or a list, as OpenAI's `stop` is. A column can.
+        if task.tabular or name != "stop"
+    ]
+    return ModelSignature(
+        inputs=input_schema(task),
+        outputs=_table_outputs(task, defaults) if task.tabular else _response(task.name),
+        params=ParamSchema(specs) if specs else None,
+    )
+
+
+def input_schema(task: type[Task]) -> Schema:
+    """Numbers are AnyType: a `long` column refuses gaps, and a `double` one refuses int64."""
+    columns = [
+        ColSpec(
+            DataType.string if task.tabular and name in _TEXT_COLUMNS else AnyType(),
+            name,
+            required=name in task.required,
+        )
+        for name in (*task.required, *task.optional)
+    ]
+    if not task.tabular:
+        columns.append(ColSpec(Array(AnyType()), _KEEPS_A_REQUEST_WHOLE, required=False))
+    return Schema(columns)
+
+
+def without_placeholder(frame: Any) -> Any:
+    return frame.drop(columns=_KEEPS_A_REQUEST_WHOLE, errors="ignore")
+
+
+def allow_csv(task: type[Task]) -> None:
+    """MLflow's server reads a CSV with `Schema.pandas_types`, which raises for an AnyType column.
+
+    This makes it answer "text" for our own schemas, and leaves all others as they are.
+    """
+    stock, ours = Schema.pandas_types, input_schema(task)
+
+    def pandas_types(schema: Schema) -> list[Any]:
+        return [object] * len(schema.inputs) if schema == ours else stock(schema)
+
+    if task not in _csv_allowed:
+        _csv_allowed.add(task)
+        Schema.pandas_types = pandas_types
+
+
+_csv_allowed: set[type[Task]] = set()
+
+
+def _table_outputs(task: type[Task], defaults: Params) -> Schema:
+    kinds = {**task.outputs(defaults), "error": "text"}
+    return Schema([ColSpec(_OUTPUT_TYPES[kind], name) for name, kind in kinds.items()])
+
+
+def _object(**fields: Any) -> Object:
+    return Object([Property(name, kind) for name, kind in fields.items()])
+
+
+def _response(task: str) -> Schema:
+    text, count = DataType.string, DataType.long
+    fields: dict[str, Any]
+    if task == "llm/v1/embeddings":
+        item = _object(object=text, index=count, embedding=Array(DataType.double))
+        fields = {"data": Array(item), "usage": _object(prompt_tokens=count, total_tokens=count)}
+    else:
+        answer = {"message": _object(role=text, content=text)} if "chat" in task else {"text": text}
+        fields = {
+            "id": text,
+            "created": count,
+            "choices": Array(_object(index=count, finish_reason=text, **answer)),
+            "usage": _object(prompt_tokens=count, completion_tokens=count, total_tokens=count),
+        }
+    columns = {"object": text, "model": text, **fields}
+    return Schema([ColSpec(kind, name) for name, kind in columns.items()])

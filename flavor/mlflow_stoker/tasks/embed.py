@@ -1,0 +1,80 @@
+"""The `feature-extraction` task."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..params import EmbeddingParams
+from ..runtime.blueprint import Blueprint
+from ..runtime.checkpoint import Checkpoint
+from ..runtime.pooling_spec import read_pooling_spec
+from ..text.cells import require_text
+from ..text.encoder_input import Encoded
+from ..validation import nearest
+from .encoding import Encoding, encoder_input
+from .task import Exchange, Row, Task
+
+
+class FeatureExtraction(Task):
+    name = "feature-extraction"
+    head = "embed"
+    Params = EmbeddingParams
+    required: tuple[str, ...] = ("text",)  # type: ignore[misc]
+
+    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
+        super().__init__(blueprint, model_name)
+        self._input = encoder_input(blueprint)
+        self._spec = read_pooling_spec(blueprint.checkpoint)
+        self._width = self._spec.width(blueprint.footprint.hidden)
+
+    @classmethod
+    def check(cls, checkpoint: Checkpoint) -> None:
+        read_pooling_spec(checkpoint)
+
+    @classmethod
+    def outputs(cls, params: Any) -> dict[str, str]:
+        return {"embedding": "vector"}
+
+    def check_params(self, params: EmbeddingParams) -> None:
+        if (params.dimensions or 0) > self._width:
+            raise InputError(
+                f"dimensions={params.dimensions} is more than the model's {self._width}."
+            )
+        if params.prompt_name is not None and params.prompt_name not in self._spec.prompts:
+            raise InputError(
+                f"The checkpoint declares no prompt named {params.prompt_name!r} (`prompt_name`). "
+                f"{nearest(params.prompt_name, self._spec.prompts)}"
+            )
+
+    def begin(self, row: Row, params: EmbeddingParams, *, stream: bool = False) -> Exchange:
+        inputs = [self._encode(require_text(row.get("text"), "text"), params)]
+        return self._embed(inputs, params, lambda vectors: {"embedding": vectors[0]})
+
+    def _prefix(self, params: EmbeddingParams) -> str:
+        return self._spec.prompts.get(params.prompt_name or self._spec.default_prompt or "", "")
+
+    def _encode(self, text: str, params: EmbeddingParams) -> Encoded:
+        text = self._prefix(params) + text
+        return self._input.encode(text.lower() if self._spec.lower_case else text)
+
+    def _embed(
+        self,
+        inputs: list[Encoded],
+        params: EmbeddingParams,
+        finish: Callable[[list[np.ndarray]], dict[str, Any]],
+    ) -> Exchange:
+        prefix, width = self._prefix(params), params.dimensions or self._spec.truncate_dim
+        unpooled = (
+            self._input.prefix_length(prefix) if prefix and not self._spec.include_prompt else 0
+        )
+        return Encoding(
+            inputs, lambda rows: finish([self._shorten(v, width) for v in rows]), unpooled
+        )
+
+    def _shorten(self, vector: np.ndarray, width: int | None) -> np.ndarray:
+        if width is None:
+            return vector
+        head = vector[:width]
+        return head / max(np.linalg.norm(head), 1e-12) if self._spec.normalized else head.copy()

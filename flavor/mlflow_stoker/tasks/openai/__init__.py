@@ -1,0 +1,1 @@
+"""The `llm/v1` tasks, whose rows are requests in OpenAI's shape."""

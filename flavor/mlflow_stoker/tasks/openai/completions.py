@@ -1,0 +1,73 @@
+"""The `llm/v1/completions` task. Prompts are always sent as they stand."""
+
+from collections import Counter
+from functools import cached_property
+from typing import Any
+
+from ...engine.events import Delta, Finished
+from ...params import SamplingParams
+from ..task import Exchange, Row
+from .generation import LEAST_LOGPROB, OpenAiExchange, OpenAiGeneration
+from .requests import CompletionRequest, texts_or_tokens
+
+
+class Completions(OpenAiGeneration):
+    name = "llm/v1/completions"
+    Params = SamplingParams
+    required = ("prompt",)
+    optional = tuple(name for name in CompletionRequest.columns() if name != "prompt")
+
+    def begin(self, row: Row, params: SamplingParams, *, stream: bool = False) -> Exchange:
+        request = CompletionRequest.parse(row)
+        params, prompter = params.overridden(request.sampling()), self.generator.prompter
+        prompts = [
+            prompter.raw(item, params.max_tokens)
+            if isinstance(item, str)
+            else prompter.tokens(item, params.max_tokens)
+            for item in texts_or_tokens(request.prompt, "prompt")
+        ]
+        jobs = self.jobs(request, prompts, params, stream=stream, logprobs=request.logprobs)
+        return _Completion(self, request, prompts, jobs)
+
+
+class _Completion(OpenAiExchange):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    @cached_property
+    def _sent(self) -> Counter[int]:
+        """Characters of each choice so far."""
+        return Counter()
+
+    def choice(self, end: Finished, deltas: list[Delta]) -> dict[str, Any]:
+        return {
+            "text": end.value,
+            "finish_reason": end.reason,
+            "logprobs": self._logprobs(deltas, 0),
+        }
+
+    def pieces(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
+        if isinstance(event, Finished):
+            return [{"text": "", "finish_reason": event.reason, "logprobs": None}]
+        logprobs = self._logprobs([event], self._sent[key])
+        self._sent[key] += len(event.text)
+        piece = {"text": event.text, "finish_reason": None, "logprobs": logprobs}
+        return [piece] if event.text or logprobs else []
+
+    def _logprobs(self, deltas: list[Delta], offset: int) -> dict[str, list[Any]] | None:
+        if not self.with_logprobs:
+            return None
+        text, offsets = self.token_bytes.text, []
+        for delta in deltas:
+            offsets.append(offset)
+            offset += len(delta.text)
+        tokens = [delta.token for delta in deltas]
+        return {
+            "tokens": [text(token.id) for token in tokens],
+            "token_logprobs": [max(token.logprob or 0.0, LEAST_LOGPROB) for token in tokens],
+            "top_logprobs": [
+                {text(id): max(value, LEAST_LOGPROB) for id, value in reversed(token.alternatives)}
+                for token in tokens
+            ],
+            "text_offset": offsets,
+        }

@@ -1,0 +1,50 @@
+"""The `llm/v1/embeddings` task."""
+
+import base64
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError
+from ...params import EmbeddingParams
+from ..embed import FeatureExtraction
+from ..task import Exchange, Row
+from .requests import EmbeddingRequest, texts_or_tokens
+
+
+class Embeddings(FeatureExtraction):
+    name = "llm/v1/embeddings"
+    required = ("input",)
+    optional = tuple(name for name in EmbeddingRequest.columns() if name != "input")
+    tabular = False
+
+    def begin(self, row: Row, params: EmbeddingParams, *, stream: bool = False) -> Exchange:
+        request = EmbeddingRequest.parse(row)
+        params = params.overridden(request.model_dump(include=set(EmbeddingParams.model_fields)))
+        self.check_params(params)
+        inputs = []
+        for item in texts_or_tokens(request.input, "input"):
+            if not isinstance(item, str):
+                # Clients that send ids, such as LangChain, take them from OpenAI's tokenizer.
+                raise InputError(
+                    "`input` must be text: token ids mean other words to this model. In LangChain, "
+                    "set check_embedding_ctx_length=False."
+                )
+            inputs.append(self._encode(item, params))
+        tokens = sum(len(encoded.tokens) for encoded in inputs)
+
+        def respond(vectors: list[np.ndarray]) -> dict[str, Any]:
+            data = [
+                {"object": "embedding", "index": index, "embedding": _format(vector, request)}
+                for index, vector in enumerate(vectors)
+            ]
+            usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+            return {"object": "list", "data": data, "model": self.model_name, "usage": usage}
+
+        return self._embed(inputs, params, respond)
+
+
+def _format(vector: np.ndarray, request: EmbeddingRequest) -> str | list[float]:
+    if request.encoding_format == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    return vector.tolist()

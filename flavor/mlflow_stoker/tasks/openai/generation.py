@@ -1,0 +1,128 @@
+"""What chat and completions share: the envelope, usage, and the order of a stream's chunks."""
+
+import time
+import uuid
+from abc import abstractmethod
+from collections import defaultdict
+from typing import Any, ClassVar
+
+from ...engine.events import Delta, Finished
+from ...engine.job import Job
+from ...errors import InputError
+from ...params import SamplingParams
+from ...runtime.blueprint import Blueprint
+from ...runtime.checkpoint import Checkpoint
+from ...text.prompts import Prompt
+from ...text.token_bytes import TokenBytes
+from ..generator import Generator, require_language_model
+from ..task import Exchange, Task
+from .requests import MAX_INPUTS, GenerationRequest
+
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class OpenAiGeneration(Task):
+    head = "generate"
+    tabular = False
+    streams = True
+
+    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
+        super().__init__(blueprint, model_name)
+        self.generator = Generator(blueprint, may_sample=True)
+        self.token_bytes = TokenBytes(self.generator.prompter.backend)
+
+    @classmethod
+    def check(cls, checkpoint: Checkpoint) -> None:
+        require_language_model(checkpoint)
+
+    def jobs(
+        self,
+        request: GenerationRequest,
+        prompts: list[Prompt],
+        params: SamplingParams,
+        *,
+        stream: bool,
+        logprobs: int | None,
+        **options: Any,
+    ) -> list[Job]:
+        if request.stream and not stream:
+            raise InputError("`stream` is not possible in this call. Use `predict_stream`.")
+        if len(prompts) * request.n > MAX_INPUTS:
+            raise InputError(f"`n` times the number of prompts may not exceed {MAX_INPUTS}.")
+        return [
+            self.generator.job(
+                prompt,
+                params,
+                key=index * request.n + choice,
+                choice=choice,
+                deltas=stream or logprobs is not None,
+                logit_bias=request.logit_bias,
+                logprobs=logprobs,
+                **options,
+            )
+            for index, prompt in enumerate(prompts)
+            for choice in range(request.n)
+        ]
+
+
+class OpenAiExchange(Exchange):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(
+        self,
+        task: OpenAiGeneration,
+        request: GenerationRequest,
+        prompts: list[Prompt],
+        jobs: list[Job],
+    ) -> None:
+        super().__init__(jobs, truncated=any(prompt.truncated for prompt in prompts))
+        self.token_bytes = task.token_bytes
+        self.with_logprobs = jobs[0].request.sampling.logprobs is not None
+        self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        self._with_usage = request.stream_options.include_usage
+        self._deltas: dict[int, list[Delta]] = defaultdict(list)
+        self._header = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": task.model_name,
+        }
+
+    @abstractmethod
+    def choice(self, end: Finished, deltas: list[Delta]) -> dict[str, Any]:
+        """A choice of the whole response, less its index."""
+
+    @abstractmethod
+    def pieces(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
+        """The choices of the chunks that an event gives rise to, less their index."""
+
+    def feed(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
+        super().feed(key, event)
+        if isinstance(event, Delta) and self.with_logprobs:
+            self._deltas[key].append(event)
+        header = {**self._header, "object": self.chunk_object}
+        chunks = [{**header, "choices": [{"index": key, **p}]} for p in self.pieces(key, event)]
+        if self.done and self._with_usage:
+            chunks.append({**header, "choices": [], "usage": self._usage()})
+        return chunks
+
+    def result(self) -> dict[str, Any]:
+        choices = [
+            {"index": key, **self.choice(end, self._deltas[key])}
+            for key, end in enumerate(self.finished)
+        ]
+        return {
+            **self._header,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self._usage(),
+        }
+
+    def _usage(self) -> dict[str, int]:
+        generated = sum(end.completion_tokens for end in self.finished)
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": self._prompt_tokens + generated,
+        }
