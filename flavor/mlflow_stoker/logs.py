@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 # A child of MLflow's logger: it shares that handler, and obeys MLFLOW_LOGGING_LEVEL.
 logger = logging.getLogger("mlflow.stoker")
+PROGRESS_DELAY = 2  # seconds
 
 
 @contextmanager
@@ -25,6 +26,13 @@ def phase(what: str) -> Iterator[None]:
 def progress(
     total: int, description: str, unit: str, *, quiet: bool = False, **options: Any
 ) -> tqdm:
-    """A bar that appears in terminals and notebooks once the work has lasted two seconds."""
+    """A bar that appears in terminals and notebooks once the work has lasted a while."""
     watched = not quiet and ("ipykernel" in sys.modules or sys.stderr.isatty())
-    return tqdm(total=total, desc=description, unit=unit, delay=2, disable=not watched, **options)
+    return tqdm(
+        total=total,
+        desc=description,
+        unit=unit,
+        delay=PROGRESS_DELAY,
+        disable=not watched,
+        **options,
+    )

@@ -60,8 +60,9 @@ def choose_limits(
         needed = -(-(settings.max_context or 2) // block)
         if blocks < needed:
             raise SettingsError(
-                f"kv_cache_memory={settings.kv_cache_memory} holds {blocks * block} tokens, too "
-                f"few for one row. Raise it to {needed * block * token_bytes}, or lower `max_context`."
+                f"kv_cache_memory={settings.kv_cache_memory} holds {blocks * block} tokens, "
+                f"too few for one row. Raise it to {needed * block * token_bytes}, or lower "
+                "`max_context`."
             )
         return Limits(base, block, blocks, blocks)
 

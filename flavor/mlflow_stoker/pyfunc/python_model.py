@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import mlflow
@@ -54,10 +55,16 @@ def _as_mlflow_errors() -> Iterator[None]:
 
 
 class StokerModel(mlflow.pyfunc.PythonModel):
-    _skip_type_hint_validation = True  # or MLflow would put the hints in place of the signature
+    """It hides its type hints, which MLflow would try to put in place of the signature."""
+
+    _skip_type_hint_validation = True
 
     def __init__(self, open_model: Callable[[Path, Mapping[str, Any]], Model]) -> None:
         self._open_model = open_model
+
+    @property
+    def predict_type_hints(self) -> SimpleNamespace:
+        return SimpleNamespace(input=None, output=None)
 
     def load_context(self, context: Any) -> None:
         # MLflow keeps the last model that it was given in a global, which would keep ours alive.

@@ -28,9 +28,10 @@ def discard(tensor: torch.Tensor) -> None:
             _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
-def release_unused() -> None:
+def release_unused(*, collect: bool = True) -> None:
     """Return freed memory to the system, where the next plan will look for it."""
-    gc.collect()
+    if collect:  # slow, but a model has reference cycles
+        gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     if hasattr(_LIBC, "malloc_trim"):  # glibc only

@@ -1,6 +1,5 @@
 """Runs the stock model class on one packed row of tokens, over our KV pool."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -57,8 +56,7 @@ class PackedRunner:
         # Not every kernel takes an empty input, so a step that samples nothing keeps one row.
         keep = torch.from_numpy(ends if len(ends) else np.zeros(1, np.int64))
         inputs = torch.from_numpy(np.stack([layout.tokens, layout.positions])).to(self.device)
-        writes = functools.cache(lambda device: torch.from_numpy(layout.writes).to(device))
-        step = Step(self.pool, writes, self.attention(layout))
+        step = Step(self.pool, layout.writes_on, self.attention(layout))
         return self.forward(inputs, keep, step).narrow(0, 0, len(ends))
 
     def forward(self, inputs: Tensor, keep: Tensor | int, step: Step) -> Tensor:

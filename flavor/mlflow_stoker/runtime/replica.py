@@ -41,7 +41,7 @@ def build_replica(blueprint: Blueprint, device_map: dict[str, str]) -> Replica:
         with torch.inference_mode(), memory_errors():
             with phase("Checking kernels"):
                 replica = _assemble(blueprint, model, set(device_map.values()))
-            release_unused()
+            release_unused(collect=False)
             with phase("Warming up"):
                 warm_up(replica.runner, plan, max_rows=replica.max_rows, on_gpu=on_gpu)
     except MemoryError as error:

@@ -4,6 +4,7 @@ from functools import cached_property
 from itertools import chain
 
 import numpy as np
+import torch
 
 from ...scheduling.batch import Batch
 
@@ -26,6 +27,12 @@ class Layout:
         self.writes = self.table[rows, block] * block_size + within
         # The spans of one token that open the batch are attended to together.
         self.decoding = int((np.append(self.sizes, 0) != 1).argmax())
+        self._writes: dict[torch.device, torch.Tensor] = {}
+
+    def writes_on(self, device: torch.device) -> torch.Tensor:
+        if device not in self._writes:
+            self._writes[device] = torch.from_numpy(self.writes).to(device)
+        return self._writes[device]
 
     @cached_property
     def _slots(self) -> np.ndarray:

@@ -1,0 +1,85 @@
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ |= {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def logs():
+    """The messages that the package logs during a test. MLflow's logger does not propagate."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("mlflow.stoker")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield messages
+    logger.removeHandler(handler)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("llama", **config): the folder of a random-weight checkpoint, made once."""
+    from tests.support.tiny import write_tiny
+
+    made = {}
+
+    def get(kind="llama", **options):
+        key = (kind, repr(options))
+        if key not in made:
+            made[key] = write_tiny(tmp_path_factory.mktemp(kind), kind, **options)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """saved(source, **arguments): the folder of a saved model, made once. Do not alter it."""
+    import mlflow_stoker as stoker
+
+    made = {}
+
+    def get(source, **arguments):
+        key = (str(source), repr(arguments))
+        if key not in made:
+            path = tmp_path_factory.mktemp("saved") / "model"
+            stoker.save_model(source, path, **arguments)
+            made[key] = str(path)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    from pathlib import Path
+
+    if not os.environ.get("STOKER_REFERENCE_DATA"):
+        pytest.skip("STOKER_REFERENCE_DATA does not name the folder of public reference data")
+    return Path(os.environ["STOKER_REFERENCE_DATA"])
+
+
+@pytest.fixture
+def tracking(tmp_path, monkeypatch):
+    """A fresh SQLite store, for this process and for those that it starts."""
+    import mlflow
+
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    mlflow.set_tracking_uri(uri)
+    yield uri
+    mlflow.set_tracking_uri(None)

@@ -1,0 +1,126 @@
+"""Greedy tokens equal those of float32 `generate` run alone, however a row is scheduled."""
+
+import pytest
+from tokenizers import Tokenizer
+
+from tests.support.engine import Reference, greedy, random_prompts, running
+from tests.support.names import DISTILGPT2, SMOL
+
+PACKED = [
+    "llama",
+    "qwen2",
+    "qwen3",
+    "mistral",
+    "gemma2",
+    "gemma3_text",
+    "phi3",
+    "mixtral",
+    "gpt_oss",
+    "gpt_neox",
+    "gpt2",
+    "opt",
+]
+PROMPTS = random_prompts([1, 3, 9, 17], shared=14) + random_prompts([2, 30], seed=1)
+
+
+def check_every_schedule(folder, prompts, limit):
+    reference = Reference(folder)
+    with running(folder, kv_cache_memory="64MiB") as scorer:
+        assert scorer.kernels[:2] == ["continuous batching", "in-place sparse attention"]
+        per_token = scorer.plan.devices[0].kv_cache // scorer.plan.kv_tokens
+        reference.check(prompts[-1:], greedy(scorer, prompts[-1:], limit))  # alone
+        reference.check(prompts, greedy(scorer, prompts, limit))  # batched, sharing in the step
+        shared = scorer.replicas.usage()["prefix_hit_tokens"]
+        reference.check(prompts, greedy(scorer, prompts, limit))  # from the prefix cache
+        assert scorer.replicas.usage()["prefix_hit_tokens"] > 2 * shared > 0
+    room = (max(map(len, prompts)) + limit + 8) * per_token
+    with running(folder, kv_cache_memory=room, max_batch_tokens=7) as scorer:
+        reference.check(prompts, greedy(scorer, prompts, limit))  # chunked and preempted
+        assert scorer.replicas.usage()["preemptions"] > 0
+
+
+@pytest.mark.parametrize("kind", PACKED)
+def test_tiny(tiny, kind):
+    check_every_schedule(tiny(kind), PROMPTS, 20)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("llama", "float16"),
+        ("gemma3_text", "bfloat16"),
+        ("opt", "float16"),
+        ("mixtral", "bfloat16"),
+    ],
+)
+def test_16_bit_checkpoints_compute_in_float32(tiny, kind, dtype):
+    check_every_schedule(tiny(kind, dtype=dtype), PROMPTS, 20)
+
+
+@pytest.mark.parametrize("name", [SMOL, DISTILGPT2])
+def test_real(saved, name):
+    folder = f"{saved(name)}/artifacts/checkpoint"
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+    opening = "The harbour was quiet that morning, and "
+    texts = [opening + "the", opening + "nobody on the quay could say why", "1, 2, 3,", "Hi"]
+    check_every_schedule(folder, [tokenizer.encode(t).ids for t in texts], 14)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_prompts_longer_than_a_tile(tiny, kind):
+    prompts = random_prompts([400, 2, 290])
+    with running(tiny(kind)) as scorer:
+        Reference(tiny(kind)).check(prompts, greedy(scorer, prompts, 6))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("bloom", {}),
+        ("falcon", {}),
+        ("mamba", {}),
+        ("llama", {"rules": {"no_repeat_ngram_size": 1}}),
+    ],
+)
+def test_the_fallback_says_so_and_agrees(tiny, logs, kind, options):
+    folder, limits = tiny(kind, **options), [20, 3, 12, 20, 7, 1]
+    with running(folder) as scorer:
+        assert any("`generate` micro-batches" in message for message in logs)
+        answers = greedy(scorer, PROMPTS, limits)
+        assert list(map(len, answers)) == limits
+        Reference(folder).check(PROMPTS, answers)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "falcon"])
+def test_the_probe_catches_a_class_that_claims_too_much(tiny, logs, monkeypatch, kind):
+    reference = Reference(tiny(kind))
+    monkeypatch.setattr(type(reference.model), "_supports_attention_backend", True)
+    with running(tiny(kind)) as scorer:
+        assert any("failed the probe" in message for message in logs)
+        reference.check(PROMPTS, greedy(scorer, PROMPTS, 8))
+
+
+@pytest.mark.parametrize(("context", "path"), [(None, "continuous"), (128, "`generate`")])
+def test_long_rope_does_not_couple_rows(tiny, context, path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    folder = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    prompts = random_prompts([4, 60 if context else 20])
+    with running(folder, max_context=context) as scorer:
+        assert scorer.kernels[0].startswith(path)
+        assert scorer.plan.max_context == (context or 32)
+        Reference(folder).check(prompts, greedy(scorer, prompts, 8))
+
+
+def test_a_failed_micro_batch_resumes_without_repeating_tokens(tiny):
+    with running(tiny("t5")) as scorer:
+        calls = []
+
+        def fail_once(*_):
+            calls.append(None)
+            if len(calls) == 5:
+                raise RuntimeError("CUDA out of memory")
+
+        scorer.replicas._engines[0]._runner._model.register_forward_hook(fail_once)
+        answers = greedy(scorer, PROMPTS, 9)
+        assert scorer.replicas.usage()["retries"] == 1
+    Reference(tiny("t5")).check(PROMPTS, answers)

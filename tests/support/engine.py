@@ -1,0 +1,105 @@
+"""Runs checkpoints below the MLflow layer, and compares their tokens with `generate`'s."""
+
+import random
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import transformers
+
+from mlflow_stoker.engine.events import Delta, Failed
+from mlflow_stoker.engine.job import Job
+from mlflow_stoker.engine.replicas import Stream
+from mlflow_stoker.runtime.blueprint import draw_up
+from mlflow_stoker.runtime.checkpoint import Checkpoint
+from mlflow_stoker.scheduling.request import Request
+from mlflow_stoker.settings import Settings
+from mlflow_stoker.tasks.catalog import task_named
+from mlflow_stoker.tasks.scorer import Scorer
+
+
+class SilentWriter:
+    stopped = False
+    text = ""
+
+    def push(self, token):
+        return ""
+
+    def flush(self):
+        return ""
+
+
+@contextmanager
+def running(folder, task="text-generation", **settings):
+    kind = task_named(task)
+    blueprint = draw_up(Checkpoint(Path(folder)), kind.head, Settings.of(settings))
+    scorer = Scorer(blueprint, kind, kind.Params(), "test")
+    try:
+        yield scorer
+    finally:
+        scorer.close()
+
+
+def greedy(scorer, prompts, limits):
+    """The tokens for each prompt, all submitted at once, with end of text ignored."""
+    limits = [limits] * len(prompts) if isinstance(limits, int) else limits
+    jobs = [
+        Job(key, Request(tuple(prompt), limit), SilentWriter(), deltas=True)
+        for key, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))
+    ]
+    tokens, left = [[] for _ in jobs], len(jobs)
+    with Stream(scorer.replicas, None) as stream:
+        stream.submit(jobs)
+        while left:
+            event = stream.next_event()
+            if isinstance(event, Failed):
+                raise event.error
+            if isinstance(event, Delta):
+                tokens[event.key].append(event.token.id)
+            else:
+                left -= 1
+    return tokens
+
+
+def random_prompts(lengths, shared=0, seed=0):
+    choose = random.Random(seed)
+    prefix = [choose.randrange(3, 259) for _ in range(shared)]
+    return [prefix + [choose.randrange(3, 259) for _ in range(n)] for n in lengths]
+
+
+class Reference:
+    """Stock `generate`, one row at a time."""
+
+    def __init__(self, source, dtype=torch.float32, device="cpu"):
+        seq2seq = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
+        auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+        self.model = auto.from_pretrained(source, dtype=dtype, attn_implementation="eager").to(
+            device
+        )
+        self.model.generation_config.eos_token_id = None
+        self._known = {}
+
+    def run(self, prompt, limit):
+        key = (tuple(prompt), limit)
+        if key not in self._known:
+            ids = torch.tensor([prompt], device=self.model.device)
+            output = self.model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=limit,
+                do_sample=False,
+                output_scores=True,
+                return_dict_in_generate=True,
+            )
+            self._known[key] = output.sequences[0, -limit:].tolist(), output.scores
+        return self._known[key]
+
+    def check(self, prompts, answers, tie=1e-4):
+        """Answers must be the same, up to the first token at which the reference had a tie."""
+        for prompt, answer in zip(prompts, answers, strict=True):
+            expected, scores = self.run(prompt, len(answer))
+            for step, (ours, theirs) in enumerate(zip(answer, expected, strict=True)):
+                if ours != theirs:
+                    gap = float(scores[step][0, theirs] - scores[step][0, ours])
+                    assert gap < tie, f"token {step} is {ours}, not {theirs}, by a gap of {gap}"
+                    break

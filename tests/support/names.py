@@ -1,0 +1,10 @@
+"""The real models that the tests use."""
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+FLAN_T5 = "google/flan-t5-small"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+E5 = "intfloat/e5-small-v2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -1,0 +1,82 @@
+"""Tiny random-weight checkpoints, with a tokenizer that has one token for each byte."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+VOCABULARY = 259
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,  # large enough that every token of the context sways the answer
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_PLAIN = {"intermediate_size": 128, "max_position_embeddings": 512}
+_GROUPED = {**_PLAIN, "num_key_value_heads": 2}
+_WINDOWED = {**_GROUPED, "head_dim": 16, "sliding_window": 8}
+_ALTERNATING = {**_WINDOWED, "layer_types": ["sliding_attention", "full_attention"]}
+CONFIGS = {
+    "llama": _GROUPED,
+    "qwen2": _GROUPED,
+    "qwen3": {**_GROUPED, "head_dim": 32},
+    "mistral": _WINDOWED,
+    "gemma2": {**_ALTERNATING, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gemma3_text": {**_ALTERNATING, "hidden_size": 72},
+    "phi3": _GROUPED,
+    "mixtral": {**_GROUPED, "num_local_experts": 4},
+    "gpt_oss": {
+        **_ALTERNATING,
+        "num_local_experts": 4,
+        "rope_parameters": {"rope_type": "default"},
+    },
+    "gpt_neox": _PLAIN,
+    "gpt2": {"max_position_embeddings": 512},
+    "opt": {"ffn_dim": 128, "max_position_embeddings": 512, "init_std": 0.2},
+    "bloom": {},
+    "falcon": {"max_position_embeddings": 512},
+    "mamba": {"state_size": 4},
+    "t5": {"d_kv": 16, "d_ff": 128, "num_decoder_layers": 2, "decoder_start_token_id": 0},
+    "bert": _PLAIN,
+}
+
+
+def byte_tokenizer(template=TEMPLATE):
+    """It adds BOS, as its template does."""
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A", pair="<s> $A </s> $B:1", special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=template,
+    )
+
+
+def tiny_model(kind="llama", *, auto=None, seed=0, **config):
+    config = transformers.AutoConfig.for_model(kind, **_COMMON | CONFIGS[kind] | config)
+    auto = auto or {"t5": "AutoModelForSeq2SeqLM", "bert": "AutoModel"}.get(kind)
+    torch.manual_seed(seed)
+    return getattr(transformers, auto or "AutoModelForCausalLM").from_config(config).eval()
+
+
+def write_tiny(folder, kind="llama", *, dtype="float32", template=TEMPLATE, rules=None, **config):
+    model = tiny_model(kind, **config).to(getattr(torch, dtype))
+    if rules:
+        model.generation_config.update(**rules)
+    model.save_pretrained(folder)
+    byte_tokenizer(template).save_pretrained(folder)
+    return folder
