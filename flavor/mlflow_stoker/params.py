@@ -23,6 +23,11 @@ class Params(Strict):
             raise InputError(f"params should be a dict, not {type(values).__name__}.")
         return validate(cls, values or {}, InputError, "param")
 
+    @classmethod
+    def picked_from(cls, values: Mapping[str, Any]) -> Self:
+        """Those of another task's defaults that this one has too."""
+        return cls.of({name: value for name, value in values.items() if name in cls.model_fields})
+
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
 

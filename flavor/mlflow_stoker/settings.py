@@ -122,7 +122,7 @@ class Settings(Strict):
 
 
 def _from_environment() -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for variable, value in os.environ.items():
         name = variable.removeprefix("STOKER_").lower()
         if not variable.startswith("STOKER_") or not value:

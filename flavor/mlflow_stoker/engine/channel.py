@@ -16,8 +16,12 @@ class Channel:
     timeout: float | None = None
     cancelled: bool = False  # written by the caller
     started: bool = False  # written by an engine, once a row has been in a step
+    answered: bool = False  # written by an engine, once a row has had an output
     id: int = field(default_factory=lambda: next(_ids))
     opened: float = field(default_factory=time.monotonic)
+
+    def cancel(self) -> None:
+        self.cancelled = True
 
     def remaining(self) -> float | None:
         return None if self.timeout is None else self.opened + self.timeout - time.monotonic()

@@ -5,22 +5,30 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..errors import ClosedError, DeadlineError, DoesNotFitError, EngineError, StokerError, describe
 from ..logs import logger
 from ..scheduling.batch import Batch, Runner, Scheduler
 from ..scheduling.request import Sequence
 from .channel import Channel
-from .events import Delta, Event, Failed
+from .events import Delta, Event, Failed, Finished
 from .job import Job
 from .throttle import Throttle
+
+_TOTALS = ("steps", "step_rows", "retries", "prompt_tokens", "completion_tokens", "failed_rows")
 
 
 class _Row(NamedTuple):
     job: Job
     channel: Channel
     sequence: Sequence
+
+
+class Observer(Protocol):
+    def step(self, rows: int, tokens: int) -> None: ...
+
+    def first_output(self, seconds: float) -> None: ...
 
 
 def deadline_error(channel: Channel) -> DeadlineError:
@@ -42,7 +50,8 @@ class Engine:
         self._rows: dict[int, _Row] = {}
         self._channels: dict[Channel, dict[int, None]] = {}  # the ids of each call's rows
         self._ids = count()
-        self._totals: Counter[str] = Counter(steps=0, step_rows=0, step_tokens=0, retries=0)
+        self._totals: Counter[str] = Counter(dict.fromkeys(_TOTALS, 0))
+        self.observer: Observer | None = None
         self.stopped: StokerError | None = None  # why, once it has
         self.last_progress = time.monotonic()
 
@@ -99,7 +108,9 @@ class Engine:
             return False
         for span in batch:
             self._rows[span.id].channel.started = True
-        self._totals.update(steps=1, step_rows=len(batch), step_tokens=sum(s.size for s in batch))
+        self._totals.update(steps=1, step_rows=len(batch))
+        if self.observer:
+            self.observer.step(len(batch), sum(span.size for span in batch))
         try:
             self._runner.run(batch, self._report)
         except Exception as error:
@@ -123,6 +134,7 @@ class Engine:
         for channel in [c for c in self._channels if c.cancelled or c.expired()]:
             rows = [self._retire(id) for id in list(self._channels[channel])]
             if not channel.cancelled:
+                self._totals["failed_rows"] += len(rows)
                 channel.deliver([Failed(row.job.key, deadline_error(channel)) for row in rows])
 
     def _report(self, outputs: Mapping[int, Any]) -> Container[int]:
@@ -135,6 +147,7 @@ class Engine:
                 events = row.job.advance(row.sequence, output)
             except Exception as error:
                 events = [Failed(row.job.key, EngineError(f"Decoding failed: {describe(error)}"))]
+            self._count(row.channel, events)
             if events:
                 outbox[row.channel] += events
                 if not isinstance(events[-1], Delta):
@@ -143,6 +156,16 @@ class Engine:
             channel.deliver(events)
         self._sweep()
         return () if self.stopped else self._rows
+
+    def _count(self, channel: Channel, events: list[Event]) -> None:
+        if self.observer and not channel.answered:
+            self.observer.first_output(time.monotonic() - channel.opened)
+        channel.answered = True
+        for event in events:
+            if isinstance(event, Finished):
+                self._totals["prompt_tokens"] += event.prompt_tokens
+                self._totals["completion_tokens"] += event.completion_tokens
+            self._totals["failed_rows"] += isinstance(event, Failed)
 
     def _retire(self, id: int) -> _Row:
         row = self._rows[id]

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Self
 
 from ..errors import ClosedError, OverloadedError
+from .cancellation import current_scope
 from .channel import Channel
-from .engine import Engine, deadline_error
+from .engine import Engine, Observer, deadline_error
 from .events import Event
 from .job import Job
 
@@ -59,6 +60,10 @@ class Replicas:
         for engine, share in shares.items():
             engine.submit(channel, share)
 
+    def observe(self, observer: Observer) -> None:
+        for engine in self._engines:
+            engine.observer = observer
+
     def usage(self) -> dict[str, int]:
         total: Counter[str] = Counter()
         for engine in self._engines:
@@ -98,12 +103,18 @@ class Stream:
         self._arrivals: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         self._events: deque[Event] = deque()
         self._channel = replicas.open(self._arrivals.put, timeout)
+        if scope := current_scope.get():
+            scope.watch(self._interrupt)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._channel.cancelled = True
+        self._channel.cancel()
+
+    def _interrupt(self) -> None:
+        self._channel.cancel()
+        self._arrivals.put([])
 
     def submit(self, jobs: list[Job]) -> None:
         self._replicas.submit(self._channel, jobs)
@@ -116,4 +127,6 @@ class Stream:
                 self._events.extend(self._arrivals.get(timeout=wait))
             except queue.Empty:
                 raise deadline_error(self._channel) from None
+        if self._channel.cancelled:
+            raise ClosedError("The call was cancelled.")
         return self._events.popleft()

@@ -7,8 +7,9 @@ from typing import Any
 
 from ..pyfunc.model import Model
 from ..pyfunc.python_model import StokerModel
-from .load import open_checkpoint
+from .load import start
 from .manifest import FORMAT_VERSION
+from .sources import stored_source
 
 __all__ = ["FORMAT_VERSION", "python_model"]
 
@@ -20,4 +21,4 @@ def python_model() -> StokerModel:
 def _open(folder: Path, settings: Mapping[str, Any]) -> Model:
     # MLflow's server gives up on a request after this long, but would leave its work running.
     server_timeout = os.environ.get("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT")
-    return Model(open_checkpoint(folder, settings, defaults={"timeout": server_timeout}))
+    return Model(start(stored_source(folder), settings, defaults={"timeout": server_timeout}))

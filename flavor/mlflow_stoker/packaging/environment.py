@@ -13,6 +13,7 @@ _REQUIRED = (
     "accelerate",
     "bitsandbytes",
     "huggingface-hub",
+    "jsonschema",
     "llguidance",
     "numpy",
     "pandas",

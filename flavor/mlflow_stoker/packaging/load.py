@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,13 @@ from ..pyfunc.model import Model
 from ..runtime.blueprint import draw_up
 from ..runtime.checkpoint import Checkpoint
 from ..settings import Settings
-from ..tasks.catalog import task_named
+from ..tasks.catalog import infer_task, task_named
 from ..tasks.scorer import Scorer
 from .logged import LoggedModel
-from .manifest import CHECKPOINT, FLAVOR, Manifest
+from .manifest import CHECKPOINT, FLAVOR
+from .sources import Source, open_source, stored_source
+
+Values = Mapping[str, Any]
 
 
 def load_model(model_uri: str | os.PathLike[str], **settings: Any) -> Model:
@@ -24,32 +27,61 @@ def load_model(model_uri: str | os.PathLike[str], **settings: Any) -> Model:
 
     `settings` beat the `STOKER_<NAME>` variables, which beat the settings that were logged.
     """
-    Settings.resolve({}, settings)  # before a long download
-    scratch = Path(tempfile.mkdtemp(prefix="stoker-"))
-    try:
+
+    def fetch(scratch: Path) -> Source:
         logged = LoggedModel(os.path.expanduser(model_uri), scratch)
         if FLAVOR not in logged.flavors:
             raise CheckpointError(
                 f"{model_uri} has the flavors {list(logged.flavors)}, and not {FLAVOR}. To convert "
                 "an `mlflow.transformers` model, pass its URI to `log_model`."
             )
-        scorer = open_checkpoint(logged.fetch(CHECKPOINT), settings)
+        return stored_source(logged.fetch(CHECKPOINT))
+
+    Settings.resolve({}, settings)  # before a long download
+    return Model(_start_in_scratch(fetch, settings))
+
+
+def open_any(
+    source: str,
+    arguments: Values,
+    *,
+    task: str | None = None,
+    revision: str | None = None,
+    defaults: Values | None = None,
+) -> Scorer:
+    """Run a logged model, a Hub id or a folder as it lies, without logging it."""
+    code = Settings.resolve({}, arguments).trust_remote_code
+
+    def fetch(scratch: Path) -> Source:
+        return open_source(source, scratch, revision=revision, config_only=False, code=code)
+
+    return _start_in_scratch(fetch, arguments, task=task, defaults=defaults)
+
+
+def start(
+    source: Source, arguments: Values, *, task: str | None = None, defaults: Values | None = None
+) -> Scorer:
+    """`defaults` are settings that yield to all others."""
+    settings = Settings.resolve({**(defaults or {}), **source.settings}, arguments)
+    with phase("Planning"):
+        checkpoint = Checkpoint(source.folder, trust_remote_code=settings.trust_remote_code)
+        name = task or source.task
+        kind = task_named(name) if name else infer_task(checkpoint)
+        kind.check(checkpoint)
+        blueprint = draw_up(checkpoint, kind.head, settings)
+    params = kind.Params.picked_from(source.params)
+    return Scorer(blueprint, kind, params, source.origin["name"] or "model")
+
+
+def _start_in_scratch(fetch: Callable[[Path], Source], arguments: Values, **options: Any) -> Scorer:
+    """What was downloaded lasts as long as the model, since disk offload reads it."""
+    scratch = Path(tempfile.mkdtemp(prefix="stoker-"))
+    try:
+        with phase("Fetching the model"):
+            source = fetch(scratch)
+        scorer = start(source, arguments, **options)
     except BaseException:
         shutil.rmtree(scratch)
         raise
-    scorer.on_close(lambda: shutil.rmtree(scratch, ignore_errors=True))  # disk offload reads it
-    return Model(scorer)
-
-
-def open_checkpoint(
-    folder: Path, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
-) -> Scorer:
-    """Load the checkpoint folder of a logged model. `defaults` yield to all other settings."""
-    manifest = Manifest.read(folder)
-    manifest.verify(folder)
-    settings = Settings.resolve({**(defaults or {}), **manifest.settings}, arguments)
-    task = task_named(manifest.task)
-    with phase("Planning"):
-        checkpoint = Checkpoint(folder, trust_remote_code=settings.trust_remote_code)
-        blueprint = draw_up(checkpoint, task.head, settings)
-    return Scorer(blueprint, task, task.Params.of(manifest.params), manifest.source["name"] or "")
+    scorer.on_close(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    return scorer

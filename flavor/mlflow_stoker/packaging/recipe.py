@@ -55,9 +55,8 @@ def prepare(
 
     # A plan on a boundless host refuses just those settings that no host could obey.
     blueprint = draw_up(checkpoint, kind.head, settings, _boundless_host(settings))
-    inherited = {k: v for k, v in opened.params.items() if k in kind.Params.model_fields}
     try:
-        defaults = kind.Params.of(inherited | params)
+        defaults = kind.Params.picked_from(opened.params).overridden(params)
         kind(blueprint, "").check_params(defaults)
     except InputError as error:
         raise SettingsError(f"For the task {kind.name}: {error}") from None

@@ -57,6 +57,14 @@ def open_source(
     return Source(path, _origin(name, commit, path))
 
 
+def stored_source(folder: Path, *, verify: bool = True) -> Source:
+    """The checkpoint folder of a model that was logged with this flavor."""
+    manifest = Manifest.read(folder)
+    if verify:
+        manifest.verify(folder)
+    return Source(folder, manifest.source, manifest.task, manifest.settings, manifest.params)
+
+
 def _origin(name: str, revision: str | None, folder: Path) -> dict[str, str | None]:
     card = folder / "README.md"
     try:
@@ -127,16 +135,13 @@ def _add_companions(name: str, commit: str | None, target: Path) -> str | None:
 
 
 def _from_logged(logged: LoggedModel, scratch: Path, *, config_only: bool, code: bool) -> Source:
+    if FLAVOR in logged.flavors and not config_only:
+        return stored_source(logged.fetch(CHECKPOINT))
     if FLAVOR in logged.flavors:
-        if config_only:
-            manifest = Manifest.read(logged.fetch(f"{CHECKPOINT}/{MANIFEST}").parent)
-            for name in files.small_files(manifest.files, config_only=True, code=True):
-                logged.fetch(f"{CHECKPOINT}/{name}")
-        else:
-            manifest = Manifest.read(logged.fetch(CHECKPOINT))
-            manifest.verify(logged.folder / CHECKPOINT)
-        folder = logged.folder / CHECKPOINT
-        return Source(folder, manifest.source, manifest.task, manifest.settings, manifest.params)
+        folder = logged.fetch(f"{CHECKPOINT}/{MANIFEST}").parent
+        for name in files.small_files(Manifest.read(folder).files, config_only=True, code=True):
+            logged.fetch(f"{CHECKPOINT}/{name}")
+        return stored_source(folder, verify=False)
     if "transformers" in logged.flavors:
         return _from_transformers_flavor(logged, scratch / "converted", config_only, code)
     raise CheckpointError(

@@ -21,6 +21,8 @@ from .signatures import allow_csv, without_placeholder
 ARTIFACT = "checkpoint"
 _CODES = {
     400: codes.INVALID_PARAMETER_VALUE,
+    401: codes.UNAUTHENTICATED,
+    404: codes.ENDPOINT_NOT_FOUND,
     429: codes.RESOURCE_EXHAUSTED,
     503: codes.TEMPORARILY_UNAVAILABLE,
     504: codes.DEADLINE_EXCEEDED,
@@ -32,7 +34,8 @@ class ScoringError(MlflowException):
     traceback nor the copy of the input that the server adds to `message`."""
 
     def __init__(self, error: StokerError) -> None:
-        super().__init__(str(error), error_code=_CODES.get(error.status, codes.INTERNAL_ERROR))
+        other = codes.BAD_REQUEST if error.status < 500 else codes.INTERNAL_ERROR
+        super().__init__(str(error), error_code=_CODES.get(error.status, other))
         self._error = error
 
     def get_http_status_code(self) -> int:
@@ -47,7 +50,7 @@ class ScoringError(MlflowException):
 
 
 @contextmanager
-def _as_mlflow_errors() -> Iterator[None]:
+def as_mlflow_errors() -> Iterator[None]:
     try:
         yield
     except StokerError as error:
@@ -62,6 +65,13 @@ class StokerModel(mlflow.pyfunc.PythonModel):
     def __init__(self, open_model: Callable[[Path, Mapping[str, Any]], Model]) -> None:
         self._open_model = open_model
 
+    @classmethod
+    def around(cls, model: Model) -> "StokerModel":
+        """For a model that is already loaded."""
+        wrapper = cls(lambda *_: model)
+        wrapper._adopt(model)
+        return wrapper
+
     @property
     def predict_type_hints(self) -> SimpleNamespace:
         return SimpleNamespace(input=None, output=None)
@@ -69,18 +79,21 @@ class StokerModel(mlflow.pyfunc.PythonModel):
     def load_context(self, context: Any) -> None:
         # MLflow keeps the last model that it was given in a global, which would keep ours alive.
         mlflow.models.set_model(StokerModel(self._open_model))
-        self.model = self._open_model(Path(context.artifacts[ARTIFACT]), context.model_config or {})
-        self._task = task_named(self.model.task)
+        self._adopt(self._open_model(Path(context.artifacts[ARTIFACT]), context.model_config or {}))
+
+    def _adopt(self, model: Model) -> None:
+        self.model = model
+        self._task = task_named(model.task)
         allow_csv(self._task)
 
     def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
-        with _as_mlflow_errors():
+        with as_mlflow_errors():
             return self.model.predict(self._restore(model_input), params)
 
     def predict_stream(
         self, context: Any, model_input: Any, params: dict[str, Any] | None = None
     ) -> Iterator[dict[str, Any]]:
-        with _as_mlflow_errors():
+        with as_mlflow_errors():
             yield from self.model.predict_stream(model_input, params)
 
     def close(self) -> None:

@@ -9,7 +9,6 @@ from mlflow.types.schema import AnyType, Array, Object, Property
 from ..params import Params
 from ..tasks.task import Task
 
-_TEXT_COLUMNS = {"prompt", "system", "text", "text_pair", "query"}
 _OUTPUT_TYPES = {
     "text": DataType.string,
     "count": DataType.long,
@@ -50,13 +49,10 @@ def signature_of(task: type[Task], defaults: Params) -> ModelSignature:
 
 
 def input_schema(task: type[Task]) -> Schema:
-    """Numbers are AnyType: a `long` column refuses gaps, and a `double` one refuses int64."""
+    """We check each cell, and MLflow's types would refuse whole frames: `long` one with a gap,
+    `double` one of int64, and `string` one that is empty or all null."""
     columns = [
-        ColSpec(
-            DataType.string if task.tabular and name in _TEXT_COLUMNS else AnyType(),
-            name,
-            required=name in task.required,
-        )
+        ColSpec(AnyType(), name, required=name in task.required)
         for name in (*task.required, *task.optional)
     ]
     if not task.tabular:

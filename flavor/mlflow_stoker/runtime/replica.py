@@ -74,7 +74,7 @@ def _assemble(blueprint: Blueprint, model: Any, devices: set[str]) -> Replica:
     plan, footprint = blueprint.plan, blueprint.footprint
     if footprint.path == "encode":
         spec = blueprint.pooling
-        runner = EncodeRunner(model, spec and Pooler(blueprint.checkpoint, spec))
+        runner = EncodeRunner(model, Pooler(blueprint.checkpoint, spec) if spec else None)
         rows = plan.max_sequences if runner.can_batch else 1
         return Replica(MicroBatcher(Padding()), runner, rows, ["length-sorted micro-batches"])
     if footprint.path == "generate":

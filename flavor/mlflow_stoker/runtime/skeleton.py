@@ -84,7 +84,7 @@ def _rows(linear: Any) -> int:
     return linear.weight.shape[isinstance(linear, Conv1D)]
 
 
-def _lm_head(model: Any) -> nn.Module | None:
+def _lm_head(model: Any) -> Any:
     return model.get_output_embeddings()
 
 

@@ -1,7 +1,7 @@
 """The `feature-extraction` task."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class FeatureExtraction(Task):
     name = "feature-extraction"
     head = "embed"
     Params = EmbeddingParams
-    required: tuple[str, ...] = ("text",)  # type: ignore[misc]
+    required: ClassVar[tuple[str, ...]] = ("text",)
 
     def __init__(self, blueprint: Blueprint, model_name: str) -> None:
         super().__init__(blueprint, model_name)

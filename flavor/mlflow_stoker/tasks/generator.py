@@ -12,7 +12,7 @@ from ..runtime import generation_defaults
 from ..runtime.blueprint import Blueprint
 from ..runtime.checkpoint import Checkpoint
 from ..scheduling.request import Request, Sampling
-from ..text.grammar import Grammars
+from ..text.grammar import Grammars, schema_grammar
 from ..text.prompts import Prompt, Prompter
 from ..text.writer import TextWriter
 
@@ -71,7 +71,7 @@ class Generator:
         if params.json_schema is not None:
             if params.ignore_eos or params.stop:
                 raise InputError("`json_schema` cannot be combined with `stop` or `ignore_eos`.")
-            self._grammars.constraint(params.json_schema)
+            self._grammars.constraint(schema_grammar(params.json_schema))
 
     def job(
         self,
@@ -84,7 +84,9 @@ class Generator:
         deltas: bool = False,
         logit_bias: Mapping[int, float] | None = None,
         logprobs: int | None = None,
+        grammar: str | None = None,
     ) -> Job:
+        """`grammar` takes the place of `json_schema`."""
         self.check_params(params)
         for name, tokens in (("prompt", prompt.tokens), ("logit_bias", logit_bias or ())):
             if max(tokens, default=0) >= self._vocabulary:
@@ -92,13 +94,18 @@ class Generator:
                     f"`{name}` has token {max(tokens)}, and the model has only {self._vocabulary}."
                 )
         given: dict[str, Any] = {name: getattr(params, name) for name in _PASSED_ON}
-        schema = params.json_schema
+        if grammar and (params.ignore_eos or params.stop):
+            raise InputError(
+                "A forced `tool_choice` cannot be combined with `stop` or `ignore_eos`."
+            )
+        if grammar is None and params.json_schema is not None:
+            grammar = schema_grammar(params.json_schema)
         sampling = Sampling(
             **self._defaults | {name: value for name, value in given.items() if value is not None},
             # Choices of one request get seeds far apart, so as not to repeat those of seed + 1.
             seed=secrets.randbits(63) if params.seed is None else params.seed + (choice << 48),
             logit_bias=logit_bias or {},
-            constraint=None if schema is None else self._grammars.constraint(schema),
+            constraint=self._grammars.constraint(grammar) if grammar else None,
             logprobs=logprobs,
         )
         room = self.prompter.room_after(prompt)

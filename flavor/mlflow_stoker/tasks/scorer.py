@@ -12,7 +12,14 @@ from ..engine.engine import Engine
 from ..engine.events import Delta, Failed
 from ..engine.job import Job
 from ..engine.replicas import Replicas, Stream
-from ..errors import ClosedError, DeadlineError, DoesNotFitError, InputError, StokerError
+from ..errors import (
+    CheckpointError,
+    ClosedError,
+    DeadlineError,
+    DoesNotFitError,
+    InputError,
+    StokerError,
+)
 from ..logs import logger, phase
 from ..params import Params
 from ..runtime.blueprint import Blueprint
@@ -37,7 +44,8 @@ class Scorer:
         logger.info("%s", self.plan)
         with phase("Reading the tokenizer"):
             self.task = task(blueprint, model_name)
-        self._defaults = defaults
+        self.defaults = defaults
+        self._blueprint = blueprint
         engines = []
         for device_map in self.plan.replicas:
             replica = build_replica(blueprint, device_map)
@@ -52,9 +60,17 @@ class Scorer:
     def on_close(self, callback: Callable[[], None]) -> None:
         self._cleanup.callback(callback)
 
+    def as_task(self, kind: type[Task]) -> tuple[Task, Params]:
+        """Another task on the same engines, with the logged defaults that apply to it."""
+        if kind.head != self.task.head:
+            raise CheckpointError(f"Its task is {self.task.name}.")
+        kind.check(self._blueprint.checkpoint)
+        task = self.task if type(self.task) is kind else kind(self._blueprint, self.task.model_name)
+        return task, kind.Params.picked_from(self.defaults.given())
+
     def params(self, given: Any) -> Params:
         """A call's params over the logged ones."""
-        params = self._defaults.overridden(self._defaults.of(given).given())
+        params = self.defaults.overridden(self.defaults.of(given).given())
         self.task.check_params(params)
         return params
 
@@ -158,4 +174,7 @@ class _Window:
             self._failed.add(exchange)
             return index, event.error
         exchange.feed(job.key, event)
-        return (index, exchange.result()) if exchange.done else None
+        try:
+            return (index, exchange.result()) if exchange.done else None
+        except StokerError as error:
+            return index, error

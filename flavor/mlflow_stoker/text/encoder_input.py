@@ -18,8 +18,8 @@ class EncoderInput:
     def __init__(self, tokenizer: Any, max_length: int, truncation: str) -> None:
         self._max_length = max_length
         self._truncation = truncation
-        self._whole = backend_of(tokenizer)
-        self._cutting = backend_of(tokenizer)
+        self._whole: Any = backend_of(tokenizer)
+        self._cutting: Any = backend_of(tokenizer)
         self._cutting.enable_truncation(
             max_length, direction="left" if truncation == "left" else "right"
         )

@@ -1,6 +1,7 @@
 """Output that is held to a JSON schema, by llguidance."""
 
 import json
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -15,12 +16,37 @@ from ..scheduling.request import Constraint
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+def _embedded(schema: Any) -> str:
+    if not isinstance(schema, dict):
+        raise InputError("`json_schema` should be a JSON object.")
+    return f"%json {json.dumps({'x-guidance': _LAYOUT, **schema})}"
+
+
+def schema_grammar(schema: str) -> str:
+    try:
+        return f"start: {_embedded(json.loads(schema))}"
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"`json_schema` is not JSON: {describe(error)}") from None
+
+
+def call_grammar(functions: Mapping[str, Any]) -> str:
+    """One call of one function. Each schema stays a root of its own, so that `$ref` works."""
+    rules = [f"start: {' | '.join(f'call_{index}' for index in range(len(functions)))}"]
+    for index, (name, schema) in enumerate(functions.items()):
+        opening = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
+        rules += [
+            f'call_{index}: {opening} arguments_{index} "}}"',
+            f"arguments_{index}: {_embedded({'type': 'object', **schema})}",
+        ]
+    return "\n".join(rules)
+
+
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_of_text: list[int]) -> None:
         self._source = tokenizer
         self._vocabulary = max(vocabulary, tokenizer.get_vocab_size())
         self._end_of_text = end_of_text
-        self._latest: tuple[str, LLMatcher] | None = None  # a frame's rows share one schema
+        self._latest: tuple[str, LLMatcher] | None = None  # a frame's rows share one grammar
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -35,22 +61,20 @@ class Grammars:
                 f"`json_schema` is not supported with this model's tokenizer ({describe(error)})."
             ) from None
 
-    def constraint(self, schema: str) -> Constraint:
+    def constraint(self, grammar: str) -> Constraint:
         """A fresh constraint for one row."""
         latest = self._latest
-        if latest is None or latest[0] != schema:
-            latest = self._latest = schema, self._compile(schema)
+        if latest is None or latest[0] != grammar:
+            matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
+            if matcher.is_error():
+                raise _unenforceable(matcher)
+            latest = self._latest = grammar, matcher
         return _Cursor(latest[1].deep_copy())
 
-    def _compile(self, schema: str) -> LLMatcher:
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(json.loads(schema), defaults=_LAYOUT)  # type: ignore[arg-type]
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InputError(f"`json_schema` is not a JSON schema: {describe(error)}") from None
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        if matcher.is_error():
-            raise InputError(f"`json_schema` cannot be enforced: {matcher.get_error()[:300]}")
-        return matcher
+
+def _unenforceable(matcher: LLMatcher) -> InputError:
+    reason = matcher.get_error().splitlines()[0][:300]
+    return InputError(f"This `json_schema`, or a tool's `parameters`, cannot be enforced: {reason}")
 
 
 class _Cursor:
@@ -65,6 +89,5 @@ class _Cursor:
         self._consumed = len(generated)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            reason = self._matcher.get_error().splitlines()[0][:300]
-            raise InputError(f"`json_schema` could not be enforced on this row: {reason}")
+            raise _unenforceable(self._matcher)
         return np.frombuffer(mask, dtype=np.uint8)

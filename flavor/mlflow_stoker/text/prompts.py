@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError, describe
-from .cells import CHARACTERS_PER_TOKEN, TRUNCATION_REMEDY, backend_of, clip, too_many_characters
+from .cells import (
+    CHARACTERS_PER_TOKEN,
+    TRUNCATION_REMEDY,
+    backend_of,
+    clip,
+    require_text,
+    too_many_characters,
+)
 
 Message = dict[str, Any]
 
@@ -22,7 +29,7 @@ class Prompter:
     whatever is left."""
 
     def __init__(self, tokenizer: Any, max_context: int, truncation: str, *, seq2seq: bool) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._max_context = max_context
         self._truncation = truncation
         self._seq2seq = seq2seq  # input and output each have a context of their own
@@ -51,13 +58,16 @@ class Prompter:
         def render(texts: list[str]) -> list[int]:
             turns = [{**turn, "content": text} for turn, text in zip(messages, texts, strict=True)]
             try:
-                rendered = self._tokenizer.apply_chat_template(
+                rendered = self.tokenizer.apply_chat_template(
                     turns, add_generation_prompt=True, tokenize=False, **options
                 )
             except Exception as error:
                 raise InputError(
                     f"The model's chat template refused these messages: {describe(error)}"
                 ) from None
+            require_text(rendered, "messages")
+            if self._truncation == "error":  # tools and earlier calls are in it too
+                clip(rendered, self._max_context, "error")
             return self._encode(rendered, special=False)  # the template adds its own BOS
 
         cuttable = [index for index, turn in enumerate(messages) if turn["role"] != "system"]
@@ -68,8 +78,8 @@ class Prompter:
     def _encode(self, text: str, *, special: bool = True) -> list[int]:
         # The batch form releases the GIL, so that the engine runs on meanwhile.
         tokens = self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
-        bos = self._tokenizer.bos_token_id
-        if special and tokens[:2] == [bos, bos] and text.count(self._tokenizer.bos_token) == 1:
+        bos = self.tokenizer.bos_token_id
+        if special and tokens[:2] == [bos, bos] and text.count(self.tokenizer.bos_token) == 1:
             plain = self.backend.encode("a").ids
             return tokens[1:] if plain[0] == bos else tokens  # the text brought its own BOS
         return tokens

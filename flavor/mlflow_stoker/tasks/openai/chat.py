@@ -1,16 +1,20 @@
 """The `llm/v1/chat` task."""
 
-from functools import cached_property
+from collections import defaultdict
 from typing import Any
 
 from ...engine.events import Delta, Finished
+from ...engine.job import Job
 from ...errors import CheckpointError, InputError
 from ...params import ChatParams
 from ...runtime.checkpoint import Checkpoint
 from ...text.cells import require_text
+from ...text.grammar import call_grammar
+from ...text.prompts import Message, Prompt
 from ..task import Exchange, Row
 from .generation import LEAST_LOGPROB, OpenAiExchange, OpenAiGeneration
 from .requests import ChatRequest
+from .tools import Call, Toolbox, for_template
 
 
 class Chat(OpenAiGeneration):
@@ -29,16 +33,31 @@ class Chat(OpenAiGeneration):
             )
 
     def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> Exchange:
-        request = ChatRequest.parse(row)
+        request, prompter = ChatRequest.parse(row), self.generator.prompter
         params = params.overridden(request.sampling()).overridden(_renamed(request))
         if request.top_logprobs is not None and not request.logprobs:
             raise InputError("`top_logprobs` needs `logprobs` to be true.")
-        prompt = self.generator.prompter.chat(_turns(request, params.system), params.max_tokens)
-        logprobs = (request.top_logprobs or 0) if request.logprobs else None
+        toolbox, grammar = Toolbox.of(request, prompter.tokenizer), None
+        if toolbox and toolbox.forced:
+            grammar = call_grammar({name: f.parameters for name, f in toolbox.functions.items()})
+        elif toolbox and params.json_schema is not None:
+            raise InputError(
+                "`response_format` would leave no way to call `tools`. Set `tool_choice` to "
+                "'none', 'required' or a name."
+            )
+        turns, options = for_template(_turns(request, params.system), toolbox, prompter.tokenizer)
+        prompt = prompter.chat(turns, params.max_tokens, **options)
         jobs = self.jobs(
-            request, [prompt], params, stream=stream, logprobs=logprobs, default_max_tokens=None
+            request,
+            [prompt],
+            params,
+            stream=stream,
+            deltas=toolbox is not None,
+            logprobs=(request.top_logprobs or 0) if request.logprobs else None,
+            default_max_tokens=None,
+            grammar=grammar,
         )
-        return _Chat(self, request, [prompt], jobs)
+        return _Chat(self, request, prompt, jobs, toolbox)
 
 
 def _renamed(request: ChatRequest) -> dict[str, Any]:
@@ -50,12 +69,12 @@ def _renamed(request: ChatRequest) -> dict[str, Any]:
     return {"max_tokens": request.max_completion_tokens, "json_schema": schema}
 
 
-def _turns(request: ChatRequest, system: str | None) -> list[dict[str, Any]]:
+def _turns(request: ChatRequest, system: str | None) -> list[Message]:
     turns = [message.model_dump(exclude_none=True) for message in request.messages]
     for turn in turns:
         if turn["role"] == "developer":  # OpenAI's newer name, which templates do not know
             turn["role"] = "system"
-        if "content" not in turn and not turn.get("tool_calls"):
+        if "content" not in turn and not (turn["role"] == "assistant" and turn.get("tool_calls")):
             raise InputError(f"A {turn['role']} message has no `content`.")
     if turns[-1]["role"] == "user":
         require_text(turns[-1]["content"], "content")
@@ -65,26 +84,59 @@ def _turns(request: ChatRequest, system: str | None) -> list[dict[str, Any]]:
 
 
 class _Chat(OpenAiExchange):
+    """With tools, a stream holds back text from the point where a call might begin."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    @cached_property
-    def _opened(self) -> set[int]:
-        return set()
+    def __init__(
+        self,
+        task: Chat,
+        request: ChatRequest,
+        prompt: Prompt,
+        jobs: list[Job],
+        toolbox: Toolbox | None,
+    ) -> None:
+        super().__init__(task, request, [prompt], jobs)
+        self._prompt = prompt
+        self._toolbox = toolbox
+        self._sent: dict[int, int] = {}  # characters of each choice that has been opened
+        self._holding: dict[int, bool] = defaultdict(bool)
 
     def choice(self, end: Finished, deltas: list[Delta]) -> dict[str, Any]:
-        message = {"role": "assistant", "content": end.value}
-        return {"message": message, "finish_reason": end.reason, "logprobs": self._logprobs(deltas)}
+        content, calls, reason = self._read(end, deltas)
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if calls:
+            message |= {"content": content or None, "tool_calls": calls}
+        return {"message": message, "finish_reason": reason, "logprobs": self._logprobs(deltas)}
 
     def pieces(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
         if isinstance(event, Finished):
-            return [{"delta": {}, "finish_reason": event.reason}]
-        delta = {"content": event.text} | ({} if key in self._opened else {"role": "assistant"})
-        if key in self._opened and not event.text and not self.with_logprobs:
+            return self._last_pieces(key, event)
+        text = "" if self._holding[key] else event.text
+        if self._toolbox and (plain := self._toolbox.plain_length(text)) < len(text):
+            text, self._holding[key] = text[:plain], True
+        if key in self._sent and not text and not self.with_logprobs:
             return []
-        self._opened.add(key)
+        delta = {"content": text} | ({} if key in self._sent else {"role": "assistant"})
+        self._sent[key] = self._sent.get(key, 0) + len(text)
         return [{"delta": delta, "finish_reason": None, "logprobs": self._logprobs([event])}]
+
+    def _last_pieces(self, key: int, end: Finished) -> list[dict[str, Any]]:
+        content, calls, reason = self._read(end, self.deltas[key])
+        rest = content[self._sent.get(key, 0) :]
+        deltas: list[dict[str, Any]] = [{"content": rest}] if rest else []
+        deltas += [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(calls)]
+        pieces = [{"delta": delta, "finish_reason": None} for delta in deltas]
+        return [*pieces, {"delta": {}, "finish_reason": reason}]
+
+    def _read(self, end: Finished, deltas: list[Delta]) -> tuple[str, list[Call], str]:
+        if self._toolbox is None:
+            return end.value, [], end.reason
+        tokens = [delta.token.id for delta in deltas]
+        content, calls = self._toolbox.read(end.value, tokens, list(self._prompt.tokens))
+        return content, calls, "tool_calls" if calls and end.reason == "stop" else end.reason
 
     def _logprobs(self, deltas: list[Delta]) -> dict[str, Any] | None:
         if not self.with_logprobs:

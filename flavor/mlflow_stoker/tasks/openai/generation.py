@@ -43,10 +43,14 @@ class OpenAiGeneration(Task):
         *,
         stream: bool,
         logprobs: int | None,
+        deltas: bool = False,
         **options: Any,
     ) -> list[Job]:
         if request.stream and not stream:
-            raise InputError("`stream` is not possible in this call. Use `predict_stream`.")
+            raise InputError(
+                "`stream` is not possible in this call. Use `predict_stream`, or the /v1 "
+                "routes of `stoker serve`."
+            )
         if len(prompts) * request.n > MAX_INPUTS:
             raise InputError(f"`n` times the number of prompts may not exceed {MAX_INPUTS}.")
         return [
@@ -55,7 +59,7 @@ class OpenAiGeneration(Task):
                 params,
                 key=index * request.n + choice,
                 choice=choice,
-                deltas=stream or logprobs is not None,
+                deltas=deltas or stream or logprobs is not None,
                 logit_bias=request.logit_bias,
                 logprobs=logprobs,
                 **options,
@@ -82,7 +86,7 @@ class OpenAiExchange(Exchange):
         self.with_logprobs = jobs[0].request.sampling.logprobs is not None
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._with_usage = request.stream_options.include_usage
-        self._deltas: dict[int, list[Delta]] = defaultdict(list)
+        self.deltas: dict[int, list[Delta]] = defaultdict(list)
         self._header = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -99,8 +103,8 @@ class OpenAiExchange(Exchange):
 
     def feed(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
         super().feed(key, event)
-        if isinstance(event, Delta) and self.with_logprobs:
-            self._deltas[key].append(event)
+        if isinstance(event, Delta):
+            self.deltas[key].append(event)
         header = {**self._header, "object": self.chunk_object}
         chunks = [{**header, "choices": [{"index": key, **p}]} for p in self.pieces(key, event)]
         if self.done and self._with_usage:
@@ -109,7 +113,7 @@ class OpenAiExchange(Exchange):
 
     def result(self) -> dict[str, Any]:
         choices = [
-            {"index": key, **self.choice(end, self._deltas[key])}
+            {"index": key, **self.choice(end, self.deltas[key])}
             for key, end in enumerate(self.finished)
         ]
         return {

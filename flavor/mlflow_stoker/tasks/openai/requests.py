@@ -1,12 +1,13 @@
 """OpenAI's requests. A field that would change the answer is obeyed, or refused by name."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from ...errors import InputError
-from ...params import EmbeddingParams, SamplingParams
+from ...params import MAX_SCHEMA_LENGTH, EmbeddingParams, SamplingParams
 from ...text.cells import require_text
 from ...validation import Count, Integer, Strict, validate
 
@@ -14,6 +15,7 @@ MAX_CHOICES = 128
 MAX_INPUTS = 2048
 MAX_MESSAGES = 4096
 MAX_LOGPROBS = 20
+MAX_TOOLS = 128
 
 Alternatives = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
 Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
@@ -40,7 +42,7 @@ class OpenAiRequest(Strict):
 
 class StreamOptions(Strict):
     include_usage: bool = False
-    include_obfuscation: bool = False
+    include_obfuscation: Literal[False] = False
 
 
 class GenerationRequest(OpenAiRequest, SamplingParams):
@@ -72,6 +74,37 @@ def _text_of(content: Any) -> str | None:
     return "\n".join(require_text(part.get("text"), "content", allow_blank=True) for part in parts)
 
 
+def _small(schema: dict[str, Any]) -> dict[str, Any]:
+    if len(json.dumps(schema)) > MAX_SCHEMA_LENGTH:
+        raise ValueError(f"a schema may have at most {MAX_SCHEMA_LENGTH} characters")
+    return schema
+
+
+class Function(Strict):
+    name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+    description: str | None = None
+    parameters: Annotated[dict[str, Any], AfterValidator(_small)] = Field(
+        default_factory=lambda: {"type": "object", "properties": {}, "additionalProperties": False}
+    )
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str
+
+
+class ToolCall(BaseModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(BaseModel):
     """Clients send a response's message back whole, so other keys may come along."""
 
@@ -79,6 +112,7 @@ class Message(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Any, AfterValidator(_text_of)] = None
+    tool_calls: list[ToolCall] | None = None
 
 
 class NamedSchema(Strict):
@@ -107,6 +141,7 @@ class ChatRequest(GenerationRequest):
         *OpenAiRequest.inert,
         "metadata",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "safety_identifier",
         "service_tier",
@@ -116,12 +151,10 @@ class ChatRequest(GenerationRequest):
         "function_call": "none",
         "functions": [],
         "modalities": ["text"],
-        "parallel_tool_calls": False,
+        "moderation": None,
         "prediction": None,
         "reasoning_effort": None,
         "store": False,
-        "tool_choice": "none",
-        "tools": [],
         "verbosity": None,
         "web_search_options": None,
     }
@@ -131,6 +164,9 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     response_format: ResponseFormat | None = None
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
 
 
 class EmbeddingRequest(OpenAiRequest, EmbeddingParams):

@@ -1,0 +1,102 @@
+"""The `/v1` routes. They wait on the event loop, so a request holds no thread."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.sse import EventSourceResponse, format_sse_event
+
+from ..engine.cancellation import current_scope
+from ..engine.events import Event, Failed
+from ..errors import InputError, StokerError
+from ..pyfunc.frames import error_body
+from ..tasks.scorer import Scorer
+from ..tasks.task import Exchange
+from .responses import json_response
+from .service import ROUTES, Service
+
+
+def openai_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        scorer = service.scorer
+        model = {
+            "id": scorer.task.model_name,
+            "object": "model",
+            "created": service.created,
+            "owned_by": "stoker",
+            "max_context": scorer.plan.max_context,
+        }
+        return json_response({"object": "list", "data": [model]})
+
+    async def score(request: Request) -> Response:
+        exchange, streaming = await asyncio.to_thread(
+            _begin, service, request.scope["path"], await request.body()
+        )
+        chunks = _submit(service.scorer, exchange)
+        if streaming:
+            return EventSourceResponse(_events(chunks), headers={"Cache-Control": "no-cache"})
+        async for _ in chunks:
+            pass
+        if len(exchange.jobs) > 16:  # many vectors take long enough to delay other requests
+            return await asyncio.to_thread(lambda: json_response(exchange.result()))
+        return json_response(exchange.result())
+
+    for path in ROUTES:
+        router.add_route(path, score, methods=["POST"])
+    return router
+
+
+def _begin(service: Service, path: str, body: bytes) -> tuple[Exchange, bool]:
+    task, params = service.task(path)
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InputError("The body should be a JSON object.")
+    streaming = fields.get("stream") is True
+    exchange = task.begin(fields, params, stream=streaming)
+    service.scorer.warn_of_truncation(exchange.truncated)
+    return exchange, streaming
+
+
+def _submit(scorer: Scorer, exchange: Exchange) -> AsyncIterator[list[dict[str, Any]]]:
+    """Submits at once, so that a refusal has its own status even where a stream was asked for.
+    The guard cancels the work when the request ends, however it does."""
+    loop = asyncio.get_running_loop()
+    arrivals: asyncio.Queue[list[Event]] = asyncio.Queue()
+
+    def deliver(events: list[Event]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(arrivals.put_nowait, events)
+
+    channel = scorer.replicas.open(deliver, scorer.settings.timeout)
+    if scope := current_scope.get():
+        scope.watch(channel.cancel)
+    scorer.replicas.submit(channel, exchange.jobs)
+
+    async def chunks() -> AsyncIterator[list[dict[str, Any]]]:
+        while not exchange.done:
+            for event in await arrivals.get():
+                if isinstance(event, Failed):
+                    raise event.error
+                yield exchange.feed(event.key, event)
+
+    return chunks()
+
+
+async def _events(chunks: AsyncIterator[list[dict[str, Any]]]) -> AsyncIterator[bytes]:
+    try:
+        async for some in chunks:
+            if some:
+                yield b"".join(format_sse_event(data_str=json.dumps(chunk)) for chunk in some)
+    except StokerError as error:  # the status has gone, so the error goes as OpenAI's do
+        yield format_sse_event(data_str=json.dumps(error_body(error)))
+    else:
+        yield format_sse_event(data_str="[DONE]")

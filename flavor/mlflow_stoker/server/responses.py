@@ -1,0 +1,25 @@
+"""JSON responses, and the one table from an error to its response."""
+
+import json
+from typing import Any
+
+from fastapi import Response
+
+from ..errors import StokerError
+from ..pyfunc.python_model import ScoringError
+
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    # ASCII, because a message may quote a lone surrogate, which UTF-8 cannot hold.
+    return Response(json.dumps(content), status, _HEADERS.get(status), "application/json")
+
+
+def error_response(error: StokerError) -> Response:
+    """The body has both OpenAI's `error` object and MLflow's `error_code` and `message`."""
+    return json_response(json.loads(ScoringError(error).serialize_as_json()), error.status)

@@ -1,0 +1,63 @@
+"""The model behind the server, from before it has loaded until it is closed."""
+
+import time
+
+from ..errors import CheckpointError, ClosedError, InputError
+from ..params import Params
+from ..tasks.openai.chat import Chat
+from ..tasks.openai.completions import Completions
+from ..tasks.openai.embeddings import Embeddings
+from ..tasks.openai.rerank import Rerank
+from ..tasks.scorer import Scorer
+from ..tasks.task import Task
+
+ROUTES: dict[str, type[Task]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Completions,
+    "/v1/embeddings": Embeddings,
+    "/v1/rerank": Rerank,
+}
+
+
+class Service:
+    def __init__(self, stalled_after: float) -> None:
+        self._stalled_after = stalled_after
+        self._scorer: Scorer | None = None
+        self._tasks: dict[str, tuple[Task, Params] | str] = {}  # or why the route cannot work
+        self.created = int(time.time())
+
+    def attach(self, scorer: Scorer) -> None:
+        """Every route that the checkpoint can serve is served, whichever task was logged."""
+        for path, kind in ROUTES.items():
+            try:
+                self._tasks[path] = scorer.as_task(kind)
+            except CheckpointError as error:
+                self._tasks[path] = str(error)
+        self._scorer = scorer
+
+    @property
+    def loaded(self) -> bool:
+        return self._scorer is not None
+
+    def require_loaded(self) -> Scorer:
+        if self._scorer is None:
+            raise ClosedError("The model is still loading.")
+        return self._scorer
+
+    scorer = property(require_loaded)
+
+    @property
+    def capacity(self) -> int:
+        """Requests in progress: a full step on each replica, and a full queue."""
+        plan = self.scorer.plan
+        return plan.max_sequences * len(plan.replicas) + self.scorer.settings.max_queue
+
+    def task(self, path: str) -> tuple[Task, Params]:
+        found = self._tasks[path]
+        if isinstance(found, str):
+            raise InputError(f"This model cannot serve {path}. {found}")
+        return found
+
+    def fault(self) -> str | None:
+        """What a restart would cure. Loading is not a fault."""
+        return self._scorer.replicas.problem(self._stalled_after) if self._scorer else None
