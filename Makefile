@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: setup demo lint test bench gpu-check
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs nothing and needs neither MLflow nor a network: it uses what $(PYTHON) already has.
+gpu-check:
+	$(PYTHON) -c "import torch; raise SystemExit(0 if torch.cuda.is_available() else 'No CUDA GPU.')"
+	PYTHONPATH=flavor:$$PYTHONPATH $(PYTHON) -m pytest tests/gpu
+	PYTHONPATH=flavor:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu

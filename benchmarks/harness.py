@@ -1,0 +1,118 @@
+"""Runs contenders in turn, each in a process of its own, and reports what they took."""
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+# Loads a model, and returns the function that does a piece of work and says how much it did.
+Contender = Callable[[], Callable[[Any], int]]
+
+_work: Callable[[Any], int]
+
+
+@dataclass
+class Run:
+    """The options of one run of the benchmarks, and its verdict."""
+
+    scratch: Path
+    rounds: int
+    workloads: Path | None
+    sentences: Path | None
+    missed: list[str] = field(default_factory=list)
+
+    def saved(self, source: str, **arguments: Any) -> str:
+        path = self.scratch / "-".join([source, *map(str, arguments.values())]).replace("/", "-")
+        if not path.exists():
+            in_fresh_process(_save, source, path, arguments)
+        return str(path)
+
+    def target(self, what: str, value: float, least: float, most: float = float("inf")) -> None:
+        met = least <= value <= most
+        goal = f"{least:g} or more" if most == float("inf") else f"{least:g} to {most:g}"
+        print(
+            f"- {what}: **{value:.2f}** (target {goal}: {'met' if met else 'MISSED'})", flush=True
+        )
+        if not met:
+            self.missed.append(what)
+
+
+def _save(source: str, path: Path, arguments: dict[str, Any]) -> None:
+    import mlflow_stoker as stoker
+
+    stoker.save_model(source, path, **arguments)
+
+
+def _process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with _process() as process:
+        return process.submit(function, *arguments).result()
+
+
+def _load(contender: Contender) -> None:
+    global _work
+    _work = contender()
+
+
+def _timed(work: Any) -> tuple[float, int]:
+    start = time.perf_counter()
+    amount = _work(work)
+    return time.perf_counter() - start, amount
+
+
+class Field:
+    """Loaded contenders."""
+
+    def __init__(self, processes: dict[str, ProcessPoolExecutor]) -> None:
+        self._processes = processes
+
+    def race(self, rounds: list[Any]) -> dict[str, list[float]]:
+        """Seconds by contender, interleaved so that a slow spell falls on all alike."""
+        times: dict[str, list[float]] = {name: [] for name in self._processes}
+        for work in rounds:
+            amounts = {}
+            for name, process in self._processes.items():
+                seconds, amounts[name] = process.submit(_timed, work).result()
+                times[name].append(seconds)
+            if len(set(amounts.values())) > 1:
+                raise RuntimeError(f"The contenders did different amounts of work: {amounts}")
+        return times
+
+
+@contextmanager
+def loaded(contenders: Mapping[str, Contender], warm_up: Any) -> Iterator[Field]:
+    with ExitStack() as stack:
+        processes = {name: stack.enter_context(_process()) for name in contenders}
+        for loading in [processes[name].submit(_load, contenders[name]) for name in contenders]:
+            loading.result()
+        field = Field(processes)
+        field.race([warm_up])
+        yield field
+
+
+def ratio(slower: list[float], faster: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(slower, faster, strict=True))
+
+
+def spread(times: list[float]) -> str:
+    span = f" ({min(times):.2f} to {max(times):.2f})" if len(times) > 1 else ""
+    return f"{statistics.median(times):.2f}{span}"
+
+
+def table(header: list[str], rows: list[list[str]]) -> None:
+    lines = [header, ["---"] * len(header), *rows]
+    print("", *(f"| {' | '.join(line)} |" for line in lines), "", sep="\n", flush=True)
+
+
+def times_table(results: Mapping[str, Mapping[str, list[float]]]) -> None:
+    """`results` holds seconds by workload, then by contender."""
+    names = next(iter(results.values()))
+    table(["seconds", *results], [[n, *(spread(r[n]) for r in results.values())] for n in names])

@@ -1,0 +1,84 @@
+"""Planned memory beside measured memory, on Linux."""
+
+import random
+from pathlib import Path
+
+from .harness import Run, in_fresh_process, table
+from .workloads import MINILM, SMOL, words
+
+MIB = 2**20
+SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def _resident(field: str) -> int:
+    (line,) = (s for s in Path("/proc/self/status").read_text().splitlines() if s.startswith(field))
+    return int(line.split()[1]) * 1024
+
+
+def _peak_since_last_asked() -> int:
+    peak = _resident("VmHWM")
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak
+
+
+def _under_full_load(uri: str) -> tuple[int, int, int, int]:
+    """Bytes above the imports: planned, weights, the peak while loading, and the peak in use."""
+    from transformers import LlamaForCausalLM  # noqa: F401
+
+    from mlflow_stoker import load_model
+
+    imports = _resident("VmRSS")
+    model = load_model(uri)
+    loading, plan, choose = _peak_since_last_asked(), model.plan, random.Random(0)
+    # The pool is committed at load. What is left is full steps: the most tokens, and the most
+    # rows sampling at once, on a shared prefix long enough that they attend to a whole pool.
+    prefix = words(choose, plan.kv_tokens // plan.max_sequences + plan.max_batch_tokens)
+    prompts = [f"{prefix} {words(choose, 6)}" for _ in range(plan.max_sequences)]
+    params = {"raw": True, "ignore_eos": True, "max_tokens": 4, "temperature": 1.0, "top_p": 0.9}
+    if model.predict(prompts, params).error.any():
+        raise RuntimeError("Some rows failed.")
+    (cpu,) = plan.devices
+    return cpu.total, cpu.weights, loading - imports, _peak_since_last_asked() - imports
+
+
+def _embedding(uri: str, rows: int) -> tuple[int, int]:
+    """The size of the vectors, and the peak above the loaded model and its input."""
+    import pandas as pd
+
+    from mlflow_stoker import load_model
+
+    choose = random.Random(0)
+    model, frame = load_model(uri), pd.DataFrame({"text": [words(choose, 1) for _ in range(rows)]})
+    _peak_since_last_asked()
+    before = _resident("VmRSS")
+    result = model.predict(frame)
+    return sum(vector.nbytes for vector in result.embedding), _peak_since_last_asked() - before
+
+
+def run(bench: Run) -> None:
+    results = {
+        name: in_fresh_process(_under_full_load, bench.saved(name)) for name in (SMOL, SMOL_LARGE)
+    }
+    table(
+        [
+            "MiB above the imports",
+            "plan",
+            "of which weights",
+            "peak while loading",
+            "peak under load",
+        ],
+        [[name, *(str(size // MIB) for size in sizes)] for name, sizes in results.items()],
+    )
+    for name, (planned, _, *peaks) in results.items():
+        bench.target(f"{name}, peak over plan", max(peaks) / planned, 0.85, 1)
+
+    sizes = {
+        rows: in_fresh_process(_embedding, bench.saved(MINILM), rows) for rows in (10_000, 100_000)
+    }
+    table(
+        ["rows embedded", "MiB of vectors", "peak MiB"],
+        [[f"{rows:,}", *(str(size // MIB) for size in pair)] for rows, pair in sizes.items()],
+    )
+    (few_vectors, few_peak), (many_vectors, many_peak) = sizes.values()
+    growth = (many_peak - few_peak) / (many_vectors - few_vectors)
+    bench.target("embedding, growth of the peak over growth of the vectors", growth, 0, 1.25)

@@ -1,0 +1,83 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+
+import mlflow_stoker as stoker
+from tests.support.engine import greedy, random_prompts, running
+from tests.support.names import FLAN_T5, SMOL
+from tests.support.tiny import byte_tokenizer
+
+
+def linear_bytes(uri):
+    with safe_open(f"{uri}/artifacts/checkpoint/model.safetensors", "pt") as file:
+        names = [name for name in file.keys() if name.endswith("_proj.weight")]  # noqa: SIM118
+        return sum(file.get_tensor(name).nbytes for name in names)
+
+
+def test_int8_halves_the_linear_weights(saved):
+    assert linear_bytes(saved(SMOL, quantization="int8")) * 2 == linear_bytes(saved(SMOL))
+
+
+def test_int8_perplexity_is_within_one_and_a_half_percent(saved, reference_data):
+    text = (reference_data / "wikitext-2-test.txt").read_text()[:20_000]
+    windows = torch.tensor(transformers.AutoTokenizer.from_pretrained(SMOL)(text).input_ids[:2048])
+    with stoker.load_model(saved(SMOL, quantization="int8"), max_context=512) as model:
+        network = model._scorer.replicas._engines[0]._runner.model
+        network.config._attn_implementation = "sdpa"
+        with torch.inference_mode():
+            losses = [network(ids, labels=ids).loss for ids in windows.view(4, 1, 512)]
+    perplexity = float(torch.stack(losses).mean().exp())
+    print(f"int8 perplexity: {perplexity:.2f}")
+    assert perplexity == pytest.approx(19.35, rel=0.015)
+
+
+def test_real_int8_models_give_the_same_text_in_a_new_process(saved):
+    prompt, params, expected = "What is the capital of France?", {"max_tokens": 8}, []
+    for name in (SMOL, FLAN_T5):
+        with stoker.load_model(saved(name), quantization="int8", max_context=256) as model:
+            expected.append(model.predict(prompt, params).text[0])
+    script = (
+        "import json, sys, mlflow\n"
+        "config = {'max_context': 256}\n"
+        "models = (mlflow.pyfunc.load_model(uri, model_config=config) for uri in sys.argv[1:])\n"
+        f"call = {{'prompt': {prompt!r}}}, {params}\n"
+        "print(json.dumps([model.predict(*call).text[0] for model in models]))"
+    )
+    uris = [saved(name, quantization="int8") for name in (SMOL, FLAN_T5)]
+    done = subprocess.run([sys.executable, "-c", script, *uris], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == expected
+    assert "Paris" in expected[0]
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"load_in_8bit": True},
+        {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+        {"load_in_4bit": True},
+    ],
+)
+def test_a_quantized_checkpoint_loads_and_rows_ignore_their_neighbours(tiny, tmp_path, stored):
+    """bitsandbytes' default for int8 is an outlier threshold of 6, which couples rows."""
+    config = transformers.BitsAndBytesConfig(**stored)
+    transformers.AutoModelForCausalLM.from_pretrained(
+        tiny(), quantization_config=config
+    ).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    prompts = random_prompts([3, 40, 11, 25])
+    with running(tmp_path, prefix_cache=False) as scorer:
+        assert scorer.kernels[0] == "continuous batching"
+        assert greedy(scorer, prompts, 10) == [
+            greedy(scorer, [prompt], 10)[0] for prompt in prompts
+        ]
+    with (
+        pytest.raises(stoker.SettingsError, match="already"),
+        running(tmp_path, quantization="none"),
+    ):
+        pass

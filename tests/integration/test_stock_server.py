@@ -1,0 +1,137 @@
+"""Logged models behind the real `mlflow models serve`."""
+
+import mlflow
+import psutil
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+import mlflow_stoker as stoker
+from tests.support.names import SMOL
+from tests.support.servers import stock_server, wait_until
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def uri(saved, tiny):
+    return saved(tiny(), max_tokens=5, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def table(uri):
+    with stock_server(uri, "--timeout", "5") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def chat(saved):
+    with stock_server(saved(SMOL, task="llm/v1/chat"), STOKER_MAX_CONTEXT="512") as server:
+        yield server
+
+
+ROWS = [{"prompt": "007", "max_tokens": 2}, {"prompt": "b, c", "max_tokens": 8}]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {
+            "dataframe_split": {
+                "columns": ["prompt", "max_tokens"],
+                "data": [["007", 2], ["b, c", 8]],
+            }
+        },
+        {"dataframe_records": ROWS},
+        {"inputs": {"prompt": ["007", "b, c"], "max_tokens": [2, 8]}},
+        {"inputs": ROWS},
+        {"instances": ROWS},
+        'prompt,max_tokens\n007,2\n"b, c",8\n',
+        '\ufeffprompt,max_tokens\r\n007,2\r\n\r\n"b, c",8\r\n',
+    ],
+)
+def test_every_format(table, uri, body):
+    with stoker.load_model(uri) as model:
+        expected = model.predict(ROWS).to_dict("records")
+    kind = "text/csv" if isinstance(body, str) else "application/json"
+    assert table.call("/invocations", body, kind) == (200, {"predictions": expected})
+
+
+def test_a_null_row_fails_alone_and_params_do_not_leak(table):
+    body = {"dataframe_records": [{"prompt": "a"}, {"prompt": None}]}
+    for params, count in (({"max_tokens": 3}, 3), ({}, 5)):
+        good, bad = table.call("/invocations", body | {"params": params})[1]["predictions"]
+        assert good["completion_tokens"] == count
+        assert (bad["text"], bad["error"]) == (None, "`prompt` is null.")
+
+
+def test_errors_are_clean(table):
+    body = {"dataframe_records": [{"prompt": "secret"}], "params": {"max_tokens": 0}}
+    status, reply = table.call("/invocations", body)
+    assert status == 400
+    assert "max_tokens=0" in reply["message"]
+    assert "Traceback" not in str(reply)
+    assert "secret" not in str(reply)
+
+
+def test_the_servers_timeout_stops_the_work(table):
+    body = {"dataframe_records": [{"prompt": "a"}] * 20_000, "params": {"max_tokens": 480}}
+    assert table.call("/invocations", body)[0] == 504
+    family = psutil.Process(table.process.pid).children(recursive=True)
+    wait_until(lambda: max(process.cpu_percent(0.5) for process in family) < 10, 20)
+
+
+@pytest.mark.parametrize("stop", [" Paris", [" Paris"]])
+def test_chat_takes_raw_json_and_returns_one_object(chat, stop):
+    status, reply = chat.call("/invocations", {"model": "x", "messages": QUESTION, "stop": stop})
+    assert status == 200, reply
+    completion = ChatCompletion.model_validate(reply, strict=True)
+    assert completion.choices[0].message.content == "The capital of France is"
+    assert completion.usage.total_tokens == 37 + 6
+
+
+def test_chat_obeys_seed_and_response_format(chat):
+    def content(**fields):
+        reply = chat.call("/invocations", {"messages": QUESTION, "max_tokens": 8, **fields})[1]
+        return reply["choices"][0]["message"]["content"]
+
+    assert (
+        content(seed=1, temperature=2)
+        == content(seed=1, temperature=2)
+        != content(seed=2, temperature=2)
+    )
+    named = {"name": "city", "schema": {"enum": ["Paris"]}}
+    assert content(response_format={"type": "json_schema", "json_schema": named}) == '"Paris"'
+
+
+@pytest.mark.parametrize(
+    "field", [{"stream": True}, {"audio": {"voice": "x"}}, {"functions": [{"name": "f"}]}, {"n": 0}]
+)
+def test_chat_refuses_by_name(chat, field):
+    status, reply = chat.call("/invocations", {"messages": QUESTION, **field})
+    assert status == 400
+    assert next(iter(field)) in reply["error"]["message"]
+
+
+def test_completions_take_raw_json_and_return_one_object(saved, tiny):
+    uri = saved(tiny(), task="llm/v1/completions", ignore_eos=True)
+    with stock_server(uri) as server:
+        status, reply = server.call(
+            "/invocations", {"prompt": ["a", "bc"], "max_tokens": 3, "n": 2}
+        )
+    assert status == 200, reply
+    completion = Completion.model_validate(reply, strict=True)
+    assert [choice.index for choice in completion.choices] == [0, 1, 2, 3]
+    assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (5, 12)
+    chunks = mlflow.pyfunc.load_model(uri).predict_stream({"prompt": "a", "max_tokens": 3})
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == completion.choices[0].text
+
+
+@pytest.mark.parametrize("quantization", ["int8", "nf4"])
+def test_quantized_models_serve_and_reload_exactly(saved, tiny, quantization):
+    body = {"dataframe_records": [{"prompt": "Hello"}], "params": {"max_tokens": 12}}
+    with stoker.load_model(saved(tiny(dtype="bfloat16")), quantization=quantization) as model:
+        expected = model.predict("Hello", body["params"]).to_dict("records")
+    with stock_server(saved(tiny(dtype="bfloat16"), quantization=quantization)) as server:
+        assert server.call("/invocations", body) == (200, {"predictions": expected})
+        assert "will be cast" not in server.log
