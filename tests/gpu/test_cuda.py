@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+
+from mlflow_stoker.runtime.cuda_graphs import DecodeGraphs
+from tests.support.engine import Reference, greedy, random_prompts, running
+
+PROMPTS = random_prompts([1, 3, 9, 17], shared=260) + random_prompts([2, 30], seed=1)
+LIMITS = [20, 3, 12, 20, 7, 1]
+HALF_TIE = 0.1  # rounding in 16 bits moves the logits of these models by up to about this much
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+
+
+def runner_of(scorer):
+    return scorer.replicas._engines[0]._runner
+
+
+def cache_devices(scorer):
+    return [str(keys.device) for keys, _ in runner_of(scorer).pool.layers]
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "mixtral", "gpt2", "bloom", "t5"])
+def test_float32_equals_generate(tiny, kind):
+    with running(tiny(kind), device_map="cuda:0", max_batch_tokens=64) as scorer:
+        Reference(tiny(kind)).check(PROMPTS, greedy(scorer, PROMPTS, LIMITS), tie=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral"])
+def test_the_fast_path_is_in_use_and_agrees(tiny, kind):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("flash attention needs Ampere or later")
+    folder = tiny(kind, dtype="float16")
+    with running(folder, device_map="cuda:0", max_batch_tokens=64) as scorer:
+        assert scorer.kernels[1].endswith("flash attention")
+        Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, LIMITS), tie=HALF_TIE)
+        assert isinstance(runner_of(scorer).shortcut, DecodeGraphs)
+
+
+def test_sampling_keeps_its_seed_among_neighbours(tiny):
+    with running(tiny(), device_map="cuda:0") as scorer:
+        params = scorer.params(
+            {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.1, "max_tokens": 9}
+        )
+        rows = [{"prompt": "Hello", "seed": 7}, {"prompt": "Another"}]
+        assert dict(scorer.score(rows, params))[0] == dict(scorer.score(rows[:1], params))[0]
+
+
+def test_a_gpu_with_the_cpu(tiny):
+    with running(tiny(), device_map={"": 0, "model.layers.1": "cpu"}) as scorer:
+        assert cache_devices(scorer) == ["cuda:0", "cuda:0"]
+        Reference(tiny()).check(PROMPTS, greedy(scorer, PROMPTS, LIMITS), tie=1e-3)
+
+
+@two_gpus
+@pytest.mark.parametrize(("dtype", "tie"), [("float32", 1e-3), ("float16", HALF_TIE)])
+def test_two_gpus(tiny, dtype, tie):
+    device_map = {"": 0, "model.layers.1": 1, "model.norm": 1, "lm_head": 1}
+    with running(tiny(dtype=dtype), device_map=device_map) as scorer:
+        assert cache_devices(scorer) == ["cuda:0", "cuda:1"]
+        Reference(tiny(dtype=dtype)).check(PROMPTS, greedy(scorer, PROMPTS, LIMITS), tie=tie)
+
+
+@two_gpus
+def test_a_replica_on_each_gpu(tiny):
+    with running(tiny(), replicas=2) as scorer:
+        assert len({device_map["lm_head"] for device_map in scorer.plan.replicas}) == 2
+        Reference(tiny()).check(PROMPTS, greedy(scorer, PROMPTS, LIMITS), tie=1e-3)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "nf4"])
+def test_quantized_models_batch_continuously(tiny, quantization):
+    pytest.importorskip("bitsandbytes")
+    with running(tiny(dtype="float16"), device_map="cuda:0", quantization=quantization) as scorer:
+        assert scorer.kernels[0] == "continuous batching"
+        assert list(map(len, greedy(scorer, PROMPTS, LIMITS))) == LIMITS
+
+
+def test_embeddings_equal_the_cpus(tiny):
+    rows, vectors = [{"text": "cat"}, {"text": "a longer text"}], []
+    for device in ("cpu", "cuda:0"):
+        with running(tiny("bert"), "feature-extraction", device_map=device) as scorer:
+            results = dict(scorer.score(rows, scorer.defaults))
+            vectors.append([results[row]["embedding"] for row in range(2)])
+    np.testing.assert_allclose(*vectors, atol=1e-3)
+
+
+def test_closing_frees_the_gpu(tiny):
+    held = []
+    for _ in range(2):  # the first load leaves cuBLAS its workspace
+        with running(tiny(), device_map="cuda:0", kv_cache_memory="1GiB") as scorer:
+            greedy(scorer, PROMPTS, 2)
+        held.append(torch.cuda.memory_allocated())
+    assert max(held) < 2**29
