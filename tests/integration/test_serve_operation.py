@@ -218,7 +218,7 @@ def test_health_reports_a_stalled_and_then_a_dead_engine(tiny, monkeypatch):
 def test_one_line_widens_the_stock_servers_pool(uri):
     """The stock pool has 32 threads at most, too few to overflow a queue of 40."""
     env = {"STOKER_MAX_SEQUENCES": "1", "STOKER_MAX_QUEUE": "40"}
-    body = {"inputs": {"prompt": ["a"]}, "params": {"max_tokens": 100}}
+    body = {"inputs": {"prompt": ["a"]}, "params": {"max_tokens": 25}}
     with stock_server(uri, UVICORN_LOOP="mlflow_stoker.server.loop:wide", **env) as running:
         connections = [send(running, "/invocations", body) for _ in range(100)]
         assert {connection.getresponse().status for connection in connections} == {200, 429}

@@ -66,6 +66,15 @@ def test_real(saved, name):
     check_every_schedule(folder, [tokenizer.encode(t).ids for t in texts], 14)
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mistral", "granite"])
+def test_blocks_are_fused_only_where_that_agrees(tiny, logs, kind):
+    """Granite's blocks have Llama's parts, but scale their residuals."""
+    with running(tiny(kind)) as scorer:
+        assert ("fused blocks" in scorer.kernels) == (kind != "granite")
+        assert any("Not using fused blocks" in line for line in logs) == (kind == "granite")
+        Reference(tiny(kind)).check(PROMPTS, greedy(scorer, PROMPTS, 8))
+
+
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_prompts_longer_than_a_tile(tiny, kind):
     prompts = random_prompts([400, 2, 290])

@@ -14,7 +14,6 @@ from mlflow_stoker.runtime.attention.pool import KVPool
 from mlflow_stoker.runtime.attention.spans import SpanAttention
 from mlflow_stoker.runtime.attention.step import Options, Step
 from mlflow_stoker.runtime.cuda_graphs import DecodeGraphs
-from mlflow_stoker.runtime.linears import PackedLinear
 from mlflow_stoker.scheduling.batch import Span
 from mlflow_stoker.scheduling.request import Request
 from tests.support.engine import Reference, greedy, random_prompts, running
@@ -137,18 +136,3 @@ def test_a_graph_that_disagrees_steps_aside(tiny, monkeypatch, logs):
     with running(tiny()) as scorer:
         assert any("CUDA graphs are off" in message for message in logs)
         Reference(tiny()).check(PROMPTS, greedy(scorer, PROMPTS, 8))
-
-
-@pytest.mark.parametrize(
-    ("dtype", "scale"), [(torch.float32, 1), (torch.bfloat16, 1), (torch.bfloat16, 1e6)]
-)
-def test_a_packed_linear_is_exact_and_still_has_its_weight(dtype, scale):
-    weight, bias, x = (
-        (torch.randn(40, 24) * scale).to(dtype),
-        torch.randn(40),
-        torch.randn(2, 3, 24),
-    )
-    packed = PackedLinear(weight, bias)
-    expected = x @ weight.float().T + bias
-    for actual in (packed(x), x @ packed.weight.T + packed.bias):
-        torch.testing.assert_close(actual, expected, atol=1e-4 * scale, rtol=1e-5)

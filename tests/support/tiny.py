@@ -26,6 +26,7 @@ _ALTERNATING = {**_WINDOWED, "layer_types": ["sliding_attention", "full_attentio
 CONFIGS = {
     "llama": _GROUPED,
     "qwen2": _GROUPED,
+    "granite": {**_GROUPED, "residual_multiplier": 0.5},
     "qwen3": {**_GROUPED, "head_dim": 32},
     "mistral": _WINDOWED,
     "gemma2": {**_ALTERNATING, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},

@@ -12,7 +12,8 @@ GATHER_TOKENS = 16384  # the most cached tokens that the portable decode copies 
 
 _CUDA_CONTEXT = 640 * MIB  # with cuBLAS workspaces and CUDA graphs
 _CUDA_FRAGMENTATION = 0.02
-_CPU_RUNTIME = 160 * MIB  # tokenizer, thread pools, kernels' code and allocator slack
+_CPU_RUNTIME = 224 * MIB  # thread pools, kernels' code and allocator slack
+_TOKENIZER_PER_ENTRY = 2048  # a language model's tokenizer, and our copy of it
 
 
 @dataclass(frozen=True)
@@ -73,5 +74,6 @@ class Costs:
 
     def overhead(self, device: str, budget: int) -> int:
         if device == "cpu":
-            return _CPU_RUNTIME
+            vocabulary = max(unit.logits for unit in self.footprint.units)
+            return _CPU_RUNTIME + _TOKENIZER_PER_ENTRY * vocabulary
         return _CUDA_CONTEXT + int(_CUDA_FRAGMENTATION * budget)

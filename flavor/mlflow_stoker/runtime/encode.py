@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..scheduling.batch import Batch, Report
+from ..scheduling.request import Request
 from .generate import pad
 from .memory import memory_errors
 from .packed import input_device
@@ -29,25 +30,27 @@ class EncodeRunner:
         self.can_batch = pooler is not None or pad_token is not None
 
     def run(self, batch: Batch, report: Report) -> None:
-        requests, device = [span.request for span in batch], input_device(self._model)
+        inputs = [(s.request.tokens, s.request.segments, s.request.unpooled) for s in batch]
+        distinct = {key: span.request for key, span in zip(inputs, batch, strict=True)}
+        with torch.inference_mode(), memory_errors(), torch._C.DisableTorchFunctionSubclass():
+            rows = dict(zip(distinct, self._compute(list(distinct.values())), strict=True))
+        report(
+            {
+                span.id: rows[key].copy() if np.isfinite(rows[key]).all() else not_finite()
+                for key, span in zip(inputs, batch, strict=True)
+            }
+        )
+
+    def _compute(self, requests: list[Request]) -> np.ndarray:
+        device = input_device(self._model)
         tokens, mask = pad([request.tokens for request in requests], self._pad, device)
         inputs = {"input_ids": tokens, "attention_mask": mask, **self._options}
         if self._takes_segments and requests[0].segments:
             inputs["token_type_ids"] = pad([request.segments for request in requests], 0, device)[0]
-        with torch.inference_mode(), memory_errors(), torch._C.DisableTorchFunctionSubclass():
-            output = self._model(**inputs)
-            if self._pooler is None:
-                result = output.logits
-            else:
-                states = output.last_hidden_state
-                skipped = torch.tensor([[request.unpooled] for request in requests])
-                pooled = mask.bool().cpu() & (torch.arange(mask.shape[1]) >= skipped)
-                result = self._pooler(states, pooled.to(states.device))
-            rows = result.float().cpu().numpy()
-        finite = np.isfinite(rows).all(axis=1)
-        report(
-            {
-                span.id: row.copy() if good else not_finite()
-                for span, row, good in zip(batch, rows, finite, strict=True)
-            }
-        )
+        output = self._model(**inputs)
+        if self._pooler is None:
+            return output.logits.float().cpu().numpy()
+        states = output.last_hidden_state
+        skipped = torch.tensor([[request.unpooled] for request in requests])
+        pooled = mask.bool().cpu() & (torch.arange(mask.shape[1]) >= skipped)
+        return self._pooler(states, pooled.to(states.device)).cpu().numpy()

@@ -113,6 +113,35 @@ class PackedLinear(nn.Module):
         return torch.cat([self.kernel.run(x, part) for part in self._parts], dim=-1)
 
 
+class LinearSlice(nn.Module):
+    """One of several layers that were joined. The first to be given an input multiplies it for
+    all, and the last lets the product go."""
+
+    def __init__(self, whole: Any, start: int, size: int, memo: list[Tensor]) -> None:
+        super().__init__()
+        self.whole = whole
+        self.in_features, self.out_features = whole.in_features, size
+        self._start = start
+        self._memo = memo  # an input and its product
+
+    @property
+    def weight(self) -> Tensor:
+        return self.whole.weight.narrow(0, self._start, self.out_features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._memo or self._memo[0] is not x:
+            self._memo[:] = x, self.whole(x)
+        product = self._memo[1]
+        if self._start + self.out_features == self.whole.out_features:
+            self._memo.clear()
+        return product.narrow(-1, self._start, self.out_features)
+
+
+def slices_of(whole: nn.Module, sizes: list[int]) -> list[LinearSlice]:
+    memo: list[Tensor] = []
+    return [LinearSlice(whole, sum(sizes[:at]), size, memo) for at, size in enumerate(sizes)]
+
+
 class _Unpacked(Tensor):
     """Stands in for `weight`. Model code mostly asks it for a dtype or device, which costs
     nothing. The few layers that compute with it directly get it unpacked on first use."""

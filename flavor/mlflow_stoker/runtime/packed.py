@@ -49,13 +49,15 @@ class PackedRunner:
             tokens = sample(logits, draws) if draws else []
         report({span.id: token for span, token in zip(sampled, tokens, strict=True)})
 
-    def logits(self, batch: Batch) -> Tensor:
-        """[rows, vocabulary], for the spans that sample."""
+    def logits(self, batch: Batch, shift: int = 0) -> Tensor:
+        """[rows, vocabulary], for the spans that sample. A probe may `shift` the positions."""
         layout = Layout(batch, self.pool.block_size)
         ends = layout.offsets[1:][[span.samples for span in batch]] - 1
         # Not every kernel takes an empty input, so a step that samples nothing keeps one row.
         keep = torch.from_numpy(ends if len(ends) else np.zeros(1, np.int64))
-        inputs = torch.from_numpy(np.stack([layout.tokens, layout.positions])).to(self.device)
+        inputs = torch.from_numpy(np.stack([layout.tokens, layout.positions + shift])).to(
+            self.device
+        )
         step = Step(self.pool, layout.writes_on, self.attention(layout))
         return self.forward(inputs, keep, step).narrow(0, 0, len(ends))
 

@@ -18,6 +18,8 @@ from .attention.sparse import SparseDecode
 from .attention.step import Attend, register
 from .attention.varlen import VarlenAttention
 from .cuda_graphs import DecodeGraphs, Recorder
+from .fused_blocks import fuse_blocks
+from .linears import LinearSlice
 from .memory import memory_errors
 from .packed import PackedRunner
 from .probe import Disagreement, Probe, require_close
@@ -41,6 +43,9 @@ def set_up_packed(
     _check_layers(runner, plan.max_context)
     require_close(portable, stock, model)
     kernels = [_choose_attention(runner, probe, portable, on_gpu=on_gpu)]
+
+    if _try_fused_blocks(runner, probe, plan.max_context):
+        kernels.append("fused blocks")
 
     paged = getattr(runner.attention, "keywords", {}).get("paged")
     if paged is not None and len(devices) == 1:
@@ -76,14 +81,33 @@ def _candidates(
 
 def _choose_attention(runner: PackedRunner, probe: Probe, portable: Tensor, *, on_gpu: bool) -> str:
     for name, runner.attention in _candidates(portable.dtype, on_gpu):
-        try:
-            with memory_errors():
-                require_close(probe.packed(runner), portable, runner.model)
-        except MemoryError:
-            raise
-        except Exception as error:
-            logger.info("Not using %s: %s", name, describe(error))
-        else:
+        if _agrees(name, lambda: probe.packed(runner), portable, runner.model):
             return name
     runner.attention = SpanAttention
     return "portable attention"
+
+
+def _try_fused_blocks(runner: PackedRunner, probe: Probe, max_context: int) -> bool:
+    """Compared at the far end of the context, where some models begin to scale their queries."""
+    if not any(isinstance(module, LinearSlice) for module in runner.model.modules()):
+        return False
+    stock = probe.packed(runner, max_context - 1)
+    undo = fuse_blocks(runner.model, runner.seen)
+    if undo is None:
+        return False
+    if _agrees("fused blocks", lambda: probe.packed(runner, max_context - 1), stock, runner.model):
+        return True
+    undo()
+    return False
+
+
+def _agrees(name: str, compute: Callable[[], Tensor], expected: Tensor, model: Any) -> bool:
+    try:
+        with memory_errors():
+            require_close(compute(), expected, model)
+    except MemoryError:
+        raise
+    except Exception as error:
+        logger.info("Not using %s: %s", name, describe(error))
+        return False
+    return True

@@ -1,6 +1,7 @@
 """Turns a freshly loaded model into its CPU form: float32 arithmetic over narrow weights."""
 
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,38 +11,88 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from ..logs import progress
-from .linears import PackedLinear
+from .fused_blocks import has_fusable_shape
+from .int8_linear import Int8Linear, int8_kernel_works
+from .linears import PackedLinear, slices_of
 from .memory import discard
 from .skeleton import float32_buffers
 
+_SIBLINGS = (  # layers of a block that read the same input
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("mlp.gate_proj", "mlp.up_proj"),
+)
 
-def prepack(model: Any) -> list[str]:
+
+def prepack(model: Any, *, join: bool) -> list[str]:
     """Convert in place, a tensor at a time, and return the names of the kernels in use.
 
-    Afterwards no weight is a view of the checkpoint's files.
+    With `join`, layers that read the same input become one multiplication.
     """
-    owners = Counter(p.data_ptr() for _, p in model.named_parameters(remove_duplicate=False))
-    linears = [(n, m) for n, m in model.named_modules() if type(m) in (nn.Linear, Conv1D)]
+    kernels = _pack_linears(model, list(_groups(model, join=join)))
+    _widen_the_rest(model)
+    _restore_buffers(model)
+    return sorted(kernels)
 
-    def pack(item: tuple[str, Any]) -> str:
-        name, module = item
-        weight, bias = module.weight.data, None if module.bias is None else module.bias.data
-        packed = PackedLinear(weight.T if isinstance(module, Conv1D) else weight, bias)
-        model.set_submodule(name, packed)
-        if owners[weight.data_ptr()] == 1:
-            discard(weight)
-        module.weight = None
-        return packed.kernel.name
+
+def _kind(module: Any) -> str | None:
+    if type(module) in (nn.Linear, Conv1D):
+        return str(module.weight.dtype)
+    ours = type(module).__name__ == "Linear8bitLt" and not module.state.threshold
+    return "int8" if ours and int8_kernel_works() else None
+
+
+def _groups(model: Any, *, join: bool) -> Iterator[list[str]]:
+    """The names of the layers to pack, with those that are joined in one list."""
+    single = {name: module for name, module in model.named_modules() if _kind(module)}
+    for block, module in model.named_modules():
+        for siblings in _SIBLINGS if join and has_fusable_shape(module) else ():
+            names = [f"{block}.{name}" for name in siblings]
+            layers = [model.get_submodule(name) for name in names]
+            if names[0] in single and len({(_kind(m), m.bias is None) for m in layers}) == 1:
+                yield names
+                single = {name: m for name, m in single.items() if name not in names}
+    yield from ([name] for name in single)
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+
+def _pack_linears(model: Any, groups: list[list[str]]) -> set[str]:
+    owners = Counter(p.data_ptr() for _, p in model.named_parameters(remove_duplicate=False))
+
+    def pack(names: list[str]) -> str:
+        layers = [model.get_submodule(name) for name in names]
+        weights = [m.weight.data.T if isinstance(m, Conv1D) else m.weight.data for m in layers]
+        bias = None if layers[0].bias is None else _joined([m.bias.data for m in layers])
+        packed: Any
+        if _kind(layers[0]) == "int8":
+            scales = _joined([layer.weight.SCB for layer in layers]) / 127
+            packed, kernel = Int8Linear(_joined(weights), scales, bias), "FBGEMM int8 weights"
+        else:
+            packed = PackedLinear(_joined(weights), bias)
+            kernel = packed.kernel.name
+        parts = slices_of(packed, list(map(len, weights))) if len(names) > 1 else [packed]
+        for name, layer, part in zip(names, layers, parts, strict=True):
+            model.set_submodule(name, part)
+            if owners[layer.weight.data_ptr()] == 1:
+                discard(layer.weight.data)
+            layer.weight = None
+        return kernel
 
     kernels = set()
     with (
-        progress(len(linears), "Packing weights", "layer", leave=False) as bar,
+        progress(len(groups), "Packing weights", "layer", leave=False) as bar,
         ThreadPoolExecutor(min(torch.get_num_threads(), 4)) as pool,
     ):
-        for kernel in pool.map(pack, linears):
+        for kernel in pool.map(pack, groups):
             kernels.add(kernel)
             bar.update()
+    return kernels
 
+
+def _widen_the_rest(model: Any) -> None:
+    """Lookup tables stay narrow. All are copied, so that none is a view of the checkpoint."""
     tables = {id(m.weight) for m in model.modules() if _is_lookup(m)}
     for module in model.modules():
         if _is_lookup(module):
@@ -55,8 +106,6 @@ def prepack(model: Any) -> list[str]:
             weight.data = old.to(old.dtype if id(weight) in tables else torch.float32, copy=True)
             if distinct[old.data_ptr()] == 1:
                 discard(old)
-    _restore_buffers(model)
-    return sorted(kernels)
 
 
 def _is_lookup(module: nn.Module) -> bool:

@@ -27,8 +27,11 @@ class Disagreement(Exception):
 def require_close(actual: Tensor, expected: Tensor, model: Any) -> None:
     """Logits must agree to within the rounding of the model's arithmetic."""
     tolerance = 1e-3 if actual.dtype == torch.float32 else 0.08
-    if getattr(model, "is_quantized", False):  # rounded activations magnify any difference
+    layers = {type(module).__name__ for module in model.modules()}
+    if "Linear8bitLt" in layers:  # rounding activations to 8 bits magnifies any difference
         tolerance = 0.2
+    elif getattr(model, "is_quantized", False):
+        tolerance *= 10 if actual.dtype == torch.float32 else 2
     actual, expected = actual.float().cpu(), expected.float().cpu()
     spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
     difference = actual - expected
@@ -66,5 +69,8 @@ class Probe:
             for step in _STEPS
         ]
 
-    def packed(self, runner: PackedRunner) -> Tensor:
-        return torch.cat([runner.logits(batch) for batch in self.batches(runner.pool.block_size)])
+    def packed(self, runner: PackedRunner, last_position: int = 0) -> Tensor:
+        shift = max(0, last_position + 1 - max(_LENGTHS))
+        return torch.cat(
+            [runner.logits(batch, shift) for batch in self.batches(runner.pool.block_size)]
+        )

@@ -23,6 +23,7 @@ from .memory import memory_errors, release_unused
 from .packed_setup import set_up_packed, use_attention
 from .pooling import Pooler
 from .prepack import prepack
+from .threads import retire_openmp_team
 from .warm_up import warm_up
 
 
@@ -50,6 +51,7 @@ def build_replica(blueprint: Blueprint, device_map: dict[str, str]) -> Replica:
             "process may have taken it. Lower `max_memory`, `max_batch_tokens` or "
             f"`kv_cache_memory`.\n{plan}"
         ) from None
+    retire_openmp_team()
     replica.kernels += kernels
     return replica
 
@@ -66,7 +68,7 @@ def _load(blueprint: Blueprint, device_map: dict[str, str]) -> tuple[Any, list[s
     tuned = plan.dtype == "float32" and not blueprint.footprint.quantized_bits
     if tuned and executor(device_map) == "cpu" and not is_offloaded(device_map):
         with phase("Packing weights"), building, memory_errors():
-            kernels += prepack(model)
+            kernels += prepack(model, join=blueprint.footprint.path == "packed")
     return model, kernels
 
 

@@ -43,8 +43,10 @@ class _Shape:
         return self.rows * (self.width + self.steps)
 
 
-def _order(sequence: Sequence) -> tuple[int, int, int]:
-    return sequence.request.max_tokens, len(sequence.request.tokens), sequence.id
+def _order(sequence: Sequence) -> tuple[int, int, tuple[int, ...], int]:
+    """Equal rows lie together, so that a runner can compute them once."""
+    request = sequence.request
+    return request.max_tokens, len(request.tokens), request.tokens, sequence.id
 
 
 class MicroBatcher:

@@ -36,6 +36,7 @@ class Step:
         self._writes = writes
         self._attend = attend
         self.seen: list[Options] = []  # one for each layer so far
+        self.shared: dict[Any, Any] = {}  # what one layer computes for the others
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         keys, values = self._pool.store(len(self.seen), self._writes(key.device), key, value)

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from mlflow_stoker.runtime.int8_linear import Int8Linear
+from mlflow_stoker.runtime.linears import PackedLinear, slices_of
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(torch.float32, 1), (torch.bfloat16, 1), (torch.bfloat16, 1e6)]
+)
+def test_a_packed_linear_is_exact_and_still_has_its_weight(dtype, scale):
+    weight, bias, x = (
+        (torch.randn(40, 24) * scale).to(dtype),
+        torch.randn(40),
+        torch.randn(2, 3, 24),
+    )
+    packed = PackedLinear(weight, bias)
+    expected = x @ weight.float().T + bias
+    for actual in (packed(x), x @ packed.weight.T + packed.bias):
+        torch.testing.assert_close(actual, expected, atol=1e-4 * scale, rtol=1e-5)
+
+
+def test_joined_layers_give_their_own_outputs_for_any_input():
+    weight, x, y = torch.randn(12, 8), torch.randn(3, 8), torch.randn(3, 8)
+    first, second = slices_of(PackedLinear(weight, None), [4, 8])
+    for layer, given, rows in (
+        (first, x, weight[:4]),
+        (second, y, weight[4:]),
+        (second, x, weight[4:]),
+    ):
+        torch.testing.assert_close(layer(given), given @ rows.T)
+
+
+def test_the_int8_kernel_bears_outliers_and_keeps_rows_apart():
+    torch.manual_seed(0)
+    weight, scales = torch.randint(-127, 128, (64, 512), dtype=torch.int8), torch.rand(64) / 100
+    bias, x = torch.randn(64), torch.randn(4, 512)
+    x[1, 7], x[2], x[3, 0] = 100.0, 0.0, torch.nan
+    linear = Int8Linear(weight, scales, bias)
+    expected = x @ (weight * scales[:, None]).T + bias
+    errors = (linear(x) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors[:3].max() < 1e-3
+    assert linear(x)[3].isnan().all()
+    assert torch.equal(linear(x)[:1], linear(x[:1]))
