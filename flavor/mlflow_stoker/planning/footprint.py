@@ -16,8 +16,8 @@ class Unit:
     linear_rows: int = 0  # their output rows, each of which has a scale in int8
     unquantized: int = 0  # weights of linear layers that quantization leaves alone
     fragile: int = 0  # those of them that stay float32 in a float16 model
-    embedding: int = 0
-    other: int = 0  # norms, biases, buffers and fused experts
+    embedding: int = 0  # the table of tokens
+    other: int = 0  # norms, biases, buffers, other tables and fused experts
     tied: int = 0  # weights of a linear layer that another unit owns
     tied_to: str | None = None
     kv: int = 0  # cached numbers for each token

@@ -54,14 +54,17 @@ class PackedRunner:
         layout = Layout(batch, self.pool.block_size)
         ends = layout.offsets[1:][[span.samples for span in batch]] - 1
         # Not every kernel takes an empty input, so a step that samples nothing keeps one row.
-        keep = torch.from_numpy(ends if len(ends) else np.zeros(1, np.int64))
+        keep: Any = ends.tolist() or [0]
+        # In a split model, accelerate would move a tensor to the first GPU, away from the head.
+        if not hasattr(self.model, "_hf_hook"):
+            keep = torch.tensor(keep)
         inputs = torch.from_numpy(np.stack([layout.tokens, layout.positions + shift])).to(
             self.device
         )
         step = Step(self.pool, layout.writes_on, self.attention(layout))
         return self.forward(inputs, keep, step).narrow(0, 0, len(ends))
 
-    def forward(self, inputs: Tensor, keep: Tensor | int, step: Step) -> Tensor:
+    def forward(self, inputs: Tensor, keep: Tensor | list[int] | int, step: Step) -> Tensor:
         """`inputs` is [2, tokens]: ids, then positions."""
         tokens, positions = inputs.split(1)
         # Looking for overrides on a packed weight costs as much as a small multiplication.

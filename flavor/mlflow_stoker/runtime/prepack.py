@@ -92,10 +92,11 @@ def _pack_linears(model: Any, groups: list[list[str]]) -> set[str]:
 
 
 def _widen_the_rest(model: Any) -> None:
-    """Lookup tables stay narrow. All are copied, so that none is a view of the checkpoint."""
-    tables = {id(m.weight) for m in model.modules() if _is_lookup(m)}
+    """The table of tokens stays narrow. All are copied, so none is a view of the checkpoint."""
+    tokens = model.get_input_embeddings().weight
+    tables = {id(tokens)}
     for module in model.modules():
-        if _is_lookup(module):
+        if _is_lookup(module) and module.weight is tokens:
             module.register_forward_hook(_widen_output)
         else:  # a table that something else computes with cannot stay narrow
             tables -= {id(weight) for weight in module.parameters(recurse=False)}

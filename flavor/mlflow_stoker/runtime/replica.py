@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..errors import DoesNotFitError, describe
+from ..errors import DoesNotFitError, EngineError, StokerError, describe
 from ..logs import logger, phase
 from ..planning.costs import ATTENDED_PER_SLOT
 from ..planning.placement import executor, is_offloaded
@@ -51,6 +51,10 @@ def build_replica(blueprint: Blueprint, device_map: dict[str, str]) -> Replica:
             "process may have taken it. Lower `max_memory`, `max_batch_tokens` or "
             f"`kv_cache_memory`.\n{plan}"
         ) from None
+    except StokerError:
+        raise
+    except Exception as error:
+        raise EngineError(f"The model failed while starting: {describe(error)}") from error
     retire_openmp_team()
     replica.kernels += kernels
     return replica

@@ -153,7 +153,7 @@ def _units(model: Any, kv_per_layer: int) -> Iterator[Unit]:
                 elif matrix and path not in unquantized:
                     counts.update(linear=size, linear_rows=_rows(module))
                 else:
-                    embedding = isinstance(module, nn.Embedding)
+                    embedding = weight is model.get_input_embeddings().weight
                     counts["unquantized" if matrix else "embedding" if embedding else "other"] += (
                         size
                     )
