@@ -12,7 +12,7 @@ from typing import Any
 import requests
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = ["What is the capital of France?", "Name three primary colours.", "Say hello in Spanish."]
+PROMPTS = ["What is the capital of France?", "Who wrote Romeo and Juliet?", "Say hello."]
 
 
 def main() -> None:

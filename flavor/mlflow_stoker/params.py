@@ -43,6 +43,10 @@ def _listed(value: Any) -> Any:
 def _schema_text(value: Any) -> Any:
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
         value = value.model_json_schema()
+        # pydantic would drop other keys, so there is no sense in letting the model write them.
+        for part in (value, *value.get("$defs", {}).values()):
+            if "properties" in part:
+                part.setdefault("additionalProperties", False)
     return json.dumps(value) if isinstance(value, Mapping) else value
 
 

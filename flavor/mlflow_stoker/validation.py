@@ -25,6 +25,17 @@ def _not_boolean(value: Any) -> Any:
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 
+_A_PARAM = "It is a param: give it to `predict`, or log it as a default."
+_INSTEAD = {  # names from transformers, and ours in the wrong place
+    ("param", "do_sample"): "Give a `temperature` above 0.",
+    ("param", "on_error"): "It is a setting: give it at load.",
+    ("param", "truncation"): "It is a setting: give it at load.",
+    ("setting", "load_in_8bit"): "Use quantization='int8'.",
+    ("setting", "load_in_4bit"): "Use quantization='nf4'.",
+    ("setting", "max_tokens"): _A_PARAM,
+    ("setting", "temperature"): _A_PARAM,
+}
+
 Checked = TypeVar("Checked", bound=BaseModel)
 
 
@@ -51,6 +62,7 @@ def _word(model: type[BaseModel], problem: Mapping[str, Any], noun: str) -> str:
     name = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
         hint = nearest(name, model.model_fields) if len(problem["loc"]) == 1 else ""
+        hint = _INSTEAD.get((noun, name), hint)
         return f"Unknown {noun} {name!r}. {hint}".strip()
     if problem["type"] == "missing":
         return f"The {noun} {name!r} is required."

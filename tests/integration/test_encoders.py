@@ -69,6 +69,12 @@ def test_ranking_equals_the_cross_encoder(saved):
     )
 
 
+def test_one_query_is_spread_over_many_texts(saved):
+    model = mlflow.pyfunc.load_model(saved(MS_MARCO))
+    scores = model.predict({"query": "Who plays music?", "text": TEXTS[:2]}).score
+    assert scores[0] < scores[1]
+
+
 def test_flan_t5_equals_generate_batched_or_alone(saved):
     prompts = [
         "Translate to German: The house is small and old.",

@@ -202,6 +202,8 @@ def test_a_checkpoints_code_runs_only_when_trusted(tiny, tmp_path):
         ({"task": "text-classification"}, "no trained classification head"),
         ({"max_token": 3}, "Did you mean 'max_tokens'"),
         ({"max_tokens": 0}, "max_tokens=0"),
+        ({"max_context": 64, "max_tokens": 100}, "does not fit"),
+        ({"json_schema": {"name": "str"}}, "would constrain nothing"),
         ({"max_context": 9999}, "512 positions"),
         ({"device_map": {"model.layer.0": "cpu"}}, "does not have"),
         ({"revision": "v2"}, "only to a Hub id"),

@@ -43,6 +43,7 @@ def chat(client, messages=QUESTION, **fields):
 
 def test_models(client):
     assert [model.id for model in client.models.list()] == [SMOL]
+    assert client.models.retrieve(SMOL).id == SMOL
 
 
 def test_chat_with_content_parts_and_logprobs(client):

@@ -85,6 +85,19 @@ def test_bad_bodies_are_refused_cleanly(small, path, body, status, words):
     assert "Traceback" not in str(reply)
 
 
+def test_invocations_drops_and_alters_nothing(small):
+    def call(body, kind="application/json"):
+        return small.call("/invocations", body, kind, KEY)
+
+    rows = call({"inputs": ["NA", None, "null"]})
+    assert [row["error"] is None for row in rows[1]["predictions"]] == [True, False, True]
+    assert call("prompt\nNA\n\nnull\n\n", "text/csv") == rows
+    assert call({"dataframe_records": []}) == (200, {"predictions": []})
+    assert "Expected 1 fields" in call("prompt\nHello, world\n", "text/csv")[1]["message"]
+    assert "'temperature'?" in call({"inputs": "a", "params": {"temprature": 1}})[1]["message"]
+    assert metrics(small)["stoker_failed_rows_total",] >= 2
+
+
 def test_other_refusals(small):
     assert small.call("/v1/completions", {"prompt": '\\"[{' * 100}, headers=KEY)[0] == 200
     assert (

@@ -65,6 +65,12 @@ def test_a_null_row_fails_alone_and_params_do_not_leak(table):
         assert (bad["text"], bad["error"]) == (None, "`prompt` is null.")
 
 
+def test_csv_text_stays_text_and_a_stray_comma_is_refused(table):
+    (row,) = table.call("/invocations", "prompt\nNA\n", "text/csv")[1]["predictions"]
+    assert row["error"] is None
+    assert table.call("/invocations", "prompt\nHello, world\n", "text/csv")[0] == 400
+
+
 def test_errors_are_clean(table):
     body = {"dataframe_records": [{"prompt": "secret"}], "params": {"max_tokens": 0}}
     status, reply = table.call("/invocations", body)

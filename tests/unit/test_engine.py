@@ -44,8 +44,8 @@ class Gate:
             self.orders.put(None)
 
 
-def make_engine(runner):
-    return Engine(TokenScheduler(BlockPool(256, 4), 4096), runner, 8, 64)
+def make_engine(runner, rows=8):
+    return Engine(TokenScheduler(BlockPool(256, 4), 4096), runner, rows, 64)
 
 
 def job(key, length=4, limit=3):
@@ -125,7 +125,7 @@ def test_a_dying_engine_tells_every_caller():
 
 
 def test_a_full_queue_refuses_and_recovers():
-    replicas = Replicas([make_engine(FakeRunner(gate := Gate()))], max_queue=1)
+    replicas = Replicas([make_engine(FakeRunner(gate := Gate()), rows=1)], max_queue=1)
     with Stream(replicas, None) as first:
         first.submit([job(0)])
         gate.entered.acquire()
@@ -138,6 +138,15 @@ def test_a_full_queue_refuses_and_recovers():
     with Stream(replicas, None) as third:
         third.submit([job(2)])
         assert isinstance(third.next_event(), Finished)
+    replicas.close()
+
+
+def test_a_burst_fills_the_free_places_before_the_queue():
+    replicas = Replicas([make_engine(FakeRunner(), rows=4)], max_queue=2)
+    for _ in range(6):
+        Stream(replicas, None)
+    with pytest.raises(OverloadedError):
+        Stream(replicas, None)
     replicas.close()
 
 

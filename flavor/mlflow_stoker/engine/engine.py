@@ -59,6 +59,10 @@ class Engine:
     def load(self) -> int:
         return len(self._inbox) + len(self._rows)
 
+    @property
+    def free_rows(self) -> int:
+        return max(0, self._throttle.rows - self._scheduler.usage()["running"])
+
     def submit(self, channel: Channel, jobs: Iterable[Job]) -> None:
         with self._wake:
             if self.stopped:

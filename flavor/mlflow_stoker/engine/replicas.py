@@ -22,6 +22,7 @@ class Replicas:
         self._max_queue = max_queue
         self._pid = os.getpid()
         self._lock = threading.Lock()
+        self._refused_rows = 0
         self._queued: list[Channel] = []  # calls that had not started when last looked at
         self._threads = [
             threading.Thread(target=engine.serve, name=f"stoker-engine-{index}", daemon=True)
@@ -41,7 +42,9 @@ class Replicas:
         channel = Channel(deliver, timeout)
         with self._lock:
             self._queued = [c for c in self._queued if not (c.started or c.cancelled)]
-            if len(self._queued) >= self._max_queue:
+            # Calls that will find a free place in the next step are not waiting.
+            free = sum(engine.free_rows for engine in self._engines)
+            if len(self._queued) >= self._max_queue + free:
                 raise OverloadedError(
                     f"The queue is full: max_queue={self._max_queue} calls are waiting. Retry soon."
                 )
@@ -60,12 +63,16 @@ class Replicas:
         for engine, share in shares.items():
             engine.submit(channel, share)
 
+    def count_refused_row(self) -> None:
+        with self._lock:
+            self._refused_rows += 1
+
     def observe(self, observer: Observer) -> None:
         for engine in self._engines:
             engine.observer = observer
 
     def usage(self) -> dict[str, int]:
-        total: Counter[str] = Counter()
+        total = Counter(failed_rows=self._refused_rows)
         for engine in self._engines:
             total.update(engine.usage())
         return dict(total)

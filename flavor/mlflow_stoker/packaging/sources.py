@@ -89,6 +89,10 @@ def _from_memory(source: Any, scratch: Path, *, config_only: bool) -> Source:
         return Source(scratch, {})
     if isinstance(source, transformers.Pipeline):
         model, tokenizer, task = source.model, source.tokenizer, _task(source.task)
+        logger.warning(
+            "Only the pipeline's model, tokenizer and task are used. If it was given arguments, "
+            "such as max_new_tokens or top_k, give them again as settings or params."
+        )
     elif isinstance(source, tuple | list) and len(source) == 2:
         (model, tokenizer), task = source, None
     else:

@@ -30,9 +30,13 @@ def make_plan(footprint: Footprint, hardware: Hardware, settings: Settings) -> P
         return [Suggestion(_words(found), found)] if found else []
 
     suggestions = [s for kind in _kinds(plan, hardware, settings) for s in first_that_fits(kind)]
-    if not suggestions:
-        small = {"max_sequences": 4, "max_batch_tokens": 128, "max_context": 1024}
-        suggestions = first_that_fits({"quantization": q, **small} for q in ("int8", "nf4"))
+    if all("offload" in suggestion.settings for suggestion in suggestions):
+        small = {"max_sequences": 4, "max_batch_tokens": 128}
+        suggestions[:0] = first_that_fits(
+            {"quantization": bits, "max_context": min(context, plan.max_context), **small}
+            for bits in ("int8", "nf4")
+            for context in (2048, 1024, 512)
+        )
     if gpus := hardware.capped(settings).gpus:
         each = max(gpu.free for gpu in gpus) // 1024**2
         size = f"{each // 1024}GiB" if each % 1024 == 0 else f"{each}MiB"

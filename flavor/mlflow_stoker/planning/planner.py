@@ -104,7 +104,7 @@ def solve(footprint: Footprint, hardware: Hardware, settings: Settings) -> Plan:
         max_sequences=costs.max_sequences,
         replicas=maps,
         devices=devices,
-        reasons=_reasons(costs, limits, hardware, settings, maps[0]),
+        reasons=_reasons(costs, limits, hardware, settings, maps[0], fits=not shortfall),
         suggestions=[],
     )
 
@@ -160,20 +160,27 @@ def _merge(devices: list[DevicePlan]) -> list[DevicePlan]:
 
 
 def _reasons(
-    costs: Costs, limits: Limits, hardware: Hardware, settings: Settings, device_map: DeviceMap
+    costs: Costs,
+    limits: Limits,
+    hardware: Hardware,
+    settings: Settings,
+    device_map: DeviceMap,
+    *,
+    fits: bool,
 ) -> list[str]:
     model, precision = costs.footprint, costs.precision
     reasons = [
         f"A step takes up to {costs.max_sequences} rows (max_sequences) and "
         f"{costs.max_batch_tokens:,} tokens (max_batch_tokens)."
     ]
-    if costs.kv_tokens and settings.kv_cache_memory is None:
+    if fits and costs.kv_tokens and settings.kv_cache_memory is None:
         cramped = costs.kv_tokens < limits.wanted * limits.block
         why = "limited by free memory" if cramped else "sized for a full step of usual rows"
         reasons.append(f"The KV cache is {why}; kv_cache_memory sets it.")
-    if not settings.max_context and costs.max_context < (model.context_limit or 0):
+    if fits and not settings.max_context and costs.max_context < (model.context_limit or 0):
+        lever = "max_context" if settings.kv_cache_memory is None else "kv_cache_memory"
         reasons.append(
-            f"The model has {model.context_limit:,} positions; raise max_context to use more."
+            f"The model has {model.context_limit:,} positions; raise {lever} to use more."
         )
     if settings.dtype == "auto" and (model.dtype, precision.dtype) == ("bfloat16", "float16"):
         why = "described GPUs may lack it" if hardware.described else "a GPU lacks it"

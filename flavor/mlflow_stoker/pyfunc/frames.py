@@ -20,7 +20,8 @@ def as_frame(data: Any, task: type[Task]) -> pd.DataFrame:
     if isinstance(data, str):
         data = [data]
     elif isinstance(data, Mapping):
-        data = _columns(data) if task.tabular and _is_list(data.get(main)) else [data]
+        columnar = task.tabular and any(_is_list(data.get(name)) for name in task.required)
+        data = _columns(data) if columnar else [data]
     if isinstance(data, pd.Series):
         data = data.to_frame(main)
     elif _is_list(data):
@@ -32,6 +33,8 @@ def as_frame(data: Any, task: type[Task]) -> pd.DataFrame:
         raise InputError(
             f"Cannot score a {type(data).__name__}. Pass a DataFrame, a dict, a string or a list."
         )
+    if data.shape == (0, 0):
+        data = pd.DataFrame(columns=task.required)
     _check_columns(data, task)
     return data
 

@@ -14,9 +14,10 @@ from mlflow.protos import databricks_pb2 as codes
 
 from ..errors import StokerError
 from ..tasks.catalog import task_named
+from .csv_body import take_over_csv
 from .frames import error_body
 from .model import Model
-from .signatures import allow_csv, without_placeholder
+from .signatures import without_placeholder
 
 ARTIFACT = "checkpoint"
 _CODES = {
@@ -65,13 +66,6 @@ class StokerModel(mlflow.pyfunc.PythonModel):
     def __init__(self, open_model: Callable[[Path, Mapping[str, Any]], Model]) -> None:
         self._open_model = open_model
 
-    @classmethod
-    def around(cls, model: Model) -> "StokerModel":
-        """For a model that is already loaded."""
-        wrapper = cls(lambda *_: model)
-        wrapper._adopt(model)
-        return wrapper
-
     @property
     def predict_type_hints(self) -> SimpleNamespace:
         return SimpleNamespace(input=None, output=None)
@@ -79,12 +73,9 @@ class StokerModel(mlflow.pyfunc.PythonModel):
     def load_context(self, context: Any) -> None:
         # MLflow keeps the last model that it was given in a global, which would keep ours alive.
         mlflow.models.set_model(StokerModel(self._open_model))
-        self._adopt(self._open_model(Path(context.artifacts[ARTIFACT]), context.model_config or {}))
-
-    def _adopt(self, model: Model) -> None:
-        self.model = model
-        self._task = task_named(model.task)
-        allow_csv(self._task)
+        self.model = self._open_model(Path(context.artifacts[ARTIFACT]), context.model_config or {})
+        self._task = task_named(self.model.task)
+        take_over_csv(self._task, as_mlflow_errors)
 
     def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         with as_mlflow_errors():
@@ -106,6 +97,7 @@ class StokerModel(mlflow.pyfunc.PythonModel):
         if not self._task.tabular:
             return without_placeholder(data)
         # A dict of lists of strings is made into one row whose cells are the lists.
-        if len(data) == 1 and isinstance(data[self._task.required[0]].iloc[0], list):
+        cells = (data[name].iloc[0] for name in self._task.required if name in data)
+        if len(data) == 1 and any(isinstance(cell, list) for cell in cells):
             return data.iloc[0].to_dict()
         return data

@@ -64,24 +64,6 @@ def without_placeholder(frame: Any) -> Any:
     return frame.drop(columns=_KEEPS_A_REQUEST_WHOLE, errors="ignore")
 
 
-def allow_csv(task: type[Task]) -> None:
-    """MLflow's server reads a CSV with `Schema.pandas_types`, which raises for an AnyType column.
-
-    This makes it answer "text" for our own schemas, and leaves all others as they are.
-    """
-    stock, ours = Schema.pandas_types, input_schema(task)
-
-    def pandas_types(schema: Schema) -> list[Any]:
-        return [object] * len(schema.inputs) if schema == ours else stock(schema)
-
-    if task not in _csv_allowed:
-        _csv_allowed.add(task)
-        Schema.pandas_types = pandas_types
-
-
-_csv_allowed: set[type[Task]] = set()
-
-
 def _table_outputs(task: type[Task], defaults: Params) -> Schema:
     kinds = {**task.outputs(defaults), "error": "text"}
     return Schema([ColSpec(_OUTPUT_TYPES[kind], name) for name, kind in kinds.items()])

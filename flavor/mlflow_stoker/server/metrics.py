@@ -23,7 +23,7 @@ _COUNTERS = {
     "prefix_hit_tokens": "Tokens served from the prefix cache.",
     "preemptions": "Rows that gave up their KV cache, to be recomputed.",
     "retries": "Steps that failed and were retried smaller.",
-    "failed_rows": "Rows that failed in the engine or ran out of time.",
+    "failed_rows": "Rows that were refused, failed or ran out of time.",
     "steps": "Engine steps.",
 }
 

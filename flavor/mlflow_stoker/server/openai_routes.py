@@ -22,17 +22,23 @@ from .service import ROUTES, Service
 def openai_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    @router.get("/v1/models")
-    async def models() -> Response:
+    def describe() -> dict[str, Any]:
         scorer = service.scorer
-        model = {
+        return {
             "id": scorer.task.model_name,
             "object": "model",
             "created": service.created,
             "owned_by": "stoker",
             "max_context": scorer.plan.max_context,
         }
-        return json_response({"object": "list", "data": [model]})
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [describe()]})
+
+    @router.get("/v1/models/{_:path}")
+    async def model() -> Response:
+        return json_response(describe())
 
     async def score(request: Request) -> Response:
         exchange, streaming = await asyncio.to_thread(

@@ -14,7 +14,8 @@ def encoder_input(blueprint: Blueprint) -> EncoderInput:
     """Encoders truncate on the right unless told otherwise, as their reference libraries do."""
     tokenizer = blueprint.checkpoint.tokenizer
     truncation = blueprint.settings.truncation or tokenizer.truncation_side
-    return EncoderInput(tokenizer, blueprint.plan.max_context, truncation)
+    vocabulary = blueprint.checkpoint.config.get_text_config().vocab_size
+    return EncoderInput(tokenizer, blueprint.plan.max_context, truncation, vocabulary)
 
 
 class Encoding(Exchange):

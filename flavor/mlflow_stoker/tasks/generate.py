@@ -47,7 +47,8 @@ class TextGeneration(Task):
 
     def begin(self, row: Row, params: GenerationParams, *, stream: bool = False) -> Exchange:
         text = require_text(row.get("prompt"), "prompt")
-        params = params.overridden({name: row[name] for name in self.optional if name in row})
+        # A spreadsheet cannot tell an empty cell from a null one.
+        params = params.overridden({n: row[n] for n in self.optional if row.get(n, "") != ""})
         self.check_params(params)
         prompter = self._generator.prompter
         if self._templated(params):

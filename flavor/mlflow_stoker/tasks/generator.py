@@ -63,6 +63,7 @@ class Generator:
             )
 
     def check_params(self, params: SamplingParams) -> None:
+        self.prompter.check_reserve(params.max_tokens)
         if params.ignore_eos and self._rules:
             raise InputError(
                 "`ignore_eos` cannot be used with this checkpoint, whose generation config sets "

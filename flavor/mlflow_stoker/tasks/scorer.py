@@ -85,6 +85,7 @@ class Scorer:
                         try:
                             exchange = self.task.begin(row, params)
                         except InputError as error:
+                            self.replicas.count_refused_row()
                             yield index, error.with_traceback(None)
                             continue
                         truncated += exchange.truncated

@@ -15,7 +15,8 @@ class Encoded:
 
 
 class EncoderInput:
-    def __init__(self, tokenizer: Any, max_length: int, truncation: str) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, truncation: str, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
         self._max_length = max_length
         self._truncation = truncation
         self._whole: Any = backend_of(tokenizer)
@@ -40,6 +41,11 @@ class EncoderInput:
             encoding = self._cutting.encode(*texts)
         if not len(encoding):
             raise InputError("The input has no tokens.")
+        if (highest := max(encoding.ids)) >= self._vocabulary:
+            raise InputError(
+                f"The input has token {highest}, and the model has only {self._vocabulary}. Is "
+                "this the model's own tokenizer?"
+            )
         segments = tuple(encoding.type_ids) if self._has_segments else ()
         return Encoded(tuple(encoding.ids), segments, overlong or texts != given)
 

@@ -14,11 +14,17 @@ from ..scheduling.request import Constraint
 
 # Left to choose its own white space, a model may pad JSON until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
 def _embedded(schema: Any) -> str:
     if not isinstance(schema, dict):
         raise InputError("`json_schema` should be a JSON object.")
+    if schema and not _KEYWORDS & schema.keys():
+        raise InputError(
+            f"`json_schema` would constrain nothing: none of {list(schema)[:5]} is a keyword that "
+            'gives a type. Write {"type": "object", "properties": {...}, "required": [...]}.'
+        )
     return f"%json {json.dumps({'x-guidance': _LAYOUT, **schema})}"
 
 
@@ -56,9 +62,9 @@ class Grammars:
             return LLTokenizer(
                 self._source.to_str(), n_vocab=self._vocabulary, eos_token=self._end_of_text[0]
             )
-        except ValueError as error:
+        except ValueError:
             raise InputError(
-                f"`json_schema` is not supported with this model's tokenizer ({describe(error)})."
+                "`json_schema` needs a tokenizer that can spell any byte, and this model's cannot."
             ) from None
 
     def constraint(self, grammar: str) -> Constraint:

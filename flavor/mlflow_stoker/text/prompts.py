@@ -36,6 +36,13 @@ class Prompter:
         self.backend = backend_of(tokenizer)
         self.has_template = bool(tokenizer.chat_template)
 
+    def check_reserve(self, reserve: int | None) -> None:
+        if reserve is not None and reserve > self._max_context - (not self._seq2seq):
+            raise InputError(
+                f"max_tokens={reserve} does not fit in max_context={self._max_context}. "
+                "Lower `max_tokens`."
+            )
+
     def room_after(self, prompt: Prompt) -> int:
         return self._max_context - (0 if self._seq2seq else len(prompt.tokens))
 
@@ -127,10 +134,7 @@ class Prompter:
     def _limit(self, length: int, reserve: int | None) -> int:
         """How many tokens the prompt may have. Refuses a longer one unless it may be cut."""
         context = self._max_context
-        if reserve is not None and reserve > context - (not self._seq2seq):
-            raise InputError(
-                f"max_tokens={reserve} does not fit in max_context={context}. Lower `max_tokens`."
-            )
+        self.check_reserve(reserve)
         limit = context if self._seq2seq else context - (reserve or 1)
         if length <= limit or self._truncation != "error":
             return limit

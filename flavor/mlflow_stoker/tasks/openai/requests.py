@@ -183,4 +183,5 @@ def texts_or_tokens(value: Any, name: str) -> list[str | list[int]]:
     items = value if isinstance(value, list) and not is_tokens(value) else [value]
     if not 1 <= len(items) <= MAX_INPUTS:
         raise InputError(f"`{name}` has {len(items)} items, and must have from 1 to {MAX_INPUTS}.")
-    return [item if is_tokens(item) else require_text(item, name) for item in items]
+    names = [name] if len(items) == 1 else [f"{name}[{index}]" for index in range(len(items))]
+    return [v if is_tokens(v) else require_text(v, n) for v, n in zip(items, names, strict=True)]
