@@ -51,8 +51,10 @@ class TextClassification(Task):
         return {"label": "text", "score": "number", **more}
 
     def begin(self, row: Row, params: ClassificationParams, *, stream: bool = False) -> Exchange:
-        text, pair = require_text(row.get("text"), "text"), row.get("text_pair", "")
-        encoded = self._input.encode(text, None if pair == "" else require_text(pair, "text_pair"))
+        text, pair = require_text(row.get("text"), "text"), row.get("text_pair")
+        encoded = self._input.encode(
+            text, None if pair in (None, "") else require_text(pair, "text_pair")
+        )
         return Encoding([encoded], lambda logits: self._labels(logits[0], params.top_k))
 
     def _labels(self, logits: np.ndarray, top_k: int | None) -> dict[str, Any]:
