@@ -9,6 +9,7 @@ from ..errors import StokerError
 from .doctor import doctor
 from .log import log
 from .plan import plan
+from .score import score
 from .serve import serve
 
 
@@ -28,7 +29,7 @@ class _Commands(click.Group):
             raise
 
 
-@click.group(cls=_Commands, commands=[doctor, log, plan, serve])
+@click.group(cls=_Commands, commands=[doctor, log, plan, score, serve])
 @click.version_option(__version__, prog_name="stoker")
 def main() -> None:
     """Log, plan and serve Hugging Face models with MLflow."""
