@@ -20,6 +20,8 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .batch.ray import RayPredictor
+    from .batch.spark import spark_udf
     from .packaging.load import load_model
     from .packaging.preview import plan
     from .packaging.save import log_model, save_model
@@ -38,21 +40,25 @@ __all__ = [
     "Model",
     "OverloadedError",
     "Plan",
+    "RayPredictor",
     "SettingsError",
     "StokerError",
     "load_model",
     "log_model",
     "plan",
     "save_model",
+    "spark_udf",
 ]
 
 _HOMES = {
     "Model": ".pyfunc.model",
     "Plan": ".planning.plan",
+    "RayPredictor": ".batch.ray",
     "load_model": ".packaging.load",
     "log_model": ".packaging.save",
     "plan": ".packaging.preview",
     "save_model": ".packaging.save",
+    "spark_udf": ".batch.spark",
 }
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from ..pyfunc.model import Model
 from ..pyfunc.python_model import StokerModel
+from ..pyfunc.spark_model import SparkTaskModel
+from . import spark_worker
 from .load import start
 from .manifest import FORMAT_VERSION
 from .sources import stored_source
@@ -15,6 +17,8 @@ __all__ = ["FORMAT_VERSION", "python_model"]
 
 
 def python_model() -> StokerModel:
+    if spark_worker.current_task():
+        return SparkTaskModel(spark_worker.lender)
     return StokerModel(_open)
 
 

@@ -72,19 +72,19 @@ def rows_of(frame: pd.DataFrame, task: type[Task]) -> Iterator[Row]:
     """Each row's cells as plain Python values, without those that are null."""
     names = [name for name in (*task.required, *task.optional) if name in frame.columns]
     for cells in zip(*(frame[name] for name in names), strict=True):
-        plain = zip(names, map(_plain, cells), strict=True)
+        plain = zip(names, map(plain_value, cells), strict=True)
         yield {name: value for name, value in plain if value is not None}
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if type(value) is str:
         return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain_value(item) for item in value]
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain_value(item) for key, item in value.items()}
     return None if pd.isna(value) is True else value
 
 

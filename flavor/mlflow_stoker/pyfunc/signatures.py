@@ -43,7 +43,7 @@ def signature_of(task: type[Task], defaults: Params) -> ModelSignature:
     ]
     return ModelSignature(
         inputs=input_schema(task),
-        outputs=_table_outputs(task, defaults) if task.tabular else _response(task.name),
+        outputs=output_schema(task, defaults),
         params=ParamSchema(specs) if specs else None,
     )
 
@@ -82,6 +82,10 @@ def allow_csv(task: type[Task]) -> None:
 _csv_allowed: set[type[Task]] = set()
 
 
+def output_schema(task: type[Task], params: Params) -> Schema:
+    return _table_outputs(task, params) if task.tabular else _response(task.name)
+
+
 def _table_outputs(task: type[Task], defaults: Params) -> Schema:
     kinds = {**task.outputs(defaults), "error": "text"}
     return Schema([ColSpec(_OUTPUT_TYPES[kind], name) for name, kind in kinds.items()])
@@ -98,7 +102,7 @@ def _response(task: str) -> Schema:
         item = _object(object=text, index=count, embedding=Array(DataType.double))
         fields = {"data": Array(item), "usage": _object(prompt_tokens=count, total_tokens=count)}
     else:
-        answer = {"message": _object(role=text, content=text)} if "chat" in task else {"text": text}
+        answer = {"message": _message()} if "chat" in task else {"text": text}
         fields = {
             "id": text,
             "created": count,
@@ -106,4 +110,13 @@ def _response(task: str) -> Schema:
             "usage": _object(prompt_tokens=count, completion_tokens=count, total_tokens=count),
         }
     columns = {"object": text, "model": text, **fields}
-    return Schema([ColSpec(kind, name) for name, kind in columns.items()])
+    # Spark takes its result type from here, and needs a place for the cause of a row's failure.
+    error = ColSpec(text, "error", required=False)
+    return Schema([*(ColSpec(kind, name) for name, kind in columns.items()), error])
+
+
+def _message() -> Object:
+    text = DataType.string
+    call = _object(id=text, type=text, function=_object(name=text, arguments=text))
+    calls = Property("tool_calls", Array(call), required=False)
+    return Object([Property("role", text), Property("content", text), calls])

@@ -1,0 +1,1 @@
+"""Scoring large tables: files, Spark and Ray Data."""

@@ -1,0 +1,112 @@
+"""The folder in which an unfinished job keeps its results. docs/batch-scoring.md has the format."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+
+from ..errors import SettingsError, describe
+
+FORMAT_VERSION = 1
+_JOB, _LOCK = "job.json", "lock"
+
+
+class ScoringCheckpoint:
+    """A file appears under its name only once it is whole, so a job may die at any moment."""
+
+    def __init__(self, output: Path) -> None:
+        self._output = output
+        self.folder = output.with_name(f"{output.name}.stoker")
+        self.draft = self.folder / "output.tmp"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps other processes out. The folder is removed afterwards unless it has results."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / _LOCK).acquire(blocking=False)
+        except Timeout:
+            raise SettingsError(
+                f"Another `stoker score` is writing {self._output}. Wait for it, or stop it."
+            ) from None
+        with lock:
+            try:
+                yield
+            finally:
+                self.draft.unlink(missing_ok=True)
+                if not self.has_results:
+                    shutil.rmtree(self.folder, ignore_errors=True)
+
+    @property
+    def has_results(self) -> bool:
+        return (self.folder / _JOB).exists() and any(self.folder.glob("*.arrow"))
+
+    def begin(self, job: Mapping[str, Any]) -> None:
+        """Start this job, or make sure that it is the one that was started."""
+        content = json.dumps({"format_version": FORMAT_VERSION, **job}, indent=2)
+        if not self.has_results:
+            for stale in self.folder.glob("*.arrow"):
+                stale.unlink()
+            self._store(self.folder / _JOB, content.encode())
+            return
+        with self._reading(self.folder / _JOB) as path:
+            before = json.loads(path.read_bytes())
+            version = before["format_version"]
+        if version != FORMAT_VERSION:
+            raise SettingsError(
+                f"{self.folder} has format version {version}, and this release reads "
+                f"{FORMAT_VERSION}. Finish the job with the release that began it, or delete the "
+                "folder to start again."
+            )
+        if changed := [
+            key for key, value in json.loads(content).items() if before.get(key) != value
+        ]:
+            raise SettingsError(
+                f"Cannot resume: the job's {' and '.join(changed)} changed since it began. Run it "
+                f"as {path} records, or delete {self.folder} to start again."
+            )
+
+    def has(self, first_row: int) -> bool:
+        return self._part(first_row).exists()
+
+    def read(self, first_row: int) -> pa.Table:
+        with self._reading(self._part(first_row)) as path:
+            return pa.ipc.open_file(path.read_bytes()).read_all()
+
+    def write(self, first_row: int, results: pa.Table) -> None:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, results.schema) as file:
+            file.write_table(results)
+        self._store(self._part(first_row), sink.getvalue())
+
+    def publish(self) -> None:
+        _rename_durably(self.draft, self._output)
+        (self.folder / _JOB).unlink()
+
+    def _part(self, first_row: int) -> Path:
+        return self.folder / f"{first_row:012}.arrow"
+
+    def _store(self, path: Path, content: bytes) -> None:
+        (temporary := self.folder / "part.tmp").write_bytes(content)
+        _rename_durably(temporary, path)
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[Path]:
+        try:
+            yield path
+        except (ValueError, KeyError, TypeError) as error:
+            raise SettingsError(
+                f"{path} is damaged ({describe(error)}). Delete it, and run the command again."
+            ) from None
+
+
+def _rename_durably(source: Path, target: Path) -> None:
+    with source.open("rb+") as file:
+        os.fsync(file.fileno())
+    source.replace(target)

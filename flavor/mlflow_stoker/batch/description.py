@@ -1,0 +1,45 @@
+"""What a job needs to know of its model, so as to refuse a mistake before any weight is read."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlflow
+
+from ..errors import CheckpointError
+from ..packaging.logged import LoggedModel, is_logged
+from ..packaging.manifest import CHECKPOINT, FLAVOR, MANIFEST, Manifest
+from ..params import Params
+from ..settings import Settings
+from ..tasks.catalog import task_named
+from ..tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Description:
+    uri: str
+    identity: str
+    task: type[Task]
+    params: Params  # the job's, over those that were logged
+    settings: Settings  # likewise
+
+
+def describe_job(
+    model_uri: str | os.PathLike[str], params: Mapping[str, Any] | None, settings: Mapping[str, Any]
+) -> Description:
+    uri = os.path.expanduser(model_uri)
+    remedy = "Log it with `stoker log` or `log_model`, and pass the URI that gives."
+    if not is_logged(uri):
+        raise CheckpointError(f"{uri} is not a logged model. {remedy}")
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        logged = LoggedModel(uri, Path(scratch))
+        if FLAVOR not in logged.flavors:
+            raise CheckpointError(f"{uri} does not have the flavor {FLAVOR}. {remedy}")
+        identity = mlflow.models.Model.load(logged.folder / "MLmodel").model_uuid
+        manifest = Manifest.read(logged.fetch(f"{CHECKPOINT}/{MANIFEST}").parent)
+    task = task_named(manifest.task)
+    merged = task.Params.picked_from(manifest.params).overridden(task.Params.of(params).given())
+    return Description(uri, identity, task, merged, Settings.resolve(manifest.settings, settings))

@@ -1,0 +1,144 @@
+"""Scores a file in chunks, each of which is saved before the next begins.
+
+A chunk is one call of the engine, and always the same rows. Rounding depends on which rows share
+a step, so that is what makes a resumed job's numbers equal an unbroken one's to the last bit.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ..errors import InputError, SettingsError, StokerError
+from ..logs import logger
+from ..packaging.load import open_any
+from ..pyfunc.records import record_schema, score_records
+from .checkpoint import ScoringCheckpoint
+from .columns import Binding, Selection, free_names
+from .description import Description, describe_job
+from .meter import Meter
+from .readers import Reader, cells_of, format_of, open_reader
+from .writers import open_writer
+
+# The other settings may change between runs, for instance to recover from running out of memory.
+_CHANGE_ANSWERS = {"dtype", "quantization", "int8_threshold", "max_context", "truncation"}
+
+
+@dataclass
+class Summary:
+    error_column: str
+    blank: int
+    resumed: int
+    scored: int = 0
+    failed: int = 0
+    first_failure: str | None = None
+    escaped: int = 0
+    tokens_per_second: float = 0
+
+    def count(self, errors: list[str | None]) -> None:
+        for error in errors:
+            if error is not None and not self.failed:
+                self.first_failure = f"Row {self.scored + 1}: {error}"
+            self.scored += error is None
+            self.failed += error is not None
+
+
+def score_file(
+    model_uri: str,
+    source: Path,
+    output: Path,
+    *,
+    column: str | None,
+    template: str | None,
+    encoding: str | None,
+    checkpoint_rows: int,
+    overwrite: bool,
+    params: Mapping[str, Any],
+    settings: Mapping[str, Any],
+) -> Summary:
+    kind, checkpoint = format_of(output), ScoringCheckpoint(output)
+    job = describe_job(model_uri, params, settings)
+    selection = Selection(job.task, column, template)
+    try:
+        if output.is_dir() or output.resolve() == source.resolve():
+            raise SettingsError(f"{output} is the input, or a folder. Choose another output.")
+        if output.exists() and not overwrite and not checkpoint.has_results:
+            raise SettingsError(f"{output} already exists. Pass --overwrite, or choose another.")
+        reader = open_reader(source, encoding)
+        binding, digest = selection.bind(reader.names, all_text=reader.all_text), _digest(source)
+        logger.info("Reading %s from %s rows.", binding.sources, f"{reader.rows:,}")
+        with checkpoint.held():
+            checkpoint.begin(
+                {
+                    "input": digest,
+                    "model": job.identity,
+                    "params": job.params.given(),
+                    "settings": job.settings.model_dump(include=_CHANGE_ANSWERS),
+                    "column": column,
+                    "template": template,
+                    "encoding": encoding,
+                    "checkpoint_rows": checkpoint_rows,
+                }
+            )
+            summary = _run(job, settings, reader, binding, checkpoint, kind, checkpoint_rows)
+            if _digest(source) != digest:
+                raise InputError(
+                    f"{source} changed while it was being scored. Delete {checkpoint.folder}, "
+                    "and run the command again."
+                )
+            checkpoint.publish()
+    except OSError as error:
+        raise StokerError(f"Cannot score {source} into {output}: {error}") from error
+    return summary
+
+
+def _run(
+    job: Description,
+    settings: Mapping[str, Any],
+    reader: Reader,
+    binding: Binding,
+    checkpoint: ScoringCheckpoint,
+    kind: str,
+    size: int,
+) -> Summary:
+    """Write the whole output as a draft, scoring the chunks that the checkpoint lacks."""
+    schema = record_schema(job.task, job.params)
+    names = free_names(schema.names, reader.names)
+    for usual, name in zip(schema.names, names, strict=True):
+        if name != usual:
+            logger.warning("The input has a column %r, so that result is in %r.", usual, name)
+    added = pa.schema([field.with_name(name) for field, name in zip(schema, names, strict=True)])
+    starts = range(0, reader.rows, size)
+    resumed = sum(min(size, reader.rows - start) for start in starts if checkpoint.has(start))
+    summary = Summary(names[-1], reader.blank_rows, resumed)
+    if resumed:
+        logger.info("Resuming, with %s rows already done.", f"{resumed:,}")
+    with ExitStack() as stack:
+        writer = stack.enter_context(closing(open_writer(checkpoint.draft, kind, reader, added)))
+        if resumed < reader.rows:
+            scorer = stack.enter_context(closing(open_any(job.uri, settings)))
+            params = scorer.params(job.params.given())
+            meter = stack.enter_context(closing(Meter(reader.rows, resumed)))
+            scorer.replicas.observe(meter)
+        for start, chunk in zip(starts, reader.chunks(size), strict=False):
+            if checkpoint.has(start):
+                results = checkpoint.read(start)
+            else:
+                rows = [binding.row(cells) for cells in cells_of(chunk, binding.sources)]
+                results = score_records(scorer, rows, params, first_row=start + 1)
+                checkpoint.write(start, results)
+                meter.advance(len(rows))
+                summary.tokens_per_second = meter.tokens_per_second
+            summary.count(results["error"].to_pylist())
+            writer.write(chunk, results.rename_columns(names))
+    summary.escaped = writer.escaped
+    return summary
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

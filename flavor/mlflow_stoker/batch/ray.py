@@ -1,0 +1,69 @@
+"""The predictor for Ray Data."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from ..packaging.load import open_any
+from ..packaging.shares import confine_to_gpus, memory_share
+from ..pyfunc.records import score_records
+from .columns import Selection, free_names
+from .description import describe_job
+
+
+class RayPredictor:
+    """A class for `Dataset.map_batches`. Each actor loads the model once, on the GPUs that Ray
+    gave it. A batch in any format comes back as Arrow, with the task's columns after its own.
+
+    `column`, or a `template` such as "{title}: {body}", gives the text where the input has no
+    column of the task's own name for it.
+    """
+
+    def __init__(
+        self,
+        model_uri: str | os.PathLike[str],
+        *,
+        column: str | None = None,
+        template: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        job = describe_job(model_uri, params, settings)
+        self._selection = Selection(job.task, column, template)
+        share = memory_share(job.settings, per_host=1, per_gpu=_take_gpus())
+        self._scorer = open_any(job.uri, settings, defaults={"max_memory": share})
+        self._params = self._scorer.params(params)
+
+    def __call__(self, batch: pa.Table | pd.DataFrame | Mapping[str, np.ndarray]) -> pa.Table:
+        table = _as_arrow(batch)
+        binding = self._selection.bind(table.column_names)
+        rows = [binding.row(cells) for cells in table.select(binding.sources).to_pylist()]
+        results = score_records(self._scorer, rows, self._params)
+        names = free_names(results.column_names, table.column_names)
+        for name, column in zip(names, results.columns, strict=True):
+            table = table.append_column(name, column)
+        return table
+
+
+def _take_gpus() -> int:
+    """Returns how many actors may share each. Ray does not hide GPUs from one that has none."""
+    import ray
+
+    if not ray.is_initialized() or (context := ray.get_runtime_context()).get_actor_id() is None:
+        return 1
+    ids = context.get_accelerator_ids().get("GPU", [])
+    confine_to_gpus(ids, "Do not use CUDA in the actor before RayPredictor is made.")
+    return max(1, math.floor(1 / context.get_assigned_resources().get("GPU", 1)))
+
+
+def _as_arrow(batch: Any) -> pa.Table:
+    if isinstance(batch, pa.Table):
+        return batch
+    if isinstance(batch, pd.DataFrame):
+        return pa.Table.from_pandas(batch, preserve_index=False).replace_schema_metadata()
+    return pa.table({name: c.tolist() if c.ndim > 1 else c for name, c in batch.items()})

@@ -1,0 +1,74 @@
+"""`spark_udf`. What happens on the executors is in packaging/spark_worker.py."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mlflow
+import pyarrow as pa
+
+from ..errors import InputError
+from ..packaging.spark_worker import SLOTS_VARIABLE
+from ..pyfunc.records import record_schema
+from ..settings import Settings
+from .description import describe_job
+
+
+def spark_udf(
+    spark: Any,
+    model_uri: str | os.PathLike[str],
+    *,
+    params: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Callable[..., Any]:
+    """A Spark UDF that takes a column, or a struct of the task's columns, and returns a struct.
+
+    It is `mlflow.pyfunc.spark_udf`, and besides: `params` and `settings` are checked on the
+    driver, settings reach the executors in every mode, and tasks that run at once share out memory.
+    """
+    from pyspark.sql.pandas.types import from_arrow_type
+
+    job = describe_job(model_uri, params, settings)
+    given = job.task.Params.of(params).given()
+    if "stop" in given and not job.task.tabular:  # MLflow would drop it
+        raise InputError(
+            f"Under Spark, {job.task.name} cannot take `stop` as a param. Pass it as a field of "
+            "the struct, or log the model with it."
+        )
+    # Variables, because MLflow does not pass `model_config` on when it broadcasts a model.
+    variables = {
+        f"STOKER_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
+        for name, value in Settings.resolve({}, settings).given().items()
+    }
+    return mlflow.pyfunc.spark_udf(
+        spark,
+        job.uri,
+        result_type=from_arrow_type(pa.struct(record_schema(job.task, job.params))),
+        env_manager="local",
+        params=given or None,
+        extra_env=variables | {SLOTS_VARIABLE: json.dumps(slots(spark.conf.get))},
+    )
+
+
+def slots(conf: Callable[[str, Any], Any]) -> dict[str, int | None]:
+    """How many tasks run at once on a host, and on a GPU. None leaves it to the worker to count."""
+    master, executors = conf("spark.master", None) or "", 1
+    cores = conf("spark.executor.cores", None)
+    if local := re.match(r"local(?:$|\[\s*(\d+|\*))", master):
+        cores = None if local[1] == "*" else local[1] or 1
+    elif cluster := re.match(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)", master):
+        executors, cores = (
+            int(cluster[1]) * int(cluster[2]) // int(cores or cluster[2]),
+            cores or cluster[2],
+        )
+    limits = [int(int(cores) / float(conf("spark.task.cpus", None) or 1))] if cores else []
+    per_gpu = None
+    if gpus := float(conf("spark.task.resource.gpu.amount", None) or 0):
+        per_gpu = max(1, math.floor(1 / gpus))
+        owned = int(conf("spark.executor.resource.gpu.amount", None) or math.ceil(gpus))
+        limits.append(owned * per_gpu // math.ceil(gpus))
+        per_gpu = min(per_gpu, *limits)
+    return {"per_host": executors * min(limits) if limits else None, "per_gpu": per_gpu}

@@ -1,0 +1,65 @@
+"""The PythonModel inside a Spark task, where MLflow casts what it returns to Spark's types."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from ..tasks.scorer import Scorer
+from .frames import as_frame, rows_of
+from .model import Model
+from .python_model import ARTIFACT, StokerModel, as_mlflow_errors
+from .records import UNREPEATABLE, score_records
+from .signatures import without_placeholder
+
+
+class SparkTaskModel(StokerModel):
+    """It borrows the worker's model at each call, since MLflow may keep this object for longer
+    than the worker keeps the weights."""
+
+    def __init__(self, lender: Callable[[Path, Mapping[str, Any]], Callable[[], Scorer]]) -> None:
+        self._lender = lender
+
+    def load_context(self, context: Any) -> None:
+        mlflow.models.set_model(SparkTaskModel(self._lender))
+        self._borrow = self._lender(Path(context.artifacts[ARTIFACT]), context.model_config or {})
+        self._borrow()
+
+    def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        """Always a row for each row, even for one request in OpenAI's shape."""
+        with as_mlflow_errors():
+            scorer = self._borrow()
+            task = type(scorer.task)
+            if task.tabular:
+                result = Model(scorer).predict(model_input, params)
+                kinds = {**task.outputs(scorer.params(params)), "error": "text"}
+                texts = [name for name, kind in kinds.items() if kind == "text"]
+            else:
+                frame = as_frame(without_placeholder(model_input), task)
+                table = score_records(scorer, list(rows_of(frame, task)), scorer.params(params))
+                result = pd.DataFrame(table.to_pydict(), index=frame.index, dtype=object)
+                result = result.assign(**dict.fromkeys(UNREPEATABLE))
+                texts = [field.name for field in table.schema if field.type == pa.string()]
+        return result.assign(**{name: _Text(pa.array(result[name], pa.string())) for name in texts})
+
+    def predict_stream(
+        self, context: Any, model_input: Any, params: dict[str, Any] | None = None
+    ) -> Iterator[dict[str, Any]]:
+        with as_mlflow_errors():
+            yield from Model(self._borrow()).predict_stream(model_input, params)
+
+    def close(self) -> None:
+        self._borrow().close()
+
+
+class _Text(pd.arrays.ArrowExtensionArray):
+    """MLflow casts a text column to `np.str_`, which would turn each null into a word."""
+
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        if isinstance(dtype, np.dtype) and dtype.kind == "U":
+            return self.to_numpy(dtype=object, na_value=None)
+        return super().astype(dtype, copy=copy)
