@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .harness import Run
 
-SECTIONS = ("generation", "encoders", "memory", "serving")
+SECTIONS = ("generation", "encoders", "memory", "serving", "batch")
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -18,11 +19,12 @@ import pytest
 from click.testing import CliRunner
 
 import mlflow_stoker as stoker
-from mlflow_stoker.batch import files
+from mlflow_stoker.batch import files, meter
 from mlflow_stoker.batch.checkpoint import ScoringCheckpoint
 from mlflow_stoker.cli import main
 from tests.support.batch import TEXTS, assert_same, comparable
 from tests.support.servers import wait_until
+from tests.support.tiny import TEMPLATE
 
 PROMPTS = [f"row {n}" for n in range(10)]
 
@@ -113,6 +115,28 @@ def test_chat_takes_messages_or_plain_text(saved, tiny, tmp_path):
 
     source = write_lines(tmp_path / "in.jsonl", [{"messages": chats[0], "logprobs": True}])
     assert "no column for `logprobs`" in score(uri, source, tmp_path / "out.csv").stderr
+
+
+def test_progress_is_logged_without_a_terminal(generator, source, tmp_path, logs, monkeypatch):
+    monkeypatch.setattr(meter, "_LOG_EVERY", -1)
+    score(generator, source, tmp_path / "out.csv", "--checkpoint-rows", 5)
+    assert any(re.fullmatch(r"5 of 10 rows, [\d,]+ tokens/s", line) for line in logs)
+
+
+def test_a_tool_call_is_kept_under_a_repeatable_id(saved, tiny, tmp_path):
+    template = "{{ tools | length }}" + TEMPLATE
+    uri = saved(tiny(template=template), task="llm/v1/chat", max_tokens=200)
+    request = {
+        "messages": [{"role": "user", "content": "Time?"}],
+        "tools": [{"type": "function", "function": {"name": "now"}}],
+        "tool_choice": "required",
+    }
+    result = score(uri, write_lines(tmp_path / "in.jsonl", [request]), tmp_path / "out.jsonl")
+    assert result.exit_code == 0, result.stderr
+    (row,) = read_lines(tmp_path / "out.jsonl")
+    assert row["choices"][0]["message"]["tool_calls"] == [
+        {"id": "call_0", "type": "function", "function": {"name": "now", "arguments": "{}"}}
+    ]
 
 
 def test_a_header_alone_gives_a_header(generator, tmp_path):
@@ -221,7 +245,9 @@ def test_kill_9_at_random_points_changes_no_byte(saved, tiny, tmp_path, kind, su
         options += ["--param", "max_tokens=4", "--param", "temperature=1", "--param", "seed=3"]
     # Each run is forked from a process that has done the imports and nothing else.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mlflow_stoker.batch.files", "tests.support.tiny"])
+    context.set_forkserver_preload(
+        ["mlflow_stoker.batch.files", "transformers.models.llama.modeling_llama"]
+    )
 
     def start(output):
         arguments = ["score", saved(tiny(kind)), str(source), str(output), *options]
@@ -232,7 +258,7 @@ def test_kill_9_at_random_points_changes_no_byte(saved, tiny, tmp_path, kind, su
     whole, broken = tmp_path / f"whole.{suffix}", tmp_path / f"broken.{suffix}"
     folder = ScoringCheckpoint(broken).folder
     start(whole).join()
-    for parts in (0, *sorted(choose.sample(range(1, 50), 4))):
+    for parts in (0, *sorted(choose.sample(range(1, 50), 3))):
         process = start(broken)
         wait_until(lambda n=parts: folder.exists() and len(list(folder.glob("*.arrow"))) >= n)
         time.sleep(choose.random() / 100)

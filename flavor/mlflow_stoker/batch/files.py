@@ -91,7 +91,7 @@ def score_file(
                     "and run the command again."
                 )
             checkpoint.publish()
-    except OSError as error:
+    except (OSError, pa.ArrowException) as error:
         raise StokerError(f"Cannot score {source} into {output}: {error}") from error
     return summary
 

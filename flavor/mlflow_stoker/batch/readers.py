@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from ..errors import InputError, SettingsError, describe
 
 Cells = dict[str, Any]
-Chunk = list[Cells] | pa.Table  # Parquet stays in Arrow, which keeps its types
+Chunk: TypeAlias = list[Cells] | pa.Table  # Parquet stays in Arrow, which keeps its types
 
 _FORMATS = {
     ".csv": "csv",
@@ -172,7 +172,7 @@ class Delimited(_TextReader):
                     f"Line {number} of {self.path} has {len(row)} cell(s), and the header on line "
                     f"{self._skip + 1} has {width}: {self.names}. Give each row a cell for each "
                     f"column, and put a cell in quotes if it holds {self.delimiter!r} or a "
-                    "line break."
+                    "line break. Nothing may stand above the header."
                 )
             elif width > 1 and [cell.lstrip("\ufeff") for cell in row[:width]] == self.names:
                 raise InputError(f"Line {number} of {self.path} repeats the header. Remove it.")

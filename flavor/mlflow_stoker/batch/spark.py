@@ -60,10 +60,8 @@ def slots(conf: Callable[[str, Any], Any]) -> dict[str, int | None]:
     if local := re.match(r"local(?:$|\[\s*(\d+|\*))", master):
         cores = None if local[1] == "*" else local[1] or 1
     elif cluster := re.match(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)", master):
-        executors, cores = (
-            int(cluster[1]) * int(cluster[2]) // int(cores or cluster[2]),
-            cores or cluster[2],
-        )
+        cores = cores or cluster[2]
+        executors = int(cluster[1]) * (int(cluster[2]) // int(cores))
     limits = [int(int(cores) / float(conf("spark.task.cpus", None) or 1))] if cores else []
     per_gpu = None
     if gpus := float(conf("spark.task.resource.gpu.amount", None) or 0):

@@ -1,5 +1,6 @@
 """MLflow signatures. MLflow drops what a signature does not declare, so each declares it all."""
 
+from functools import cache
 from typing import Any
 
 from mlflow.models import ModelSignature
@@ -80,6 +81,19 @@ def allow_csv(task: type[Task]) -> None:
 
 
 _csv_allowed: set[type[Task]] = set()
+
+
+@cache
+def allow_plain_columns(task: type[Task]) -> None:
+    """Given plain columns, `spark_udf` adds all the other `Schema.input_names` as NaN, which MLflow
+    then refuses for the placeholder. This leaves that name out, for our own schemas only."""
+    stock, ours = Schema.input_names, input_schema(task)
+
+    def input_names(schema: Schema) -> list[Any]:
+        names = stock(schema)
+        return names[:-1] if names[-1:] == [_KEEPS_A_REQUEST_WHOLE] and schema == ours else names
+
+    Schema.input_names = input_names
 
 
 def output_schema(task: type[Task], params: Params) -> Schema:

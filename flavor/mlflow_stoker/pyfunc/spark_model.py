@@ -14,7 +14,7 @@ from .frames import as_frame, rows_of
 from .model import Model
 from .python_model import ARTIFACT, StokerModel, as_mlflow_errors
 from .records import UNREPEATABLE, score_records
-from .signatures import without_placeholder
+from .signatures import allow_plain_columns
 
 
 class SparkTaskModel(StokerModel):
@@ -27,7 +27,7 @@ class SparkTaskModel(StokerModel):
     def load_context(self, context: Any) -> None:
         mlflow.models.set_model(SparkTaskModel(self._lender))
         self._borrow = self._lender(Path(context.artifacts[ARTIFACT]), context.model_config or {})
-        self._borrow()
+        allow_plain_columns(type(self._borrow().task))
 
     def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """Always a row for each row, even for one request in OpenAI's shape."""
@@ -39,7 +39,7 @@ class SparkTaskModel(StokerModel):
                 kinds = {**task.outputs(scorer.params(params)), "error": "text"}
                 texts = [name for name, kind in kinds.items() if kind == "text"]
             else:
-                frame = as_frame(without_placeholder(model_input), task)
+                frame = as_frame(model_input, task)
                 table = score_records(scorer, list(rows_of(frame, task)), scorer.params(params))
                 result = pd.DataFrame(table.to_pydict(), index=frame.index, dtype=object)
                 result = result.assign(**dict.fromkeys(UNREPEATABLE))

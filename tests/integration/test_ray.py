@@ -1,0 +1,57 @@
+"""The predictor, in a real local Ray and on each of its batch formats."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+import mlflow_stoker as stoker
+from tests.support.batch import TEXTS, assert_same, comparable
+
+# Ray looks for an outside address, so it gets a network that has only the loopback.
+ISOLATED = [
+    "unshare",
+    "-rn" if os.geteuid() else "-n",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "sh",
+]
+
+
+def test_a_ray_job_equals_pandas_and_loads_once(saved, tiny, tmp_path):
+    uri = saved(tiny())
+    job = subprocess.Popen(
+        [*ISOLATED, sys.executable, "-m", "tests.support.ray_job", uri, tmp_path],
+        cwd=Path(__file__).parents[2],
+        env={k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"},
+        start_new_session=True,
+    )
+    try:
+        assert job.wait() == 0, "The job failed. It needs Linux's `unshare` and `ip` commands."
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+    rows = sorted(json.loads((tmp_path / "rows.json").read_text()), key=lambda row: row["id"])
+    assert [(row.pop("id"), row.pop("question")) for row in rows] == list(enumerate(TEXTS))
+    with stoker.load_model(uri) as model:
+        assert rows == comparable(model.predict(TEXTS, {"max_tokens": 3}))
+    assert (tmp_path / "loads").read_text() in ("0\n", "1\n")
+
+
+def test_each_batch_format_gives_the_same_table(saved, tiny):
+    uri = saved(tiny("bert"))
+    with stoker.load_model(uri) as model:
+        vectors = comparable(model.predict(TEXTS))
+    wanted = [{"text": text} | row for text, row in zip(TEXTS, vectors, strict=True)]
+    predictor, columns = stoker.RayPredictor(uri), {"text": np.array(TEXTS, dtype=object)}
+    for batch in (columns, pd.DataFrame(columns), pa.table(columns)):
+        assert_same(predictor(batch).to_pylist(), wanted)
+    assert predictor(pa.table(columns).slice(0, 0)).column_names == ["text", "embedding", "error"]

@@ -1,0 +1,218 @@
+"""Real Spark, in one process and as a cluster of two executors, against the pandas results."""
+
+import json
+import os
+import shutil
+import sys
+from collections import Counter
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import mlflow
+import pandas as pd
+import psutil
+import pyspark
+import pytest
+from pyspark.sql import SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql.types import ArrayType, StructType
+
+import mlflow_stoker as stoker
+from tests.support.batch import TEXTS, assert_same, comparable
+
+MASTERS = {"local": "local[2]", "cluster": "local-cluster[2,1,1024]"}
+MESSAGES = "array<struct<role:string,content:string>>"
+
+
+@pytest.fixture(scope="module", params=MASTERS)
+def spark(request, tmp_path_factory):
+    if not shutil.which("java") and "JAVA_HOME" not in os.environ:
+        pytest.fail("Spark needs Java 17 or later: `apt-get install default-jre-headless`.")
+    folder = tmp_path_factory.mktemp("spark")
+    conf = {
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.sql.warehouse.dir": str(folder),
+        "spark.sql.execution.arrow.maxRecordsPerBatch": "4",
+        "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+        "spark.python.daemon.module": "tests.support.spark_daemon",
+        "spark.executorEnv.SPARK_TEST_FOLDER": str(folder),
+        "spark.scheduler.minRegisteredResourcesRatio": "1",
+    }
+    if request.param == "cluster":  # Spark takes a script's word for what GPUs there are
+        script = folder / "gpus.sh"
+        script.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["7"]}'\n""")
+        script.chmod(0o755)
+        conf |= {f"spark.{who}.resource.gpu.amount": "1" for who in ("worker", "executor", "task")}
+        conf["spark.worker.resource.gpu.discoveryScript"] = str(script)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("OMP_NUM_THREADS", raising=False)
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+        patch.setenv("SPARK_HOME", str(spark_home(tmp_path_factory)))
+        patch.setenv("SPARK_SCALA_VERSION", "2.13")
+        patch.setenv("SPARK_SUBMIT_OPTS", "-XX:TieredStopAtLevel=1")
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+        session = SparkSession.builder.master(MASTERS[request.param]).config(map=conf).getOrCreate()
+        session.folder, session.mode = folder, request.param
+        yield session
+        session.stop()
+
+
+def spark_home(tmp_path_factory):
+    """The cluster writes its work folders here, which must not be among the installed packages."""
+    home = tmp_path_factory.mktemp("home")
+    for name in ("bin", "jars", "python"):
+        (home / name).symlink_to(Path(pyspark.__file__).with_name(name))
+    (home / "RELEASE").touch()
+    return home
+
+
+@pytest.fixture
+def loads(spark):
+    record = spark.folder / "loads"
+    record.write_text("")
+    return lambda: [json.loads(line) for line in record.read_text().splitlines()]
+
+
+def table(spark, rows, schema, sizes=(5, 0, 1, 0)):
+    """Partitions of these sizes, and one of the rest. Batches of 4 leave rows on their own."""
+    fields = StructType.fromDDL(f"id long, {schema}")
+    cells = [dict(zip(fields.names, (id, *row), strict=True)) for id, row in enumerate(rows)]
+    ends = [0, *accumulate(sizes), len(cells)]
+    # It is built in the JVM, so that the only Python workers are the UDF's.
+    parts = F.array(*(F.lit(json.dumps(cells[a:b])) for a, b in pairwise(ends)))
+    own = F.from_json(parts[F.col("id").cast("int")], ArrayType(fields))
+    return spark.range(len(ends) - 1, numPartitions=len(ends) - 1).select(F.inline(own))
+
+
+def collect(frame, column):
+    rows = frame.select("id", column.alias("result")).collect()
+    assert [row.id for row in rows] == list(range(len(rows)))
+    return [row.result.asDict(recursive=True) for row in rows]
+
+
+def expected(uri, frame, params=None, **settings):
+    with stoker.load_model(uri, **settings) as model:
+        return comparable(model.predict(frame, params))
+
+
+def test_generation_from_a_plain_column_loads_once_for_each_worker(spark, loads, saved, tiny):
+    uri, params = saved(tiny()), {"max_tokens": 3}
+    frame = table(spark, [(text,) for text in TEXTS], "question string")
+    udf = mlflow.pyfunc.spark_udf(spark, uri, params=params)
+    results = collect(frame, udf("question"))
+    assert_same(results, expected(uri, TEXTS, params))
+    assert [r["error"] is None for r in results].count(False) == 3
+    assert results[1]["text"] is None
+
+    # Another UDF of the same model: the params do not leak, and the weights are not read again.
+    again = mlflow.pyfunc.spark_udf(spark, uri, params={"max_tokens": 5})
+    assert_same(collect(frame, again("question")), expected(uri, TEXTS, {"max_tokens": 5}))
+    by_worker = Counter(load["pid"] for load in loads())
+    assert set(by_worker.values()) == {1}
+    assert len(by_worker) <= 2
+    assert {load["threads"] for load in loads()} == {1}
+    if spark.mode == "cluster":
+        assert len({load["daemon"] for load in loads()}) == 2
+        assert {load["gpus"] for load in loads()} == {"7"}
+
+
+def test_a_seeded_struct_gives_the_same_rows_under_any_partitioning(spark, loads, saved, tiny):
+    uri, params = saved(tiny()), {"temperature": 0.9, "seed": 7, "max_tokens": 4}
+    settings = {"max_context": 64, "truncation": "left", "prefix_cache": False}
+    limits = [None if n % 3 else n + 1 for n in range(len(TEXTS))]
+    wanted = expected(uri, {"prompt": TEXTS, "max_tokens": limits}, params, **settings)
+    column = stoker.spark_udf(spark, uri, params=params, **settings)(
+        F.struct("prompt", "max_tokens")
+    )
+    for sizes in ((), (1, 0, 6)):
+        frame = table(
+            spark, zip(TEXTS, limits, strict=True), "prompt string, max_tokens int", sizes
+        )
+        assert_same(collect(frame, column), wanted)
+    assert loads()
+    for load in loads():
+        assert 0 < load["settings"].pop("max_memory")["cpu"] <= psutil.virtual_memory().total / 2
+        assert load["settings"] == settings
+
+
+def test_chat_gives_a_typed_row_for_each_request_even_when_alone(spark, saved, tiny):
+    uri = saved(tiny(), task="llm/v1/chat", max_tokens=4)
+    chats = [None if text is None else [{"role": "user", "content": text}] for text in TEXTS]
+    frame = table(spark, [(chat,) for chat in chats], f"messages {MESSAGES}")
+    wanted = expected(uri, pd.DataFrame({"messages": chats}))
+    stock = collect(frame, mlflow.pyfunc.spark_udf(spark, uri)("messages"))
+    assert {(row.pop("id"), row.pop("created")) for row in stock} == {(None, None)}
+    assert_same(stock, wanted)
+    if spark.mode == "local":
+        assert collect(frame, stoker.spark_udf(spark, uri)(F.struct("messages"))) == stock
+
+
+@pytest.mark.parametrize("task", ["feature-extraction", "text-classification"])
+def test_encoders(spark, saved, tiny, task):
+    head = {"auto": "AutoModelForSequenceClassification", "num_labels": 3}
+    classifies = task == "text-classification"
+    uri = saved(tiny("bert", **head if classifies else {}), task=task, truncation="error")
+    frame = table(spark, [(text,) for text in TEXTS], "text string")
+    results = collect(frame, mlflow.pyfunc.spark_udf(spark, uri)("text"))
+    assert_same(results, expected(uri, TEXTS))
+    assert results[1]["score" if classifies else "embedding"] is None
+    if classifies and spark.mode == "local":
+        udf = stoker.spark_udf(spark, uri, params={"top_k": 2})
+        assert_same(collect(frame, udf("text")), expected(uri, TEXTS, {"top_k": 2}))
+
+
+@pytest.mark.parametrize("spark", ["local"], indirect=True)
+def test_the_other_tasks(spark, saved, tiny):
+    ranker = tiny("bert", auto="AutoModelForSequenceClassification", num_labels=1)
+    frame = table(spark, [("why", text) for text in TEXTS], "query string, text string", (1,))
+    for uri, data in (
+        (saved(ranker), {"query": ["why"] * len(TEXTS), "text": TEXTS}),
+        (saved(tiny(), task="llm/v1/completions", max_tokens=3), {"prompt": TEXTS}),
+        (saved(tiny("bert"), task="llm/v1/embeddings"), {"input": TEXTS}),
+    ):
+        udf = mlflow.pyfunc.spark_udf(spark, uri)
+        results = collect(frame, udf(*["query", "text"][-len(data) :]))
+        results = [{k: v for k, v in r.items() if k not in ("id", "created")} for r in results]
+        assert_same(results, expected(uri, pd.DataFrame(data)))
+
+
+@pytest.mark.parametrize("spark", ["local"], indirect=True)
+def test_mistakes_are_refused_on_the_driver(spark, saved, tiny):
+    with pytest.raises(stoker.InputError, match="Did you mean 'max_tokens'"):
+        stoker.spark_udf(spark, saved(tiny()), params={"max_token": 3})
+    with pytest.raises(stoker.SettingsError, match="Did you mean 'dtype'"):
+        stoker.spark_udf(spark, saved(tiny()), dtyp="float32")
+    chat = saved(tiny(), task="llm/v1/chat", max_tokens=4)
+    with pytest.raises(stoker.InputError, match="`stop`"):
+        stoker.spark_udf(spark, chat, params={"stop": "x"})
+
+
+@pytest.mark.parametrize("spark", ["cluster"], indirect=True)
+def test_settings_reach_a_broadcast_model(spark, loads, saved, tiny, monkeypatch):
+    """MLflow broadcasts the model, without `model_config`, if the master's name is not local."""
+    real = spark.conf.get
+    monkeypatch.setattr(
+        spark.conf, "get", lambda key, *rest: "yarn" if key == "spark.master" else real(key, *rest)
+    )
+    uri, params = saved(tiny()), {"max_tokens": 2}
+    udf = stoker.spark_udf(spark, uri, params=params, max_context=24)
+    assert [name for name in spark.sparkContext.listFiles if name.endswith(".zip")]
+    frame = table(spark, [(text,) for text in TEXTS], "prompt string", (5,))
+    assert_same(collect(frame, udf("prompt")), expected(uri, TEXTS, params, max_context=24))
+    assert {load["settings"]["max_context"] for load in loads()} == {24}
+
+
+@pytest.mark.parametrize("spark", ["cluster"], indirect=True)
+def test_a_killed_worker_loses_and_repeats_no_row(spark, saved, tiny):
+    uri, params = saved(tiny()), {"max_tokens": 4, "temperature": 1.0, "seed": 1}
+    prompts = [f"row {n}" if n != 9 else "die" for n in range(24)]
+    frame = table(spark, [(prompt,) for prompt in prompts], "prompt string", (12,))
+    (spark.folder / "kill").touch()
+    results = collect(frame, stoker.spark_udf(spark, uri, params=params)("prompt"))
+    assert (spark.folder / "killed-attempt-0").exists()
+    assert_same(results, expected(uri, prompts, params))

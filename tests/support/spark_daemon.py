@@ -1,0 +1,51 @@
+"""Spark's Python daemon, with a record of each load, and a worker that dies when it is told to.
+
+It imports the package before it forks, which also spares each worker doing so.
+"""
+
+import json
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from pyspark import TaskContext, daemon
+from transformers import BertModel, LlamaForCausalLM  # noqa: F401
+
+import mlflow_stoker.packaging.entry  # noqa: F401
+from mlflow_stoker.tasks.scorer import Scorer
+
+FOLDER = Path(os.environ["SPARK_TEST_FOLDER"])
+load, score = Scorer.__init__, Scorer.score
+
+
+def recorded_load(self, *arguments):
+    load(self, *arguments)
+    record = {
+        "pid": os.getpid(),
+        "daemon": os.getppid(),
+        "threads": torch.get_num_threads(),
+        "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "settings": self.settings.given(),
+    }
+    with (FOLDER / "loads").open("a") as file:
+        file.write(json.dumps(record) + "\n")
+
+
+def mortal_score(self, rows, params):
+    """It dies in the middle of the batch that holds the row "die", after earlier batches left."""
+    rows = list(rows)
+    for outcome in score(self, rows, params):
+        if any(row.get("prompt") == "die" for row in rows):
+            with suppress(FileNotFoundError):
+                (FOLDER / "kill").rename(
+                    FOLDER / f"killed-attempt-{TaskContext.get().attemptNumber()}"
+                )
+                os.kill(os.getpid(), signal.SIGKILL)
+        yield outcome
+
+
+if __name__ == "__main__":
+    Scorer.__init__, Scorer.score = recorded_load, mortal_score
+    daemon.manager()
