@@ -38,21 +38,25 @@ __all__ = [
     "Model",
     "OverloadedError",
     "Plan",
+    "RayPredictor",
     "SettingsError",
     "StokerError",
     "load_model",
     "log_model",
     "plan",
     "save_model",
+    "spark_udf",
 ]
 
 _HOMES = {
     "Model": ".pyfunc.model",
     "Plan": ".planning.plan",
+    "RayPredictor": ".batch.ray",
     "load_model": ".packaging.load",
     "log_model": ".packaging.save",
     "plan": ".packaging.preview",
     "save_model": ".packaging.save",
+    "spark_udf": ".batch.spark",
 }
 
 

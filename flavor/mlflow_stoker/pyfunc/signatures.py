@@ -1,5 +1,6 @@
 """MLflow signatures. MLflow drops what a signature does not declare, so each declares it all."""
 
+from functools import cache
 from typing import Any
 
 from mlflow.models import ModelSignature
@@ -43,7 +44,7 @@ def signature_of(task: type[Task], defaults: Params) -> ModelSignature:
     ]
     return ModelSignature(
         inputs=input_schema(task),
-        outputs=_table_outputs(task, defaults) if task.tabular else _response(task.name),
+        outputs=output_schema(task, defaults),
         params=ParamSchema(specs) if specs else None,
     )
 
@@ -64,6 +65,23 @@ def without_placeholder(frame: Any) -> Any:
     return frame.drop(columns=_KEEPS_A_REQUEST_WHOLE, errors="ignore")
 
 
+@cache
+def allow_plain_columns(task: type[Task]) -> None:
+    """Given plain columns, `spark_udf` adds all the other `Schema.input_names` as NaN, which MLflow
+    then refuses for the placeholder. This leaves that name out, for our own schemas only."""
+    stock, ours = Schema.input_names, input_schema(task)
+
+    def input_names(schema: Schema) -> list[Any]:
+        names = stock(schema)
+        return names[:-1] if names[-1:] == [_KEEPS_A_REQUEST_WHOLE] and schema == ours else names
+
+    Schema.input_names = input_names
+
+
+def output_schema(task: type[Task], params: Params) -> Schema:
+    return _table_outputs(task, params) if task.tabular else _response(task.name)
+
+
 def _table_outputs(task: type[Task], defaults: Params) -> Schema:
     kinds = {**task.outputs(defaults), "error": "text"}
     return Schema([ColSpec(_OUTPUT_TYPES[kind], name) for name, kind in kinds.items()])
@@ -80,7 +98,7 @@ def _response(task: str) -> Schema:
         item = _object(object=text, index=count, embedding=Array(DataType.double))
         fields = {"data": Array(item), "usage": _object(prompt_tokens=count, total_tokens=count)}
     else:
-        answer = {"message": _object(role=text, content=text)} if "chat" in task else {"text": text}
+        answer = {"message": _message()} if "chat" in task else {"text": text}
         fields = {
             "id": text,
             "created": count,
@@ -88,4 +106,13 @@ def _response(task: str) -> Schema:
             "usage": _object(prompt_tokens=count, completion_tokens=count, total_tokens=count),
         }
     columns = {"object": text, "model": text, **fields}
-    return Schema([ColSpec(kind, name) for name, kind in columns.items()])
+    # Spark takes its result type from here, and needs a place for the cause of a row's failure.
+    error = ColSpec(text, "error", required=False)
+    return Schema([*(ColSpec(kind, name) for name, kind in columns.items()), error])
+
+
+def _message() -> Object:
+    text = DataType.string
+    call = _object(id=text, type=text, function=_object(name=text, arguments=text))
+    calls = Property("tool_calls", Array(call), required=False)
+    return Object([Property("role", text), Property("content", text), calls])
