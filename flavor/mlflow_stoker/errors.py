@@ -51,6 +51,10 @@ class EngineError(StokerError):
     """The model failed while it computed a request."""
 
 
+class DeploymentError(StokerError):
+    """A deployment is absent, or could not be changed as asked."""
+
+
 def describe(error: BaseException) -> str:
     """One line about another library's exception, for use inside one of our messages."""
     lines = str(error).strip().splitlines()

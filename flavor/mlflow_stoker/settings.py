@@ -104,6 +104,7 @@ class Settings(Strict):
     on_error: Literal["record", "raise"] = Field(
         "record", description="For a bad row: record it in the error column, or raise."
     )
+    tracing: bool = Field(False, description="Record each call as an MLflow span.")
     trust_remote_code: bool = Field(False, description="Run Python code from the checkpoint.")
 
     @classmethod

@@ -6,9 +6,11 @@ import click
 
 from .. import __version__
 from ..errors import StokerError
+from .deploy import deploy, rollback
 from .doctor import doctor
 from .log import log
 from .plan import plan
+from .register import register
 from .serve import serve
 
 
@@ -28,7 +30,7 @@ class _Commands(click.Group):
             raise
 
 
-@click.group(cls=_Commands, commands=[doctor, log, plan, serve])
+@click.group(cls=_Commands, commands=[deploy, doctor, log, plan, register, rollback, serve])
 @click.version_option(__version__, prog_name="stoker")
 def main() -> None:
-    """Log, plan and serve Hugging Face models with MLflow."""
+    """Log, plan, serve and deploy Hugging Face models with MLflow."""

@@ -25,8 +25,10 @@ def log(
         raise click.UsageError("--alias needs --register NAME.")
     import mlflow
 
+    from ..packaging.registry import check_alias
     from ..packaging.save import log_model
 
+    check_alias(alias)
     info = log_model(source, registered_model_name=register, **options | params)
     version = info.registered_model_version
     if alias:

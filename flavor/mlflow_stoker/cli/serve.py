@@ -49,8 +49,9 @@ def serve(
         raise click.UsageError("The API key is empty. Give it a value, or leave it out.")
     from ..packaging.load import open_any
     from ..server import run
+    from ..server.listener import listen
 
-    listener = run.listen(host, port)
+    listener = listen(host, port)
     if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         click.echo(f"Anyone who can reach {host} can use this model. Set STOKER_API_KEY.", err=True)
     defaults = {"timeout": os.environ.get("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", _TIMEOUT)}

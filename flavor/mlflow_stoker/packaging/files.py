@@ -10,6 +10,8 @@ from ..runtime.checkpoint import WEIGHTS, WEIGHTS_INDEX, Checkpoint
 
 PICKLED = "pytorch_model.bin"
 PICKLED_INDEX = f"{PICKLED}.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 CARD = ("README.md", "LICENSE*", "LICENCE*", "NOTICE*")
 SENTENCE_TRANSFORMERS = (
     "modules.json",
@@ -18,13 +20,13 @@ SENTENCE_TRANSFORMERS = (
 )
 _DESCRIPTIONS = (
     "config.json",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "generation_config.json",
     "tokenizer_config.json",
     *SENTENCE_TRANSFORMERS,
     "[0-9]*_*/config.json",  # a sentence-transformers module
 )
-_TOKENIZER = (
+TOKENIZER = (
     "tokenizer.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -52,7 +54,7 @@ def small_files(names: Iterable[str], *, config_only: bool, code: bool) -> list[
     """The files that are needed besides the weights."""
     patterns = [*_DESCRIPTIONS, *(["*.py"] if code else [])]
     if not config_only:
-        patterns += [*_TOKENIZER, *CARD]
+        patterns += [*TOKENIZER, *CARD]
     return matching(names, patterns)
 
 

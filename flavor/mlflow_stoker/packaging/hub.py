@@ -32,14 +32,16 @@ def fetch(repo: str, revision: str | None, *, weights: bool, config_only: bool, 
     small = files.small_files(names, config_only=config_only, code=code)
     entry = files.weights_entry(names) or ""
     folder = download([*small, "config.json", *([entry] if weights and ".json" in entry else [])])
-    if weights and (wanted := files.weight_files(names, Checkpoint(folder))):
+    adapter = [name for name in files.ADAPTER_WEIGHTS if name in names][:1]
+    if weights and (wanted := adapter or files.weight_files(names, Checkpoint(folder))):
         download(wanted)
     return folder
 
 
 def _cached(repo: str, revision: str | None, error: Exception) -> Path:
-    config = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
-    if not isinstance(config, str):
+    names = ("config.json", files.ADAPTER_CONFIG)
+    cached = (hub.try_to_load_from_cache(repo, name, revision=revision) for name in names)
+    if not (config := next((path for path in cached if isinstance(path, str)), None)):
         raise _refusal(repo, error) from None
     logger.warning("The Hub cannot be reached (%s). Using the cached %s.", describe(error), repo)
     return Path(config).parent

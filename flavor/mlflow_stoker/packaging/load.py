@@ -7,16 +7,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError
 from ..logs import phase
 from ..pyfunc.model import Model
-from ..runtime.blueprint import draw_up
-from ..runtime.checkpoint import Checkpoint
+from ..runtime.blueprint import Blueprint, draw_up
+from ..runtime.checkpoint import Checkpoint, Head
 from ..settings import Settings
 from ..tasks.catalog import infer_task, task_named
 from ..tasks.scorer import Scorer
 from .logged import LoggedModel
-from .manifest import CHECKPOINT, FLAVOR
+from .manifest import CHECKPOINT
 from .sources import Source, open_source, stored_source
 
 Values = Mapping[str, Any]
@@ -29,12 +28,7 @@ def load_model(model_uri: str | os.PathLike[str], **settings: Any) -> Model:
     """
 
     def fetch(scratch: Path) -> Source:
-        logged = LoggedModel(os.path.expanduser(model_uri), scratch)
-        if FLAVOR not in logged.flavors:
-            raise CheckpointError(
-                f"{model_uri} has the flavors {list(logged.flavors)}, and not {FLAVOR}. To convert "
-                "an `mlflow.transformers` model, pass its URI to `log_model`."
-            )
+        logged = LoggedModel.of_this_flavor(os.path.expanduser(model_uri), scratch)
         return stored_source(logged.fetch(CHECKPOINT))
 
     Settings.resolve({}, settings)  # before a long download
@@ -50,16 +44,21 @@ def open_any(
     defaults: Values | None = None,
 ) -> Scorer:
     """Run a logged model, a Hub id or a folder as it lies, without logging it."""
-    code = Settings.resolve({}, arguments).trust_remote_code
+    given = Settings.resolve({}, arguments)
 
     def fetch(scratch: Path) -> Source:
-        return open_source(source, scratch, revision=revision, config_only=False, code=code)
+        return open_source(source, scratch, revision=revision, config_only=False, given=given)
 
     return _start_in_scratch(fetch, arguments, task=task, defaults=defaults)
 
 
 def start(
-    source: Source, arguments: Values, *, task: str | None = None, defaults: Values | None = None
+    source: Source,
+    arguments: Values,
+    *,
+    task: str | None = None,
+    defaults: Values | None = None,
+    planner: Callable[[Checkpoint, Head, Settings], Blueprint] = draw_up,
 ) -> Scorer:
     """`defaults` are settings that yield to all others."""
     settings = Settings.resolve({**(defaults or {}), **source.settings}, arguments)
@@ -68,7 +67,7 @@ def start(
         name = task or source.task
         kind = task_named(name) if name else infer_task(checkpoint)
         kind.check(checkpoint)
-        blueprint = draw_up(checkpoint, kind.head, settings)
+        blueprint = planner(checkpoint, kind.head, settings)
     params = kind.Params.picked_from(source.params)
     return Scorer(blueprint, kind, params, source.origin["name"] or "model")
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 import mlflow
 
 from ..errors import CheckpointError, describe
+from .manifest import FLAVOR
 
 
 def is_logged(source: str) -> bool:
@@ -22,14 +23,27 @@ class LoggedModel:
     def __init__(self, uri: str, scratch: Path) -> None:
         self._given = uri
         with self._reading():
-            self._uri, location = _resolve(uri)
+            self.uri, location = _resolve(uri)
             parts = urlparse(location)
             local = url2pathname(parts.path) if parts.scheme == "file" else location
             self._remote = not Path(local, "MLmodel").is_file()
-            if self._remote and ":/" not in self._uri:
+            if self._remote and ":/" not in self.uri:
                 raise FileNotFoundError("there is no MLmodel file there")
             self.folder = scratch if self._remote else Path(local)
-            self.flavors: dict[str, Any] = mlflow.models.Model.load(self.fetch("MLmodel")).flavors
+            model = mlflow.models.Model.load(self.fetch("MLmodel"))
+        self.flavors: dict[str, Any] = model.flavors
+        self.uuid: str | None = model.model_uuid
+        self.size: int | None = model.model_size_bytes
+
+    @classmethod
+    def of_this_flavor(cls, uri: str, scratch: Path) -> Self:
+        logged = cls(uri, scratch)
+        if FLAVOR not in logged.flavors:
+            raise CheckpointError(
+                f"{uri} has the flavors {list(logged.flavors)}, and not {FLAVOR}. To convert an "
+                "`mlflow.transformers` model, pass its URI to `log_model` or `stoker log`."
+            )
+        return logged
 
     def fetch(self, name: str) -> Path:
         """Bring one file or folder of the model to its place under `folder`."""
@@ -38,7 +52,7 @@ class LoggedModel:
             path.parent.mkdir(parents=True, exist_ok=True)
             with self._reading():
                 fetched = mlflow.artifacts.download_artifacts(
-                    f"{self._uri}/{name}", dst_path=str(self.folder / ".fetched")
+                    f"{self.uri}/{name}", dst_path=str(self.folder / ".fetched")
                 )
                 Path(fetched).replace(path)
         return path
@@ -55,7 +69,7 @@ class LoggedModel:
 
 def _resolve(uri: str) -> tuple[str, str]:
     """A URI that will not move, and where its files are stored, if that is known."""
-    uri = uri.rstrip("/")
+    uri = uri.rstrip("/") if ":/" in uri else str(Path(uri).expanduser().absolute())
     if not uri.startswith("models:/") or uri.startswith("models://"):
         return uri, uri
     client, reference = mlflow.MlflowClient(), uri.removeprefix("models:/")
@@ -65,6 +79,11 @@ def _resolve(uri: str) -> tuple[str, str]:
         version = str(client.get_model_version_by_alias(name, alias).version)
     elif not version:
         return uri, client.get_logged_model(name).artifact_location
-    if not version.isdigit():
-        return uri, uri
+    if not version.isdigit():  # "latest", or a stage
+        newest = client.get_registered_model(name).latest_versions or []
+        stage = version.lower()
+        found = [int(v.version) for v in newest if stage in ("latest", v.current_stage.lower())]
+        if not found:
+            return uri, uri
+        version = str(max(found))
     return f"models:/{name}/{version}", client.get_model_version_download_uri(name, version)

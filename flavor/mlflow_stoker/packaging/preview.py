@@ -26,9 +26,11 @@ def plan(
     `source` is anything that `log_model` takes, a config.json, or a transformers config. No
     weights are fetched or read. `gpus` is written like "4x15GiB".
     """
-    code = Settings.resolve({}, settings).trust_remote_code
+    given = Settings.resolve({}, settings)
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        opened = open_source(source, Path(scratch), revision=revision, config_only=True, code=code)
+        opened = open_source(
+            source, Path(scratch), revision=revision, config_only=True, given=given
+        )
         resolved = Settings.resolve(opened.settings, settings)
         checkpoint = Checkpoint(opened.folder, trust_remote_code=resolved.trust_remote_code)
         name = task or opened.task

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError, InputError, SettingsError
+from ..errors import InputError, SettingsError
 from ..logs import phase
 from ..params import Params
 from ..planning.hardware import Gpu, Hardware
@@ -43,13 +43,9 @@ def prepare(
     given = Settings.of({name: value for name, value in options.items() if name not in params})
     named = task_named(task) if task else None
     with phase("Fetching the source"):
-        opened = open_source(
-            source, scratch, revision=revision, config_only=False, code=given.trust_remote_code
-        )
+        opened = open_source(source, scratch, revision=revision, config_only=False, given=given)
     settings = Settings.of(opened.settings | given.given())
     checkpoint = Checkpoint(opened.folder, trust_remote_code=settings.trust_remote_code)
-    if checkpoint.json("adapter_config.json") is not None:
-        raise CheckpointError("The source is a PEFT adapter. Merge it into its base model first.")
     kind = named or (task_named(opened.task) if opened.task else infer_task(checkpoint))
     kind.check(checkpoint)
 

@@ -22,6 +22,7 @@ from . import files
 from .environment import carry_code, default_requirements
 from .manifest import CHECKPOINT, FLAVOR, FORMAT_VERSION, Manifest
 from .recipe import Recipe, prepare
+from .registry import annotate
 from .store import store_checkpoint
 
 
@@ -85,7 +86,7 @@ def log_model(
         def save(path: str, mlflow_model: Model, **_: Any) -> None:
             _write(Path(path), mlflow_model, recipe, input_example, environment)
 
-        return Model.log(
+        info = Model.log(
             artifact_path=None,
             name=name,
             flavor=SimpleNamespace(__name__=FLAVOR, save_model=save),
@@ -94,6 +95,9 @@ def log_model(
             tags=tags,
             validate_serving_input=False,  # which would load the weights
         )
+    if registered_model_name is not None:
+        annotate(info.model_uri, registered_model_name, info.registered_model_version)
+    return info
 
 
 def _environment(pip: Any, extra: Any, conda: Any) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Brings each kind of source to one form: a checkpoint folder, and where it came from."""
 
+import copy
 import os
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import transformers
 from ..errors import CheckpointError, SettingsError
 from ..logs import logger
 from ..runtime.checkpoint import Checkpoint
-from . import files, hub
+from ..settings import Settings
+from . import adapters, files, hub
 from .logged import LoggedModel, is_logged
 from .manifest import CHECKPOINT, FLAVOR, MANIFEST, Manifest
 
@@ -27,12 +29,42 @@ class Source:
     task: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # those it was logged with
     params: dict[str, Any] = field(default_factory=dict)
+    base: tuple[str, str | None] | None = None  # of an adapter, if not the one that it names
 
 
 def open_source(
-    source: Any, scratch: Path, *, revision: str | None, config_only: bool, code: bool
+    source: Any, scratch: Path, *, revision: str | None, config_only: bool, given: Settings
 ) -> Source:
     """`scratch` is an empty folder that outlives the result."""
+    code = given.trust_remote_code
+    opened = _open(source, scratch, revision, config_only, code)
+    if not (opened.folder / files.ADAPTER_CONFIG).is_file():
+        return opened
+    adapter = Checkpoint(opened.folder, trust_remote_code=code)
+    config = adapters.read_config(adapter)
+    name, commit = opened.base or (config.get("base_model_name_or_path"), config.get("revision"))
+    remedy = f"Set `base_model_name_or_path` in {files.ADAPTER_CONFIG} to a Hub id or a folder."
+    if not name:
+        raise CheckpointError(f"The adapter does not name its base model. {remedy}")
+    for folder in (scratch / "base", scratch / "merged"):
+        folder.mkdir()
+    try:
+        commit = None if Path(name).exists() else commit
+        base = _open(name, scratch / "base", commit, config_only, code)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot open the adapter's base: {error} {remedy}") from None
+    checkpoint = Checkpoint(base.folder, trust_remote_code=code)
+    adapters.merge(adapter, checkpoint, scratch / "merged", given.dtype, config_only=config_only)
+    origin = opened.origin | {
+        "license": opened.origin["license"] or base.origin["license"],
+        "base": "@".join(filter(None, (base.origin["name"], base.origin["revision"]))),
+    }
+    return replace(opened, folder=scratch / "merged", origin=origin)
+
+
+def _open(
+    source: Any, scratch: Path, revision: str | None, config_only: bool, code: bool
+) -> Source:
     text = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else None
     on_hub = isinstance(source, str) and text and not is_logged(text) and not Path(text).exists()
     if on_hub and not source.startswith((".", "/", "~")):
@@ -93,6 +125,10 @@ def _from_memory(source: Any, scratch: Path, *, config_only: bool) -> Source:
         (model, tokenizer), task = source, None
     else:
         model = tokenizer = task = None
+    if type(model).__module__.startswith("peft."):  # the caller's own model is left as it is
+        model = (
+            model.get_base_model() if config_only else adapters.merged(copy.deepcopy(model).float())
+        )
     if not isinstance(model, transformers.PreTrainedModel) or not hasattr(
         tokenizer, "save_pretrained"
     ):
@@ -155,20 +191,30 @@ def _from_transformers_flavor(
     flavor = logged.flavors["transformers"]
     name, commit = flavor.get("source_model_name") or "", flavor.get("source_model_revision")
     task = flavor.get("inference_task") or _task(flavor.get("task"))
-    if flavor.get("peft_adaptor"):
-        raise CheckpointError("This model holds a PEFT adapter. Merge it into its base first.")
+    if adapter := flavor.get("peft_adaptor"):
+        stored = flavor.get("model_binary")
+        base = str(logged.fetch(stored)) if stored else flavor.get("local_base_model_path") or name
+        parts = [logged.fetch(adapter)]
+        if stored or "local_base_model_path" in flavor:
+            parts.append(logged.fetch("components/tokenizer"))
+        _link(parts, target)
+        origin = _origin(Path(name).name if Path(name).is_dir() else name, None, target)
+        return Source(target, origin, task, base=(base, commit))
     if "model_binary" not in flavor:  # it was logged as a reference to the Hub
         folder = hub.fetch(
             name, commit, weights=not config_only, config_only=config_only, code=code
         )
         return Source(folder, _origin(name, folder.name, folder), task)
-    parts = [logged.fetch(flavor["model_binary"]), logged.fetch("components/tokenizer")]
-    target.mkdir()
-    for path in (path for part in parts for path in part.iterdir()):
-        if not (target / path.name).exists():
-            (target / path.name).symlink_to(path.absolute())
+    _link([logged.fetch(flavor["model_binary"]), logged.fetch("components/tokenizer")], target)
     if name:
         _add_companions(name, commit, target)
     return Source(
         target, _origin(Path(name).name if Path(name).is_dir() else name, commit, target), task
     )
+
+
+def _link(parts: list[Path], target: Path) -> None:
+    target.mkdir()
+    for path in (path for part in parts for path in part.iterdir()):
+        if not (target / path.name).exists():
+            (target / path.name).symlink_to(path.absolute())

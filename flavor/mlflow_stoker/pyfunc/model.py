@@ -1,6 +1,6 @@
 """The object that `load_model` returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ from ..logs import logger, progress
 from ..planning.plan import Plan
 from ..tasks.scorer import Scorer
 from .frames import Responses, Table, as_frame, rows_of
+from .tracing import Call, plain, traced_stream
 
 
 class Model:
@@ -36,7 +37,13 @@ class Model:
         cause in `error`. The `llm/v1` tasks return one response for one request, and raise if it
         fails; for several they return a list, with an error object for each that failed.
         """
-        scorer, task = self._scorer, type(self._scorer.task)
+        if not self._scorer.settings.tracing:
+            return self._predict(self._scorer, data, params)
+        with Call(self._scorer.task, params) as call:
+            return self._predict(call.watching(self._scorer), data, params)
+
+    def _predict(self, scorer: Scorer, data: Any, params: Mapping[str, Any] | None) -> Any:
+        task = type(self._scorer.task)
         checked, frame = scorer.params(params), as_frame(data, task)
         output = (
             Table(task.outputs(checked), frame.index) if task.tabular else Responses(len(frame))
@@ -68,7 +75,29 @@ class Model:
         checked, frame = self._scorer.params(params), as_frame(data, task)
         if len(frame) != 1:
             raise InputError(f"`predict_stream` takes one row, and the input has {len(frame)}.")
-        return self._scorer.stream(next(rows_of(frame, task)), checked)
+        row = next(rows_of(frame, task))
+        if not self._scorer.settings.tracing:
+            return self._scorer.stream(row, checked)
+        return traced_stream(self._scorer, row, checked, params)
+
+    def predict_fn(self, **params: Any) -> Callable[..., Any]:
+        """A `predict_fn` for `mlflow.genai.evaluate`, whose `inputs` are one row's columns.
+
+        It returns the text for `text-generation`, and the whole row or response for other tasks.
+        It raises if the row fails, and is always traced, since evaluation reads the traces.
+        """
+        scorer, task = self._scorer, type(self._scorer.task)
+        checked = scorer.params(params)
+
+        def predict(**inputs: Any) -> Any:
+            with Call(scorer.task, params) as call:
+                rows = rows_of(as_frame([inputs], task), task)
+                ((_, outcome),) = call.watching(scorer).score(rows, checked)
+                if isinstance(outcome, StokerError):
+                    raise outcome
+                return outcome["text"] if task.name == "text-generation" else plain(outcome)
+
+        return predict
 
     def close(self) -> None:
         """Calls that are still running get a ClosedError. Closing twice is harmless."""

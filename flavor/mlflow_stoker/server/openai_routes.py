@@ -13,6 +13,7 @@ from ..engine.cancellation import current_scope
 from ..engine.events import Event, Failed
 from ..errors import InputError, StokerError
 from ..pyfunc.frames import error_body
+from ..pyfunc.tracing import Call
 from ..tasks.scorer import Scorer
 from ..tasks.task import Exchange
 from .responses import json_response
@@ -61,7 +62,12 @@ def _begin(service: Service, path: str, body: bytes) -> tuple[Exchange, bool]:
     if not isinstance(fields, dict):
         raise InputError("The body should be a JSON object.")
     streaming = fields.get("stream") is True
-    exchange = task.begin(fields, params, stream=streaming)
+    begin = task.begin
+    if service.scorer.settings.tracing and (scope := current_scope.get()):
+        call = Call(task)
+        scope.watch(call.end)
+        begin = call.begin
+    exchange = begin(fields, params, stream=streaming)
     service.scorer.warn_of_truncation(exchange.truncated)
     return exchange, streaming
 

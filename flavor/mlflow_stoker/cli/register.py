@@ -1,0 +1,16 @@
+"""`stoker register`."""
+
+import click
+
+
+@click.command()
+@click.argument("model_uri")
+@click.option("--name", required=True, help="The registered model to add a version to.")
+@click.option("--alias", help="Point this alias at the new version.")
+@click.option("--gpus", metavar="4x15GiB", help="Attach the plan for these GPUs, not this host's.")
+def register(model_uri: str, name: str, alias: str | None, gpus: str | None) -> None:
+    """Register a logged model with its tags and its memory plan, and print the version's URI."""
+    from ..packaging.registry import register_model
+
+    version = register_model(model_uri, name, alias=alias, gpus=gpus)
+    click.echo(f"models:/{name}/{version.version}")

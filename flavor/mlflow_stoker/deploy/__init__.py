@@ -1,0 +1,1 @@
+"""Deployments on this host, behind MLflow's plugin interface, and on Databricks."""

@@ -1,0 +1,99 @@
+"""Starting a deployment's supervisor, sending it a release, and stopping it."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import mlflow
+
+from ..errors import DeploymentError
+from ..server.listener import listen
+from ..settings import Settings
+from .state import Folder, Release, is_locked, lock, write_json
+
+_POLL = 0.05  # seconds
+
+
+def is_running(folder: Folder) -> bool:
+    return is_locked(folder.supervisor_lock)
+
+
+def await_idle(folder: Folder) -> None:
+    """The supervisor finishes a request even if the command that made it was interrupted."""
+    while folder.request.exists() and is_running(folder):
+        time.sleep(_POLL)
+
+
+def submit(
+    folder: Folder, release: Release, *, allow_gap: bool, listener: socket.socket | None = None
+) -> str | None:
+    """Returns when the release serves and the old one has drained, or else with what failed."""
+    folder.reply.unlink(missing_ok=True)
+    request = {"release": asdict(release), "allow_gap": allow_gap}
+    if is_running(folder):
+        write_json(folder.request, request)
+    else:
+        _await_exit(folder)  # the workers of a supervisor that was killed still hold the port
+        record = folder.read()
+        with listener or listen(record.host, record.port) as bound:
+            folder.stop.unlink(missing_ok=True)
+            write_json(folder.request, request)
+            _launch(folder, bound)
+    await_idle(folder)
+    if not folder.reply.exists():
+        folder.request.unlink(missing_ok=True)
+        tail = "\n".join(folder.log.read_text(errors="replace").splitlines()[-10:])
+        return f"The supervisor stopped. Its log ends:\n{tail}"
+    return json.loads(folder.reply.read_bytes())["error"]
+
+
+def stop(folder: Folder) -> None:
+    """Returns once the requests in progress have been answered and every process has ended."""
+    folder.stop.touch()
+    _await_exit(folder)
+
+
+def _await_exit(folder: Folder) -> None:
+    while is_locked(folder.processes_lock):
+        time.sleep(_POLL)
+
+
+def _launch(folder: Folder, listener: socket.socket) -> None:
+    with (
+        lock(folder.supervisor_lock) as own,
+        lock(folder.processes_lock) as shared,
+        folder.log.open("ab") as log,
+    ):
+        inherited = [listener.fileno(), shared.fileno()]
+        module = [sys.executable, "-P", "-m", f"{__package__}.supervisor"]
+        started = subprocess.run(
+            [*module, str(folder.path), *map(str, inherited)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=folder.path,
+            env=_environment(),
+            pass_fds=[*inherited, own.fileno()],
+            start_new_session=True,
+        )
+    if started.returncode:
+        cause = folder.log.read_text(errors="replace")[-1000:]
+        raise DeploymentError(f"The supervisor did not start:\n{cause}")
+
+
+def _environment() -> dict[str, str]:
+    """Ours, less what the release records, and made independent of the working directory."""
+    recorded = {f"STOKER_{name.upper()}" for name in (*Settings.model_fields, "api_key")}
+    environment = {name: value for name, value in os.environ.items() if name not in recorded}
+    uri = mlflow.get_tracking_uri()
+    if uri.startswith("sqlite:///"):
+        uri = f"sqlite:///{Path(uri.removeprefix('sqlite:///')).absolute()}"
+    environment["MLFLOW_TRACKING_URI"] = uri
+    if paths := environment.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return environment

@@ -1,0 +1,125 @@
+"""The `stoker` target of `mlflow deployments`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mlflow.deployments import BaseDeploymentClient, PredictionsResponse
+from mlflow.exceptions import MlflowException
+from mlflow.protos import databricks_pb2 as codes
+
+from ..errors import SettingsError, StokerError
+from ..server.listener import listen
+from ..settings import Settings
+from . import local, scoring
+from .config import split
+from .local import Config
+
+_CODES = {
+    400: codes.INVALID_PARAMETER_VALUE,
+    404: codes.RESOURCE_DOES_NOT_EXIST,
+    429: codes.RESOURCE_EXHAUSTED,
+    503: codes.TEMPORARILY_UNAVAILABLE,
+    504: codes.DEADLINE_EXCEEDED,
+}
+
+
+class StokerDeploymentClient(BaseDeploymentClient):
+    def __init__(self, target_uri: str) -> None:
+        with _checked():
+            if target_uri.rstrip(":/") != "stoker":
+                raise SettingsError("The target is just `stoker`. STOKER_HOME chooses its folder.")
+        super().__init__(target_uri)
+
+    def create_deployment(
+        self,
+        name: str,
+        model_uri: str,
+        flavor: str | None = None,
+        config: Config = None,
+        endpoint: str | None = None,
+    ) -> dict[str, Any]:
+        with _checked(flavor, endpoint):
+            return local.create(name, str(model_uri), config)
+
+    def update_deployment(
+        self,
+        name: str,
+        model_uri: str | None = None,
+        flavor: str | None = None,
+        config: Config = None,
+        endpoint: str | None = None,
+    ) -> dict[str, Any]:
+        with _checked(flavor, endpoint):
+            return local.update(name, model_uri and str(model_uri), config)
+
+    def delete_deployment(
+        self, name: str, config: Config = None, endpoint: str | None = None
+    ) -> None:
+        with _checked(endpoint=endpoint):
+            if config:
+                raise SettingsError(f"A delete takes no config. Leave out {list(config)}.")
+            local.delete(name)
+
+    def list_deployments(self, endpoint: str | None = None) -> list[dict[str, Any]]:
+        with _checked(endpoint=endpoint):
+            return local.describe_all()
+
+    def get_deployment(self, name: str, endpoint: str | None = None) -> dict[str, Any]:
+        with _checked(endpoint=endpoint):
+            return local.describe(name)
+
+    def predict(
+        self, deployment_name: str = "", inputs: Any = None, endpoint: str | None = None
+    ) -> PredictionsResponse:
+        with _checked(endpoint=endpoint):
+            return PredictionsResponse(scoring.score(deployment_name, inputs))
+
+
+def run_local(name: str, model_uri: str, flavor: str | None = None, config: Config = None) -> None:
+    """Serve in the foreground, as `stoker serve` does."""
+    from ..packaging.load import open_any
+    from ..server import run
+
+    with _checked(flavor):
+        options, settings = split(config)
+        for option in {"allow_gap", "rollback"} & options.model_fields_set:
+            raise SettingsError(f"`{option}` applies to an update. Leave it out.")
+        run.serve(
+            lambda: open_any(model_uri, settings, defaults={"timeout": 600}),
+            listen(options.host or "127.0.0.1", 5000 if options.port is None else options.port),
+            api_key=options.api_key,
+            stalled_after=300,
+        )
+
+
+def target_help() -> str:
+    settings = "\n".join(f"  {n:<18}{f.description}" for n, f in Settings.model_fields.items())
+    return f"""\
+The target `stoker` runs a model of the stoker flavor as a supervised server on this host.
+State and logs are under STOKER_HOME, by default ~/.local/state/mlflow-stoker.
+
+Config (-C NAME=VALUE) for create:
+  host              The address to listen on; 127.0.0.1 by default.
+  port              5000 by default; 0 picks a free one.
+  api_key           A bearer token that clients must send; or set STOKER_API_KEY.
+
+For update, which resolves the deployment's alias again if it is given no model URI:
+  allow_gap=true    Stop the old version first if the two do not fit in memory together.
+  rollback=true     Return to the release before this one.
+
+For both, the model's settings. An update keeps earlier ones; NAME= forgets one.
+{settings}"""
+
+
+@contextmanager
+def _checked(flavor: str | None = None, endpoint: str | None = None) -> Iterator[None]:
+    try:
+        if flavor not in (None, "stoker"):
+            raise SettingsError(f"This target deploys the flavor 'stoker', and not {flavor!r}.")
+        if endpoint is not None:
+            raise SettingsError("This target has no endpoints. Give only a deployment's name.")
+        yield
+    except StokerError as error:
+        code = _CODES.get(error.status, codes.INTERNAL_ERROR)
+        raise MlflowException(str(error), error_code=code) from None

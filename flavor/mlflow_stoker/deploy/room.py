@@ -1,0 +1,63 @@
+"""Whether a new version has room beside the one that is serving."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..errors import DoesNotFitError
+from ..planning.advice import make_plan
+from ..planning.hardware import Hardware
+from ..planning.placement import is_offloaded
+from ..planning.plan import Plan
+from ..runtime.blueprint import Blueprint, draw_up
+from ..runtime.checkpoint import Checkpoint, Head
+from ..runtime.host import inspect_host
+from ..settings import Settings
+
+
+class Crowded(DoesNotFitError):
+    """It fits, but only once the old version has gone."""
+
+
+def draw_up_beside(
+    held: Mapping[str, int], checkpoint: Checkpoint, head: Head, settings: Settings
+) -> Blueprint:
+    """`held` is the old version's bytes on each device. `max_memory` caps the two together.
+
+    A plan lasts as long as its process, so one that squeezes in with a smaller cache is no answer.
+    """
+    if not held:
+        return draw_up(checkpoint, head, settings)
+    now = inspect_host(with_gpus=settings.device_map != "cpu")
+    freed = _with_budgets(now, {d: free + held.get(d, 0) for d, free in _budgets(now).items()})
+    alone = draw_up(checkpoint, head, settings, freed)
+    if not alone.plan.fits:
+        return alone
+    allowed = _budgets(freed.capped(settings))
+    left = _with_budgets(now, {d: max(0, size - held.get(d, 0)) for d, size in allowed.items()})
+    beside = make_plan(alone.footprint, left, settings)
+    if beside.fits and _as_good(beside, alone.plan):
+        return replace(alone, plan=beside)
+    needs = ", ".join(
+        f"{d.total / 2**20:,.0f} MiB on {d.name}, where {left.budget(d.name) / 2**20:,.0f} are left"
+        for d in alone.plan.devices
+        if d.name in allowed
+    )
+    raise Crowded(
+        f"The old and new versions cannot be in memory at once: the new one needs {needs}. Pass "
+        "--allow-gap (-C allow_gap=true) to stop the old one first; requests then wait while the "
+        "new one loads. A smaller `kv_cache_memory` may also make room."
+    )
+
+
+def _as_good(plan: Plan, best: Plan) -> bool:
+    spills = [any(map(is_offloaded, each.replicas)) for each in (plan, best)]
+    return plan.kv_tokens >= best.kv_tokens and spills[0] <= spills[1]
+
+
+def _budgets(host: Hardware) -> dict[str, int]:
+    return {"cpu": host.cpu_free} | {gpu.name: gpu.free for gpu in host.gpus}
+
+
+def _with_budgets(host: Hardware, budgets: Mapping[str, int]) -> Hardware:
+    gpus = tuple(replace(gpu, free=budgets.get(gpu.name, 0)) for gpu in host.gpus)
+    return replace(host, cpu_free=budgets["cpu"], gpus=gpus)

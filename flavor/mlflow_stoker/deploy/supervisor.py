@@ -1,0 +1,154 @@
+"""The process that keeps a deployment up. It imports neither torch nor MLflow.
+
+It owns the listening socket, and each worker accepts from its own copy. So requests pass through
+no proxy, and while no worker accepts, connections wait instead of being refused.
+"""
+
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from ..errors import DeploymentError
+from .child import Child
+from .state import Folder, Release, write_json
+
+_TICK = 0.1  # seconds
+_LONGEST_BACKOFF = 60
+_log = logging.getLogger("stoker.supervisor")
+
+
+class _Stopping(Exception):
+    pass
+
+
+class Supervisor:
+    def __init__(self, folder: Folder, listener: int, lock: int) -> None:
+        self._folder = folder
+        self._inherited = listener, lock
+        self._record = folder.read()
+        self._serving: Child | None = None
+        self._draining: list[Child] = []
+        self._reply: dict[str, Any] | None = None  # held back until the old worker has drained
+        self._backoff = self._restart_at = self._up_since = 0.0
+        self._signalled = False
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+        self._note(supervisor_pid=os.getpid(), pid=None, status="starting")
+        try:
+            while self._record.current or self._folder.request.exists():
+                self._step()
+                time.sleep(_TICK)
+        except _Stopping:
+            _log.info("Stopping.")
+        finally:
+            self._retire()
+            self._await_drains()
+
+    def _step(self) -> None:
+        self._check_for_stop()
+        self._draining = [child for child in self._draining if child.exit_status() is None]
+        if self._serving and (status := self._serving.exit_status()) is not None:
+            self._serving.kill()
+            self._serving = None
+            if time.monotonic() - self._up_since > _LONGEST_BACKOFF:
+                self._backoff = 0
+            self._record.restarts += 1
+            self._restart_later(f"The worker ended with status {status}.")
+        if self._reply is None and self._folder.request.exists():
+            self._reply = self._obey(json.loads(self._folder.request.read_bytes()))
+        if not self._serving and self._record.current and time.monotonic() >= self._restart_at:
+            try:
+                self._switch(self._start(self._record.current, allow_gap=False))
+            except DeploymentError as error:
+                self._restart_later(f"The restart failed. {error}")
+        if self._reply is not None and not self._draining:
+            write_json(self._folder.reply, self._reply)
+            self._folder.request.unlink()
+            self._reply = None
+
+    def _obey(self, request: dict[str, Any]) -> dict[str, Any]:
+        release, record = Release(**request["release"]), self._record
+        if self._serving:
+            self._note(status="updating")
+        try:
+            child = self._start(release, allow_gap=request["allow_gap"])
+        except DeploymentError as error:
+            _log.error("%s was not deployed. %s", release.model_uri, error)
+            self._restart_at = 0
+            self._note(status="serving" if self._serving else "restarting")
+            return {"error": str(error)}
+        if not record.current or record.current.id != release.id:
+            record.previous = record.current
+        record.current = release
+        self._switch(child)
+        return {"error": None}
+
+    def _start(self, release: Release, *, allow_gap: bool) -> Child:
+        """A worker that has loaded and passed its smoke test, and does not yet accept."""
+        _log.info("Loading %s.", release.model_uri)
+        beside = self._serving.memory if self._serving else {}
+        child = Child(self._folder, release, beside, *self._inherited)
+        try:
+            while True:
+                self._check_for_stop()
+                match child.receive(_TICK):
+                    case {"event": "ready", "memory": memory, "patience": patience}:
+                        child.memory, child.patience = memory, patience
+                        return child
+                    case {"event": "crowded"} if allow_gap:
+                        _log.warning("Stopping the old version first, to free its memory.")
+                        self._retire()
+                        self._await_drains()
+                        self._note(pid=None)
+                        child.send(go=True)
+                    case {"message": message}:
+                        raise DeploymentError(message)
+        except BaseException:
+            child.kill()
+            raise
+
+    def _switch(self, child: Child) -> None:
+        child.send(go=True)
+        self._retire()
+        self._serving, self._up_since = child, time.monotonic()
+        self._note(status="serving", pid=child.pid, error=None)
+        _log.info("Worker %d serves on %s.", child.pid, self._record.url)
+
+    def _retire(self) -> None:
+        if self._serving:
+            _log.info("Draining worker %d.", self._serving.pid)
+            self._serving.drain()
+            self._draining.append(self._serving)
+            self._serving = None
+
+    def _await_drains(self) -> None:
+        while any(child.exit_status() is None for child in self._draining):
+            time.sleep(_TICK)
+
+    def _restart_later(self, cause: str) -> None:
+        _log.error("%s Restarting in %d s.", cause, self._backoff)
+        self._restart_at = time.monotonic() + self._backoff
+        self._backoff = min(max(1, 2 * self._backoff), _LONGEST_BACKOFF)
+        self._note(status="restarting", pid=None, error=cause)
+
+    def _check_for_stop(self) -> None:
+        if self._signalled or self._folder.stop.exists() or not self._folder.record.exists():
+            raise _Stopping
+
+    def _note(self, **changes: Any) -> None:
+        vars(self._record).update(changes)
+        self._folder.write(self._record)
+
+
+if __name__ == "__main__":
+    if os.fork():  # so that the caller, who may live long, is left with no child to reap
+        os._exit(0)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", level="INFO")
+    Supervisor(Folder(Path(sys.argv[1])), *map(int, sys.argv[2:])).run()

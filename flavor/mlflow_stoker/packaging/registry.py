@@ -1,0 +1,95 @@
+"""Registering a logged model, with the facts that someone who browses the registry needs."""
+
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from mlflow.entities.model_registry import ModelVersion
+
+from ..errors import SettingsError
+from ..logs import logger
+from .logged import LoggedModel
+from .manifest import FLAVOR
+from .preview import plan
+
+
+def register_model(
+    model_uri: str | os.PathLike[str],
+    name: str,
+    *,
+    alias: str | None = None,
+    gpus: str | None = None,
+) -> ModelVersion:
+    """Make a new version of `name`, tag it, attach its memory plan, and point `alias` at it.
+
+    The plan is for this host, or for the GPUs that `gpus` describes, such as "4x15GiB".
+    """
+    check_alias(alias)
+    uri, tags, description = _facts(os.path.expanduser(model_uri), gpus)
+    version = mlflow.register_model(uri, name, tags=tags).version
+    client = mlflow.MlflowClient()
+    client.update_model_version(name, version, description)
+    if alias:
+        client.set_registered_model_alias(name, alias, version)
+    return client.get_model_version(name, version)
+
+
+def annotate(model_uri: str, name: str, version: str) -> None:
+    """For a version that MLflow registered as it logged the model."""
+    _, tags, description = _facts(model_uri, None)
+    client = mlflow.MlflowClient()
+    for key, value in tags.items():
+        client.set_model_version_tag(name, version, key, value)
+    client.update_model_version(name, version, description)
+
+
+def check_alias(alias: str | None) -> None:
+    """MLflow would refuse it only after the version had been made."""
+    if alias is not None and not re.fullmatch(r"(?!(?i:latest|v\d+)$)[\w-]{1,255}", alias):
+        raise SettingsError(
+            f"{alias!r} cannot be an alias. Use letters, digits, '-' and '_'; MLflow reserves "
+            "'latest' and names such as 'v1'."
+        )
+
+
+def _facts(model_uri: str, gpus: str | None) -> tuple[str, dict[str, str], str]:
+    """A fixed URI, the tags and the description. Unity Catalog allows no dots in a tag's key."""
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        logged = LoggedModel.of_this_flavor(model_uri, Path(scratch))
+    flavor = logged.flavors[FLAVOR]
+    facts: dict[str, Any] = {
+        "source": flavor["source"]["name"],
+        "revision": flavor["source"]["revision"],
+        "license": flavor["source"]["license"],
+        "base": flavor["source"].get("base"),
+        "task": flavor["task"],
+        "size_bytes": logged.size,
+        "quantization": flavor["quantization"],
+    }
+    try:
+        planned = plan(logged.uri, gpus=gpus)
+    except SettingsError as error:  # its settings name devices that this host lacks
+        if gpus is not None:
+            raise
+        description = f"No memory plan: register it with `--gpus` to get one. {error}"
+        logger.warning("%s", description)
+    else:
+        summary = {
+            "fits": planned.fits,
+            "dtype": planned.dtype,
+            "max_context": planned.max_context,
+            "kv_tokens": planned.kv_tokens,
+            "weights": sum(device.weights for device in planned.devices),
+            "total": sum(device.total for device in planned.devices),
+            "devices": len(planned.devices),
+        }
+        facts["plan"] = json.dumps(summary)
+        description = (
+            f"Memory plan for {gpus or 'the host that registered it'}:\n\n```\n{planned}\n```"
+        )
+    tags = {f"stoker_{key}": str(value) for key, value in facts.items() if value is not None}
+    return logged.uri, tags, description
