@@ -22,7 +22,7 @@ PROMPTS = ["Hello there", "1, 2, 3,"]
 def run(*arguments, status=0):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output
-    return result.output
+    return result.stderr if status else result.stdout
 
 
 def our_tokens(uri):
@@ -134,7 +134,8 @@ def test_a_lora_models_tokens_are_pefts(tiny, tmp_path, form, base, config):
         source = (model, byte_tokenizer())
     else:
         parts = {"model": model, "tokenizer": byte_tokenizer()}
-        mlflow.transformers.save_model(parts, source, task="text-generation", pip_requirements=[])
+        options = {"base_model_path": str(tiny()), "pip_requirements": []}
+        mlflow.transformers.save_model(parts, source, task="text-generation", **options)
     stoker.save_model(source, tmp_path / "model", task="llm/v1/chat")
     assert our_tokens(tmp_path / "model") == expected == greedy_tokens(model)
     assert (

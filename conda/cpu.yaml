@@ -1,0 +1,31 @@
+# The dependencies of pyproject.toml, with a CPU build of PyTorch. From the repository's root:
+#   conda env create -f conda/cpu.yaml && conda activate stoker-cpu && pip install --no-deps .
+name: stoker-cpu
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.12
+  - pytorch-cpu>=2.11,<3
+  - pip
+  - pip:
+      - accelerate>=1.10,<2
+      - bitsandbytes>=0.49,<1
+      - click>=8.2,<9
+      - fastapi>=0.135,<1
+      - huggingface-hub>=1.3,<3
+      - jsonschema>=4.18,<5
+      - llguidance>=1.3,<2
+      - mlflow>=3.18,<4
+      - numpy>=2,<3
+      - pandas>=2.2,<4
+      - prometheus-client>=0.20,<1
+      - psutil>=5.9,<8
+      - pyarrow>=18
+      - pydantic>=2.10,<3
+      - rich>=13,<16
+      - safetensors>=0.6,<1
+      - tokenizers>=0.22,<1
+      - tqdm>=4.66,<5
+      - transformers>=5.17,<6
+      - uvicorn>=0.36,<1

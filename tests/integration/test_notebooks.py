@@ -1,0 +1,39 @@
+"""Every notebook runs from top to bottom, on a tiny model."""
+
+from pathlib import Path
+
+import mlflow
+import nbformat
+import pytest
+from mlflow.deployments import get_deploy_client
+from nbclient import NotebookClient
+
+from tests.support.servers import environment
+
+NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+# For each: something that its outputs must show, and the spans that it leaves in the store.
+EXPECTED = {
+    "01_log_and_register": ("mentions_answer/mean", ["LLM"] * 3),
+    "02_plan_memory": ("image/png", []),
+    "03_serve_and_stream": ("chat.completion", ["CHAT_MODEL"] * 2),
+    "04_score_with_spark": ("completion_tokens|", []),
+}
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs(path, tracking, tiny, tmp_path, monkeypatch):
+    notebook, (shown, spans) = nbformat.read(path, as_version=4), EXPECTED[path.stem]
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))
+    variables = environment(
+        NOTEBOOK_MODEL=str(tiny()), SPARK_LOCAL_IP="127.0.0.1", IPYTHONDIR=str(tmp_path / "ipython")
+    )
+    try:
+        NotebookClient(notebook, timeout=300).execute(env=variables)
+    finally:
+        get_deploy_client("stoker").delete_deployment("notebook")
+    assert shown in str([cell.get("outputs") for cell in notebook.cells])
+    experiments = [experiment.experiment_id for experiment in mlflow.search_experiments()]
+    traces = mlflow.search_traces(locations=experiments, return_type="list")
+    assert [span.span_type for trace in traces for span in trace.data.spans] == spans
+    assert all(trace.info.token_usage["output_tokens"] for trace in traces)
