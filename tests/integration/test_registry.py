@@ -121,6 +121,7 @@ def test_a_transformers_model_converts_without_the_hub(tracking, tiny, monkeypat
         ("folder", {"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"]}),
         ("pair", {}, {}),
         ("transformers", {}, {}),
+        ("transformers-reference", {}, {}),
     ],
 )
 def test_a_lora_models_tokens_are_pefts(tiny, tmp_path, form, base, config):
@@ -134,7 +135,9 @@ def test_a_lora_models_tokens_are_pefts(tiny, tmp_path, form, base, config):
         source = (model, byte_tokenizer())
     else:
         parts = {"model": model, "tokenizer": byte_tokenizer()}
-        options = {"base_model_path": str(tiny()), "pip_requirements": []}
+        options = {"pip_requirements": []}
+        if form == "transformers-reference":
+            options["base_model_path"] = str(tiny())
         mlflow.transformers.save_model(parts, source, task="text-generation", **options)
     stoker.save_model(source, tmp_path / "model", task="llm/v1/chat")
     assert our_tokens(tmp_path / "model") == expected == greedy_tokens(model)

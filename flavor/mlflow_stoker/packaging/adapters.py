@@ -65,7 +65,7 @@ def merge(
         model = merged(_attach(adapter, base, auto, config)).to(stored)
         if model.can_generate():  # the base's own is in place, and is checked less strictly
             model.generation_config = transformers.GenerationConfig()
-        model.save_pretrained(target)
+        model.save_pretrained(target, save_original_format=False)  # or it undoes `key_mapping`
     del model
     release_unused()
     (target / "generation_config.json").unlink(missing_ok=True)
@@ -129,6 +129,7 @@ def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> An
             dtype=torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are in the report, and refused below
+            key_mapping={r"\.base_layer\.": "."},  # as `mlflow.transformers` stores a base
             **base.options,
         )
     embeddings = model.get_input_embeddings()
