@@ -24,6 +24,9 @@ class LoggedModel:
         self._given = uri
         with self._reading():
             self.uri, location = _resolve(uri)
+            # In models:/ID/FILE, MLflow would read the id as a name and the file as a stage.
+            by_id = self.uri.startswith("models:/") and self.uri.count("/") == 1
+            self._root = location if by_id else self.uri
             parts = urlparse(location)
             local = url2pathname(parts.path) if parts.scheme == "file" else location
             self._remote = not Path(local, "MLmodel").is_file()
@@ -52,7 +55,7 @@ class LoggedModel:
             path.parent.mkdir(parents=True, exist_ok=True)
             with self._reading():
                 fetched = mlflow.artifacts.download_artifacts(
-                    f"{self.uri}/{name}", dst_path=str(self.folder / ".fetched")
+                    f"{self._root}/{name}", dst_path=str(self.folder / ".fetched")
                 )
                 Path(fetched).replace(path)
         return path
