@@ -11,6 +11,7 @@ from .errors import (
     CheckpointError,
     ClosedError,
     DeadlineError,
+    DeploymentError,
     DoesNotFitError,
     EngineError,
     InputError,
@@ -22,6 +23,7 @@ from .errors import (
 if TYPE_CHECKING:
     from .packaging.load import load_model
     from .packaging.preview import plan
+    from .packaging.registry import register_model
     from .packaging.save import log_model, save_model
     from .planning.plan import Plan
     from .pyfunc.model import Model
@@ -32,6 +34,7 @@ __all__ = [
     "CheckpointError",
     "ClosedError",
     "DeadlineError",
+    "DeploymentError",
     "DoesNotFitError",
     "EngineError",
     "InputError",
@@ -44,6 +47,7 @@ __all__ = [
     "load_model",
     "log_model",
     "plan",
+    "register_model",
     "save_model",
     "spark_udf",
 ]
@@ -55,6 +59,7 @@ _HOMES = {
     "load_model": ".packaging.load",
     "log_model": ".packaging.save",
     "plan": ".packaging.preview",
+    "register_model": ".packaging.registry",
     "save_model": ".packaging.save",
     "spark_udf": ".batch.spark",
 }

@@ -21,14 +21,21 @@ ARGUMENTS = {
     "log_model": f"source name registered_model_name tags {FLAVOR}",
     "load_model": "model_uri",
     "plan": "source gpus task revision",
+    "register_model": "model_uri name alias gpus",
+    "spark_udf": "spark model_uri params",
+    "RayPredictor": "model_uri column template params",
 }
 SETTINGS = (
     "device_map max_memory dtype quantization int8_threshold offload replicas max_context "
     "max_batch_tokens max_sequences kv_cache_memory prefix_cache max_queue timeout truncation "
-    "on_error trust_remote_code"
+    "on_error tracing trust_remote_code"
 )
 FLAGS = {
     "doctor": "",
+    "deploy": "name host port allow_gap target dry_run",
+    "register": "name alias gpus",
+    "rollback": "name",
+    "score": f"column template param encoding checkpoint_rows overwrite {SETTINGS}",
     "log": f"task revision name register alias param {SETTINGS}",
     "plan": f"task revision gpus json {SETTINGS}",
     "serve": f"task revision host port api_key stalled_after {SETTINGS}",
