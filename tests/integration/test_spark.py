@@ -172,7 +172,7 @@ def test_the_other_tasks(spark, saved, tiny):
     frame = table(spark, [("why", text) for text in TEXTS], "query string, text string", (1,))
     for uri, data in (
         (saved(ranker), {"query": ["why"] * len(TEXTS), "text": TEXTS}),
-        (saved(tiny(), task="llm/v1/completions", max_tokens=3), {"prompt": TEXTS}),
+        (saved(tiny(), task="llm/v1/completions", max_tokens=4), {"prompt": TEXTS}),
         (saved(tiny("bert"), task="llm/v1/embeddings"), {"input": TEXTS}),
     ):
         udf = mlflow.pyfunc.spark_udf(spark, uri)
