@@ -53,7 +53,9 @@ def _score(uri: str, scratch: Path, rows: int) -> tuple[float, float]:
     """The whole command's seconds, and its peak in MiB."""
     choose, source = random.Random(0), scratch / f"{rows}.csv"
     with source.open("w", newline="") as file:
-        csv.writer(file).writerows([("id", "text"), *((n, words(choose, 1)) for n in range(rows))])
+        csv.writer(file).writerows(
+            [("id", "text"), *((n, f"{words(choose, 1)} {n}") for n in range(rows))]
+        )
     output = source.with_suffix(".parquet")
     command = [sys.executable, "-m", "mlflow_stoker", "score", uri, str(source), str(output)]
     start = time.perf_counter()

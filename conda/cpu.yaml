@@ -13,6 +13,7 @@ dependencies:
       - bitsandbytes>=0.49,<1
       - click>=8.2,<9
       - fastapi>=0.135,<1
+      - filelock>=3.16,<5
       - huggingface-hub>=1.3,<3
       - jsonschema>=4.18,<5
       - llguidance>=1.3,<2

@@ -21,6 +21,8 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .batch.ray import RayPredictor
+    from .batch.spark import spark_udf
     from .packaging.load import load_model
     from .packaging.preview import plan
     from .packaging.registry import register_model

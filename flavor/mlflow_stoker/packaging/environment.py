@@ -18,6 +18,7 @@ _REQUIRED = (
     "numpy",
     "pandas",
     "psutil",
+    "pyarrow",
     "pydantic",
     "rich",
     "safetensors",
