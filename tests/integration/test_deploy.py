@@ -156,6 +156,7 @@ def test_the_whole_life_of_a_model(tracking_server, client, tiny, saved, tmp_pat
     with under_load(port) as answers:
         assert "web serves models:/m/1" in command(main, "rollback", "--name", "web")
     assert [texts[-1] for texts in answers] == [old] * 3
+    assert client.get_deployment("web")["requested_uri"] == "models:/m/1"
     assert "Draining worker" in Path(before["log"]).read_text()
     assert "'name': 'web'" in deployments("list")
 

@@ -121,8 +121,8 @@ def _find(wanted: str, names: Sequence[str]) -> str | None:
 def _require(wanted: str, names: Sequence[str], remedy: str) -> str:
     if (found := _find(wanted, names)) is None:
         raise InputError(
-            f"The input has no column {wanted!r}, only {list(names)}. {remedy} If those are not "
-            "its columns, remove what stands above the header."
+            f"The input has no column {wanted!r}, only {list(names)}. {remedy} If the file has a "
+            "title above the header, delete it."
         )
     return found
 

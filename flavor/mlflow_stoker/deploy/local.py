@@ -4,6 +4,7 @@ import ipaddress
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from ..errors import DeploymentError, SettingsError
@@ -65,7 +66,8 @@ def update(name: str, model_uri: str | None, config: Config) -> dict[str, Any]:
             if options.rollback:
                 if not record.previous:
                     raise DeploymentError(f"{name!r} has no earlier release to roll back to.")
-                release = record.previous
+                # Its alias may name the version that is being rejected, so it stops following it.
+                release = replace(record.previous, requested_uri=record.previous.model_uri)
             elif uri := model_uri or (current and current.requested_uri):
                 settings = settings_over(current.settings if current else {}, given)
                 release = stage(folder, uri, settings, current)
