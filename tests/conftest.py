@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -14,6 +15,11 @@ os.environ |= {
 }
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Closing a model runs the collector, which would walk every imported library each time."""
+    gc.freeze()
 
 
 @pytest.fixture
