@@ -17,6 +17,7 @@ from ..errors import InputError, SettingsError, StokerError
 from ..logs import logger
 from ..packaging.load import open_any
 from ..pyfunc.records import record_schema, score_records
+from ..runtime.memory import release_unused
 from .checkpoint import ScoringCheckpoint
 from .columns import Binding, Selection, free_names
 from .description import Description, describe_job
@@ -135,6 +136,9 @@ def _run(
                 summary.tokens_per_second = meter.tokens_per_second
             summary.count(results["error"].to_pylist())
             writer.write(chunk, results.rename_columns(names))
+            # Left to themselves, both allocators creep upwards for many chunks.
+            release_unused(collect=False)
+            pa.default_memory_pool().release_unused()
     summary.escaped = writer.escaped
     return summary
 

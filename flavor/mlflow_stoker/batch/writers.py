@@ -41,7 +41,9 @@ class _Parquet(Writer):
     def __init__(self, path: Path, reader: Reader, results: pa.Schema) -> None:
         self._inputs = reader.schema()
         self._schema = pa.schema([*self._inputs, *results], self._inputs.metadata)
-        self._file = pq.ParquetWriter(path, self._schema)
+        # A dictionary of a vector's numbers would take ten times their memory, and save nothing.
+        repeating = [field.name for field in self._schema if not pa.types.is_nested(field.type)]
+        self._file = pq.ParquetWriter(path, self._schema, use_dictionary=repeating)
 
     def write(self, chunk: Chunk, results: pa.Table) -> None:
         table = pa.Table.from_pylist(chunk, self._inputs) if isinstance(chunk, list) else chunk
