@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.sse import EventSourceResponse, format_sse_event
+from pydantic_core import to_json
 
 from ..engine.cancellation import current_scope
 from ..engine.events import Event, Failed
@@ -18,6 +19,10 @@ from ..tasks.scorer import Scorer
 from ..tasks.task import Exchange
 from .responses import json_response
 from .service import ROUTES, Service
+
+# Tokenizing this much takes less than a hand-over to a thread. A chat template or a schema can take
+# long whatever its size.
+_INLINE_BYTES = 1024
 
 
 def openai_routes(service: Service) -> APIRouter:
@@ -42,21 +47,30 @@ def openai_routes(service: Service) -> APIRouter:
         return json_response(describe())
 
     async def score(request: Request) -> Response:
-        exchange, streaming = await asyncio.to_thread(
-            _begin, service, request.scope["path"], await request.body()
-        )
+        path, body = request.scope["path"], await request.body()
+        vectors = path == "/v1/embeddings"
+        if vectors and len(body) <= _INLINE_BYTES:
+            exchange, streaming = _begin(service, path, body)
+        else:
+            exchange, streaming = await asyncio.to_thread(_begin, service, path, body)
         chunks = _submit(service.scorer, exchange)
         if streaming:
             return EventSourceResponse(_events(chunks), headers={"Cache-Control": "no-cache"})
         async for _ in chunks:
             pass
+        respond = _numbers_response if vectors else json_response
         if len(exchange.jobs) > 16:  # many vectors take long enough to delay other requests
-            return await asyncio.to_thread(lambda: json_response(exchange.result()))
-        return json_response(exchange.result())
+            return await asyncio.to_thread(lambda: respond(exchange.result()))
+        return respond(exchange.result())
 
     for path in ROUTES:
         router.add_route(path, score, methods=["POST"])
     return router
+
+
+def _numbers_response(content: Any) -> Response:
+    """pydantic writes floats ten times as fast as `json` does."""
+    return Response(to_json(content), media_type="application/json")
 
 
 def _begin(service: Service, path: str, body: bytes) -> tuple[Exchange, bool]:
