@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from .errors import SettingsError
-from .validation import Count, Strict, nearest, validate
+from .validation import Count, Integer, Strict, nearest, validate
 
 STRATEGIES = ("auto", "balanced", "sequential")
 _UNITS = {"": 1, "b": 1} | {
@@ -93,6 +93,12 @@ class Settings(Strict):
     )
     prefix_cache: bool = Field(
         True, description="Compute a prefix once for all rows that share it."
+    )
+    max_draft_tokens: Integer | None = Field(
+        None,
+        ge=0,
+        le=64,
+        description="The most tokens guessed ahead for a row in a step; 0 for none.",
     )
     max_queue: Count = Field(1024, description="The most calls that may wait to start.")
     timeout: Annotated[float, Field(gt=0)] | None = Field(

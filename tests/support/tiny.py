@@ -46,7 +46,13 @@ CONFIGS = {
     "mamba": {"state_size": 4},
     "t5": {"d_kv": 16, "d_ff": 128, "num_decoder_layers": 2, "decoder_start_token_id": 0},
     "bert": _PLAIN,
+    "roberta": _PLAIN,
+    "mpnet": _PLAIN,
+    "distilbert": {"hidden_dim": 128},
 }
+_AUTO = {"t5": "AutoModelForSeq2SeqLM"} | dict.fromkeys(
+    ["bert", "roberta", "mpnet", "distilbert"], "AutoModel"
+)
 
 
 def byte_tokenizer(template=TEMPLATE):
@@ -69,7 +75,7 @@ def byte_tokenizer(template=TEMPLATE):
 
 def tiny_model(kind="llama", *, auto=None, seed=0, **config):
     config = transformers.AutoConfig.for_model(kind, **_COMMON | CONFIGS[kind] | config)
-    auto = auto or {"t5": "AutoModelForSeq2SeqLM", "bert": "AutoModel"}.get(kind)
+    auto = auto or _AUTO.get(kind)
     torch.manual_seed(seed)
     return getattr(transformers, auto or "AutoModelForCausalLM").from_config(config).eval()
 

@@ -1,10 +1,14 @@
 """The scheduler and block accounting, against a runner that simulates the KV pool."""
 
+from dataclasses import replace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlflow_stoker.scheduling.batch import Token
 from mlflow_stoker.scheduling.blocks import BlockPool
-from mlflow_stoker.scheduling.request import Request, Sequence
+from mlflow_stoker.scheduling.drafts import confirmed
+from mlflow_stoker.scheduling.request import Request, Sampling, Sequence
 from mlflow_stoker.scheduling.token_scheduler import TokenScheduler
 
 
@@ -22,10 +26,10 @@ def expected(request):
 class Simulation:
     """A slot holds the whole prefix that produced it, as real keys depend on theirs."""
 
-    def __init__(self, blocks=64, size=4, rows=8, tokens=32, prefix_cache=True):
+    def __init__(self, blocks=64, size=4, rows=8, tokens=32, prefix_cache=True, drafts=0):
         self.pool = BlockPool(blocks, size, prefix_cache=prefix_cache)
-        self.scheduler = TokenScheduler(self.pool, 4 * blocks * size)
-        self.limits = rows, tokens
+        self.scheduler = TokenScheduler(self.pool, 4 * blocks * size, drafts)
+        self.limits, self.model = (rows, tokens), next_token
         self.slots, self.live, self.finished = {}, {}, []
         self.count = self.computed = 0
 
@@ -46,7 +50,7 @@ class Simulation:
     def step(self, crash=False):
         batch = self.scheduler.next_batch(*self.limits)
         assert bool(batch) == bool(self.live), "it must make progress"
-        assert len({span.id for span in batch}) == len(batch) <= self.limits[0]
+        assert len({(span.id, span.start) for span in batch}) == len(batch) <= self.limits[0]
         assert sum(span.size for span in batch) <= self.limits[1]
         writes = [
             (self.slot(s, p), s.history[: p + 1]) for s in batch for p in range(s.start, s.end)
@@ -62,12 +66,15 @@ class Simulation:
             assert span.size > 0
             read = [self.slots[self.slot(span, position)] for position in range(span.end)]
             assert read == [span.history[: position + 1] for position in range(span.end)]
-            if span.samples:
-                sequence = self.live[span.id]
-                sequence.tokens.append(next_token(read[-1]))
+        sampled = [span for span in batch if span.samples]
+        tokens = [Token(self.model(self.slots[self.slot(s, s.end - 1)])) for s in sampled]
+        for outputs in confirmed(sampled, tokens):
+            for id, token in outputs.items():
+                sequence = self.live[id]
+                sequence.tokens.append(token.id)
                 if sequence.generated == sequence.request.max_tokens:
                     self.finished.append(sequence)
-                    self.remove(span.id)
+                    self.remove(id)
         self.scheduler.commit(batch)
         held = {block for sequence in self.live.values() for block in sequence.blocks}
         assert len(held) + self.pool.available == self.pool.count, "blocks are not conserved"
@@ -99,9 +106,12 @@ actions = st.one_of(
     st.integers(1, 6),
     st.integers(1, 24),
     st.booleans(),
+    st.sampled_from([0, 1, 5]),
 )
-def test_every_request_ends_once_with_its_own_answer(script, size, slots, rows, tokens, cache):
-    run, cancelled = Simulation(slots // size, size, rows, tokens, cache), 0
+def test_every_request_ends_once_with_its_own_answer(
+    script, size, slots, rows, tokens, cache, drafts
+):
+    run, cancelled = Simulation(slots // size, size, rows, tokens, cache, drafts), 0
     for kind, *arguments in script:
         if kind == "add":
             run.add(*arguments)
@@ -151,3 +161,33 @@ def test_a_small_request_is_not_stuck_behind_a_large_frame():
     run.step()
     run.step()
     assert run.finished == [small]
+
+
+def counting_to_five(run):
+    run.model = lambda context: (context[-1] + 1) % 5
+    return run
+
+
+def test_right_guesses_spare_steps_and_their_blocks_are_reused():
+    run = counting_to_five(Simulation(rows=12, drafts=11))
+    sequence = run.add([0, 1, 2, 3, 4, 0], 60)
+    steps = sum(1 for _ in iter(run.step, []))
+    assert sequence.tokens == [n % 5 for n in range(66)]
+    assert steps < 12
+    assert run.computed == 65
+    run.add(sequence.tokens, 1)
+    assert run.step()[0].start >= 52
+
+
+def test_nothing_is_guessed_for_a_grammar_or_while_rows_wait():
+    run = counting_to_five(Simulation(rows=12, drafts=11))
+    constrained = run.add([0, 1, 2, 3, 4] * 3, 20)
+    constrained.request = replace(constrained.request, sampling=Sampling(constraint=list))
+    run.drain()
+    crowded = counting_to_five(Simulation(blocks=12, rows=12, drafts=11, prefix_cache=False))
+    for _ in range(2):
+        crowded.add([0, 1, 2, 3, 4] * 6, 10)
+    for _ in range(5):
+        crowded.step()
+    assert crowded.scheduler.usage()["waiting"] == 1
+    assert run.scheduler.usage()["draft_tokens"] == crowded.scheduler.usage()["draft_tokens"] == 0

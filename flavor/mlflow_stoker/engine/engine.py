@@ -112,9 +112,10 @@ class Engine:
             return False
         for span in batch:
             self._rows[span.id].channel.started = True
-        self._totals.update(steps=1, step_rows=len(batch))
+        rows = len({span.id for span in batch})
+        self._totals.update(steps=1, step_rows=rows)
         if self.observer:
-            self.observer.step(len(batch), sum(span.size for span in batch))
+            self.observer.step(rows, sum(span.size for span in batch))
         try:
             self._runner.run(batch, self._report)
         except Exception as error:

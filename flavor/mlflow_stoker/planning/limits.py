@@ -44,7 +44,7 @@ def choose_limits(
     rows, tokens = {
         "packed": (256, 4096) if on_gpu else (64, 512),
         "generate": (64, 8192) if on_gpu else (32, 4096),
-        "encode": (1024, 16384) if on_gpu else (256, 2048),
+        "encode": (1024, 16384) if on_gpu else (256, 1024),
     }[footprint.path]
     rows, tokens = settings.max_sequences or rows, settings.max_batch_tokens or tokens
     base = Costs(footprint, precision, context, tokens, rows, 0)

@@ -46,6 +46,7 @@ class Plan:
     devices: list[DevicePlan]
     reasons: list[str]
     suggestions: list[Suggestion]
+    prepacked: bool = False  # linear layers are rearranged for the CPU's vector kernels
 
     @property
     def device_map(self) -> dict[str, str]:

@@ -106,6 +106,7 @@ def solve(footprint: Footprint, hardware: Hardware, settings: Settings) -> Plan:
         devices=devices,
         reasons=_reasons(costs, limits, hardware, settings, maps[0], fits=not shortfall),
         suggestions=[],
+        prepacked=costs.precision.prepacked,
     )
 
 

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..scheduling.batch import Batch, Report
 from ..scheduling.request import Request
-from .generate import pad
+from .fused_encoder import fuse_encoder, has_fusable_stack
+from .inputs import input_device, pad
 from .memory import memory_errors
-from .packed import input_device
 from .pooling import Pooler
+from .probe import Probe, agrees
 from .sampling import not_finite
 
 
@@ -26,8 +28,29 @@ class EncodeRunner:
         self._options = {"use_cache": False} if "use_cache" in accepted else {}
         pad_token = getattr(model.config.get_text_config(), "pad_token_id", None)
         self._pad = pad_token or 0
+        self._fused = False
         # A decoder's classification head finds the end of each row by the padding token.
         self.can_batch = pooler is not None or pad_token is not None
+
+    def try_fusing(self, max_context: int) -> bool:
+        """Use the fused blocks, if the model has such and they give its own token states."""
+        if not self.can_batch or not has_fusable_stack(self._model):
+            return False
+        rows = [tuple(row[:max_context]) for row in Probe(self._model).rows]
+        rows.insert(0, rows[0][::-1])  # two rows of one length are attended to together
+        tokens, mask = pad(rows, self._pad, input_device(self._model))
+
+        def states(**options: Any) -> Tensor:
+            output = self._model.base_model(input_ids=tokens, attention_mask=mask, **options)
+            return output.last_hidden_state[mask.bool()]
+
+        stock, undo, lengths = states(), fuse_encoder(self._model), list(map(len, rows))
+        self._fused = agrees(
+            "fused blocks", lambda: states(stoker_lengths=lengths), stock, self._model
+        )
+        if not self._fused:
+            undo()
+        return self._fused
 
     def run(self, batch: Batch, report: Report) -> None:
         inputs = [(s.request.tokens, s.request.segments, s.request.unpooled) for s in batch]
@@ -44,9 +67,11 @@ class EncodeRunner:
     def _compute(self, requests: list[Request]) -> np.ndarray:
         device = input_device(self._model)
         tokens, mask = pad([request.tokens for request in requests], self._pad, device)
-        inputs = {"input_ids": tokens, "attention_mask": mask, **self._options}
+        inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask, **self._options}
         if self._takes_segments and requests[0].segments:
             inputs["token_type_ids"] = pad([request.segments for request in requests], 0, device)[0]
+        if self._fused:
+            inputs["stoker_lengths"] = [len(request.tokens) for request in requests]
         output = self._model(**inputs)
         if self._pooler is None:
             return output.logits.float().cpu().numpy()

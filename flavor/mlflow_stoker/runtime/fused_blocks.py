@@ -44,7 +44,7 @@ def fuse_blocks(model: Any, options: list[Options]) -> Callable[[], None] | None
     if len(blocks) != len(options) or not all(isinstance(x, LinearSlice) for x in linears):
         return None
     for block, asked in zip(blocks, options, strict=True):
-        block.forward = _Fused(block, asked).forward
+        block.forward = _Fused(block, asked, last=block is blocks[-1]).forward
 
     def undo() -> None:
         for block in blocks:
@@ -57,16 +57,15 @@ def _rms_norm(norm: Any) -> Callable[[Tensor], Tensor]:
     width = norm.weight.numel()
     gain = norm.weight * math.sqrt(width)
     floor = torch.tensor(math.sqrt(norm.variance_epsilon * width))
-    return lambda x: (x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)).mul_(
-        gain
-    )
+    return lambda x: (x * gain).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
 
 
 class _Fused:
-    def __init__(self, block: Any, options: Options) -> None:
+    def __init__(self, block: Any, options: Options, *, last: bool) -> None:
         attention, mlp = block.self_attn, block.mlp
         self._stock = block.forward
         self._options = options
+        self._last = last
         self._width = attention.head_dim
         self._heads = attention.q_proj.out_features // self._width
         self._key_heads = attention.k_proj.out_features // self._width
@@ -96,6 +95,13 @@ class _Fused:
         turned = turning.roll(self._width // 2, -1).mul_(sin).addcmul_(turning, cos)
         query, key = turned.split_with_sizes([heads, key_heads], 1)
         attended = step(query, key, value, self._options).view(1, tokens, -1)
+        if not self._last or step.read is None:
+            return self._mix(states, attended)
+        # Of the other tokens, nothing more is needed than the keys and values just stored.
+        read = torch.from_numpy(step.read)
+        return states.index_copy(1, read, self._mix(states[:, read], attended[:, read]))
+
+    def _mix(self, states: Tensor, attended: Tensor) -> Tensor:
         states = self._out(attended).add_(states)
         gate, up = self._gate_up(self._norms[1](states)).chunk(2, -1)
         return self._down(self._activate(gate) * up).add_(states)

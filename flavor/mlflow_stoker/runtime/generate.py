@@ -10,8 +10,8 @@ from torch import Tensor
 from ..scheduling.batch import Batch, Report, Token
 from . import generation_defaults
 from .checkpoint import Checkpoint
+from .inputs import input_device, pad
 from .memory import memory_errors
-from .packed import input_device
 from .probe import Disagreement, Probe, require_close
 from .sampling import Draw, sample
 
@@ -64,17 +64,6 @@ class GenerateRunner:
         tokens, mask = pad(rows, self._pad, input_device(self._model), left=not self._seq2seq)
         with torch._C.DisableTorchFunctionSubclass():
             return self._model.generate(input_ids=tokens, attention_mask=mask, **options)
-
-
-def pad(
-    rows: list[tuple[int, ...]], value: int, device: torch.device, *, left: bool = False
-) -> tuple[Tensor, Tensor]:
-    """[rows, width] ids, and the mask of those that are real."""
-    width = max(map(len, rows))
-    fills = [(value,) * (width - len(row)) for row in rows]
-    tokens = [fill + row if left else row + fill for row, fill in zip(rows, fills, strict=True)]
-    mask = torch.arange(width) < torch.tensor([[len(row)] for row in rows])
-    return torch.tensor(tokens).to(device), (mask.flip(1) if left else mask).long().to(device)
 
 
 class _Steering:

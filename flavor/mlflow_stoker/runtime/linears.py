@@ -25,6 +25,20 @@ class Kernel:
     unpack: Callable[[Any], Tensor]
 
 
+def padded_rows(rows: int) -> int:
+    """One of a few sizes. oneDNN compiles, and then keeps, a kernel for each that it meets."""
+    step = max(8, 1 << max(0, rows.bit_length() - 4)) if rows > 8 else 1
+    return -(-rows // step) * step
+
+
+def _onednn(x: Tensor, packed: Any) -> Tensor:
+    flat = x.reshape(-1, x.shape[-1])
+    if missing := padded_rows(len(flat)) - len(flat):
+        flat = F.pad(flat, (0, 0, 0, missing))
+    product = torch.ops.mkldnn._linear_pointwise(flat, *packed, "none", [], "")
+    return product[: len(flat) - missing].view(*x.shape[:-1], product.shape[1])
+
+
 PLAIN = Kernel(
     "plain float32",
     lambda weight, bias: (weight, bias),
@@ -34,7 +48,7 @@ PLAIN = Kernel(
 ONEDNN = Kernel(
     "oneDNN prepacked float32",
     lambda weight, bias: (torch.ops.mkldnn._reorder_linear_weight(weight, 64), bias),
-    lambda x, packed: torch.ops.mkldnn._linear_pointwise(x, *packed, "none", [], ""),
+    _onednn,
     lambda packed: packed[0].to_dense(),
 )
 FBGEMM_16 = Kernel(

@@ -9,18 +9,14 @@ import torch
 from torch import Tensor
 
 from ..scheduling.batch import Batch, Report
+from ..scheduling.drafts import confirmed
 from .attention.layout import Layout
 from .attention.pool import KVPool
 from .attention.spans import SpanAttention
 from .attention.step import Attend, Options, Step
+from .inputs import input_device
 from .memory import memory_errors
 from .sampling import Draw, sample
-
-
-def input_device(model: Any) -> torch.device:
-    """Where token ids go. In an offloaded model, accelerate's hooks move them on."""
-    device = model.get_input_embeddings().weight.device
-    return torch.device("cpu") if device.type == "meta" else device
 
 
 class Shortcut(Protocol):
@@ -47,21 +43,22 @@ class PackedRunner:
             if logits is None:
                 logits = self.logits(batch)
             tokens = sample(logits, draws) if draws else []
-        report({span.id: token for span, token in zip(sampled, tokens, strict=True)})
+        for outputs in confirmed(sampled, tokens):
+            report(outputs)
 
     def logits(self, batch: Batch, shift: int = 0) -> Tensor:
         """[rows, vocabulary], for the spans that sample. A probe may `shift` the positions."""
         layout = Layout(batch, self.pool.block_size)
         ends = layout.offsets[1:][[span.samples for span in batch]] - 1
         # Not every kernel takes an empty input, so a step that samples nothing keeps one row.
-        keep: Any = ends.tolist() or [0]
+        read = ends if len(ends) else np.array([0])
         # In a split model, accelerate would move a tensor to the first GPU, away from the head.
-        if not hasattr(self.model, "_hf_hook"):
-            keep = torch.tensor(keep)
+        keep = read.tolist() if hasattr(self.model, "_hf_hook") else torch.from_numpy(read)
         inputs = torch.from_numpy(np.stack([layout.tokens, layout.positions + shift])).to(
             self.device
         )
-        step = Step(self.pool, layout.writes_on, self.attention(layout))
+        some = read if len(read) < len(layout.tokens) else None
+        step = Step(self.pool, layout.writes_on, self.attention(layout), some)
         return self.forward(inputs, keep, step).narrow(0, 0, len(ends))
 
     def forward(self, inputs: Tensor, keep: Tensor | list[int] | int, step: Step) -> Tensor:

@@ -2,27 +2,29 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..errors import describe
-from ..logs import logger
 from ..planning.limits import block_size
 from ..planning.plan import Plan
 from .attention.layout import Layout
 from .attention.pool import KVPool
-from .attention.spans import SpanAttention
-from .attention.sparse import SparseDecode
+from .attention.spans import SpanAttention, in_place_parts
 from .attention.step import Attend, register
 from .attention.varlen import VarlenAttention
 from .cuda_graphs import DecodeGraphs, Recorder
 from .fused_blocks import fuse_blocks
 from .linears import LinearSlice
-from .memory import memory_errors
 from .packed import PackedRunner
-from .probe import Disagreement, Probe, require_close
+from .probe import Disagreement, Probe, agrees, require_close
+
+
+class _Attention(NamedTuple):
+    name: str
+    build: Callable[[Layout], Attend]
+    paged: bool | None = None  # for those that a CUDA graph can hold
 
 
 def use_attention(model: Any, implementation: str) -> None:
@@ -42,14 +44,15 @@ def set_up_packed(
     portable = probe.packed(runner)
     _check_layers(runner, plan.max_context)
     require_close(portable, stock, model)
-    kernels = [_choose_attention(runner, probe, portable, on_gpu=on_gpu)]
+    attention = _choose_attention(runner, probe, portable, on_gpu=on_gpu)
+    kernels = [attention.name]
 
     if _try_fused_blocks(runner, probe, plan.max_context):
         kernels.append("fused blocks")
 
-    paged = getattr(runner.attention, "keywords", {}).get("paged")
-    if paged is not None and len(devices) == 1:
-        runner.shortcut = DecodeGraphs(Recorder(runner.device), plan.max_sequences, paged=paged)
+    if attention.paged is not None and len(devices) == 1:
+        recorder = Recorder(runner.device)
+        runner.shortcut = DecodeGraphs(recorder, plan.max_sequences, paged=attention.paged)
     # If the layers cache more than their config suggests, the planned bytes hold fewer tokens.
     tokens = plan.kv_tokens * planned_bytes_per_token // runner.pool.bytes_per_token
     if tokens < plan.max_context:
@@ -69,22 +72,23 @@ def _check_layers(runner: PackedRunner, max_context: int) -> None:
         raise Disagreement("it does not tell its attention function about its sliding window")
 
 
-def _candidates(
-    dtype: torch.dtype, on_gpu: bool
-) -> Iterator[tuple[str, Callable[[Layout], Attend]]]:
+def _candidates(dtype: torch.dtype, on_gpu: bool) -> Iterator[_Attention]:
     if on_gpu:
-        yield "paged flash attention", partial(VarlenAttention, paged=True)
-        yield "gathered flash attention", partial(VarlenAttention, paged=False)
+        yield _Attention("paged flash attention", partial(VarlenAttention, paged=True), True)
+        yield _Attention("gathered flash attention", partial(VarlenAttention, paged=False), False)
     elif dtype == torch.float32:
-        yield "in-place sparse attention", partial(SpanAttention, decode=SparseDecode)
+        yield _Attention("in-place sparse attention", partial(SpanAttention, split=in_place_parts))
 
 
-def _choose_attention(runner: PackedRunner, probe: Probe, portable: Tensor, *, on_gpu: bool) -> str:
-    for name, runner.attention in _candidates(portable.dtype, on_gpu):
-        if _agrees(name, lambda: probe.packed(runner), portable, runner.model):
-            return name
+def _choose_attention(
+    runner: PackedRunner, probe: Probe, portable: Tensor, *, on_gpu: bool
+) -> _Attention:
+    for candidate in _candidates(portable.dtype, on_gpu):
+        runner.attention = candidate.build
+        if agrees(candidate.name, lambda: probe.packed(runner), portable, runner.model):
+            return candidate
     runner.attention = SpanAttention
-    return "portable attention"
+    return _Attention("portable attention", SpanAttention)
 
 
 def _try_fused_blocks(runner: PackedRunner, probe: Probe, max_context: int) -> bool:
@@ -95,19 +99,7 @@ def _try_fused_blocks(runner: PackedRunner, probe: Probe, max_context: int) -> b
     undo = fuse_blocks(runner.model, runner.seen)
     if undo is None:
         return False
-    if _agrees("fused blocks", lambda: probe.packed(runner, max_context - 1), stock, runner.model):
+    if agrees("fused blocks", lambda: probe.packed(runner, max_context - 1), stock, runner.model):
         return True
     undo()
     return False
-
-
-def _agrees(name: str, compute: Callable[[], Tensor], expected: Tensor, model: Any) -> bool:
-    try:
-        with memory_errors():
-            require_close(compute(), expected, model)
-    except MemoryError:
-        raise
-    except Exception as error:
-        logger.info("Not using %s: %s", name, describe(error))
-        return False
-    return True

@@ -12,15 +12,11 @@ from transformers.pytorch_utils import Conv1D
 
 from ..logs import progress
 from .fused_blocks import has_fusable_shape
+from .fused_encoder import parts_of
 from .int8_linear import Int8Linear, int8_kernel_works
 from .linears import PackedLinear, slices_of
 from .memory import discard
 from .skeleton import float32_buffers
-
-_SIBLINGS = (  # layers of a block that read the same input
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    ("mlp.gate_proj", "mlp.up_proj"),
-)
 
 
 def prepack(model: Any, *, join: bool) -> list[str]:
@@ -41,11 +37,20 @@ def _kind(module: Any) -> str | None:
     return "int8" if ours and int8_kernel_works() else None
 
 
+def _siblings(block: nn.Module) -> list[tuple[str, ...]]:
+    """The layers that read the same input, if this is a block that can be fused."""
+    if has_fusable_shape(block):
+        attention = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        return [attention, ("mlp.gate_proj", "mlp.up_proj")]
+    parts = parts_of(block)
+    return [(parts.query, parts.key, parts.value)] if parts else []
+
+
 def _groups(model: Any, *, join: bool) -> Iterator[list[str]]:
     """The names of the layers to pack, with those that are joined in one list."""
     single = {name: module for name, module in model.named_modules() if _kind(module)}
     for block, module in model.named_modules():
-        for siblings in _SIBLINGS if join and has_fusable_shape(module) else ():
+        for siblings in _siblings(module) if join else ():
             names = [f"{block}.{name}" for name in siblings]
             layers = [model.get_submodule(name) for name in names]
             if names[0] in single and len({(_kind(m), m.bias is None) for m in layers}) == 1:

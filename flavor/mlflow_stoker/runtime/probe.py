@@ -1,14 +1,19 @@
-"""A short exercise that shows whether packed steps give the stock forward pass's logits."""
+"""A short exercise that shows whether a faster way gives the stock forward pass's output."""
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..errors import describe
+from ..logs import logger
 from ..scheduling.batch import Batch, Span
 from ..scheduling.request import Request
-from .packed import PackedRunner, input_device
+from .inputs import input_device
+from .memory import memory_errors
+from .packed import PackedRunner
 
 _LENGTHS = (13, 6, 9)
 # For each step, the (row, start, end) of its spans: whole prompts, chunks, and decoding rows
@@ -39,6 +44,19 @@ def require_close(actual: Tensor, expected: Tensor, model: Any) -> None:
     worst = float((difference.norm(dim=-1) / spread).max())
     if not (error <= tolerance and worst <= 10 * tolerance):
         raise Disagreement(f"its logits differ from the reference by {worst:.1%}")
+
+
+def agrees(name: str, compute: Callable[[], Tensor], expected: Tensor, model: Any) -> bool:
+    """Whether a faster way gives what was expected. If not, the log says why."""
+    try:
+        with memory_errors():
+            require_close(compute(), expected, model)
+    except MemoryError:
+        raise
+    except Exception as error:
+        logger.info("Not using %s: %s", name, describe(error))
+        return False
+    return True
 
 
 class Probe:

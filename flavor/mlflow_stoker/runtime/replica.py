@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ..errors import DoesNotFitError, EngineError, StokerError, describe
+from ..errors import DoesNotFitError, EngineError, SettingsError, StokerError, describe
 from ..logs import logger, phase
 from ..planning.costs import ATTENDED_PER_SLOT
-from ..planning.placement import executor, is_offloaded
+from ..planning.placement import executor
 from ..planning.precision import BYTES
 from ..scheduling.batch import Runner, Scheduler
 from ..scheduling.blocks import BlockPool
@@ -25,6 +25,8 @@ from .pooling import Pooler
 from .prepack import prepack
 from .threads import retire_openmp_team
 from .warm_up import warm_up
+
+_CPU_DRAFT_TOKENS = 11  # with the row itself, two of the 16-bit kernel's tiles
 
 
 @dataclass
@@ -55,6 +57,11 @@ def build_replica(blueprint: Blueprint, device_map: dict[str, str]) -> Replica:
         raise
     except Exception as error:
         raise EngineError(f"The model failed while starting: {describe(error)}") from error
+    if blueprint.settings.max_draft_tokens and not isinstance(replica.scheduler, TokenScheduler):
+        raise SettingsError(
+            "`max_draft_tokens` needs continuous batching, and this model runs in "
+            f"{replica.kernels[0]}. Leave it out."
+        )
     retire_openmp_team()
     replica.kernels += kernels
     return replica
@@ -69,10 +76,9 @@ def _load(blueprint: Blueprint, device_map: dict[str, str]) -> tuple[Any, list[s
     if plan.quantization in ("int8", "nf4", "fp4"):
         quantization.configure(model, getattr(torch, plan.dtype), blueprint.settings.int8_threshold)
         kernels.append(f"bitsandbytes {plan.quantization}")
-    tuned = plan.dtype == "float32" and not blueprint.footprint.quantized_bits
-    if tuned and executor(device_map) == "cpu" and not is_offloaded(device_map):
+    if plan.prepacked:
         with phase("Packing weights"), building, memory_errors():
-            kernels += prepack(model, join=blueprint.footprint.path == "packed")
+            kernels += prepack(model, join=blueprint.footprint.path != "generate")
     return model, kernels
 
 
@@ -82,7 +88,10 @@ def _assemble(blueprint: Blueprint, model: Any, devices: set[str]) -> Replica:
         spec = blueprint.pooling
         runner = EncodeRunner(model, Pooler(blueprint.checkpoint, spec) if spec else None)
         rows = plan.max_sequences if runner.can_batch else 1
-        return Replica(MicroBatcher(Padding()), runner, rows, ["length-sorted micro-batches"])
+        kernels, padding = ["length-sorted micro-batches"], Padding()
+        if plan.prepacked and runner.try_fusing(plan.max_context):
+            kernels, padding = [*kernels, "fused blocks"], Padding(share=1.0)
+        return Replica(MicroBatcher(padding), runner, rows, kernels)
     if footprint.path == "generate":
         return _micro_batched(blueprint, model, _known_obstacle(blueprint))
 
@@ -97,7 +106,10 @@ def _assemble(blueprint: Blueprint, model: Any, devices: set[str]) -> Replica:
         return _micro_batched(blueprint, model, f"it failed the probe ({describe(error)})")
     pool = packed.pool
     blocks = BlockPool(pool.blocks, pool.block_size, prefix_cache=blueprint.settings.prefix_cache)
-    scheduler = TokenScheduler(blocks, ATTENDED_PER_SLOT * plan.kv_tokens)
+    drafts = blueprint.settings.max_draft_tokens
+    if drafts is None:
+        drafts = _CPU_DRAFT_TOKENS if plan.prepacked else 0
+    scheduler = TokenScheduler(blocks, ATTENDED_PER_SLOT * plan.kv_tokens, drafts)
     return Replica(scheduler, packed, plan.max_sequences, ["continuous batching", *kernels])
 
 

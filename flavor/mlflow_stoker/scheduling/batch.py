@@ -9,7 +9,10 @@ from .request import Request, Sequence
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """One sequence's part in a step: compute `history[start:end]`. Runners only read it."""
+    """One sequence's part in a step: compute `history[start:end]`. Runners only read it.
+
+    Further spans with the same id are a draft: each one's history ends in one more guess.
+    """
 
     id: int
     request: Request

@@ -56,9 +56,9 @@ class BlockPool:
         sequence.computed = len(prefix) * self.block_size
         self.grow(sequence)
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Give the sequence a slot for each of its tokens, if there is room."""
-        missing = self.needed(len(sequence.tokens)) - len(sequence.blocks)
+    def grow(self, sequence: Sequence, extra: int = 0) -> bool:
+        """Give the sequence a slot for each of its tokens and `extra` more, if there is room."""
+        missing = self.needed(len(sequence.tokens) + extra) - len(sequence.blocks)
         if missing > self.available:
             return False
         for _ in range(missing):

@@ -46,6 +46,7 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in the pool
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # of the full blocks hashed so far
+    searchable: str = ""  # the tokens so far, a character each, in which drafts are looked up
     served: int = 0  # when it last had a turn, by its scheduler's count
 
     def __post_init__(self) -> None:

@@ -5,6 +5,7 @@ from itertools import count
 
 from .batch import Batch, Span
 from .blocks import BlockPool
+from .drafts import draft, spans_of
 from .request import Sequence
 
 
@@ -18,17 +19,18 @@ class TokenScheduler:
     it reads any, so rows that arrive together share a prefix within one step.
     """
 
-    def __init__(self, pool: BlockPool, max_attended: int) -> None:
+    def __init__(self, pool: BlockPool, max_attended: int, max_draft: int = 0) -> None:
         """`max_attended` bounds the summed lengths of the rows admitted, and so the scratch
         memory of attention. Shared prefixes let that sum exceed the size of the pool."""
         self._pool = pool
         self._max_attended = max_attended
+        self._max_draft = max_draft
         self._waiting: dict[int, deque[Sequence]] = {}  # by caller
         self._running: dict[int, Sequence] = {}  # by id, oldest first
         self._load: Counter[int] = Counter()  # running rows by caller
         self._published: list[int] = []  # by the batch in flight
         self._turn = count()
-        self._rows = self._prefix_hits = self._preemptions = 0
+        self._rows = self._prefix_hits = self._preemptions = self._drafted = 0
 
     def add(self, sequence: Sequence) -> None:
         sequence.served = next(self._turn)
@@ -50,6 +52,8 @@ class TokenScheduler:
         batch = [self._schedule(sequence, 1) for sequence in running if sequence.pending == 1]
         budget = max_tokens - len(batch)
         started = [sequence for sequence in running if sequence.pending > 1]
+        if self._max_draft and not (started or self._waiting):
+            return batch + self._drafts(max_rows - len(batch))
         admitting = True
         while budget:
             heads = [queue[0] for queue in self._waiting.values()] if admitting else []
@@ -67,7 +71,9 @@ class TokenScheduler:
 
     def commit(self, batch: Batch) -> None:
         for span in batch:
-            if sequence := self._running.get(span.id):
+            sequence = self._running.get(span.id)
+            if sequence and span.end < len(sequence.tokens):  # not so after a wrong guess
+                self._pool.publish(sequence, span.end)  # blocks that right guesses have filled
                 sequence.computed = span.end
 
     def abort(self, batch: Batch) -> None:
@@ -85,7 +91,29 @@ class TokenScheduler:
             "kv_tokens_used": (pool.count - pool.available) * pool.block_size,
             "prefix_hit_tokens": self._prefix_hits,
             "preemptions": self._preemptions,
+            "draft_tokens": self._drafted,
         }
+
+    def _drafts(self, room: int) -> Batch:
+        """Guesses take only rows, blocks and attention that nothing else needs."""
+        running, spans = self._running.values(), []
+        attended = sum(len(sequence.tokens) for sequence in running)
+        for sequence in running:
+            request = sequence.request
+            most = min(
+                self._max_draft,
+                room - len(spans),
+                request.max_tokens - sequence.generated - 1,
+                (self._max_attended - attended) // (len(sequence.tokens) + self._max_draft),
+                (self._pool.available - len(running)) * self._pool.block_size,
+            )
+            if most > 0 and request.sampling.constraint is None:  # a grammar cannot go back
+                guesses = draft(sequence, most, len(running))
+                self._pool.grow(sequence, len(guesses))
+                spans += spans_of(sequence, guesses)
+                attended += len(guesses) * (len(sequence.tokens) + len(guesses))
+        self._drafted += len(spans)
+        return spans
 
     def _make_room(self, max_rows: int) -> None:
         """Preempt until each running row has its next slot, and the neediest caller its share."""

@@ -1,7 +1,7 @@
 """The `feature-extraction` task."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..params import EmbeddingParams
 from ..runtime.blueprint import Blueprint
 from ..runtime.checkpoint import Checkpoint
-from ..runtime.pooling_spec import read_pooling_spec
+from ..runtime.pooling_spec import PoolingSpec, read_pooling_spec
 from ..text.cells import require_text
 from ..text.encoder_input import Encoded
 from ..validation import nearest
@@ -26,7 +26,7 @@ class FeatureExtraction(Task):
     def __init__(self, blueprint: Blueprint, model_name: str) -> None:
         super().__init__(blueprint, model_name)
         self._input = encoder_input(blueprint)
-        self._spec = read_pooling_spec(blueprint.checkpoint)
+        self._spec = cast(PoolingSpec, blueprint.pooling)
         self._width = self._spec.width(blueprint.footprint.hidden)
 
     @classmethod

@@ -77,7 +77,7 @@ class Prefill:
 class PaddedDecode:
     """The decoding rows, in groups that are padded to their longest."""
 
-    def __init__(self, layout: Layout, window: int | None, query: Tensor, keys: Tensor) -> None:
+    def __init__(self, layout: Layout, window: int | None, query: Tensor) -> None:
         groups: list[list[np.ndarray]] = [[]]
         longest = 0
         for row in range(layout.decoding):

@@ -1,7 +1,8 @@
-"""Decoding on a CPU that reads the pool in place: no copy, no padding and no loop over rows.
+"""Attention on a CPU that reads the pool in place: no copy, no padding and no loop over rows.
 
 Each query head is a row of a sparse matrix whose columns are the slots that it sees. Scores are a
-sampled matrix product, and the weighted sum of values is an embedding bag.
+sampled matrix product, and the weighted sum of values is an embedding bag. A long prefix that
+several tokens share is left out of the matrix, and read once for them all.
 """
 
 import warnings
@@ -10,56 +11,68 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .layout import Layout
+from .prefixes import Prefix, PrefixAttention
 from .step import Options
 
 
-class SparseDecode:
-    def __init__(self, layout: Layout, window: int | None, query: Tensor, keys: Tensor) -> None:
+class SparseRows:
+    def __init__(
+        self,
+        first: int,
+        visible: list[np.ndarray],
+        prefixes: list[Prefix],
+        heads: int,
+        keys: Tensor,
+    ) -> None:
+        """For the step's tokens from `first` on, each of which sees its slots in `visible`."""
         capacity, key_heads, _ = keys.shape
-        heads = query.shape[1]
-        visible = [layout.visible(row, window) for row in range(layout.decoding)]
+        self._tokens = slice(first, first + len(visible))
+        self._prefixes = [PrefixAttention(prefix, heads, key_heads) for prefix in prefixes]
+        shared = {token: len(prefix.slots) for prefix in prefixes for token in prefix.tokens}
+        visible = [slots[shared.get(token, 0) :] for token, slots in enumerate(visible)]
         bases = (np.arange(heads) // (heads // key_heads) * capacity)[:, None]
-        lengths = np.repeat([len(slots) for slots in visible], heads)
-        self._rows = layout.decoding
-        self._even = lengths.min() == lengths.max()
+        self._lengths = np.repeat([len(slots) for slots in visible], heads)
+        offsets = np.concatenate([[0], self._lengths.cumsum()])
+        self._starts, self._offsets = offsets[:-1], torch.from_numpy(offsets)
         self._columns = torch.from_numpy(np.concatenate([(bases + s).ravel() for s in visible]))
-        self._offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
-        self._owners = torch.from_numpy(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths))
+        self._weights = torch.zeros(len(self._columns))
+        self._scores = self._weights.numpy()  # the same memory; numpy reduces segments faster
         with warnings.catch_warnings(action="ignore"):  # "sparse support is in beta"
-            self._pattern = torch.sparse_csr_tensor(
+            self._matrix = torch.sparse_csr_tensor(
                 self._offsets,
                 self._columns,
-                torch.zeros(len(self._columns)),
-                (len(lengths), key_heads * capacity),
+                self._weights,
+                (len(self._lengths), key_heads * capacity),
                 check_invariants=False,
             )
 
     def __call__(
         self, query: Tensor, keys: Tensor, values: Tensor, options: Options
     ) -> list[Tensor]:
-        queries = query.narrow(0, 0, self._rows).flatten(0, 1)
-        keys, values = keys.transpose(0, 1).flatten(0, 1), values.transpose(0, 1).flatten(0, 1)
-        scores = torch.sparse.sampled_addmm(
-            self._pattern, queries, keys.T, beta=0.0, alpha=options.scale
-        ).values()
+        _, heads, width = query.shape
+        queries, scores, matrix = query[self._tokens].reshape(-1, width), self._scores, self._matrix
+        # A CPU's pool lies in memory as [key heads, slots, width].
+        columns, value_width = matrix.shape[1], values.shape[2]
+        key_columns = keys.as_strided((width, columns), (1, width))
+        value_rows = values.as_strided((columns, value_width), (value_width, 1))
+        scores.fill(0)  # even with beta=0, a NaN from the last layer could carry over
+        torch.sparse.sampled_addmm(
+            matrix, queries, key_columns, beta=0.0, alpha=options.scale, out=matrix
+        )
         if options.softcap:
-            scores.div_(options.softcap).tanh_().mul_(options.softcap)
-        if self._even and options.sinks is None:
-            output = self._sum(values, scores.view(len(queries), -1).softmax(-1).view(-1))
-        else:
-            peaks = self._reduce(scores, "max")
-            weights = scores.sub_(peaks.index_select(0, self._owners)).exp_()
-            totals = self._reduce(weights, "sum")
+            self._weights.div_(options.softcap).tanh_().mul_(options.softcap)
+        with np.errstate(all="ignore"):  # the sampler reports a row that is not finite
+            peaks = np.maximum.reduceat(scores, self._starts)
+            scores -= peaks.repeat(self._lengths)
+            np.exp(scores, out=scores)
+            totals = np.add.reduceat(scores, self._starts)
+            output = torch.embedding_bag(
+                value_rows, self._columns, self._offsets, False, 0, False, self._weights, True
+            )[0]
+            sums = output.numpy()
+            for prefix in self._prefixes:
+                prefix.merge(queries, keys, values, options.scale, (peaks, totals, sums))
             if options.sinks is not None:
-                totals += (options.sinks.repeat(self._rows) - peaks).exp()
-            output = self._sum(values, weights).div_(totals.unsqueeze(1))
-        return [output.unflatten(0, (self._rows, -1))]
-
-    def _reduce(self, scores: Tensor, how: str) -> Tensor:
-        return torch.segment_reduce(scores, how, offsets=self._offsets, unsafe=True)
-
-    def _sum(self, values: Tensor, weights: Tensor) -> Tensor:
-        return torch.embedding_bag(
-            values, self._columns, self._offsets, False, 0, False, weights, True
-        )[0]
+                totals += np.exp(np.resize(options.sinks.numpy(), len(peaks)) - peaks)
+            sums /= totals[:, None]
+        return [output.view(-1, heads, value_width)]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor
 from transformers import AttentionInterface
 
@@ -30,8 +31,16 @@ class Attend(Protocol):
 class Step:
     """One forward pass. It travels to the attention function as a keyword argument."""
 
-    def __init__(self, pool: KVPool, writes: Callable[[Any], Tensor], attend: Attend) -> None:
-        """`writes` gives the slots of the step's tokens, on a device."""
+    def __init__(
+        self,
+        pool: KVPool,
+        writes: Callable[[Any], Tensor],
+        attend: Attend,
+        read: np.ndarray | None = None,
+    ) -> None:
+        """`writes` gives the slots of the step's tokens, on a device. `read` lists the tokens
+        whose logits are read, unless all are."""
+        self.read = read
         self._pool = pool
         self._writes = writes
         self._attend = attend

@@ -1,0 +1,114 @@
+"""Attention to a prefix that several tokens share, as one dense product on the CPU.
+
+Tokens share one when their rows follow the same instruction, and when they are a row's draft.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .layout import Layout
+
+LEAST_SAVED = 20_000  # scores that a group must spare the sparse path, to pay for its operators
+_LONGEST_TAIL = 64  # a prompt with more tokens of its own is attended to faster on its own
+
+# For each query head: its highest score, the sum of exp(score - highest), and the values summed
+# with those weights.
+Softmax = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+class Prefix(NamedTuple):
+    """It never holds a token's own slot, so the sparse part of a row is never empty."""
+
+    tokens: list[int]  # those that see it, counted from the first of their part
+    slots: np.ndarray
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The output, and the log of the sum of each query's exp(scores)."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
+
+
+@functools.cache
+def dense_kernel_works() -> bool:
+    query, key, value = torch.randn(3, 1, 2, 5, 8, generator=torch.Generator().manual_seed(0))
+    scores = query @ key.mT * 0.3
+    try:
+        expected = scores.softmax(-1) @ value, scores.logsumexp(-1)
+        torch.testing.assert_close(_attend(query, key, value, 0.3), expected, atol=1e-4, rtol=1e-4)
+    except (RuntimeError, AttributeError, TypeError, AssertionError):
+        return False
+    return True
+
+
+class PrefixAttention:
+    def __init__(self, prefix: Prefix, heads: int, key_heads: int) -> None:
+        self._slots = torch.from_numpy(prefix.slots)
+        # The tokens' query heads, ordered by key head, so that each has its queries as one matrix.
+        own = np.arange(heads).reshape(key_heads, 1, -1)
+        self._heads = (np.array(prefix.tokens)[:, None] * heads + own).ravel()
+
+    def merge(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, rest: Softmax
+    ) -> None:
+        """Adds the prefix to `rest`, in place."""
+        at, (peaks, totals, sums) = self._heads, rest
+        key, value = (
+            pool.transpose(0, 1).index_select(1, self._slots).unsqueeze(0)
+            for pool in (keys, values)
+        )
+        query = torch.from_numpy(queries.numpy()[at]).view(1, keys.shape[1], -1, keys.shape[2])
+        attended, logs = (part.numpy() for part in _attend(query, key, value, scale))
+        before, logs = peaks[at], logs.ravel()
+        peaks[at] = highest = np.maximum(before, logs)
+        theirs, ours = np.exp(before - highest), np.exp(logs - highest)
+        totals[at] = totals[at] * theirs + ours
+        sums[at] = sums[at] * theirs[:, None] + attended.reshape(len(at), -1) * ours[:, None]
+
+
+def followers(layout: Layout, first: int) -> tuple[range, Prefix] | None:
+    """The spans of prompts, from `first` on, that are short tails on one long prefix."""
+    size, end, length = layout.block_size, first, layout.batch[first].start
+    longest = 0
+    for row, span in enumerate(layout.batch[first:], first):
+        alike = int(np.logical_and.accumulate(layout.table[row] == layout.table[first]).sum())
+        common, longest = min(length, span.start, alike * size), max(longest, span.end)
+        if longest - common > min(_LONGEST_TAIL, common):
+            break
+        end, length = row + 1, common
+    if end - first < 2:
+        return None
+    tokens = int(layout.offsets[end] - layout.offsets[first])
+    return range(first, end), Prefix(list(range(tokens)), layout.slots(first)[:length])
+
+
+def shared_prefixes(layout: Layout, heads: int) -> list[Prefix]:
+    """For the groups of decoding rows whose tables start with the same blocks."""
+    size, count = layout.block_size, layout.decoding
+    order = sorted(range(count), key=lambda row: layout.batch[row].blocks)
+    table, full = layout.table[order], (layout.lengths[order] - 1) // size
+    alike = np.logical_and.accumulate(table[1:] == table[:-1], axis=1).sum(1)
+    common = (np.minimum(alike, np.minimum(full[1:], full[:-1])) * size).tolist()  # of neighbours
+    return [
+        Prefix(order[start : end + 1], layout.slots(order[start])[:length])
+        for start, end, length in _best_groups(common, 0, count - 1, LEAST_SAVED // heads)
+    ]
+
+
+def _best_groups(common: list[int], start: int, end: int, cost: int) -> list[tuple[int, int, int]]:
+    """Rows `start` to `end` as one group, or as those within it that share more, whichever spares
+    more reading. A group is its first row, its last row and the length of its prefix."""
+    if start == end or (end - start) * max(common[start:end]) <= cost:
+        return []
+    length = min(common[start:end])
+    cuts = [at for at in range(start, end) if common[at] == length]
+    inner = [
+        group
+        for first, last in zip([start, *(at + 1 for at in cuts)], [*cuts, end], strict=True)
+        for group in _best_groups(common, first, last, cost)
+    ]
+    saved_within = sum((last - first) * tokens - cost for first, last, tokens in inner)
+    return [(start, end, length)] if (end - start) * length - cost > saved_within else inner

@@ -1,0 +1,69 @@
+"""Guesses at a row's next tokens, from where its latest tokens occurred before.
+
+A step with few rows costs much the same with a few more, so it can check guesses as it goes. Each
+token is still the sampler's own choice: a good guess only spares a step.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .batch import Batch, Span, Token
+from .request import Sequence
+
+_MATCH_LENGTHS = (32, 16, 8, 5, 3, 2, 1)
+_STEP_COST = 8  # what a step costs beyond its tokens, in tokens; reading the weights dominates
+
+
+def draft(sequence: Sequence, most: int, rows: int) -> list[int]:
+    """Up to `most` tokens that are worth checking in a step of `rows` rows.
+
+    A wrong guess wastes a token's work, and a right one saves this row's share of a step. After a
+    match of n tokens the next is right about n times in n + 2.
+    """
+    worthwhile = rows / (rows + _STEP_COST)
+    matched, start = _longest_match(sequence)
+    earlier = sequence.tokens[start : start + most]
+    guesses: list[int] = []
+    chance = 1.0
+    for length in range(matched, matched + most):
+        chance *= length / (length + 2)
+        if chance < worthwhile:
+            break
+        guesses.append(earlier[len(guesses) % len(earlier)])  # a short loop goes round again
+    return guesses
+
+
+def spans_of(sequence: Sequence, guesses: list[int]) -> Batch:
+    """Each guess is computed as a decoding row of its own, on the sequence's blocks."""
+    histories = (sequence.tokens + guesses[: count + 1] for count in range(len(guesses)))
+    return [
+        Span(
+            sequence.id, sequence.request, history, len(history) - 1, len(history), sequence.blocks
+        )
+        for history in histories
+    ]
+
+
+def confirmed(spans: Batch, outputs: list[Any]) -> Iterator[dict[int, Any]]:
+    """Each row's first output, then the second of the rows whose first guess was right, and so on.
+    There is always a first round."""
+    chains: dict[int, list[Any]] = {}
+    broken = set()
+    for span, output in zip(spans, outputs, strict=True):
+        chain = chains.setdefault(span.id, [])
+        if chain and not (isinstance(chain[-1], Token) and chain[-1].id == span.history[-1]):
+            broken.add(span.id)
+        if span.id not in broken:
+            chain.append(output)
+    for depth in range(max(map(len, chains.values()), default=1)):
+        yield {id: chain[depth] for id, chain in chains.items() if depth < len(chain)}
+
+
+def _longest_match(sequence: Sequence) -> tuple[int, int]:
+    """The length of an ending that occurred before, and the position after where it last did."""
+    sequence.searchable += "".join(map(chr, sequence.tokens[len(sequence.searchable) :]))
+    text = sequence.searchable
+    for length in _MATCH_LENGTHS:
+        if (found := text.rfind(text[-length:], 0, -1)) >= 0:
+            return length, found + length
+    return 0, 0

@@ -1,0 +1,103 @@
+"""Drafts, shared prefixes and fused encoders change the time that an answer takes, and no more."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from mlflow_stoker.errors import SettingsError
+from mlflow_stoker.runtime.attention import prefixes
+from mlflow_stoker.runtime.linears import padded_rows
+from tests.support.engine import Reference, greedy, random_prompts, running
+
+
+@pytest.fixture
+def merges(monkeypatch):
+    """How many query heads each dense pass over a prefix served. Any sharing is made worth it."""
+    sizes, merge = [], prefixes.PrefixAttention.merge
+    monkeypatch.setattr(prefixes, "LEAST_SAVED", 0)
+    monkeypatch.setattr(
+        prefixes.PrefixAttention,
+        "merge",
+        lambda self, *arguments: sizes.append(len(self._heads)) or merge(self, *arguments),
+    )
+    return sizes
+
+
+def answers(scorer, rows, **params):
+    outcomes = dict(scorer.score(rows, scorer.params(params)))
+    return [outcomes[index] for index in range(len(rows))]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss"])
+def test_rows_that_read_their_prefixes_together_agree_with_generate(tiny, merges, kind):
+    prompts = [
+        *random_prompts([3, 9, 1, 14], shared=70),
+        *random_prompts([40]),
+        *random_prompts([2, 5, 30], shared=45, seed=1),
+    ]
+    with running(tiny(kind)) as scorer:
+        Reference(tiny(kind)).check(prompts, greedy(scorer, prompts, 12))
+    assert max(merges) > 4 * len(prompts), "the tails of prompts did not share"
+    assert 4 * 4 in merges, "the first four rows did not decode together"
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_drafts_agree_with_generate(tiny, merges, kind):
+    folder, prompts = tiny(kind, initializer_range=0.04), [[7, 8, 9] * 6, [11, 12] * 4]
+    with running(folder) as scorer:
+        Reference(folder).check(prompts, greedy(scorer, prompts, 80))
+        usage = scorer.replicas.usage()
+    right = 2 * 80 - usage["step_rows"]
+    assert 10 < right < usage["draft_tokens"], "it should have guessed both right and wrong"
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"temperature": 0.6, "top_k": 2, "seed": 3},
+        {"repetition_penalty": 1.02, "frequency_penalty": 0.002},
+        {"stop": ["never said"]},
+    ],
+)
+def test_drafts_change_no_text_and_no_count(tiny, params):
+    folder, rows, results = tiny(initializer_range=0.04), [{"prompt": "abcabcabcabc"}], []
+    for drafts in (0, 5):
+        with running(folder, max_draft_tokens=drafts) as scorer:
+            results.append(answers(scorer, rows, max_tokens=150, ignore_eos=True, **params))
+            assert (scorer.replicas.usage()["steps"] < 150) == bool(drafts)
+    assert results[0] == results[1]
+
+
+def test_drafts_are_refused_where_they_cannot_be_used(tiny):
+    with pytest.raises(SettingsError, match="max_draft_tokens"):
+        running(tiny("t5"), max_draft_tokens=3).__enter__()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "fused"),
+    [
+        ("bert", {}, True),
+        ("bert", {"dtype": "bfloat16"}, True),
+        ("roberta", {}, True),
+        ("distilbert", {}, True),
+        ("bert", {"is_decoder": True}, False),  # the same parts, but causal
+        ("mpnet", {}, False),
+    ],
+)
+def test_encoders_are_fused_only_where_that_agrees(tiny, kind, options, fused):
+    folder, texts = tiny(kind, **options), ["a", "to be", "or so", "long " * 30, "to be", "q" * 9]
+    stock = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    with running(folder, "feature-extraction") as scorer:
+        assert ("fused blocks" in scorer.kernels) == fused
+        results = answers(scorer, [{"text": text} for text in texts])
+    for text, result in zip(texts, results, strict=True):
+        states = stock(torch.tensor([tokenizer(text).input_ids])).last_hidden_state
+        np.testing.assert_allclose(result["embedding"], states[0].mean(0).detach(), atol=1e-4)
+
+
+def test_products_come_in_few_sizes_with_little_waste():
+    sizes = {rows: padded_rows(rows) for rows in range(1, 1025)}
+    assert all(rows <= size <= max(rows + 7, 1.125 * rows) for rows, size in sizes.items())
+    assert len(set(sizes.values())) < 50
