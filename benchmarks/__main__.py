@@ -8,15 +8,17 @@ from pathlib import Path
 
 from .harness import Run
 
-SECTIONS = ("generation", "encoders", "memory", "serving", "batch")
+SECTIONS = ("generation", "large", "int8", "engine", "encoders", "memory", "serving", "batch")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", type=Path, help="a JSON file of generation workloads")
     parser.add_argument("--sentences", type=Path, help="a CSV of sentence pairs to embed")
+    parser.add_argument("--url", help="a local OpenAI-compatible server to compare generation with")
+    parser.add_argument("--chart", type=Path, help="where to draw the generation section")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()}")
@@ -28,7 +30,14 @@ def main() -> None:
         "TRANSFORMERS_VERBOSITY": "error",
     }
     with tempfile.TemporaryDirectory(prefix="stoker-bench-") as scratch:
-        bench = Run(Path(scratch), options.rounds, options.workloads, options.sentences)
+        bench = Run(
+            Path(scratch),
+            options.rounds,
+            options.workloads,
+            options.sentences,
+            options.url,
+            options.chart,
+        )
         for section in options.sections or SECTIONS:
             print(f"\n## {section.capitalize()}", flush=True)
             import_module(f".{section}", __package__).run(bench)

@@ -73,7 +73,7 @@ def run(bench: Run) -> None:
         "Spark": partial(_spark, uri, bench.scratch),
     }
     with loaded(scorers, texts[:256]) as field:
-        times = field.race([texts] * (bench.rounds + 2))
+        times = field.race([texts] * bench.rounds)
     times_table({f"{len(texts)} sentences": times})
     share = ratio(times["DataFrame"], times["Spark"])
     bench.target("Spark's throughput over a DataFrame's", share, 0.8)

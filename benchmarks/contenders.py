@@ -1,19 +1,21 @@
 """Ways to generate. Each is greedy, takes prompts raw, ignores end of text, and counts tokens."""
 
+import json
+import urllib.request
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .workloads import Rows
-
-Generate = Callable[[Rows], int]
+from .workloads import Generate, Rows
 
 
-def stoker(uri: str) -> Generate:
+def stoker(uri: str, **settings: Any) -> Generate:
     import mlflow
     import pandas as pd
 
-    model = mlflow.pyfunc.load_model(uri)
+    model = mlflow.pyfunc.load_model(uri, model_config=settings)
     params = {"raw": True, "ignore_eos": True}
     return lambda rows: int(model.predict(pd.DataFrame(rows), params).completion_tokens.sum())
 
@@ -47,6 +49,53 @@ def mlflow_transformers(name: str, path: Path) -> Generate:
             limit = row["max_tokens"]
             model.predict([row["prompt"]], {"max_new_tokens": limit, "min_new_tokens": limit})
         return len(passes)
+
+    return generate
+
+
+def _on_token_ids(name: str, run: Callable[..., int]) -> Generate:
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return lambda rows: run(model, [(tokenizer.encode(r["prompt"]), r["max_tokens"]) for r in rows])
+
+
+def transformers_batched(name: str) -> Generate:
+    from .transformers_peers import batched_generate
+
+    return _on_token_ids(name, partial(batched_generate, size=16))
+
+
+def transformers_continuous(name: str) -> Generate:
+    """Left to itself, it would take most of the host's memory for its cache."""
+    from .transformers_peers import continuous_batching
+
+    limits = {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 256}
+    return _on_token_ids(name, partial(continuous_batching, **limits))
+
+
+def openai_server(url: str) -> Generate:
+    """All rows at once. The server must hold the same model, and know `ignore_eos`."""
+    base = url.rstrip("/").removesuffix("/v1") + "/v1"
+    with urllib.request.urlopen(f"{base}/models") as response:
+        fixed = {
+            "model": json.load(response)["data"][0]["id"],
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+
+    def ask(row: dict[str, Any]) -> int:
+        body, headers = json.dumps(row | fixed).encode(), {"Content-Type": "application/json"}
+        with urllib.request.urlopen(
+            urllib.request.Request(f"{base}/completions", body, headers)
+        ) as reply:
+            return json.load(reply)["usage"]["completion_tokens"]
+
+    def generate(rows: Rows) -> int:
+        with ThreadPoolExecutor(len(rows)) as pool:
+            return sum(pool.map(ask, rows))
 
     return generate
 

@@ -32,10 +32,10 @@ def run(bench: Run) -> None:
         "sentence-transformers": _sentence_transformers,
     }
     with loaded(embedders, texts[:64]) as field:
-        times = field.race([texts] * (bench.rounds + 2))
+        times = field.race([texts] * bench.rounds)
     times_table({f"{len(texts)} sentences": times})
     speed_up = ratio(times["sentence-transformers"], times["stoker"])
-    bench.target("embeddings, times as fast as sentence-transformers", speed_up, 1.6)
+    bench.target("embeddings, times as fast as sentence-transformers", speed_up, 2)
 
     rows = generation_workloads(bench.workloads)["mixed"]
     generators = {
@@ -43,7 +43,7 @@ def run(bench: Run) -> None:
         "generate, row by row": partial(contenders.generate_row_by_row, FLAN_T5),
     }
     with loaded(generators, rows[:1]) as field:
-        times = field.race([rows] * bench.rounds)
+        times = field.race([rows] * bench.rounds, once=["generate, row by row"])
     times_table({"flan-t5-small, mixed": times})
     speed_up = ratio(times["generate, row by row"], times["stoker"])
     bench.target("flan-t5-small, times as fast as row by row", speed_up, 3)

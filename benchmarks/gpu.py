@@ -8,6 +8,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from tests.support.engine import greedy, running
 from tests.support.tiny import byte_tokenizer
 
 from .harness import table
+from .transformers_peers import Work, batched_generate, continuous_batching
 
 _FIELDS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {  # those fields, the intermediate size, the vocabulary, and whether the head is tied
@@ -27,8 +29,6 @@ SHAPES = {  # those fields, the intermediate size, the vocabulary, and whether t
     "toy": (64, 2, 4, 2, 128, 1000, False),
 }
 _GENERATE_BATCH = 64
-
-Work = list[tuple[list[int], int]]
 
 
 def _model(shape: str, device: str) -> Any:
@@ -47,33 +47,23 @@ def _model(shape: str, device: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def _generate(model: Any, work: Work) -> None:
-    """Batches of rows sorted by output length, which is `generate` at its best."""
-    ordered = sorted(work, key=lambda row: row[1])
-    for start in range(0, len(ordered), _GENERATE_BATCH):
-        batch = ordered[start : start + _GENERATE_BATCH]
-        width = max(len(prompt) for prompt, _ in batch)
-        ids = torch.tensor([[0] * (width - len(p)) + p for p, _ in batch], device=model.device)
-        model.generate(ids, attention_mask=ids != 0, max_new_tokens=batch[-1][1], do_sample=False)
-
-
-def _continuous(model: Any, work: Work) -> None:
-    config = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
-    with model.continuous_batching_context_manager(generation_config=config) as manager:
-        for prompt, limit in work:
-            manager.add_request(prompt, max_new_tokens=limit)
-        results = [manager.get_result(timeout=120) for _ in work]
-    if sum(len(r.generated_tokens) for r in results if r) != sum(limit for _, limit in work):
-        raise RuntimeError("it did not generate every token")
-
-
-def _rate(run: Callable[[Work], Any], work: Work) -> float:
+def _rate(run: Callable[[Work], int], work: Work) -> float:
     start = time.perf_counter()
-    run(work)
-    return sum(limit for _, limit in work) / (time.perf_counter() - start)
+    if (made := run(work)) != sum(limit for _, limit in work):
+        raise RuntimeError("it did not generate every token")
+    return made / (time.perf_counter() - start)
 
 
-def _peer(run: Callable[[Any, Work], None], model: Any, work: Work) -> str:
+def _bandwidth(device: str) -> float:
+    """Bytes read each second."""
+    memory = torch.ones(2**28, device=device)
+    float(memory.sum())
+    start = time.perf_counter()
+    float(torch.stack([memory.sum() for _ in range(20)]).sum())
+    return 20 * memory.nbytes / (time.perf_counter() - start)
+
+
+def _peer(run: Callable[[Any, Work], int], model: Any, work: Work) -> str:
     try:
         return f"{_rate(lambda rows: run(model, rows), work):.0f}"
     except Exception as error:  # a peer's failure is a result, and must not cost us ours
@@ -84,29 +74,39 @@ def _measure(shape: str, device: str, work: Work, folder: Path) -> list[str]:
     model, on_gpu = _model(shape, device), device != "cpu"
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
-    peers = [_peer(run, model, work) for run in (_generate, _continuous)]
+    runs = partial(batched_generate, size=_GENERATE_BATCH), continuous_batching
+    peers = [_peer(run, model, work) for run in runs]
+    read = sum(weight.nbytes for weight in (*model.model.layers.parameters(), model.lm_head.weight))
+    limit = _bandwidth(device) / read  # tokens each second, for one row
     del model
     release_unused()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     with running(folder, device_map=device) as scorer:
 
-        def ours(rows: Work) -> None:
-            greedy(scorer, [prompt for prompt, _ in rows], [limit for _, limit in rows])
+        def ours(rows: Work) -> int:
+            return sum(map(len, greedy(scorer, [p for p, _ in rows], [n for _, n in rows])))
 
         rates = _rate(ours, work), _rate(ours, [([7] * 32, 256)])
         (planned,) = scorer.plan.devices
         peak = torch.cuda.max_memory_reserved(device) if on_gpu else float("nan")
         memory = (f"{size / 2**30:.2f}" for size in (planned.total - planned.overhead, peak))
-        return [shape, *peers, *(f"{rate:.0f}" for rate in rates), *memory, scorer.kernels[1]]
+        return [
+            shape,
+            *peers,
+            *(f"{rate:.0f}" for rate in rates),
+            f"{rates[1] / limit:.0%}",
+            *memory,
+            scorer.kernels[1],
+        ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
-    parser.add_argument("--requests", type=int, default=128)
-    parser.add_argument("--longest", type=int, default=512, help="tokens, in and out, from 100")
+    parser.add_argument("--requests", type=int, default=256)
+    parser.add_argument("--longest", type=int, default=1024, help="tokens, in and out, from 100")
     options, choose = parser.parse_args(), random.Random(0)
     lengths = [
         [choose.randint(100, options.longest) for _ in "io"] for _ in range(options.requests)
@@ -116,7 +116,10 @@ def main() -> None:
     for shape in options.shapes:
         with tempfile.TemporaryDirectory(prefix="stoker-bench-") as folder:
             row = _measure(shape, options.device, work, Path(folder))
-        table([*header, "GiB planned, less context", "GiB reserved", "attention"], [row])
+        table(
+            [*header, "of bandwidth", "GiB planned, less context", "GiB reserved", "attention"],
+            [row],
+        )
 
 
 if __name__ == "__main__":

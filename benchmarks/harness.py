@@ -3,7 +3,7 @@
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +24,8 @@ class Run:
     rounds: int
     workloads: Path | None
     sentences: Path | None
+    url: str | None = None
+    chart: Path | None = None
     missed: list[str] = field(default_factory=list)
 
     def saved(self, source: str, **arguments: Any) -> str:
@@ -74,12 +76,15 @@ class Field:
     def __init__(self, processes: dict[str, ProcessPoolExecutor]) -> None:
         self._processes = processes
 
-    def race(self, rounds: list[Any]) -> dict[str, list[float]]:
-        """Seconds by contender, interleaved so that a slow spell falls on all alike."""
+    def race(self, rounds: list[Any], once: Container[str] = ()) -> dict[str, list[float]]:
+        """Seconds by contender, interleaved so that a slow spell falls on all alike. Those in
+        `once` take part in the middle round only."""
         times: dict[str, list[float]] = {name: [] for name in self._processes}
-        for work in rounds:
+        for number, work in enumerate(rounds):
             amounts = {}
             for name, process in self._processes.items():
+                if name in once and number != len(rounds) // 2:
+                    continue
                 seconds, amounts[name] = process.submit(_timed, work).result()
                 times[name].append(seconds)
             if len(set(amounts.values())) > 1:
@@ -99,6 +104,8 @@ def loaded(contenders: Mapping[str, Contender], warm_up: Any) -> Iterator[Field]
 
 
 def ratio(slower: list[float], faster: list[float]) -> float:
+    """The median of the rounds' ratios. One that ran once is compared with every round."""
+    slower = slower * len(faster) if len(slower) == 1 else slower
     return statistics.median(a / b for a, b in zip(slower, faster, strict=True))
 
 

@@ -4,10 +4,9 @@ import random
 from pathlib import Path
 
 from .harness import Run, in_fresh_process, table
-from .workloads import MINILM, SMOL, words
+from .workloads import MINILM, SMOL, SMOL_LARGE, words
 
 MIB = 2**20
-SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def _resident(field: str) -> int:

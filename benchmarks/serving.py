@@ -102,7 +102,7 @@ def _embeddings(bench: Run) -> None:
         urls = {name: (stack.enter_context(s).url, path) for name, (s, path) in routes.items()}
         for where in urls.values():
             load_test(*where, bodies[:CLIENTS])
-        for _ in range(bench.rounds + 1):
+        for _ in range(bench.rounds):
             for name, where in urls.items():
                 results[name].append(load_test(*where, bodies))
     ours, *_, theirs = _report("MiniLM, one sentence each", results).values()

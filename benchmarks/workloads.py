@@ -2,12 +2,17 @@
 
 import json
 import random
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 Rows = list[dict[str, Any]]
+Generate = Callable[[Rows], int]  # does the rows, and counts the tokens that it generated
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+WARM_UP: Rows = [{"prompt": "Warm up", "max_tokens": 8}]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _WORDS = (
     "the of and a in to was is for on as with by that at from river town music school game night "
@@ -24,10 +29,23 @@ def _log_normal(choose: random.Random, centre: float, low: int, high: int) -> in
     return min(high, max(low, round(centre * choose.lognormvariate(0, 0.7))))
 
 
+def long_prompt() -> str:
+    return words(random.Random(1), 4000)
+
+
 def generation_workloads(path: Path | None) -> dict[str, Rows]:
-    """A file maps each workload's name to a list of {"prompt": ..., "max_tokens": ...}."""
-    if path:
-        return json.loads(path.read_bytes())
+    """A file maps each workload's name to a list of {"prompt": ..., "max_tokens": ...}.
+
+    In *long*, eight rows of *mixed* are decoding by the time the last row's prompt is read.
+    """
+    workloads = json.loads(path.read_bytes()) if path else _made_up()
+    short = sorted(workloads["mixed"], key=lambda row: len(row["prompt"]))[:8]
+    last = {"prompt": long_prompt(), "max_tokens": 8}
+    workloads.setdefault("long", [*(row | {"max_tokens": 24} for row in short), last])
+    return workloads
+
+
+def _made_up() -> dict[str, Rows]:
     choose = random.Random(0)
     instruction = words(choose, 316)
     return {
@@ -44,6 +62,12 @@ def generation_workloads(path: Path | None) -> dict[str, Rows]:
         ],
         "single": [{"prompt": words(choose, 32), "max_tokens": 96}],
     }
+
+
+def shared_length(rows: Sequence[Sequence[Any]]) -> int:
+    """How many characters, or tokens, all the rows begin with."""
+    columns = zip(*rows, strict=False)
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def salted(rows: Rows, salt: int) -> Rows:

@@ -1,6 +1,5 @@
 """`stoker score`."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,9 +41,6 @@ def score(model_uri: str, source: Path, output: Path, **options: Any) -> None:
     """
     settings = {name: options.pop(name) for name in Settings.model_fields}
     Settings.resolve({}, settings)
-    # oneDNN and torch each keep 1,024 compiled kernels, which a long job would slowly fill.
-    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, "48")
     try:
         from ..batch.files import score_file
 
