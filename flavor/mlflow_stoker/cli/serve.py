@@ -1,21 +1,19 @@
 """`stoker serve`."""
 
-import ipaddress
 import os
 from typing import Any
 
 import click
 
+from ..server import defaults
 from ..settings import Settings
 from .options import settings_options, source_options
-
-_TIMEOUT = 600
 
 
 @click.command()
 @source_options
-@click.option("--host", default="127.0.0.1", show_default=True)
-@click.option("--port", type=click.IntRange(0, 65535), default=5000, show_default=True)
+@click.option("--host", default=defaults.HOST, show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=defaults.PORT, show_default=True)
 @click.option(
     "--api-key",
     envvar="STOKER_API_KEY",
@@ -25,7 +23,7 @@ _TIMEOUT = 600
 @click.option(
     "--stalled-after",
     type=click.FloatRange(min=0, min_open=True),
-    default=300.0,
+    default=defaults.STALLED_AFTER,
     show_default=True,
     help="Seconds of work without a finished step, after which health checks fail.",
 )
@@ -49,14 +47,13 @@ def serve(
         raise click.UsageError("The API key is empty. Give it a value, or leave it out.")
     from ..packaging.load import open_any
     from ..server import run
-    from ..server.listener import listen
+    from ..server.listener import listen, warn_if_exposed
 
     listener = listen(host, port)
-    if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        click.echo(f"Anyone who can reach {host} can use this model. Set STOKER_API_KEY.", err=True)
-    defaults = {"timeout": os.environ.get("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", _TIMEOUT)}
+    warn_if_exposed(listener, api_key)
+    fallback = {"timeout": os.environ.get("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", defaults.TIMEOUT)}
     run.serve(
-        lambda: open_any(source, settings, task=task, revision=revision, defaults=defaults),
+        lambda: open_any(source, settings, task=task, revision=revision, defaults=fallback),
         listener,
         api_key=api_key,
         stalled_after=stalled_after,

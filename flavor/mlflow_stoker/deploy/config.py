@@ -1,12 +1,15 @@
 """What a caller may say about a deployment, besides its name and its model."""
 
 import os
+import socket
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from ..errors import SettingsError
+from ..server import defaults
+from ..server.listener import listen, warn_if_exposed
 from ..settings import Settings
 from ..validation import Strict, nearest, validate
 
@@ -17,6 +20,12 @@ class Options(Strict):
     api_key: Annotated[str, Field(repr=False)] | None = None
     allow_gap: bool = False
     rollback: bool = False
+
+    def listen(self) -> socket.socket:
+        port = defaults.PORT if self.port is None else self.port
+        listener = listen(self.host or defaults.HOST, port)
+        warn_if_exposed(listener, self.api_key)
+        return listener
 
 
 def split(config: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:

@@ -1,6 +1,5 @@
 """The life of a deployment on this host. Commands for one name take turns."""
 
-import ipaddress
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -9,7 +8,6 @@ from typing import Any
 
 from ..errors import DeploymentError, SettingsError
 from ..logs import logger, phase
-from ..server.listener import listen
 from . import launch
 from .config import Options, settings_over, split
 from .state import DamagedRecord, Folder, NoSuchDeployment, Record, Release, home, lock
@@ -26,11 +24,8 @@ def create(name: str, model_uri: str, config: Config) -> dict[str, Any]:
     with _turn(folder):
         if folder.record.exists():
             raise DeploymentError(f"The deployment {name!r} exists already. Update or delete it.")
-        port = 5000 if options.port is None else options.port
-        with listen(options.host or "127.0.0.1", port) as listener:
+        with options.listen() as listener:
             host, port = listener.getsockname()[:2]
-            if not options.api_key and not ipaddress.ip_address(host).is_loopback:
-                logger.warning("Anyone who can reach %s can use this. Set STOKER_API_KEY.", host)
             _remove(folder)
             folder.path.mkdir(mode=0o700)
             try:

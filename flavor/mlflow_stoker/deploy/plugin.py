@@ -9,9 +9,9 @@ from mlflow.exceptions import MlflowException
 from mlflow.protos import databricks_pb2 as codes
 
 from ..errors import SettingsError, StokerError
-from ..server.listener import listen
+from ..server import defaults
 from ..settings import Settings
-from . import local, scoring
+from . import client, local
 from .config import split
 from .local import Config
 
@@ -73,7 +73,7 @@ class StokerDeploymentClient(BaseDeploymentClient):
         self, deployment_name: str = "", inputs: Any = None, endpoint: str | None = None
     ) -> PredictionsResponse:
         with _checked(endpoint=endpoint):
-            return PredictionsResponse(scoring.score(deployment_name, inputs))
+            return PredictionsResponse(client.predict(deployment_name, inputs))
 
 
 def run_local(name: str, model_uri: str, flavor: str | None = None, config: Config = None) -> None:
@@ -86,10 +86,9 @@ def run_local(name: str, model_uri: str, flavor: str | None = None, config: Conf
         for option in {"allow_gap", "rollback"} & options.model_fields_set:
             raise SettingsError(f"`{option}` applies to an update. Leave it out.")
         run.serve(
-            lambda: open_any(model_uri, settings, defaults={"timeout": 600}),
-            listen(options.host or "127.0.0.1", 5000 if options.port is None else options.port),
+            lambda: open_any(model_uri, settings, defaults={"timeout": defaults.TIMEOUT}),
+            options.listen(),
             api_key=options.api_key,
-            stalled_after=300,
         )
 
 

@@ -17,13 +17,12 @@ from ..packaging.load import start
 from ..packaging.sources import stored_source
 from ..runtime.blueprint import Blueprint, draw_up
 from ..runtime.checkpoint import Checkpoint, Head
+from ..server.defaults import TIMEOUT
 from ..server.handover import LINGER, serve_shared
 from ..settings import Settings
 from .room import Crowded, draw_up_beside
 from .smoke import smoke_test
 from .state import Folder, Release
-
-_TIMEOUT = 600  # for a request, unless the settings give one
 
 
 class _Supervisor:
@@ -63,7 +62,7 @@ def main(channel: Connection) -> int:
 
     try:
         source = stored_source(folder.releases / release.id)
-        scorer = start(source, release.settings, defaults={"timeout": _TIMEOUT}, planner=planner)
+        scorer = start(source, release.settings, defaults={"timeout": TIMEOUT}, planner=planner)
         with phase("Smoke test"):
             smoke_test(scorer)
     except Exception as error:
@@ -75,7 +74,7 @@ def main(channel: Connection) -> int:
 
     def ready(drain: Callable[[], None]) -> None:
         memory = {device.name: device.total for device in scorer.plan.devices}
-        patience = (scorer.settings.timeout or _TIMEOUT) + LINGER + 30
+        patience = (scorer.settings.timeout or TIMEOUT) + LINGER + 30
         supervisor.ask("ready", memory=memory, patience=patience)
         supervisor.on_close = drain
 

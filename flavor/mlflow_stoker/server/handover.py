@@ -1,42 +1,33 @@
 """Serves from a socket that other processes share, and leaves it without failing a request."""
 
 import asyncio
-import signal
 import socket
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
-import uvicorn
 from starlette.types import Message, Receive, Scope, Send
 
 from ..tasks.scorer import Scorer
+from . import defaults
 from .app import App
+from .http_server import HttpServer
 
 LINGER = 5  # seconds for which a kept-alive connection may still bring one last request
-_STALLED_AFTER = 300
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: App) -> None:
-        options = {"interface": "asgi3", "lifespan": "off", "timeout_keep_alive": 75}
-        super().__init__(uvicorn.Config(self._answer, backlog=4096, **options))  # type: ignore[arg-type]
-        self._app = app
-        self.fault: str | None = None
+class _Server(HttpServer):
+    fault: str | None = None
 
-    def drain(self) -> None:
-        self.should_exit = True
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def say_if_last(message: Message) -> None:
             if self.should_exit and message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", []), (b"connection", b"close")]
             await send(message)
 
-        await self._app(scope, receive, say_if_last)
+        await self.app(scope, receive, say_if_last)
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % 10 == 0 and (fault := self._app.service.fault()):
+        if counter % 10 == 0 and (fault := self.app.service.fault()):
             self.fault, self.should_exit, self.force_exit = fault, True, True
         return await super().on_tick(counter)
 
@@ -64,15 +55,9 @@ def serve_shared(
 
     Returns None once drained, or else the fault that calls for a restart.
     """
-    app = App(api_key=api_key, stalled_after=_STALLED_AFTER)
+    app = App(api_key=api_key, stalled_after=defaults.STALLED_AFTER)
     app.attach(scorer)
     server = _Server(app)
-    # uvicorn raises the signal again after draining, which would skip the caller's clean-up.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: server.drain())
     ready(server.drain)
-    # Not `asyncio.run`, which would wait for threads that a stalled engine never releases.
-    loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(10**5))
-    loop.run_until_complete(server.serve([listener]))
+    server.run_on(listener)
     return server.fault

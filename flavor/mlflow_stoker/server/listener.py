@@ -1,9 +1,11 @@
 """The listening socket. This module is quick to import."""
 
+import ipaddress
 import os
 import socket
 
 from ..errors import SettingsError
+from ..logs import logger
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -16,3 +18,9 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it a response's body waits for the client's delayed ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def warn_if_exposed(listener: socket.socket, api_key: str | None) -> None:
+    host = listener.getsockname()[0]
+    if not api_key and not ipaddress.ip_address(host).is_loopback:
+        logger.warning("Anyone who can reach %s can use this model. Set STOKER_API_KEY.", host)

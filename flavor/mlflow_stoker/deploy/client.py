@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import DeploymentError, InputError, describe
+from ..server import defaults
 from .launch import is_running
 from .state import Folder
 
@@ -17,7 +18,7 @@ _PROTOCOL = {"inputs", "instances", "dataframe_split", "dataframe_records"}
 _LOAD_TIME = 600  # seconds that a request may wait for a restart, beyond the model's timeout
 
 
-def score(name: str, inputs: Any) -> dict[str, Any]:
+def predict(name: str, inputs: Any) -> dict[str, Any]:
     folder = Folder.named(name)
     record, key = folder.read(), folder.key()
     if not record.current or not is_running(folder):  # its port may be another program's by now
@@ -30,7 +31,7 @@ def score(name: str, inputs: Any) -> dict[str, Any]:
         headers["Authorization"] = f"Bearer {key}".encode().decode("latin-1")
     request = urllib.request.Request(f"{record.url}/invocations", body, headers)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    timeout = record.current.settings.get("timeout", 600) + _LOAD_TIME
+    timeout = record.current.settings.get("timeout", defaults.TIMEOUT) + _LOAD_TIME
     try:
         with direct.open(request, timeout=timeout) as response:
             return json.load(response)

@@ -1,0 +1,67 @@
+"""uvicorn's server, with the threads, signals and shutdown that our app needs."""
+
+import asyncio
+import signal
+import socket
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import uvicorn
+from starlette.types import Receive, Scope, Send
+
+from .app import App
+
+IDLE = 2  # seconds without new work, after which the threads of a burst end
+_LAST_REQUEST = 6  # seconds past `timeout`, by when the guard has ended every request
+
+
+class _Threads(ThreadPoolExecutor):
+    """Each call of /invocations waits on a thread, so as many start as are needed."""
+
+    def __init__(self) -> None:
+        super().__init__(10**5)
+        self.last_used: float | None = None
+
+    def submit(self, *arguments: Any, **options: Any) -> Future:
+        self.last_used = time.monotonic()
+        return super().submit(*arguments, **options)
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: App) -> None:
+        options = {"interface": "asgi3", "lifespan": "off", "timeout_keep_alive": 75}
+        super().__init__(uvicorn.Config(self.answer, backlog=4096, **options))  # type: ignore[arg-type]
+        self.app = app
+        self._threads = _Threads()
+
+    def run_on(self, listener: socket.socket) -> None:
+        """Returns once a drain has ended."""
+        # uvicorn raises the signal again after draining, which would skip the caller's clean-up.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self.drain())
+        # Not `asyncio.run`, which would wait for threads that a stalled engine never releases.
+        loop = asyncio.new_event_loop()
+        loop.set_default_executor(self._threads)
+        loop.run_until_complete(self.serve([listener]))
+
+    def drain(self) -> None:
+        """Stop accepting, and answer the requests in progress. Any thread may call it."""
+        self.should_exit = True
+
+    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+
+    async def on_tick(self, counter: int) -> bool:
+        used = self._threads.last_used
+        if used is not None and time.monotonic() - used > IDLE:  # a pool never shrinks by itself
+            self._threads.shutdown(wait=False)
+            self._threads = _Threads()
+            asyncio.get_running_loop().set_default_executor(self._threads)
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would wait for ever on a client that has stopped reading its response."""
+        if self.app.service.loaded and (timeout := self.app.service.scorer.settings.timeout):
+            self.config.timeout_graceful_shutdown = timeout + _LAST_REQUEST
+        await super().shutdown(sockets)
