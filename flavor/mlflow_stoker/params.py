@@ -7,11 +7,12 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field
 
 from .errors import InputError
-from .validation import Count, Integer, Strict, validate
+from .validation import Count, Integer, Natural, Strict, validate
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_SCHEMA_LENGTH = 100_000
+_HUGE = 1e30  # logits that are scaled by more than this overflow float32
 
 
 class Params(Strict):
@@ -50,12 +51,11 @@ def _schema_text(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, Mapping) else value
 
 
-StopStrings = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
-    Field(max_length=MAX_STOP_STRINGS),
-    BeforeValidator(_listed),
-]
-Schema = Annotated[str, Field(max_length=MAX_SCHEMA_LENGTH), BeforeValidator(_schema_text)]
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_Stops = Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS)]
+_SchemaText = Annotated[str, Field(max_length=MAX_SCHEMA_LENGTH)]
+StopStrings = Annotated[_Stops, BeforeValidator(_listed, _Stop | _Stops)]
+Schema = Annotated[_SchemaText, BeforeValidator(_schema_text, _SchemaText | dict[str, Any])]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
@@ -63,13 +63,13 @@ class SamplingParams(Params):
     """What the table task and OpenAI's requests have in common."""
 
     max_tokens: Count | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=_HUGE)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Annotated[Integer, Field(ge=0)] | None = None
+    top_k: Natural | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Integer | None = None
     stop: StopStrings | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=1e-30, le=_HUGE)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     ignore_eos: bool | None = None

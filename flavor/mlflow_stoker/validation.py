@@ -23,8 +23,10 @@ def _not_boolean(value: Any) -> Any:
 
 
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 
+_LONGEST = 200  # characters of a wrong name or value that are looked at
 _A_PARAM = "It is a param: give it to `predict`, or log it as a default."
 _INSTEAD = {  # names from transformers, and ours in the wrong place
     ("param", "do_sample"): "Give a `temperature` above 0.",
@@ -42,7 +44,7 @@ Checked = TypeVar("Checked", bound=BaseModel)
 def nearest(name: object, choices: Iterable[str]) -> str:
     """A sentence that suggests the choice nearest to `name`, or lists them all."""
     choices = list(choices)
-    if close := difflib.get_close_matches(str(name).lower(), choices, n=1):
+    if close := difflib.get_close_matches(str(name)[:_LONGEST].lower(), choices, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 
@@ -59,7 +61,7 @@ def validate(
 
 
 def _word(model: type[BaseModel], problem: Mapping[str, Any], noun: str) -> str:
-    name = ".".join(str(part) for part in problem["loc"])
+    name = ".".join(str(part) for part in problem["loc"])[:_LONGEST]
     if problem["type"] == "extra_forbidden":
         hint = nearest(name, model.model_fields) if len(problem["loc"]) == 1 else ""
         hint = _INSTEAD.get((noun, name), hint)
@@ -72,6 +74,6 @@ def _word(model: type[BaseModel], problem: Mapping[str, Any], noun: str) -> str:
     message = f"Invalid {name}={reprlib.repr(problem['input'])}: {reason}"
     if problem["type"] == "literal_error":
         choices = problem["ctx"]["expected"].split("'")[1::2]
-        if close := difflib.get_close_matches(str(problem["input"]).lower(), choices, n=1):
+        if close := difflib.get_close_matches(str(problem["input"])[:_LONGEST].lower(), choices, n=1):
             return f"{message}. Did you mean {close[0]!r}?"
     return message if message.endswith("?") else f"{message}."

@@ -66,7 +66,7 @@ def _check_columns(frame: pd.DataFrame, task: type[Task]) -> None:
         raise InputError(f"The input has more than one column named {repeated[0]!r}.")
     extra = [name for name in names if name not in known]
     if extra and not task.tabular:
-        raise InputError(f"Unknown field {extra[0]!r}. {nearest(extra[0], known)}")
+        raise InputError(f"Unknown field {extra[0][:200]!r}. {nearest(extra[0], known)}")
     if extra:
         logger.warning("These columns are not inputs of %s, and are not read: %s", task.name, extra)
 

@@ -1,61 +1,20 @@
 """The PythonModel behind `mlflow.pyfunc.load_model`."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import mlflow
 import pandas as pd
-from mlflow.exceptions import MlflowException
-from mlflow.protos import databricks_pb2 as codes
 
-from ..errors import StokerError
 from ..tasks.catalog import task_named
-from .csv_body import take_over_csv
-from .frames import error_body
+from .mlflow_errors import as_mlflow_errors
 from .model import Model
 from .signatures import without_placeholder
+from .stock_server import mend_stock_server
 
 ARTIFACT = "checkpoint"
-_CODES = {
-    400: codes.INVALID_PARAMETER_VALUE,
-    401: codes.UNAUTHENTICATED,
-    404: codes.ENDPOINT_NOT_FOUND,
-    429: codes.RESOURCE_EXHAUSTED,
-    503: codes.TEMPORARILY_UNAVAILABLE,
-    504: codes.DEADLINE_EXCEEDED,
-}
-
-
-class ScoringError(MlflowException):
-    """One of our errors as MLflow's server should send it: its own status, and neither a
-    traceback nor the copy of the input that the server adds to `message`."""
-
-    def __init__(self, error: StokerError) -> None:
-        other = codes.BAD_REQUEST if error.status < 500 else codes.INTERNAL_ERROR
-        super().__init__(str(error), error_code=_CODES.get(error.status, other))
-        self._error = error
-
-    def get_http_status_code(self) -> int:
-        return self._error.status
-
-    def serialize_as_json(self) -> str:
-        body = {"error_code": self.error_code, "message": str(self._error)}
-        return json.dumps(body | error_body(self._error))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._error,)
-
-
-@contextmanager
-def as_mlflow_errors() -> Iterator[None]:
-    try:
-        yield
-    except StokerError as error:
-        raise ScoringError(error) from error
 
 
 class StokerModel(mlflow.pyfunc.PythonModel):
@@ -75,7 +34,7 @@ class StokerModel(mlflow.pyfunc.PythonModel):
         mlflow.models.set_model(StokerModel(self._open_model))
         self.model = self._open_model(Path(context.artifacts[ARTIFACT]), context.model_config or {})
         self._task = task_named(self.model.task)
-        take_over_csv(self._task, as_mlflow_errors)
+        mend_stock_server(self._task)
 
     def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         with as_mlflow_errors():

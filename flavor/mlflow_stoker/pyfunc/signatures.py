@@ -1,6 +1,5 @@
 """MLflow signatures. MLflow drops what a signature does not declare, so each declares it all."""
 
-from functools import cache
 from typing import Any
 
 from mlflow.models import ModelSignature
@@ -30,7 +29,12 @@ _PARAM_TYPES = {
     for name in names.split()
 }
 # Without an Array column, MLflow would spread one request's messages over several rows.
-_KEEPS_A_REQUEST_WHOLE = "_request"
+PLACEHOLDER = "_request"
+
+
+def param_names(task: type[Task]) -> list[str]:
+    """A param cannot be either a string or a list, as OpenAI's `stop` is. A column can."""
+    return [name for name in task.Params.model_fields if task.tabular or name != "stop"]
 
 
 def signature_of(task: type[Task], defaults: Params) -> ModelSignature:
@@ -39,8 +43,7 @@ def signature_of(task: type[Task], defaults: Params) -> ModelSignature:
         if name == "stop"
         else ParamSpec(name, _PARAM_TYPES[name], value)
         for name, value in defaults
-        # A param cannot be either a string or a list, as OpenAI's `stop` is. A column can.
-        if task.tabular or name != "stop"
+        if name in param_names(task)
     ]
     return ModelSignature(
         inputs=input_schema(task),
@@ -57,25 +60,12 @@ def input_schema(task: type[Task]) -> Schema:
         for name in (*task.required, *task.optional)
     ]
     if not task.tabular:
-        columns.append(ColSpec(Array(AnyType()), _KEEPS_A_REQUEST_WHOLE, required=False))
+        columns.append(ColSpec(Array(AnyType()), PLACEHOLDER, required=False))
     return Schema(columns)
 
 
 def without_placeholder(frame: Any) -> Any:
-    return frame.drop(columns=_KEEPS_A_REQUEST_WHOLE, errors="ignore")
-
-
-@cache
-def allow_plain_columns(task: type[Task]) -> None:
-    """Given plain columns, `spark_udf` adds all the other `Schema.input_names` as NaN, which MLflow
-    then refuses for the placeholder. This leaves that name out, for our own schemas only."""
-    stock, ours = Schema.input_names, input_schema(task)
-
-    def input_names(schema: Schema) -> list[Any]:
-        names = stock(schema)
-        return names[:-1] if names[-1:] == [_KEEPS_A_REQUEST_WHOLE] and schema == ours else names
-
-    Schema.input_names = input_names
+    return frame.drop(columns=PLACEHOLDER, errors="ignore")
 
 
 def output_schema(task: type[Task], params: Params) -> Schema:

@@ -1,6 +1,7 @@
 """The PythonModel inside a Spark task, where MLflow casts what it returns to Spark's types."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,16 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from mlflow.types import Schema
 
 from ..tasks.scorer import Scorer
+from ..tasks.task import Task
 from .frames import as_frame, rows_of
+from .mlflow_errors import as_mlflow_errors
 from .model import Model
-from .python_model import ARTIFACT, StokerModel, as_mlflow_errors
+from .python_model import ARTIFACT, StokerModel
 from .records import UNREPEATABLE, score_records
-from .signatures import allow_plain_columns
+from .signatures import PLACEHOLDER, input_schema
 
 
 class SparkTaskModel(StokerModel):
@@ -27,7 +31,7 @@ class SparkTaskModel(StokerModel):
     def load_context(self, context: Any) -> None:
         mlflow.models.set_model(SparkTaskModel(self._lender))
         self._borrow = self._lender(Path(context.artifacts[ARTIFACT]), context.model_config or {})
-        allow_plain_columns(type(self._borrow().task))
+        _allow_plain_columns(type(self._borrow().task))
 
     def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """Always a row for each row, even for one request in OpenAI's shape."""
@@ -54,6 +58,19 @@ class SparkTaskModel(StokerModel):
 
     def close(self) -> None:
         self._borrow().close()
+
+
+@cache
+def _allow_plain_columns(task: type[Task]) -> None:
+    """Given plain columns, `spark_udf` adds all the other `Schema.input_names` as NaN, which MLflow
+    then refuses for the placeholder. This leaves that name out, for our own schemas only."""
+    stock, ours = Schema.input_names, input_schema(task)
+
+    def input_names(schema: Schema) -> list[Any]:
+        names = stock(schema)
+        return names[:-1] if names[-1:] == [PLACEHOLDER] and schema == ours else names
+
+    Schema.input_names = input_names
 
 
 class _Text(pd.arrays.ArrowExtensionArray):

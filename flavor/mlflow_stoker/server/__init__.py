@@ -1,1 +1,1 @@
-"""`stoker serve`: MLflow's scoring app, with OpenAI's routes, limits, health and metrics."""
+"""`stoker serve`: MLflow's protocol and OpenAI's routes, with limits, health and metrics."""

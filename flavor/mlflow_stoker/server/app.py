@@ -1,20 +1,22 @@
 """The routes of `stoker serve`, which answer from before the model has loaded."""
 
+import asyncio
+
 import mlflow
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from ..errors import ClosedError, StokerError
 from ..tasks.scorer import Scorer
 from .guard import Guard
+from .invocations import invoke
 from .limits import HttpError
 from .metrics import Metrics
-from .mlflow_app import MlflowApp
 from .openai_routes import openai_routes
-from .responses import error_response
+from .openapi import description
+from .responses import error_response, json_response
 from .service import Service
 
 
@@ -22,22 +24,30 @@ class App:
     def __init__(self, *, api_key: str | None, stalled_after: float) -> None:
         self.service = Service(stalled_after)
         self._metrics = Metrics(self.service)
-        self._mlflow = _Later()
-        self._guard = Guard(self._routes(), self.service, self._metrics, api_key)
+        self._guard = Guard(self._routes(keyed=bool(api_key)), self.service, self._metrics, api_key)
 
     def attach(self, scorer: Scorer) -> None:
         """From here on the server is ready."""
         scorer.replicas.observe(self._metrics)
-        self._mlflow.app = MlflowApp(scorer)
         self.service.attach(scorer)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._guard(scope, receive, send)
 
-    def _routes(self) -> FastAPI:
+    def _routes(self, *, keyed: bool) -> FastAPI:
+        # FastAPI cannot describe these routes, which read their own bodies.
         api, service = FastAPI(openapi_url=None, redirect_slashes=False), self.service
         api.include_router(openai_routes(service))
-        api.routes.append(Route("/invocations", self._mlflow, methods=["POST"]))
+
+        @api.post("/invocations")
+        async def invocations(request: Request) -> Response:
+            body, kind = await request.body(), request.headers.get("content-type", "")
+            answer = await asyncio.to_thread(invoke, service.scorer, body, kind)
+            return Response(answer, media_type="application/json")
+
+        @api.get("/openapi.json")
+        async def openapi() -> Response:
+            return json_response(description(service, keyed=keyed))
 
         @api.get("/livez")
         async def live() -> Response:
@@ -67,15 +77,8 @@ class App:
         @api.exception_handler(HTTPException)
         async def no_route(request: Request, error: HTTPException) -> Response:
             message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-            return error_response(HttpError(error.status_code, message))
+            response = error_response(HttpError(error.status_code, message))
+            response.headers.update(error.headers or {})  # a 405 names the methods that work
+            return response
 
         return api
-
-
-class _Later:
-    """A route whose app exists only once the model has loaded. Until then the guard refuses."""
-
-    app: MlflowApp
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.app(scope, receive, send)

@@ -1,13 +1,22 @@
-"""Limits on a request as a whole, checked before it is parsed."""
+"""Limits on a request as a whole, each checked before the work that it bounds."""
+
+import csv
+import io
+from collections.abc import Iterator
 
 import numpy as np
 
 from ..errors import InputError, StokerError
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_UNPACKED_BYTES = 2 * MAX_BODY_BYTES
 MAX_DEPTH = 64
 MAX_ROWS = 50_000
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+MAX_COLUMNS = 1024
+MAX_CONTAINERS = 4 * MAX_ROWS
+MAX_VALUES = 2_000_000
+MAX_HEADER = 100_000
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _SLICE = 2**20
 
 
@@ -22,28 +31,67 @@ def check_size(size: int) -> None:
         raise HttpError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Split it.")
 
 
-def check_rows(rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise InputError(f"The request has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it.")
+def check_unpacked(size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise HttpError(
+            413, f"Unpacked, the body is over the limit of {MAX_UNPACKED_BYTES:,} bytes. Split it."
+        )
+
+
+def check_table(rows: int, columns: int) -> None:
+    _check(rows, MAX_ROWS, "rows")
+    _check(columns, MAX_COLUMNS, "columns")
+    check_values(rows * columns)
+
+
+def check_values(count: int) -> None:
+    _check(count, MAX_VALUES, "values")
+
+
+def _check(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InputError(f"The request has more than the limit of {limit:,} {what}. Split it.")
 
 
 def check_json(body: bytes) -> None:
-    """Counts brackets outside strings, which takes far less time and memory than parsing."""
-    if body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
+    """Counts the marks outside strings, which takes far less time and memory than parsing."""
+    if len(body) < MAX_VALUES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
         return
-    structure = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    depth = quotes = opened = 0
-    for start in range(0, len(structure), _SLICE):
-        marks = np.frombuffer(structure[start : start + _SLICE], np.uint8)
-        seen = quotes + np.cumsum(marks == ord('"'))
-        opens = ((marks == ord("[")) | (marks == ord("{"))) & (seen % 2 == 0)
-        closes = ((marks == ord("]")) | (marks == ord("}"))) & (seen % 2 == 0)
+    depth = opened = commas = 0
+    for marks in _structure(body):
+        opens = (marks == ord("[")) | (marks == ord("{"))
+        closes = (marks == ord("]")) | (marks == ord("}"))
         depths = depth + np.cumsum(opens.astype(np.int32) - closes)
-        depth, quotes, opened = int(depths[-1]), int(seen[-1]), opened + int(opens.sum())
         if depths.max() > MAX_DEPTH:
             raise InputError(f"The JSON is nested more than {MAX_DEPTH} deep.")
-        if opened > 4 * MAX_ROWS:
+        depth, opened = int(depths[-1]), opened + int(opens.sum())
+        commas += int((marks == ord(",")).sum())
+        if opened > MAX_CONTAINERS:
             raise InputError(
-                f"The JSON has more than {4 * MAX_ROWS:,} objects and arrays; the limit is "
+                f"The JSON has more than {MAX_CONTAINERS:,} objects and arrays; the limit is "
                 f"{MAX_ROWS:,} rows. Split it."
             )
+        check_values(commas + 1)
+
+
+def csv_columns(text: str) -> int:
+    """The width of the header. pandas would take minutes over a very wide one."""
+    start = io.StringIO(text[:MAX_HEADER], newline="")
+    filled = (row for row in csv.reader(start) if len(row) > 1 or "".join(row).strip())
+    header = next(filled, [""])
+    if len(text) > MAX_HEADER and not start.read(1):
+        raise InputError(f"The CSV's header has more than the limit of {MAX_HEADER:,} characters.")
+    return len(header)
+
+
+def _structure(body: bytes) -> Iterator[np.ndarray]:
+    """The brackets and commas that stand outside strings, some at a time."""
+    kept = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    quoted = False
+    for start in range(0, len(kept), _SLICE):
+        marks = np.frombuffer(kept[start : start + _SLICE], np.uint8)
+        quotes = marks == ord('"')
+        inside = np.logical_xor.accumulate(quotes) ^ quoted
+        quoted = bool(inside[-1])
+        if len(outside := marks[~(inside | quotes)]):
+            yield outside

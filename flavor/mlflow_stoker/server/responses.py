@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import Response
 
 from ..errors import StokerError
-from ..pyfunc.python_model import ScoringError
+from ..pyfunc.mlflow_errors import ScoringError
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -22,4 +22,4 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 def error_response(error: StokerError) -> Response:
     """The body has both OpenAI's `error` object and MLflow's `error_code` and `message`."""
-    return json_response(json.loads(ScoringError(error).serialize_as_json()), error.status)
+    return json_response(ScoringError(error).body, error.status)

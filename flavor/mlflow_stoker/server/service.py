@@ -52,6 +52,9 @@ class Service:
         plan = self.scorer.plan
         return plan.max_sequences * len(plan.replicas) + self.scorer.settings.max_queue
 
+    def serves(self, path: str) -> bool:
+        return not isinstance(self._tasks[path], str)
+
     def task(self, path: str) -> tuple[Task, Params]:
         found = self._tasks[path]
         if isinstance(found, str):

@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from ...engine.events import Delta, Finished
+from ...errors import InputError
 from ...params import SamplingParams
 from ..task import Exchange, Row
 from .generation import LEAST_LOGPROB, OpenAiExchange, OpenAiGeneration
-from .requests import CompletionRequest, texts_or_tokens
+from .requests import MAX_INPUTS, CompletionRequest, texts_or_tokens
 
 
 class Completions(OpenAiGeneration):
@@ -20,11 +21,14 @@ class Completions(OpenAiGeneration):
     def begin(self, row: Row, params: SamplingParams, *, stream: bool = False) -> Exchange:
         request = CompletionRequest.parse(row)
         params, prompter = params.overridden(request.sampling()), self.generator.prompter
+        items = texts_or_tokens(request.prompt, "prompt")
+        if len(items) * request.n > MAX_INPUTS:
+            raise InputError(f"`n` times the number of prompts may not exceed {MAX_INPUTS}.")
         prompts = [
             prompter.raw(item, params.max_tokens)
             if isinstance(item, str)
             else prompter.tokens(item, params.max_tokens)
-            for item in texts_or_tokens(request.prompt, "prompt")
+            for item in items
         ]
         jobs = self.jobs(request, prompts, params, stream=stream, logprobs=request.logprobs)
         return _Completion(self, request, prompts, jobs)

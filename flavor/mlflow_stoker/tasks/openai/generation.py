@@ -16,7 +16,7 @@ from ...text.prompts import Prompt
 from ...text.token_bytes import TokenBytes
 from ..generator import Generator, require_language_model
 from ..task import Exchange, Task
-from .requests import MAX_INPUTS, GenerationRequest
+from .requests import GenerationRequest
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -51,8 +51,6 @@ class OpenAiGeneration(Task):
                 "`stream` is not possible in this call. Use `predict_stream`, or the /v1 "
                 "routes of `stoker serve`."
             )
-        if len(prompts) * request.n > MAX_INPUTS:
-            raise InputError(f"`n` times the number of prompts may not exceed {MAX_INPUTS}.")
         return [
             self.generator.job(
                 prompt,

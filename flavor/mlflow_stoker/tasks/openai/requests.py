@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchema
 
 from ...errors import InputError
 from ...params import MAX_SCHEMA_LENGTH, EmbeddingParams, SamplingParams
 from ...text.cells import require_text
-from ...validation import Count, Integer, Strict, validate
+from ...validation import Count, Natural, Strict, validate
 
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
@@ -17,8 +17,24 @@ MAX_MESSAGES = 4096
 MAX_LOGPROBS = 20
 MAX_TOOLS = 128
 
-Alternatives = Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)]
+Alternatives = Annotated[Natural, Field(le=MAX_LOGPROBS)]
 Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
+
+# These fields are checked by hand, for the sake of the message. The schemas say what passes.
+TEXT = {"type": "string", "minLength": 1}
+_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0}, "minItems": 1}
+_TOKEN_ID: dict[str, Any] = {"pattern": "^[0-9]+$"}
+_PART = {
+    "type": "object",
+    "required": ["type", "text"],
+    "properties": {"type": {"const": "text"}, "text": {"type": "string"}},
+}
+_CONTENT = {"anyOf": [{"type": ["string", "null"]}, {"type": "array", "items": _PART}]}
+
+
+def _one_or_more(*kinds: dict[str, Any]) -> WithJsonSchema:
+    several = {"type": "array", "items": {"anyOf": [*kinds]}, "minItems": 1, "maxItems": MAX_INPUTS}
+    return WithJsonSchema({"anyOf": [*kinds, several]})
 
 
 class OpenAiRequest(Strict):
@@ -47,7 +63,7 @@ class StreamOptions(Strict):
 
 class GenerationRequest(OpenAiRequest, SamplingParams):
     n: Annotated[Count, Field(le=MAX_CHOICES)] = 1
-    logit_bias: Bias = Field(default_factory=dict)
+    logit_bias: Bias = Field(default_factory=dict, json_schema_extra={"propertyNames": _TOKEN_ID})
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -58,7 +74,7 @@ class GenerationRequest(OpenAiRequest, SamplingParams):
 class CompletionRequest(GenerationRequest):
     refused: ClassVar[dict[str, Any]] = {"suffix": "", "best_of": 1, "echo": False}
 
-    prompt: Any
+    prompt: Annotated[Any, _one_or_more(TEXT, _IDS)]
     logprobs: Alternatives | None = None
 
 
@@ -111,7 +127,7 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Any, AfterValidator(_text_of)] = None
+    content: Annotated[Any, AfterValidator(_text_of), WithJsonSchema(_CONTENT)] = None
     tool_calls: list[ToolCall] | None = None
 
 
@@ -170,7 +186,7 @@ class ChatRequest(GenerationRequest):
 
 
 class EmbeddingRequest(OpenAiRequest, EmbeddingParams):
-    input: Any
+    input: Annotated[Any, _one_or_more(TEXT)]
     encoding_format: Literal["float", "base64"] = "float"
 
 

@@ -3,7 +3,7 @@
 import uuid
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, WithJsonSchema
 
 from ...params import Params
 from ...text.cells import require_text
@@ -11,12 +11,15 @@ from ...validation import Count
 from ..classify import TextRanking
 from ..encoding import Encoding
 from ..task import Exchange, Row
-from .requests import MAX_INPUTS, OpenAiRequest
+from .requests import MAX_INPUTS, TEXT, OpenAiRequest
+
+_WRAPPED = {"type": "object", "required": ["text"], "properties": {"text": TEXT}}
+Document = Annotated[Any, WithJsonSchema({"anyOf": [TEXT, _WRAPPED]})]
 
 
 class RerankRequest(OpenAiRequest):
     query: str
-    documents: Annotated[list[Any], Field(min_length=1, max_length=MAX_INPUTS)]
+    documents: Annotated[list[Document], Field(min_length=1, max_length=MAX_INPUTS)]
     top_n: Count | None = None
     return_documents: bool = False
 

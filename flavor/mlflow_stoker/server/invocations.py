@@ -1,0 +1,132 @@
+"""The route of MLflow's scoring protocol.
+
+It answers as the stock server does. It reads bodies itself, because MLflow builds a table before
+its size can be checked, and drops the params and fields that a signature does not declare.
+"""
+
+import json
+from io import StringIO
+from typing import Any
+
+import mlflow
+import pyarrow as pa
+import pyarrow.parquet as pq
+from mlflow.pyfunc import scoring_server
+from mlflow.pyfunc.utils.serving_data_parser import is_unified_llm_input
+
+from ..errors import InputError, describe
+from ..pyfunc.csv_body import read_csv
+from ..pyfunc.model import Model
+from ..pyfunc.signatures import param_names
+from ..tasks.scorer import Scorer
+from ..tasks.task import Task
+from . import limits
+from .limits import HttpError
+
+JSON, CSV, PARQUET = "application/json", "text/csv", "application/vnd.apache.parquet"
+FORMS = ("dataframe_split", "dataframe_records", "inputs", "instances")
+
+
+def invoke(scorer: Scorer, body: bytes, content_type: str) -> str:
+    """The JSON of the response."""
+    task, kind = type(scorer.task), _media_type(content_type)
+    write, params = scoring_server.predictions_to_json, None
+    if kind != JSON:
+        data = _from_csv(body) if kind == CSV else _from_parquet(body)
+    elif is_unified_llm_input(fields := _fields(body)):
+        params = {name: fields.pop(name) for name in param_names(task) if name in fields}
+        write, data = scoring_server.unwrapped_predictions_to_json, _sized(fields, task)
+    else:
+        data, params = _from_json(fields, task), fields.get("params")
+    response = StringIO()
+    write(Model(scorer).predict(data, params), response)
+    return response.getvalue()
+
+
+def _media_type(header: str) -> str:
+    kind, *options = (part.strip().lower() for part in header.split(";"))
+    if kind not in (JSON, CSV, PARQUET) or set(options) - {"charset=utf-8"}:
+        raise HttpError(415, f"Send a Content-Type of {JSON} or {CSV}, in UTF-8, or {PARQUET}.")
+    return kind
+
+
+def _fields(body: bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InputError("The body should be a JSON object.")
+    return fields
+
+
+def _from_json(fields: dict[str, Any], task: type[Task]) -> Any:
+    if len(forms := [form for form in FORMS if form in fields]) != 1:
+        raise InputError(f"The body should have exactly one of the fields {', '.join(FORMS)}.")
+    data = fields[forms[0]]
+    if forms == ["dataframe_records"] and not isinstance(data, list):
+        raise InputError("`dataframe_records` should be a list of objects.")
+    if forms != ["dataframe_split"]:
+        return _sized(data, task)
+    if not isinstance(data, dict) or not isinstance(data.get("data"), list | dict):
+        raise InputError("`dataframe_split` should be an object with lists `columns` and `data`.")
+    rows, columns = _shape(data["data"])
+    cells = max(map(_length, data["data"]), default=0) if rows <= limits.MAX_ROWS else 0
+    limits.check_table(
+        max(rows, _length(data.get("index"))), max(columns, cells, _length(data.get("columns")))
+    )
+    try:
+        return scoring_server.infer_and_parse_data(fields)
+    except mlflow.MlflowException as error:
+        raise InputError(error.message[:1000]) from None
+
+
+def _sized(data: Any, task: type[Task]) -> Any:
+    whole_request = isinstance(data, dict) and not task.tabular
+    limits.check_table(*((1, len(data)) if whole_request else _shape(data)))
+    return data
+
+
+def _shape(data: Any) -> tuple[int, int]:
+    """The rows and columns of the table that a list of rows, or a dict of columns, would make."""
+    if isinstance(data, dict):
+        return max(map(_length, data.values()), default=0), len(data)
+    if not isinstance(data, list) or len(data) > limits.MAX_ROWS:
+        return _length(data), 1
+    return len(data), len(set().union(*(row for row in data if isinstance(row, dict))))
+
+
+def _length(value: Any) -> int:
+    return len(value) if isinstance(value, list | dict) else 1
+
+
+def _from_csv(body: bytes) -> Any:
+    try:
+        text = body.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"The CSV is not UTF-8: {error}") from None
+    limits.check_table(0, columns := limits.csv_columns(text))
+    frame = read_csv(text, max_rows=min(limits.MAX_ROWS, limits.MAX_VALUES // columns) + 1)
+    limits.check_table(*frame.shape)
+    return frame
+
+
+def _from_parquet(body: bytes) -> Any:
+    """A few bytes can stand for any amount of data, so it is unpacked a little at a time."""
+    try:
+        file = pq.ParquetFile(pa.BufferReader(body))
+        facts = file.metadata
+        limits.check_table(facts.num_rows, facts.num_columns)
+        groups = map(facts.row_group, range(facts.num_row_groups))
+        chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
+        limits.check_values(sum(chunk.num_values for chunk in chunks))
+        limits.check_unpacked(encoded := sum(chunk.total_uncompressed_size for chunk in chunks))
+        batches, size = [], 0
+        for batch in file.iter_batches(limits.MAX_UNPACKED_BYTES // (encoded + 1) or 1):
+            limits.check_unpacked(size := size + batch.nbytes)
+            batches.append(batch)
+        return pa.Table.from_batches(batches, file.schema_arrow).to_pandas()
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+        raise InputError(f"The body is not valid Parquet: {describe(error)}") from None

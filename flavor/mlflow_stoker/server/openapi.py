@@ -1,0 +1,180 @@
+"""The OpenAPI description of one server, made from the models that validate its requests."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from .. import __version__
+from ..tasks.openai.requests import ChatRequest, CompletionRequest, EmbeddingRequest, OpenAiRequest
+from ..tasks.openai.rerank import RerankRequest
+from ..tasks.task import Task
+from .invocations import CSV, JSON, PARQUET
+from .limits import MAX_ROWS
+from .service import ROUTES, Service
+
+Schema = dict[str, Any]
+
+_COMPLETION = ("id", "object", "created", "model", "choices", "usage")
+# Each route's request, and the keys of its response.
+_SHAPES: dict[str, tuple[type[OpenAiRequest], tuple[str, ...]]] = {
+    "/v1/chat/completions": (ChatRequest, _COMPLETION),
+    "/v1/completions": (CompletionRequest, _COMPLETION),
+    "/v1/embeddings": (EmbeddingRequest, ("object", "model", "data", "usage")),
+    "/v1/rerank": (RerankRequest, ("id", "model", "results", "usage")),
+}
+_READY = "An empty line, once the model can score."
+_ALWAYS_UP = ("/version", "/metrics")
+_OPEN_ROUTES = {
+    "/ping": (_READY, JSON),
+    "/health": (_READY, JSON),
+    "/readyz": (_READY, JSON),
+    "/livez": ("An empty line, unless the engine has died or stalled.", JSON),
+    "/version": ("MLflow's version, as plain text.", JSON),
+    "/metrics": ("Prometheus metrics.", "text/plain"),
+}
+_REFUSALS = {
+    401: "The API key is absent or wrong.",
+    429: "The queue is full. Retry soon.",
+    503: "The model is loading, or its engine has died or stalled.",
+}
+_FAILURES = {
+    400: "The request cannot be scored as it stands. The message says why.",
+    413: "The body is too large.",
+    500: "The model failed on this request.",
+    504: "The request ran past `timeout`, and its work was stopped.",
+    507: "The request does not fit in memory even on its own.",
+}
+_TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
+_ERROR = {
+    "type": "object",
+    "required": ["error", "error_code", "message"],
+    "properties": {
+        "error": {**_OBJECT, "required": ["message", "type", "param", "code"]},
+        "error_code": _TEXT,
+        "message": _TEXT,
+    },
+}
+
+
+def description(service: Service, *, keyed: bool) -> Schema:
+    """It lists only the routes that this model can serve."""
+    task = type(service.scorer.task)
+    served = {path: _SHAPES[path] for path in ROUTES if service.serves(path)}
+    schemas = _schemas([task.Params, *(request for request, _ in served.values())])
+    paths: Schema = {"/invocations": {"post": _invocations(task)}}
+    for path, (request, keys) in served.items():
+        answers = {JSON: _having(*keys)} | ({"text/event-stream": _TEXT} if "choices" in keys else {})
+        paths[path] = {"post": _scoring({JSON: _named(request.__name__)}, answers)}
+    any_name = {"name": "model", "in": "path", "required": True, "schema": _TEXT}
+    paths["/v1/models"] = {"get": _reading("The one model.", _having("object", "data"))}
+    paths["/v1/models/{model}"] = {
+        "get": _reading("The one model, by any name.", _having("id", "object", "max_context"))
+        | {"parameters": [any_name]}
+    }
+    paths["/openapi.json"] = {"get": _reading("This description.", _having("openapi", "paths"))}
+    for path, (meaning, kind) in _OPEN_ROUTES.items():
+        answer = {"200": {"description": meaning, "content": {kind: {}}}}
+        unready = _errors({503: _REFUSALS[503]}) if path not in _ALWAYS_UP else {}
+        paths[path] = {"get": {"security": [], "responses": answer | unready}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": f"stoker: {service.scorer.task.model_name}", "version": __version__},
+        "security": [{"key": []}] if keyed else [],
+        "paths": paths,
+        "components": {
+            "schemas": {**schemas, "Error": _ERROR},
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _schemas(models: list[type[BaseModel]]) -> Schema:
+    _, found = models_json_schema(
+        [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+    )
+    schemas = found["$defs"]
+    for model in models:
+        if issubclass(model, OpenAiRequest):
+            schemas[model.__name__]["properties"] = _as_parsed(model, schemas[model.__name__])
+    return schemas
+
+
+def _as_parsed(model: type[OpenAiRequest], schema: Schema) -> Schema:
+    """The fields as `OpenAiRequest.parse` takes them, which is more than the model does."""
+    null = {"type": "null"}
+    fields = {
+        name: field
+        if name in schema["required"] or null in field.get("anyOf", ())
+        else {"anyOf": [field, null]}
+        for name, field in schema["properties"].items()
+    }
+    fields |= {name: {"description": "It has no effect."} for name in model.inert}
+    for name, neutral in model.refused.items():
+        allowed = [None] if neutral is None else [None, neutral]
+        fields[name] = {"description": "It is not supported.", "enum": allowed}
+    return fields
+
+
+def _invocations(task: type[Task]) -> Schema:
+    requests = [_named(_SHAPES[path][0].__name__) for path in ROUTES if ROUTES[path] is task]
+    columns = {n: _TEXT if n in task.required else {} for n in (*task.required, *task.optional)}
+    table_row = {**_having(*task.required), "properties": columns}
+    row = requests[0] if requests else table_row
+    by_column = {"properties": {name: _rows(_TEXT) for name in task.required}}
+    data = {"anyOf": [row, _rows(row), _rows(_TEXT), _TEXT, _having(*task.required) | by_column]}
+    split = {
+        "columns": {"type": "array", "items": {"enum": list(columns)}},
+        "data": _rows({"type": "array"}),
+        "index": _rows({}),
+    }
+    forms = {
+        "dataframe_split": {**_having("columns", "data"), "properties": split},
+        "dataframe_records": _rows(row),
+        "inputs": data,
+        "instances": data,
+    }
+    params = _named(task.Params.__name__)
+    wrapped = [
+        {**_having(name), "properties": {name: form, "params": params}}
+        for name, form in forms.items()
+    ]
+    bodies = {JSON: {"anyOf": wrapped + requests}, CSV: _TEXT, PARQUET: {}}
+    operation = _scoring(bodies, {JSON: {"type": ["object", "array"]}})
+    operation["responses"] |= _errors({415: "The Content-Type is not one of those listed."})
+    note = "A row that cannot be scored, such as a null, gets its own `error` in `predictions`."
+    return {"summary": f"MLflow's protocol, for {task.name}", "description": note, **operation}
+
+
+def _scoring(bodies: Schema, answers: Schema) -> Schema:
+    answer = {"description": "The answer.", "content": _content(answers)}
+    return {
+        "requestBody": {"required": True, "content": _content(bodies)},
+        "responses": {"200": answer} | _errors(_REFUSALS | _FAILURES),
+    }
+
+
+def _reading(meaning: str, answer: Schema) -> Schema:
+    found = {"description": meaning, "content": _content({JSON: answer})}
+    return {"responses": {"200": found} | _errors(_REFUSALS)}
+
+
+def _errors(meanings: dict[int, str]) -> Schema:
+    body = _content({JSON: _named("Error")})
+    return {str(status): {"description": text, "content": body} for status, text in meanings.items()}
+
+
+def _content(schemas: Schema) -> Schema:
+    return {kind: {"schema": schema} for kind, schema in schemas.items()}
+
+
+def _named(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _having(*keys: str) -> Schema:
+    return {**_OBJECT, "required": list(keys)}
+
+
+def _rows(item: Schema) -> Schema:
+    return {"type": "array", "items": item, "maxItems": MAX_ROWS}
