@@ -121,6 +121,17 @@ class Settings(Strict):
         """The values that someone chose, in a form that JSON and YAML hold."""
         return self.model_dump(exclude_unset=True)
 
+    def variables(self) -> dict[str, str]:
+        """The values that someone chose, as environment variables for another process."""
+        return {
+            variable_for(name): value if isinstance(value, str) else json.dumps(value)
+            for name, value in self.given().items()
+        }
+
+
+def variable_for(name: str) -> str:
+    return f"STOKER_{name.upper()}"
+
 
 def _from_environment() -> dict[str, Any]:
     found: dict[str, Any] = {}

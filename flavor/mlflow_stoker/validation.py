@@ -74,6 +74,8 @@ def _word(model: type[BaseModel], problem: Mapping[str, Any], noun: str) -> str:
     message = f"Invalid {name}={reprlib.repr(problem['input'])}: {reason}"
     if problem["type"] == "literal_error":
         choices = problem["ctx"]["expected"].split("'")[1::2]
-        if close := difflib.get_close_matches(str(problem["input"])[:_LONGEST].lower(), choices, n=1):
+        if close := difflib.get_close_matches(
+            str(problem["input"])[:_LONGEST].lower(), choices, n=1
+        ):
             return f"{message}. Did you mean {close[0]!r}?"
     return message if message.endswith("?") else f"{message}."

@@ -15,6 +15,7 @@ from ..errors import SettingsError, describe
 
 FORMAT_VERSION = 1
 _JOB, _LOCK = "job.json", "lock"
+_TRUNCATED = b"truncated"
 
 
 class ScoringCheckpoint:
@@ -75,11 +76,14 @@ class ScoringCheckpoint:
     def has(self, first_row: int) -> bool:
         return self._part(first_row).exists()
 
-    def read(self, first_row: int) -> pa.Table:
+    def read(self, first_row: int) -> tuple[pa.Table, int]:
+        """A chunk's results, and how many of its rows were truncated, if it records that."""
         with self._reading(self._part(first_row)) as path:
-            return pa.ipc.open_file(path.read_bytes()).read_all()
+            results = pa.ipc.open_file(path.read_bytes()).read_all()
+            return results, int((results.schema.metadata or {}).get(_TRUNCATED, 0))
 
-    def write(self, first_row: int, results: pa.Table) -> None:
+    def write(self, first_row: int, results: pa.Table, truncated: int) -> None:
+        results = results.replace_schema_metadata({_TRUNCATED: str(truncated)})
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, results.schema) as file:
             file.write_table(results)
@@ -100,7 +104,7 @@ class ScoringCheckpoint:
     def _reading(self, path: Path) -> Iterator[Path]:
         try:
             yield path
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, pa.ArrowException) as error:
             raise SettingsError(
                 f"{path} is damaged ({describe(error)}). Delete it, and run the command again."
             ) from None

@@ -14,13 +14,19 @@ Pieces = list[tuple[str, str | None]]  # a template: literal text, then a column
 
 
 class Selection:
-    """The task's text comes from `column`, from `template`, or from the column of its own name."""
+    """The task's text comes from `column`, from `template`, or from the column of its own name.
 
-    def __init__(self, task: type[Task], column: str | None, template: str | None) -> None:
+    `prefix` is what the caller writes before an option's name, such as a command's `--`.
+    """
+
+    def __init__(
+        self, task: type[Task], column: str | None, template: str | None, *, prefix: str = ""
+    ) -> None:
+        self._column_option, self._template_option = f"`{prefix}column`", f"`{prefix}template`"
         if column is not None and template is not None:
-            raise SettingsError("Give `column` or `template`, not both.")
+            raise SettingsError(f"Give {self._column_option} or {self._template_option}, not both.")
         self._task, self._column = task, column
-        self._pieces = None if template is None else _parse(template)
+        self._pieces = None if template is None else _parse(template, self._template_option)
 
     def bind(self, names: Sequence[str], *, all_text: bool = False) -> "Binding":
         """`all_text` is for CSV, which has no other way than an empty cell to write a null."""
@@ -31,13 +37,16 @@ class Selection:
             for text, name in self._pieces
         ]
         if not pieces:
-            remedy = "Name the one to score with `column`, or combine several with `template`."
+            remedy = (
+                f"Name the one to score with {self._column_option}, or combine several with "
+                f"{self._template_option}."
+            )
             columns[main] = _require(main if self._column is None else self._column, names, remedy)
         taken = {*columns.values(), *(name for _, name in pieces or ())}
         for name in self._task.optional:
             if (found := _find(name, names)) is not None and found not in taken:
                 columns[name] = found
-        return Binding(main, columns, pieces, all_text)
+        return Binding(main, columns, pieces, all_text, self._template_option)
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class Binding:
     columns: dict[str, str]  # the table's, by the task's names
     pieces: Pieces | None
     all_text: bool
+    template_option: str
 
     @property
     def sources(self) -> list[str]:
@@ -88,20 +98,20 @@ class Binding:
         except (ValueError, RecursionError):
             raise InputError(
                 "`messages` should be a list of messages, or JSON for one. To send plain text as "
-                "a user's message, use `template`."
+                f"a user's message, use {self.template_option}."
             ) from None
 
 
-def _parse(template: str) -> Pieces:
+def _parse(template: str, option: str) -> Pieces:
     advice = "Write a column as {name}, and a literal brace as {{ or }}."
     try:
         parts = list(Formatter().parse(template))
     except ValueError as error:
-        raise SettingsError(f"Invalid `template`: {error}. {advice}") from None
+        raise SettingsError(f"Invalid {option}: {error}. {advice}") from None
     if any(name == "" or spec or conversion for _, name, spec, conversion in parts):
-        raise SettingsError(f"`template` has braces that hold no plain column name. {advice}")
+        raise SettingsError(f"{option} has braces that hold no plain column name. {advice}")
     if not any(name for _, name, _, _ in parts):
-        raise SettingsError(f"`template` names no column, so all rows would be alike. {advice}")
+        raise SettingsError(f"{option} names no column, so all rows would be alike. {advice}")
     return [(text, name) for text, name, _, _ in parts]
 
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import mlflow
-
 from ..errors import CheckpointError
 from ..packaging.logged import LoggedModel, is_logged
 from ..packaging.manifest import CHECKPOINT, FLAVOR, MANIFEST, Manifest
@@ -21,7 +19,7 @@ from ..tasks.task import Task
 @dataclass(frozen=True)
 class Description:
     uri: str
-    identity: str
+    model_uuid: str | None
     task: type[Task]
     params: Params  # the job's, over those that were logged
     settings: Settings  # likewise
@@ -38,8 +36,9 @@ def describe_job(
         logged = LoggedModel(uri, Path(scratch))
         if FLAVOR not in logged.flavors:
             raise CheckpointError(f"{uri} does not have the flavor {FLAVOR}. {remedy}")
-        identity = mlflow.models.Model.load(logged.folder / "MLmodel").model_uuid
         manifest = Manifest.read(logged.fetch(f"{CHECKPOINT}/{MANIFEST}").parent)
     task = task_named(manifest.task)
     merged = task.Params.picked_from(manifest.params).overridden(task.Params.of(params).given())
-    return Description(uri, identity, task, merged, Settings.resolve(manifest.settings, settings))
+    return Description(
+        uri, logged.uuid, task, merged, Settings.resolve(manifest.settings, settings)
+    )

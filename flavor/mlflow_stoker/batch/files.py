@@ -36,6 +36,7 @@ class Summary:
     scored: int = 0
     failed: int = 0
     first_failure: str | None = None
+    truncated: int = 0
     escaped: int = 0
     tokens_per_second: float = 0
 
@@ -62,7 +63,7 @@ def score_file(
 ) -> Summary:
     kind, checkpoint = format_of(output), ScoringCheckpoint(output)
     job = describe_job(model_uri, params, settings)
-    selection = Selection(job.task, column, template)
+    selection = Selection(job.task, column, template, prefix="--")
     try:
         if output.is_dir() or output.resolve() == source.resolve():
             raise SettingsError(f"{output} is the input, or a folder. Choose another output.")
@@ -75,7 +76,7 @@ def score_file(
             checkpoint.begin(
                 {
                     "input": digest,
-                    "model": job.identity,
+                    "model": job.model_uuid,
                     "params": job.params.given(),
                     "settings": job.settings.model_dump(include=_CHANGE_ANSWERS),
                     "column": column,
@@ -126,13 +127,17 @@ def _run(
             scorer.replicas.observe(meter)
         for start, chunk in zip(starts, reader.chunks(size), strict=False):
             if checkpoint.has(start):
-                results = checkpoint.read(start)
+                results, truncated = checkpoint.read(start)
             else:
                 rows = [binding.row(cells) for cells in cells_of(chunk, binding.sources)]
-                results = score_records(scorer, rows, params, first_row=start + 1)
-                checkpoint.write(start, results)
+                cut: list[int] = []
+                results = score_records(
+                    scorer, rows, params, first_row=start + 1, on_truncation=cut.append
+                )
+                checkpoint.write(start, results, truncated := sum(cut))
                 meter.advance(len(rows))
                 summary.tokens_per_second = meter.tokens_per_second
+            summary.truncated += truncated
             summary.count(results["error"].to_pylist())
             writer.write(chunk, results.rename_columns(names))
     summary.escaped = writer.escaped

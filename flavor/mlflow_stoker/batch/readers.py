@@ -61,7 +61,7 @@ def open_reader(path: Path, encoding: str | None = None) -> Reader:
     if kind != "parquet":
         return JsonLines(path, encoding) if kind == "jsonl" else Delimited(path, encoding)
     if encoding is not None:
-        raise SettingsError("`encoding` does not apply to Parquet. Leave it out.")
+        raise SettingsError("`--encoding` does not apply to Parquet. Leave it out.")
     return Parquet(path)
 
 

@@ -4,7 +4,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import mlflow
@@ -14,6 +15,7 @@ from ..errors import InputError
 from ..packaging.spark_worker import SLOTS_VARIABLE
 from ..pyfunc.records import record_schema
 from ..settings import Settings
+from ..tasks.task import Task
 from .description import describe_job
 
 
@@ -26,8 +28,9 @@ def spark_udf(
 ) -> Callable[..., Any]:
     """A Spark UDF that takes a column, or a struct of the task's columns, and returns a struct.
 
-    It is `mlflow.pyfunc.spark_udf`, and besides: `params` and `settings` are checked on the
-    driver, settings reach the executors in every mode, and tasks that run at once share out memory.
+    It is `mlflow.pyfunc.spark_udf`, and besides: `params`, `settings` and columns are checked on
+    the driver, settings reach the executors in every mode, and tasks that run at once share out
+    memory.
     """
     from pyspark.sql.pandas.types import from_arrow_type
 
@@ -39,11 +42,8 @@ def spark_udf(
             "the struct, or log the model with it."
         )
     # Variables, because MLflow does not pass `model_config` on when it broadcasts a model.
-    variables = {
-        f"STOKER_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
-        for name, value in Settings.resolve({}, settings).given().items()
-    }
-    return mlflow.pyfunc.spark_udf(
+    variables = Settings.resolve({}, settings).variables()
+    udf = mlflow.pyfunc.spark_udf(
         spark,
         job.uri,
         result_type=from_arrow_type(pa.struct(record_schema(job.task, job.params))),
@@ -51,6 +51,24 @@ def spark_udf(
         params=given or None,
         extra_env=variables | {SLOTS_VARIABLE: json.dumps(slots(spark.conf.get))},
     )
+    return wraps(udf)(lambda *columns: udf(*_checked(columns, job.task)))
+
+
+def _checked(columns: Sequence[Any], task: type[Task]) -> Sequence[Any]:
+    """Refuses on the driver what MLflow would drop, or refuse only on the executors."""
+    from pyspark.sql.functions import col
+
+    names, needed = [*task.required, *task.optional], len(task.required)
+    if len(columns) > len(names):
+        raise InputError(f"{task.name} takes only the columns {names}, and got {len(columns)}.")
+    built = str(columns[:1]).startswith(("(Column<'struct(", "(Column<'named_struct("))
+    if len(columns) != 1 or not (built or needed > 1):
+        return columns
+    # A struct's fields are known only to Spark's analyzer, which names one that is missing.
+    whole = checked = col(columns[0]) if isinstance(columns[0], str) else columns[0]
+    for name in task.required:
+        checked = checked.withField(name, whole.getField(name))
+    return [checked]
 
 
 def slots(conf: Callable[[str, Any], Any]) -> dict[str, int | None]:

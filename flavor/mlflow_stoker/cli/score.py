@@ -57,6 +57,11 @@ def _report(summary: "Summary", output: Path) -> None:
         (summary.resumed, f"{summary.resumed:,} row(s) came from an earlier run."),
         (summary.blank, f"{summary.blank:,} blank row(s) were skipped."),
         (
+            summary.truncated,
+            f"{summary.truncated:,} row(s) were truncated to fit the model's context. Pass "
+            "--truncation error to refuse such rows.",
+        ),
+        (
             summary.escaped,
             f"{summary.escaped:,} cell(s) were given a leading ' so that a spreadsheet does not "
             "run them as formulas. Write .jsonl or .parquet for the exact text.",

@@ -51,7 +51,9 @@ def serve(
 
     listener = listen(host, port)
     warn_if_exposed(listener, api_key)
-    fallback = {"timeout": os.environ.get("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", defaults.TIMEOUT)}
+    fallback = {
+        "timeout": os.environ.get("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", defaults.TIMEOUT)
+    }
     run.serve(
         lambda: open_any(source, settings, task=task, revision=revision, defaults=fallback),
         listener,

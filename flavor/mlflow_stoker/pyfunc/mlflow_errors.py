@@ -35,7 +35,9 @@ class ScoringError(MlflowException):
 
     @property
     def body(self) -> dict[str, Any]:
-        return {"error_code": self.error_code, "message": str(self._error)} | error_body(self._error)
+        return {"error_code": self.error_code, "message": str(self._error)} | error_body(
+            self._error
+        )
 
     def serialize_as_json(self) -> str:
         return json.dumps(self.body)

@@ -1,6 +1,6 @@
 """Results as typed records, one for each row, for tables that are stored or shipped as Arrow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -40,7 +40,11 @@ def _arrow_type(kind: Any) -> pa.DataType:
 
 
 def score_records(
-    scorer: Scorer, rows: Sequence[Row | InputError], params: Params, first_row: int = 0
+    scorer: Scorer,
+    rows: Sequence[Row | InputError],
+    params: Params,
+    first_row: int = 0,
+    on_truncation: Callable[[int], None] | None = None,
 ) -> pa.Table:
     """All rows go to the engine in one call. One that is given as an error is recorded as such."""
     task = type(scorer.task)
@@ -64,7 +68,7 @@ def score_records(
         else:
             positions.append(position)
             good.append(row)
-    with closing(scorer.score(good, params)) as outcomes:
+    with closing(scorer.score(good, params, on_truncation)) as outcomes:
         for index, outcome in outcomes:
             put(positions[index], outcome)
     return pa.Table.from_pylist(records, schema)

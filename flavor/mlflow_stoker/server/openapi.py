@@ -64,7 +64,9 @@ def description(service: Service, *, keyed: bool) -> Schema:
     schemas = _schemas([task.Params, *(request for request, _ in served.values())])
     paths: Schema = {"/invocations": {"post": _invocations(task)}}
     for path, (request, keys) in served.items():
-        answers = {JSON: _having(*keys)} | ({"text/event-stream": _TEXT} if "choices" in keys else {})
+        answers = {JSON: _having(*keys)} | (
+            {"text/event-stream": _TEXT} if "choices" in keys else {}
+        )
         paths[path] = {"post": _scoring({JSON: _named(request.__name__)}, answers)}
     any_name = {"name": "model", "in": "path", "required": True, "schema": _TEXT}
     paths["/v1/models"] = {"get": _reading("The one model.", _having("object", "data"))}
@@ -161,7 +163,9 @@ def _reading(meaning: str, answer: Schema) -> Schema:
 
 def _errors(meanings: dict[int, str]) -> Schema:
     body = _content({JSON: _named("Error")})
-    return {str(status): {"description": text, "content": body} for status, text in meanings.items()}
+    return {
+        str(status): {"description": text, "content": body} for status, text in meanings.items()
+    }
 
 
 def _content(schemas: Schema) -> Schema:

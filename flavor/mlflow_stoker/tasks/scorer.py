@@ -74,8 +74,16 @@ class Scorer:
         self.task.check_params(params)
         return params
 
-    def score(self, rows: Iterable[Row], params: Params) -> Generator[Outcome, None, None]:
-        """Each row's position with its result or its error, in the order in which they finish."""
+    def score(
+        self,
+        rows: Iterable[Row],
+        params: Params,
+        on_truncation: Callable[[int], None] | None = None,
+    ) -> Generator[Outcome, None, None]:
+        """Each row's position with its result or its error, in the order in which they finish.
+
+        `on_truncation` is told at the end how many rows were cut, in place of a warning.
+        """
         window = _Window(max(_WINDOW_TOKENS, 2 * self.plan.kv_tokens * len(self.plan.replicas)))
         pending, truncated = enumerate(rows), 0
         with Stream(self.replicas, self.settings.timeout) as stream:
@@ -97,7 +105,7 @@ class Scorer:
                     break
                 if outcome := window.receive(stream):
                     yield outcome
-        self.warn_of_truncation(truncated)
+        (on_truncation or self.warn_of_truncation)(truncated)
 
     def stream(self, row: Row, params: Params) -> Iterator[dict[str, Any]]:
         """The chunks of one row. Closing the iterator stops the work."""
