@@ -17,7 +17,7 @@ from ..validation import Strict, nearest, validate
 class Options(Strict):
     host: Annotated[str, Field(min_length=1)] | None = None
     port: Annotated[int, Field(ge=0, le=65535)] | None = None
-    api_key: Annotated[str, Field(repr=False)] | None = None
+    api_key: str | None = Field(None, repr=False)
     allow_gap: bool = False
     rollback: bool = False
 

@@ -53,17 +53,14 @@ def endpoint_request(
     kind, planned = _smallest(logged.uri, candidates, intended)
     logger.info("On %s:\n%s", kind, planned)
     # With its context pinned, a model that finds less memory than planned refuses to load.
-    pinned = {"max_context": planned.max_context} | given
+    pinned = Settings.of({"max_context": planned.max_context} | given)
     served = {
         "entity_name": entity,
         "entity_version": version,
         "workload_type": kind,
         "workload_size": workload_size,
         "scale_to_zero_enabled": scale_to_zero,
-        "environment_vars": {
-            f"STOKER_{key.upper()}": value if isinstance(value, str) else json.dumps(value)
-            for key, value in pinned.items()
-        },
+        "environment_vars": pinned.variables(),
     }
     return {"name": name, "config": {"served_entities": [served]}}
 

@@ -13,7 +13,7 @@ import mlflow
 
 from ..errors import DeploymentError
 from ..server.listener import listen
-from ..settings import Settings
+from ..settings import Settings, variable_for
 from .state import Folder, Release, is_locked, lock, write_json
 
 _POLL = 0.05  # seconds
@@ -88,7 +88,7 @@ def _launch(folder: Folder, listener: socket.socket) -> None:
 
 def _environment() -> dict[str, str]:
     """Ours, less what the release records, and made independent of the working directory."""
-    recorded = {f"STOKER_{name.upper()}" for name in (*Settings.model_fields, "api_key")}
+    recorded = {variable_for(name) for name in (*Settings.model_fields, "api_key")}
     environment = {name: value for name, value in os.environ.items() if name not in recorded}
     uri = mlflow.get_tracking_uri()
     if uri.startswith("sqlite:///"):

@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import StokerError, describe
 from ..logs import logger, phase
 from ..packaging.load import start
-from ..packaging.sources import stored_source
+from ..packaging.source import stored_source
 from ..runtime.blueprint import Blueprint, draw_up
 from ..runtime.checkpoint import Checkpoint, Head
 from ..server.defaults import TIMEOUT

@@ -11,7 +11,7 @@ from ..pyfunc.spark_model import SparkTaskModel
 from . import spark_worker
 from .load import start
 from .manifest import FORMAT_VERSION
-from .sources import stored_source
+from .source import stored_source
 
 __all__ = ["FORMAT_VERSION", "python_model"]
 

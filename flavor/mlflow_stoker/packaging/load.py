@@ -12,11 +12,12 @@ from ..pyfunc.model import Model
 from ..runtime.blueprint import Blueprint, draw_up
 from ..runtime.checkpoint import Checkpoint, Head
 from ..settings import Settings
-from ..tasks.catalog import infer_task, task_named
+from ..tasks.catalog import choose_task
 from ..tasks.scorer import Scorer
 from .logged import LoggedModel
 from .manifest import CHECKPOINT
-from .sources import Source, open_source, stored_source
+from .opening import open_source
+from .source import Source, stored_source
 
 Values = Mapping[str, Any]
 
@@ -64,12 +65,11 @@ def start(
     settings = Settings.resolve({**(defaults or {}), **source.settings}, arguments)
     with phase("Planning"):
         checkpoint = Checkpoint(source.folder, trust_remote_code=settings.trust_remote_code)
-        name = task or source.task
-        kind = task_named(name) if name else infer_task(checkpoint)
+        kind = choose_task(task or source.task, checkpoint)
         kind.check(checkpoint)
         blueprint = planner(checkpoint, kind.head, settings)
     params = kind.Params.picked_from(source.params)
-    return Scorer(blueprint, kind, params, source.origin["name"] or "model")
+    return Scorer(blueprint, kind, params, source.origin.get("name") or "model")
 
 
 def _start_in_scratch(fetch: Callable[[Path], Source], arguments: Values, **options: Any) -> Scorer:

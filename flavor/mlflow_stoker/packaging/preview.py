@@ -9,8 +9,8 @@ from ..runtime.blueprint import draw_up
 from ..runtime.checkpoint import Checkpoint
 from ..runtime.host import inspect_host
 from ..settings import Settings
-from ..tasks.catalog import infer_task, task_named
-from .sources import open_source
+from ..tasks.catalog import choose_task
+from .opening import open_source
 
 
 def plan(
@@ -33,7 +33,6 @@ def plan(
         )
         resolved = Settings.resolve(opened.settings, settings)
         checkpoint = Checkpoint(opened.folder, trust_remote_code=resolved.trust_remote_code)
-        name = task or opened.task
-        head = (task_named(name) if name else infer_task(checkpoint)).head
+        head = choose_task(task or opened.task, checkpoint).head
         host = inspect_host(with_gpus=gpus is None and resolved.device_map != "cpu")
         return draw_up(checkpoint, head, resolved, host.described_by(gpus, resolved)).plan

@@ -12,10 +12,10 @@ from ..planning.hardware import Gpu, Hardware
 from ..runtime.blueprint import draw_up
 from ..runtime.checkpoint import Checkpoint
 from ..settings import Settings
-from ..tasks.catalog import TASKS, infer_task, task_named
+from ..tasks.catalog import TASKS, choose_task, task_named
 from ..tasks.task import Task
 from ..validation import nearest
-from .sources import open_source
+from .opening import open_source
 
 _PARAM_NAMES = {name for task in TASKS.values() for name in task.Params.model_fields}
 _AMPLE = 2**60
@@ -46,7 +46,7 @@ def prepare(
         opened = open_source(source, scratch, revision=revision, config_only=False, given=given)
     settings = Settings.of(opened.settings | given.given())
     checkpoint = Checkpoint(opened.folder, trust_remote_code=settings.trust_remote_code)
-    kind = named or (task_named(opened.task) if opened.task else infer_task(checkpoint))
+    kind = named or choose_task(opened.task, checkpoint)
     kind.check(checkpoint)
 
     # A plan on a boundless host refuses just those settings that no host could obey.

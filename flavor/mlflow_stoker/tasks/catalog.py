@@ -35,6 +35,10 @@ def task_named(name: str) -> type[Task]:
     return TASKS[name]
 
 
+def choose_task(name: str | None, checkpoint: Checkpoint) -> type[Task]:
+    return task_named(name) if name else infer_task(checkpoint)
+
+
 def infer_task(checkpoint: Checkpoint) -> type[Task]:
     if classifies(checkpoint):
         config = checkpoint.config

@@ -1,0 +1,37 @@
+"""The one form that every kind of source takes: a checkpoint folder, and where it came from."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from .manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    origin: dict[str, str | None]  # name, revision and license
+    task: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # those it was logged with
+    params: dict[str, Any] = field(default_factory=dict)
+    base: tuple[str, str | None] | None = None  # of an adapter, if not the one that it names
+
+
+def stored_source(folder: Path, *, verify: bool = True) -> Source:
+    """The checkpoint folder of a model that was logged with this flavor."""
+    manifest = Manifest.read(folder)
+    if verify:
+        manifest.verify(folder)
+    return Source(folder, manifest.source, manifest.task, manifest.settings, manifest.params)
+
+
+def origin_of(name: str, revision: str | None, folder: Path) -> dict[str, str | None]:
+    card = folder / "README.md"
+    try:
+        declared = (huggingface_hub.metadata_load(card) or {}) if card.is_file() else {}
+    except Exception:  # a card is free text, and may be anything
+        declared = {}
+    license = declared.get("license_name") or declared.get("license")
+    return {"name": name, "revision": revision, "license": str(license) if license else None}
