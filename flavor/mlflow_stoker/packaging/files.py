@@ -1,10 +1,13 @@
 """Which files of a checkpoint are needed, and copying them."""
 
+import os
 import shutil
 from collections.abc import Iterable
 from fnmatch import fnmatch
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
+from ..errors import CheckpointError
 from ..logs import progress
 from ..runtime.checkpoint import WEIGHTS, WEIGHTS_INDEX, Checkpoint
 
@@ -82,6 +85,17 @@ def listing(folder: Path) -> list[str]:
     """Names at the top of a folder and one level down, which is as deep as a checkpoint goes."""
     paths = (*folder.glob("*"), *folder.glob("*/*"))
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+
+
+def require_inside(root: Path, path: Path) -> None:
+    """Neither `path` nor anything under it may lead out of `root`, by its name or as a link."""
+    inside = os.path.realpath(root)
+    for each in chain([path], path.rglob("*")):
+        if not Path(os.path.realpath(each)).is_relative_to(inside):
+            raise CheckpointError(
+                f"The model names or links to a file outside its folder: {each}. If you made that "
+                "link, copy the model with `cp -rL`."
+            )
 
 
 def copy_files(source: Checkpoint, names: list[str], target: Path) -> None:

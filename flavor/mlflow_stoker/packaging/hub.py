@@ -10,11 +10,13 @@ from ..logs import logger
 from ..runtime.checkpoint import Checkpoint
 from . import files
 
+_PATIENCE = 60  # seconds; by default the Hub's client would wait for ever on a silent server
+
 
 def fetch(repo: str, revision: str | None, *, weights: bool, config_only: bool, code: bool) -> Path:
     """The snapshot's folder in the Hub cache. The folder's name is the commit."""
     try:
-        info = hub.model_info(repo, revision=revision)
+        info = hub.model_info(repo, revision=revision, timeout=_PATIENCE)
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
         raise _refusal(repo, error) from None
     except hub_errors.RevisionNotFoundError:
@@ -27,6 +29,11 @@ def fetch(repo: str, revision: str | None, *, weights: bool, config_only: bool, 
             return Path(hub.snapshot_download(repo, revision=info.sha, allow_patterns=wanted))
         except hub_errors.HfHubHTTPError as error:
             raise _refusal(repo, error) from None
+        except Exception as error:  # a broken connection, or a full disk
+            raise CheckpointError(
+                f"The download of {repo} failed ({describe(error)}). Try again. HF_HOME chooses "
+                "where it is kept."
+            ) from error
 
     names = [sibling.rfilename for sibling in info.siblings or []]
     small = files.small_files(names, config_only=config_only, code=code)

@@ -10,6 +10,7 @@ from urllib.request import url2pathname
 import mlflow
 
 from ..errors import CheckpointError, describe
+from .files import require_inside
 from .manifest import FLAVOR
 
 
@@ -33,8 +34,9 @@ class LoggedModel:
             if self._remote and ":/" not in self.uri:
                 raise FileNotFoundError("there is no MLmodel file there")
             self.folder = scratch if self._remote else Path(local)
+        with self._reading(Exception):  # what MLflow raises depends on how the file is damaged
             model = mlflow.models.Model.load(self.fetch("MLmodel"))
-        self.flavors: dict[str, Any] = model.flavors
+            self.flavors: dict[str, Any] = dict(model.flavors)
         self.uuid: str | None = model.model_uuid
         self.size: int | None = model.model_size_bytes
 
@@ -50,7 +52,7 @@ class LoggedModel:
 
     def fetch(self, name: str) -> Path:
         """Bring one file or folder of the model to its place under `folder`."""
-        path = self.folder / name
+        require_inside(self.folder, path := self.folder / name)
         if self._remote:
             path.parent.mkdir(parents=True, exist_ok=True)
             with self._reading():
@@ -61,10 +63,12 @@ class LoggedModel:
         return path
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, *also: type[Exception]) -> Iterator[None]:
         try:
             yield
-        except (mlflow.MlflowException, OSError) as error:
+        except CheckpointError:
+            raise
+        except (mlflow.MlflowException, OSError, *also) as error:
             raise CheckpointError(
                 f"Cannot read the model {self._given}: {describe(error)}"
             ) from error

@@ -5,8 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from ..errors import CheckpointError
 from ..runtime.checkpoint import Checkpoint
+from .files import require_inside
 
 FLAVOR = "stoker"
 FORMAT_VERSION = 1
@@ -38,11 +41,13 @@ class Manifest:
                     f"{FORMAT_VERSION}. Upgrade mlflow-stoker, or use `mlflow.pyfunc.load_model`, "
                     "which can run the code that the model carries."
                 )
-            return cls(**content)
+            return TypeAdapter(cls).validate_python(content)
 
     def verify(self, folder: Path) -> None:
+        checkpoint = Checkpoint(folder)
+        require_inside(folder, folder)
         for name, size in self.files.items():
-            path = Checkpoint(folder).path(name)
+            path = checkpoint.path(name)
             if not path.is_file():
                 raise CheckpointError(f"The model is incomplete: {name} is missing. Log it again.")
             if (found := path.stat().st_size) != size:
@@ -50,3 +55,7 @@ class Manifest:
                     f"The model's file {name} is truncated or altered: it has {found:,} bytes, "
                     f"and had {size:,} when it was logged."
                 )
+        with checkpoint.reading("tokenizer_config.json"):  # transformers opens these as they stand
+            declared = checkpoint.json("tokenizer_config.json") or {}
+            for name in declared.get("fast_tokenizer_files", ()):
+                checkpoint.path(name)

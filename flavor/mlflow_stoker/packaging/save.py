@@ -3,6 +3,8 @@
 import os
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import mlflow
 from mlflow.models import Model
 from mlflow.models.model import ModelInfo
+from safetensors import SafetensorError
 
 from .. import __version__
 from ..errors import CheckpointError, SettingsError
@@ -49,7 +52,7 @@ def save_model(
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise SettingsError(f"{target} already exists and is not empty. Choose another path.")
     environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
-    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+    with _writing(target), tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         recipe = prepare(source, Path(scratch), task, revision, settings)
         target.parent.mkdir(parents=True, exist_ok=True)
         # Built beside its place and then renamed, so that a half-written model never looks whole.
@@ -80,24 +83,36 @@ def log_model(
     The other arguments are those of `save_model`.
     """
     environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
-    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+    with _writing("the artifact store"), tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         recipe = prepare(source, Path(scratch), task, revision, settings)
 
         def save(path: str, mlflow_model: Model, **_: Any) -> None:
             _write(Path(path), mlflow_model, recipe, input_example, environment)
 
-        info = Model.log(
-            artifact_path=None,
-            name=name,
-            flavor=SimpleNamespace(__name__=FLAVOR, save_model=save),
-            registered_model_name=registered_model_name,
-            metadata=metadata,
-            tags=tags,
-            validate_serving_input=False,  # which would load the weights
-        )
+        with phase("Logging to the tracking store"):
+            info = Model.log(
+                artifact_path=None,
+                name=name,
+                flavor=SimpleNamespace(__name__=FLAVOR, save_model=save),
+                registered_model_name=registered_model_name,
+                metadata=metadata,
+                tags=tags,
+                validate_serving_input=False,  # which would load the weights
+            )
     if registered_model_name is not None:
         annotate(info.model_uri, registered_model_name, info.registered_model_version)
     return info
+
+
+@contextmanager
+def _writing(place: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = str(error)[-400:]  # a failed `copytree` lists every file
+        raise CheckpointError(
+            f"Cannot write the model to {place}, by way of {tempfile.gettempdir()}: {cause}"
+        ) from error
 
 
 def _environment(pip: Any, extra: Any, conda: Any) -> dict[str, Any]:
@@ -141,11 +156,8 @@ def _write(
         mlflow.models.update_model_requirements(str(path), "add", extras)
 
     folder = path / CHECKPOINT
-    try:
-        with phase("Writing the checkpoint"):
-            store_checkpoint(recipe.checkpoint, task.head, recipe.quantization, folder)
-    except OSError as error:
-        raise CheckpointError(f"Cannot write the model to {path.parent}: {error}") from error
+    with phase("Writing the checkpoint"):
+        store_checkpoint(recipe.checkpoint, task.head, recipe.quantization, folder)
     sizes = {name: (folder / name).stat().st_size for name in files.listing(folder)}
     settings, params = recipe.settings.given(), recipe.params.given()
     Manifest(task.name, settings, params, recipe.origin, sizes).write(folder)
