@@ -147,6 +147,8 @@ class Engine:
         for id, output in outputs.items():
             if (row := self._rows.get(id)) is None:
                 continue
+            if isinstance(output, EngineError) and self._scheduler.isolate(row.sequence):
+                continue
             try:
                 events = row.job.advance(row.sequence, output)
             except Exception as error:

@@ -73,5 +73,9 @@ class Scheduler(Protocol):
     def abort(self, batch: Batch) -> None:
         """The batch failed part-way: its sequences wait for another turn."""
 
+    def isolate(self, sequence: Sequence) -> bool:
+        """The row's output was NaN. A mask does not hide NaN, so it may have spoiled a prefix that
+        others share, or met one. Recompute it with no sharing; False if it had none."""
+
     def usage(self) -> dict[str, int]:
         """Counts for monitoring. Safe to call from any thread."""

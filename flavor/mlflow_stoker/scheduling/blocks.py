@@ -32,10 +32,13 @@ class BlockPool:
     def needed(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
+    def shares(self, sequence: Sequence) -> bool:
+        return self._prefix_cache and not sequence.isolated
+
     def cached_prefix(self, sequence: Sequence) -> list[int]:
         """Known blocks that start the sequence. Its last token is left out, to yield logits."""
         found: list[int] = []
-        if self._prefix_cache:
+        if self.shares(sequence):
             for index in range((len(sequence.tokens) - 1) // self.block_size):
                 block = self._block_of.get(self._hash(sequence, index))
                 if block is None:
@@ -72,7 +75,7 @@ class BlockPool:
     def publish(self, sequence: Sequence, end: int) -> list[int]:
         """Make known the blocks that fill up when the sequence is computed as far as `end`."""
         published = []
-        if self._prefix_cache:
+        if self.shares(sequence):
             for index in range(sequence.computed // self.block_size, end // self.block_size):
                 digest, block = self._hash(sequence, index), sequence.blocks[index]
                 if digest not in self._block_of:
@@ -81,7 +84,9 @@ class BlockPool:
         return published
 
     def forget(self, block: int) -> None:
-        """Stop offering a published block."""
+        """Stop offering a block, if it is published."""
+        if block not in self._hash_of:
+            return
         del self._block_of[self._hash_of.pop(block)]
         if block in self._cached:
             del self._cached[block]

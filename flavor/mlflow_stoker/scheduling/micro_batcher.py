@@ -99,6 +99,9 @@ class MicroBatcher:
     def abort(self, batch: Batch) -> None:
         self._running = 0
 
+    def isolate(self, sequence: Sequence) -> bool:
+        return False  # its rows share nothing
+
     def usage(self) -> dict[str, int]:
         running = min(self._running, len(self._sorted))
         return {"running": running, "waiting": max(0, len(self._sorted) - running)}

@@ -46,6 +46,7 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in the pool
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # of the full blocks hashed so far
+    isolated: bool = False  # it neither reads nor adds to the prefix cache
     served: int = 0  # when it last had a turn, by its scheduler's count
 
     def __post_init__(self) -> None:

@@ -76,6 +76,15 @@ class TokenScheduler:
         for sequence in reversed(list(self._running.values())):
             self._preempt(sequence)
 
+    def isolate(self, sequence: Sequence) -> bool:
+        if sequence.id not in self._running or not self._pool.shares(sequence):
+            return False
+        for block in sequence.blocks:
+            self._pool.forget(block)
+        sequence.isolated = True
+        self._preempt(sequence)
+        return True
+
     def usage(self) -> dict[str, int]:
         pool, running = self._pool, len(self._running)
         return {
