@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: setup demo lint test bench gpu-check
+.PHONY: setup demo lint test soak bench gpu-check
 
 setup: $(READY)
 
@@ -22,6 +22,10 @@ lint: $(READY)
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+soak: $(READY)
+	OMP_NUM_THREADS=1 MLFLOW_DISABLE_TELEMETRY=true HF_HUB_DISABLE_PROGRESS_BARS=1 \
+		MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR=false $(BIN)/python -m tests.soak $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,6 +1,8 @@
+import contextlib
 import gc
 import logging
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -13,6 +15,7 @@ os.environ |= {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
+pytest.register_assert_rewrite("tests.support.cases")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -70,6 +73,14 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def fragile(tiny, tmp_path_factory):
+    """A tiny decoder that computes NaN for some rows, and whose chat template refuses others."""
+    from tests.support import faults
+
+    return faults.poisoned(tiny(template=faults.FUSSY_TEMPLATE), tmp_path_factory.mktemp("fragile"))
+
+
+@pytest.fixture(scope="session")
 def reference_data():
     from pathlib import Path
 
@@ -78,11 +89,23 @@ def reference_data():
     return Path(os.environ["STOKER_REFERENCE_DATA"])
 
 
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    """An SQLite store to copy, since making one takes seconds. Its artifacts stay beside it."""
+    import mlflow
+
+    folder = tmp_path_factory.mktemp("store")
+    with contextlib.chdir(folder):
+        mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").search_experiments()
+    return folder / "mlflow.db"
+
+
 @pytest.fixture
-def tracking(tmp_path, monkeypatch):
+def tracking(empty_store, tmp_path, monkeypatch):
     """A fresh SQLite store, for this process and for those that it starts."""
     import mlflow
 
+    shutil.copy(empty_store, tmp_path)
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)

@@ -100,5 +100,9 @@ def test_doctor_reports_and_gives_remedies(monkeypatch):
 
 
 def test_help_imports_neither_torch_nor_mlflow():
-    script = "import sys, mlflow_stoker.cli; print({'torch', 'mlflow'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+    script = (
+        "import sys; from mlflow_stoker.cli import main;"
+        "main(['score', '--help'], standalone_mode=False);"
+        "assert not {'torch', 'mlflow'} & set(sys.modules)"
+    )
+    assert b"--template" in subprocess.check_output([sys.executable, "-c", script])

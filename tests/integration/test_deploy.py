@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import subprocess
-import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -23,6 +23,7 @@ from safetensors.torch import load_file, save_file
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.state import Folder, Record, Release
+from tests.support.processes import Forked, python_script
 from tests.support.servers import free_port, server, wait_until
 
 SCRIPTS = Path(__file__).parents[2] / "registry_scripts"
@@ -55,10 +56,11 @@ def tracking_server(tmp_path, monkeypatch):
 
 
 def script(name, *arguments):
-    command = [sys.executable, SCRIPTS / f"{name}_model.py", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.splitlines()[-1]
+    with tempfile.NamedTemporaryFile("r") as log:
+        path = SCRIPTS / f"{name}_model.py"
+        status, said = Forked(python_script, path, *arguments, log=log.name).wait(), log.read()
+    assert status == 0, said
+    return said.splitlines()[-1]
 
 
 def command(group, *arguments, status=0):

@@ -146,6 +146,9 @@ def test_a_forked_child_is_told_rather_than_left_waiting(uri):
     def child():
         with pytest.raises(stoker.ClosedError, match="forked"):
             model.predict("a")
+        with pytest.raises(stoker.ClosedError, match="forked"):
+            next(model.predict_stream("a"))
+        model.close()  # which must leave the parent's model as it is
 
     with stoker.load_model(uri) as model:
         (process := multiprocessing.get_context("fork").Process(target=child)).start()

@@ -1,18 +1,19 @@
-"""What later releases must keep: the public names, and models that users have stored."""
+"""What later releases must keep: the public names, commands and routes."""
 
 import inspect
-import json
 import re
-import tarfile
 from pathlib import Path
 
-import mlflow
+import click
 import pytest
+from fastapi.testclient import TestClient
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.params import GenerationParams
+from mlflow_stoker.server.app import App
 from mlflow_stoker.settings import Settings
+from tests.support.engine import running
 
 ROOT = Path(__file__).parents[2]
 FLAVOR = "task revision metadata input_example pip_requirements extra_pip_requirements conda_env"
@@ -32,13 +33,42 @@ SETTINGS = (
 )
 FLAGS = {
     "doctor": "",
-    "deploy": "name host port allow_gap target dry_run",
+    "deploy": "name host port allow_gap target dry_run workload_type workload_size gpus "
+    f"scale_to_zero {SETTINGS}",
     "register": "name alias gpus",
-    "rollback": "name",
+    "rollback": "name allow_gap",
     "score": f"column template param encoding checkpoint_rows overwrite {SETTINGS}",
     "log": f"task revision name register alias param {SETTINGS}",
     "plan": f"task revision gpus json {SETTINGS}",
     "serve": f"task revision host port api_key stalled_after {SETTINGS}",
+}
+NEGATIONS = {"--no-prefix-cache", "--no-tracing", "--no-trust-remote-code"}
+POSITIONALS = {
+    "deploy": "model_uri",
+    "log": "source",
+    "plan": "source",
+    "register": "model_uri",
+    "score": "model_uri source output",
+    "serve": "source",
+}
+_ERRORS = "Checkpoint Closed Deadline Deployment DoesNotFit Engine Input Overloaded Settings Stoker"
+NAMES = ["Model", "Plan", *(f"{kind}Error" for kind in _ERRORS.split())]
+MODEL = "predict predict_stream predict_fn close task plan __enter__"
+READ_ROUTES = (
+    "/ping /health /readyz /livez /version /metrics /openapi.json /v1/models /v1/models/{model}"
+)
+_BRIEF = {"max_tokens": 1}
+SCORING_ROUTES = {
+    "text-generation": {
+        "/invocations": {"inputs": ["a"], "params": _BRIEF},
+        "/v1/completions": {"prompt": "a", **_BRIEF},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], **_BRIEF},
+    },
+    "llm/v1/embeddings": {"/invocations": {"input": "a"}, "/v1/embeddings": {"input": "a"}},
+    "text-ranking": {
+        "/invocations": {"inputs": {"query": "a", "text": "b"}},
+        "/v1/rerank": {"query": "a", "documents": ["b"]},
+    },
 }
 
 
@@ -51,16 +81,37 @@ def test_functions_keep_their_arguments(name):
 def test_commands_keep_their_flags(command):
     flags = {flag for option in main.commands[command].params for flag in option.opts}
     assert {f"--{name.replace('_', '-')}" for name in FLAGS[command].split()} <= flags
+    if SETTINGS in FLAGS[command]:
+        assert {
+            flag for p in main.commands[command].params for flag in p.secondary_opts
+        } >= NEGATIONS
 
 
-def test_a_model_stored_in_format_1_gives_its_answers(tmp_path):
-    """The archive stands for users' models. Never regenerate it: add another for a new format."""
-    with tarfile.open(ROOT / "tests/stored/format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    expected = json.loads((tmp_path / "expected.json").read_bytes())
-    for load in (stoker.load_model, mlflow.pyfunc.load_model):
-        result = load(str(tmp_path / "model")).predict(expected["input"])
-        assert result.to_dict("records") == expected["output"]
+@pytest.mark.parametrize(("command", "names"), POSITIONALS.items())
+def test_commands_keep_their_arguments(command, names):
+    found = [p.name for p in main.commands[command].params if isinstance(p, click.Argument)]
+    assert found == names.split()
+
+
+def test_the_package_keeps_its_names():
+    assert all(name in stoker.__all__ and getattr(stoker, name) for name in [*ARGUMENTS, *NAMES])
+    assert [name for name in MODEL.split() if not hasattr(stoker.Model, name)] == []
+    assert set(SETTINGS.split()) <= set(Settings.model_fields)
+
+
+@pytest.mark.parametrize(("task", "routes"), SCORING_ROUTES.items())
+def test_a_server_keeps_its_routes_and_describes_them(tiny, task, routes):
+    ranker = {"auto": "AutoModelForSequenceClassification", "num_labels": 1}
+    folder = tiny() if "gen" in task else tiny("bert", **ranker if "rank" in task else {})
+    app = App(api_key=None, stalled_after=300)
+    with running(folder, task) as scorer, TestClient(app) as client:
+        app.attach(scorer)
+        described = client.get("/openapi.json").json()["paths"]
+        assert set(described) == {*READ_ROUTES.split(), *routes}
+        for path in READ_ROUTES.split():
+            assert (client.get(path).status_code, *described[path]) == (200, "get")
+        for path, body in routes.items():
+            assert (client.post(path, json=body).status_code, *described[path]) == (200, "post")
 
 
 def test_the_readmes_example_runs(tracking, capsys):

@@ -3,13 +3,10 @@
 import csv
 import datetime
 import json
-import multiprocessing
 import os
 import random
 import re
 import signal
-import subprocess
-import sys
 import time
 
 import pandas as pd
@@ -23,6 +20,8 @@ from mlflow_stoker.batch import files, meter
 from mlflow_stoker.batch.checkpoint import ScoringCheckpoint
 from mlflow_stoker.cli import main
 from tests.support.batch import TEXTS, assert_same, comparable
+from tests.support.faults import small_disk
+from tests.support.processes import Forked, stoker_command
 from tests.support.servers import wait_until
 from tests.support.tiny import TEMPLATE
 
@@ -153,9 +152,10 @@ def test_a_header_alone_gives_a_header(generator, tmp_path):
         ("old.csv", [], "--overwrite"),
         ("old.csv/out.csv", [], "Cannot score"),
         ("out.csv", ["--column", "body"], "no column 'body', only ['prompt']"),
+        ("out.csv", ["--column", "body"], "with `--column`, or combine several with `--template`"),
         ("out.csv", ["--template", "{prompt.x}"], "no column 'prompt.x'"),
         ("out.csv", ["--template", '{"a": 1} {prompt}'], "literal brace"),
-        ("out.csv", ["--template", "hello"], "names no column"),
+        ("out.csv", ["--template", "hello"], "`--template` names no column"),
         ("out.csv", ["--template", "{prompt}", "--column", "prompt"], "not both"),
         ("out.csv", ["--param", "max_token=3"], "Did you mean 'max_tokens'"),
         ("out.csv", ["--on-error", "raise", "--max-context", 8], "Row 1: "),
@@ -175,11 +175,11 @@ def interrupted(generator, source, tmp_path, monkeypatch):
     """The command of a job that got Ctrl-C in its third chunk, and the chunks scored since."""
     real, calls = files.score_records, []
 
-    def counted(*arguments, first_row):
+    def counted(*arguments, first_row, **options):
         calls.append(first_row)
         if calls == [1, 4, 7]:
             signal.raise_signal(signal.SIGINT)
-        return real(*arguments, first_row=first_row)
+        return real(*arguments, first_row=first_row, **options)
 
     monkeypatch.setattr(files, "score_records", counted)
     command = [generator, source, tmp_path / "out.jsonl", "--checkpoint-rows", 3]
@@ -223,6 +223,21 @@ def test_it_refuses_to_resume_another_job(interrupted, source, saved, tiny, tmp_
     assert "format version 2" in refusal(*command)
 
 
+def test_a_full_disk_stops_the_job_and_it_resumes_with_its_counts(generator, tmp_path):
+    rows = [{"prompt": f"{n} " * (1 + n % 2 * 400), "note": "x" * 50_000} for n in range(40)]
+    source, output = write_lines(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    command = (generator, source, output, "--checkpoint-rows", 8, "--truncation", "left")
+    with small_disk(1_000_000):
+        stopped = score(*command)
+    assert (stopped.exit_code, output.exists()) == (2, False)
+    assert "File too large" in stopped.stderr
+    resumed = score(*command)
+    assert (resumed.exit_code, resumed.stdout) == (0, "40 rows scored, 0 failed.\n")
+    assert "24 row(s) came from an earlier run" in resumed.stderr
+    assert "20 row(s) were truncated" in resumed.stderr
+    assert [row["prompt"] for row in read_lines(output)] == [row["prompt"] for row in rows]
+
+
 def test_an_input_that_changes_during_the_job_is_refused(generator, source, tmp_path, monkeypatch):
     real = files.score_records
 
@@ -243,40 +258,19 @@ def test_kill_9_at_random_points_changes_no_byte(saved, tiny, tmp_path, kind, su
     options = ["--column", "body", "--checkpoint-rows", "8"]
     if kind == "llama":
         options += ["--param", "max_tokens=4", "--param", "temperature=1", "--param", "seed=3"]
-    # Each run is forked from a process that has done the imports and nothing else.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["mlflow_stoker.batch.files", "transformers.models.llama.modeling_llama"]
-    )
 
     def start(output):
-        arguments = ["score", saved(tiny(kind)), str(source), str(output), *options]
-        process = context.Process(target=exec, args=(RUN, {"arguments": arguments}))
-        process.start()
-        return process
+        return Forked(stoker_command, "score", saved(tiny(kind)), source, output, *options)
 
     whole, broken = tmp_path / f"whole.{suffix}", tmp_path / f"broken.{suffix}"
     folder = ScoringCheckpoint(broken).folder
-    start(whole).join()
+    start(whole).wait()
     for parts in (0, *sorted(choose.sample(range(1, 50), 3))):
         process = start(broken)
         wait_until(lambda n=parts: folder.exists() and len(list(folder.glob("*.arrow"))) >= n)
         time.sleep(choose.random() / 100)
         os.kill(process.pid, signal.SIGKILL)
-        process.join()
-        assert (process.exitcode, broken.exists()) == (-signal.SIGKILL, False)
-    start(broken).join()
+        assert (process.wait(), broken.exists()) == (-signal.SIGKILL, False)
+    start(broken).wait()
     assert broken.read_bytes() == whole.read_bytes()
     assert not folder.exists()
-
-
-RUN = "from mlflow_stoker.cli import main; main(arguments)"
-
-
-def test_help_imports_neither_torch_nor_mlflow():
-    code = (
-        "import sys; from mlflow_stoker.cli import main;"
-        "main(['score', '--help'], standalone_mode=False);"
-        "assert not {'torch', 'mlflow'} & set(sys.modules)"
-    )
-    assert b"--template" in subprocess.check_output([sys.executable, "-c", code])

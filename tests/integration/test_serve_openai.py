@@ -10,8 +10,9 @@ import pytest
 from openai.types.chat import ChatCompletionChunk
 
 import mlflow_stoker as stoker
+from tests.support.cases import check_real_rows
 from tests.support.names import MINILM, MS_MARCO, SMOL
-from tests.support.servers import server
+from tests.support.servers import server, stoker_serve
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ANSWER = "The capital of France is Paris."
@@ -82,6 +83,27 @@ def test_completions(smol, client):
         model="any", prompt="1", max_tokens=3, logit_bias={"28": 100}
     )
     assert biased.choices[0].text == ",,,"
+
+
+def test_limits_counts_spaces_and_stop_strings_in_a_table(smol):
+    def score(rows, **params):
+        return smol.call("/invocations", {"inputs": rows, "params": params})[1]["predictions"]
+
+    check_real_rows(score)
+
+
+def test_a_stream_holds_back_stop_strings_and_parts_of_characters(smol):
+    def both(prompt, **fields):
+        create = client_of(smol, strict=False).completions.create
+        chunks = list(create(model="any", prompt=prompt, stream=True, **fields))
+        whole = create(model="any", prompt=prompt, **fields).choices[0].text
+        return [chunk.choices[0].text for chunk in chunks], whole
+
+    chunks, whole = both("1, 2, 3,", stop="6, 7")
+    assert "".join(chunks) == whole == " 4, 5, "
+    chunks, whole = both("🦊猫🦊猫🦊猫", max_tokens=6)
+    assert "".join(chunks) == whole
+    assert chunks[0] == "🦊"
 
 
 class Place(pydantic.BaseModel):
@@ -172,7 +194,7 @@ def test_a_route_that_the_model_cannot_serve(client):
 def test_embeddings(saved):
     with stoker.load_model(saved(MINILM)) as model:
         expected = np.stack(model.predict(["cat", "dog"]).embedding.tolist())
-    with server("stoker", "serve", saved(MINILM)) as running:
+    with stoker_serve(saved(MINILM)) as running:
         for strict, options in ((True, {"encoding_format": "float"}), (False, {})):
             # Left to itself the client asks for base64, which its own strict types do not allow.
             reply = client_of(running, strict).embeddings.create(
@@ -196,7 +218,7 @@ def test_rerank(saved):
         "top_n": 2,
         "return_documents": True,
     }
-    with server("stoker", "serve", saved(MS_MARCO)) as running:
+    with stoker_serve(saved(MS_MARCO)) as running:
         status, reply = running.call("/v1/rerank", json.dumps(body))
     assert (status, [result["index"] for result in reply["results"]]) == (200, [1, 2])
     assert reply["results"][0]["document"] == documents[1]

@@ -5,19 +5,20 @@ import json
 import os
 import shutil
 import signal
-import subprocess
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import mlflow
+import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
-from prometheus_client.parser import text_string_to_metric_families
 
 import mlflow_stoker as stoker
 from mlflow_stoker.server.app import App
 from tests.support.engine import running as running_scorer
-from tests.support.servers import BIN, free_port, server, stock_server, wait_until
+from tests.support.processes import Forked, stoker_command
+from tests.support.servers import free_port, server, stock_worker, stoker_serve, wait_until
 
 KEY = {"Authorization": "Bearer sesame-key"}
 ENDLESS = {
@@ -34,13 +35,8 @@ def uri(saved, tiny):
 @pytest.fixture(scope="module")
 def small(uri):
     flags = ("--max-sequences", 2, "--max-queue", 4)
-    with server("stoker", "serve", uri, *flags, STOKER_API_KEY="sesame-key") as running:
+    with stoker_serve(uri, *flags, STOKER_API_KEY="sesame-key") as running:
         yield running
-
-
-def metrics(running):
-    families = text_string_to_metric_families(running.call("/metrics")[1])
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
 def send(running, path, body):
@@ -95,7 +91,26 @@ def test_invocations_drops_and_alters_nothing(small):
     assert call({"dataframe_records": []}) == (200, {"predictions": []})
     assert "Expected 1 fields" in call("prompt\nHello, world\n", "text/csv")[1]["message"]
     assert "'temperature'?" in call({"inputs": "a", "params": {"temprature": 1}})[1]["message"]
-    assert metrics(small)["stoker_failed_rows_total",] >= 2
+    assert small.metrics()["stoker_failed_rows_total",] >= 2
+
+
+def test_invocations_takes_each_form_that_the_stock_server_does(small):
+    rows = [{"prompt": "007", "max_tokens": 2}, {"prompt": "b, c", "max_tokens": 3}]
+    frame = pd.DataFrame(rows, index=[5, 4])
+    wanted = small.call("/invocations", {"inputs": rows}, headers=KEY)
+    assert [row["completion_tokens"] for row in wanted[1]["predictions"]] == [2, 3]
+    for body, kind in (
+        ({"instances": rows}, "application/json"),
+        ({"dataframe_records": rows}, "application/json; charset=UTF-8"),
+        ({"dataframe_split": frame.to_dict("split")}, "application/json"),
+        ({"inputs": frame.to_dict("list")}, "application/json"),
+        ("\ufeff" + frame.to_csv(index=False), "text/csv"),
+        (frame.to_parquet(), "application/vnd.apache.parquet"),
+    ):
+        assert small.call("/invocations", body, kind, KEY) == wanted
+    assert small.call("/invocations", rows[0], headers=KEY) == (200, wanted[1]["predictions"][:1])
+    assert small.call("/invocations", "a", "text/plain", KEY)[0] == 415
+    assert small.call("/invocations", {"inputs": rows, "instances": rows}, headers=KEY)[0] == 400
 
 
 def test_other_refusals(small):
@@ -119,11 +134,11 @@ def test_other_refusals(small):
 )
 def test_a_disconnect_frees_the_work(small, path, more):
     connection = send(small, path, ENDLESS[path] | more)
-    wait_until(lambda: metrics(small)["stoker_rows_waiting",] > 400)
+    wait_until(lambda: small.metrics()["stoker_rows_waiting",] > 400)
     connection.close()
     wait_until(
         lambda: (
-            metrics(small)["stoker_rows_waiting",] + metrics(small)["stoker_kv_used_tokens",] == 0
+            small.metrics()["stoker_rows_waiting",] + small.metrics()["stoker_kv_used_tokens",] == 0
         ),
         20,
     )
@@ -150,7 +165,7 @@ def test_at_ten_times_capacity_each_gets_its_own_answer_or_a_429(small, uri):
 
     with ThreadPoolExecutor(60) as pool:
         assert set(pool.map(ask, range(60))) == {200, 429}
-    seen = metrics(small)
+    seen = small.metrics()
     assert seen["stoker_requests_total", "/v1/completions", "429"] > 0
     for name in (
         "completion_tokens_total",
@@ -162,16 +177,33 @@ def test_at_ten_times_capacity_each_gets_its_own_answer_or_a_429(small, uri):
 
 
 def test_a_deadline_stops_the_work_and_sigterm_drains(uri):
-    with server("stoker", "serve", uri, "--timeout", 3, "--max-sequences", 2) as running:
+    with stoker_serve(uri, "--timeout", 3, "--max-sequences", 2) as running:
         for path, body in ENDLESS.items():
             assert running.call(path, body)[0] == 504
-            wait_until(lambda: metrics(running)["stoker_rows_waiting",] == 0, 5)
+            wait_until(lambda: running.metrics()["stoker_rows_waiting",] == 0, 5)
         body = ENDLESS["/v1/completions"] | {"stream": True}
         response = send(running, "/v1/completions", body).getresponse()
         running.process.send_signal(signal.SIGTERM)
         last = response.read().decode().strip().splitlines()[-1]  # it runs on to its own deadline
         assert "timeout of 3 s" in json.loads(last.removeprefix("data: "))["error"]["message"]
         assert running.process.wait(30) == 0
+
+
+def test_a_client_that_stops_reading_holds_up_neither_others_nor_a_drain(uri):
+    body = {"prompt": ["a"] * 500, "max_tokens": 500, "logprobs": 20, "stream": True}
+    with stoker_serve(uri, "--timeout", 3) as running, socket.socket() as deaf:
+        wanted = running.call("/v1/completions", {"prompt": "a"})[1]["choices"]
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        deaf.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 256)  # the server's buffer is small
+        connection = http.client.HTTPConnection(running.url.removeprefix("http://"))
+        deaf.connect((connection.host, connection.port))
+        connection.sock = deaf
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        wait_until(lambda: running.metrics()["stoker_batch_rows_sum",] > 500)
+        assert running.call("/v1/completions", {"prompt": "a"})[1]["choices"] == wanted
+        running.process.send_signal(signal.SIGTERM)
+        assert running.process.wait(60) == 0
+        assert "graceful shutdown exceeded" in running.log  # so the client did block its stream
 
 
 def test_the_port_answers_while_the_model_loads(tiny, tmp_path):
@@ -188,7 +220,7 @@ def test_the_port_answers_while_the_model_loads(tiny, tmp_path):
         json.dumps(config | {"model_type": "custom", "auto_map": auto_map})
     )
     os.mkfifo(tmp_path / "gate")
-    with server("stoker", "serve", folder, "--trust-remote-code", ready="/livez") as running:
+    with stoker_serve(folder, "--trust-remote-code", ready="/livez") as running:
         assert running.status("/readyz") == running.status("/ping") == 503
         assert (
             running.call("/v1/completions", {"prompt": "a"})[1]["message"]
@@ -201,15 +233,13 @@ def test_the_port_answers_while_the_model_loads(tiny, tmp_path):
         assert running.log.count("Reading weights ...") == 1
 
 
-def test_a_load_that_fails_ends_the_server_with_the_reason(uri):
-    command = [BIN / "stoker", "serve", uri, "--port", str(free_port()), "--max-memory", "1MiB"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert (done.returncode, "Does not fit" in done.stderr) == (2, True)
+def test_a_load_that_fails_ends_the_server_with_the_reason(uri, tmp_path):
+    command = ("serve", uri, "--port", free_port(), "--max-memory", "1MiB")
+    assert Forked(stoker_command, *command, log=tmp_path / "log").wait(200) == 2
+    assert "Does not fit" in (tmp_path / "log").read_text()
 
 
-def test_health_reports_a_stalled_and_then_a_dead_engine(tiny, monkeypatch):
-    for name in ("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", "_MLFLOW_IS_IN_SERVING_ENVIRONMENT"):
-        monkeypatch.setenv(name, "0")  # so that what the app sets is undone
+def test_health_reports_a_stalled_and_then_a_dead_engine(tiny):
     app, release = App(api_key=None, stalled_after=0.1), threading.Event()
 
     def hang_then_die(*_):
@@ -232,6 +262,6 @@ def test_one_line_widens_the_stock_servers_pool(uri):
     """The stock pool has 32 threads at most, too few to overflow a queue of 40."""
     env = {"STOKER_MAX_SEQUENCES": "1", "STOKER_MAX_QUEUE": "40"}
     body = {"inputs": {"prompt": ["a"]}, "params": {"max_tokens": 25}}
-    with stock_server(uri, UVICORN_LOOP="mlflow_stoker.server.loop:wide", **env) as running:
+    with server(stock_worker, uri, UVICORN_LOOP="mlflow_stoker.server.loop:wide", **env) as running:
         connections = [send(running, "/invocations", body) for _ in range(100)]
         assert {connection.getresponse().status for connection in connections} == {200, 429}

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from collections import Counter
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -13,12 +14,14 @@ import pandas as pd
 import psutil
 import pyspark
 import pytest
+from pyspark.errors import AnalysisException, PythonException
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, StructType
 
 import mlflow_stoker as stoker
 from tests.support.batch import TEXTS, assert_same, comparable
+from tests.support.cases import Cases, RealModelCase, Refused
 
 MASTERS = {"local": "local[2]", "cluster": "local-cluster[2,1,1024]"}
 MESSAGES = "array<struct<role:string,content:string>>"
@@ -190,6 +193,67 @@ def test_mistakes_are_refused_on_the_driver(spark, saved, tiny):
     chat = saved(tiny(), task="llm/v1/chat", max_tokens=4)
     with pytest.raises(stoker.InputError, match="`stop`"):
         stoker.spark_udf(spark, chat, params={"stop": "x"})
+
+
+@pytest.mark.parametrize("spark", ["local"], indirect=True)
+def test_wrong_columns_are_refused_before_a_task_runs(spark, saved, tiny):
+    frame = table(spark, [("why", "so")], "question string, text string", ())
+    ranker = tiny("bert", auto="AutoModelForSequenceClassification", num_labels=1)
+    generate, rank = (stoker.spark_udf(spark, saved(source)) for source in (tiny(), ranker))
+    with pytest.raises(AnalysisException, match="No such struct field `prompt` in `question`"):
+        frame.select(generate(F.struct("question")))
+    with pytest.raises(AnalysisException, match="question"):
+        frame.select(rank("question"))
+    with pytest.raises(stoker.InputError, match=r"only the columns \['query', 'text'\], and got 3"):
+        rank("question", "text", "id")
+    spark.udf.register("ranked", rank)
+    pairs = frame.withColumn("pair", F.struct(F.col("question").alias("query"), "text"))
+    assert collect(pairs, rank("pair")) == collect(pairs, F.expr("ranked(question, text)"))
+
+
+@pytest.mark.parametrize("spark", ["local"], indirect=True)
+def test_chat_obeys_response_format_and_tools(spark, saved, tiny):
+    udf = stoker.spark_udf(
+        spark, saved(tiny(), task="llm/v1/chat", max_tokens=4), params={"max_tokens": 60}
+    )
+    frame = table(spark, [([{"role": "user", "content": "Hi"}],)], f"messages {MESSAGES}", ())
+
+    def message(**fields):
+        texts = {name: F.lit(json.dumps(value)) for name, value in fields.items()}
+        typed = (F.from_json(t, F.schema_of_json(t)).alias(name) for name, t in texts.items())
+        forced = [F.lit("required").alias("tool_choice")] if "tools" in fields else []
+        (row,) = collect(frame, udf(F.struct("messages", *typed, *forced)))
+        assert row["error"] is None
+        return row["choices"][0]["message"]
+
+    named = {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes"]}}}
+    assert message(response_format=named)["content"] == '"yes"'
+    (call,) = message(tools=[{"type": "function", "function": {"name": "now"}}])["tool_calls"]
+    assert call["function"] == {"name": "now", "arguments": "{}"}
+
+
+@pytest.mark.parametrize("spark", ["local"], indirect=True)
+class TestCases(Cases, RealModelCase):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def open_model(cls, spark):
+        kinds = {"max_tokens": "int", "temperature": "double", "seed": "int"}
+
+        @contextmanager
+        def open_model(uri, **settings):
+            def score(rows, **params):
+                names = list({name: None for row in rows or [{"prompt": None}] for name in row})
+                schema = ", ".join(f"{name} {kinds.get(name, 'string')}" for name in names)
+                frame = table(spark, [tuple(map(row.get, names)) for row in rows], schema, ())
+                try:
+                    udf = stoker.spark_udf(spark, uri, params=params, **settings)
+                    return collect(frame, udf(F.struct(*names)))
+                except (stoker.StokerError, PythonException) as error:
+                    raise Refused(error) from None
+
+            yield score
+
+        return open_model
 
 
 @pytest.mark.parametrize("spark", ["cluster"], indirect=True)

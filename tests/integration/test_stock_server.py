@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletion
 
 import mlflow_stoker as stoker
 from tests.support.names import SMOL
-from tests.support.servers import stock_server, wait_until
+from tests.support.servers import server, stock_server, stock_worker, wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -20,14 +20,14 @@ def uri(saved, tiny):
 
 @pytest.fixture(scope="module")
 def table(uri):
-    with stock_server(uri, "--timeout", "5") as server:
-        yield server
+    with stock_server(uri, "--timeout", "5") as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
 def chat(saved):
-    with stock_server(saved(SMOL, task="llm/v1/chat"), STOKER_MAX_CONTEXT="512") as server:
-        yield server
+    with server(stock_worker, saved(SMOL, task="llm/v1/chat"), STOKER_MAX_CONTEXT="512") as running:
+        yield running
 
 
 ROWS = [{"prompt": "007", "max_tokens": 2}, {"prompt": "b, c", "max_tokens": 8}]
@@ -80,6 +80,11 @@ def test_errors_are_clean(table):
     assert "secret" not in str(reply)
 
 
+def test_deep_json_is_the_clients_error(table):
+    status, reply = table.call("/invocations", "[" * 100_000 + "]" * 100_000)
+    assert (status, reply["message"]) == (400, "The JSON is nested too deeply.")
+
+
 def test_the_servers_timeout_stops_the_work(table):
     body = {"dataframe_records": [{"prompt": "a"}] * 20_000, "params": {"max_tokens": 480}}
     assert table.call("/invocations", body)[0] == 504
@@ -110,6 +115,13 @@ def test_chat_obeys_seed_and_response_format(chat):
     assert content(response_format={"type": "json_schema", "json_schema": named}) == '"Paris"'
 
 
+def test_chat_obeys_tools(chat):
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    body = {"messages": QUESTION, "tools": tools, "tool_choice": "required"}
+    (call,) = chat.call("/invocations", body)[1]["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "now", "arguments": "{}"}
+
+
 @pytest.mark.parametrize(
     "field", [{"stream": True}, {"audio": {"voice": "x"}}, {"functions": [{"name": "f"}]}, {"n": 0}]
 )
@@ -121,8 +133,8 @@ def test_chat_refuses_by_name(chat, field):
 
 def test_completions_take_raw_json_and_return_one_object(saved, tiny):
     uri = saved(tiny(), task="llm/v1/completions", ignore_eos=True)
-    with stock_server(uri) as server:
-        status, reply = server.call(
+    with server(stock_worker, uri) as running:
+        status, reply = running.call(
             "/invocations", {"prompt": ["a", "bc"], "max_tokens": 3, "n": 2}
         )
     assert status == 200, reply
@@ -138,6 +150,6 @@ def test_quantized_models_serve_and_reload_exactly(saved, tiny, quantization):
     body = {"dataframe_records": [{"prompt": "Hello"}], "params": {"max_tokens": 12}}
     with stoker.load_model(saved(tiny(dtype="bfloat16")), quantization=quantization) as model:
         expected = model.predict("Hello", body["params"]).to_dict("records")
-    with stock_server(saved(tiny(dtype="bfloat16"), quantization=quantization)) as server:
-        assert server.call("/invocations", body) == (200, {"predictions": expected})
-        assert "will be cast" not in server.log
+    with server(stock_worker, saved(tiny(dtype="bfloat16"), quantization=quantization)) as running:
+        assert running.call("/invocations", body) == (200, {"predictions": expected})
+        assert "will be cast" not in running.log

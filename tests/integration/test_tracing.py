@@ -98,8 +98,7 @@ def test_frames_streams_failures_and_parents(traces, saved, tiny, monkeypatch):
     assert [t.info.state for t in (stream, abandoned, refused)] == ["OK", "ERROR", "ERROR"]
 
 
-def test_the_servers_routes_are_traced(traces, saved, tiny, monkeypatch):
-    monkeypatch.setenv("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", "60")  # which the app overwrites
+def test_the_servers_routes_are_traced(traces, saved, tiny):
     app = App(api_key=None, stalled_after=300)
     app.attach(running := open_any(saved(tiny()), {"tracing": True}))
     with TestClient(app) as client:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -13,6 +14,10 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.processes import Forked, stoker_command
 
 BIN = Path(sys.executable).parent
 
@@ -35,10 +40,14 @@ def wait_until(condition, seconds=120):
     return result
 
 
+class Exited(Exception):
+    """A server's process has ended, with this log."""
+
+
 @dataclass
 class Server:
     url: str
-    process: subprocess.Popen
+    process: subprocess.Popen | Forked
     log_file: Path
 
     @property
@@ -62,9 +71,14 @@ class Server:
             return status, json.loads(text, parse_constant=_not_json)
         return status, text
 
+    def metrics(self):
+        families = text_string_to_metric_families(self.call("/metrics")[1])
+        return {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
+
     def status(self, path):
         """None while nothing listens."""
-        assert self.process.poll() is None, self.log
+        if self.process.poll() is not None:
+            raise Exited(self.log)
         with suppress(OSError):
             return self.call(path)[0]
 
@@ -75,16 +89,23 @@ def _not_json(constant):
 
 @contextmanager
 def server(*command, ready="/ping", **env):
-    """Run a command that takes --host and --port, and wait until `ready` answers 200."""
+    """Run a command that takes --host and --port, and wait until `ready` answers 200.
+
+    It begins with the name of an installed program, or with a function to run in a fork.
+    """
     port = free_port()
+    arguments = [*map(str, command[1:]), "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(
-            [BIN / command[0], *map(str, command[1:]), "--host", "127.0.0.1", "--port", str(port)],
-            env=environment(**env),
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
+        if callable(command[0]):
+            process = Forked(command[0], *arguments, log=log.name, env=environment(**env))
+        else:
+            process = subprocess.Popen(
+                [BIN / command[0], *arguments],
+                env=environment(**env),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
         running = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         try:
             wait_until(lambda: running.status(ready) == 200, 240)
@@ -93,6 +114,20 @@ def server(*command, ready="/ping", **env):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def stoker_serve(source, *arguments, **options):
+    return server(stoker_command, "serve", source, *arguments, **options)
+
+
+def stock_worker(uri, *arguments):
+    """The process that `mlflow models serve` starts, with MLflow's own command for it."""
+    import uvicorn
+    from mlflow.pyfunc.scoring_server import get_cmd
+
+    command, variables = get_cmd(uri)
+    os.environ.update(variables)
+    uvicorn.main([*shlex.split(command)[1:], *arguments])
 
 
 def stock_server(uri, *arguments, **env):

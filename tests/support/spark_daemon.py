@@ -1,4 +1,4 @@
-"""Spark's Python daemon, with a record of each load, and a worker that dies when it is told to.
+"""Spark's Python daemon, with a record of each load, injected faults, and a worker that can die.
 
 It imports the package before it forks, which also spares each worker doing so.
 """
@@ -15,6 +15,7 @@ from transformers import BertModel, LlamaForCausalLM  # noqa: F401
 
 import mlflow_stoker.packaging.entry  # noqa: F401
 from mlflow_stoker.tasks.scorer import Scorer
+from tests.support import faults
 
 FOLDER = Path(os.environ["SPARK_TEST_FOLDER"])
 load, score = Scorer.__init__, Scorer.score
@@ -33,10 +34,10 @@ def recorded_load(self, *arguments):
         file.write(json.dumps(record) + "\n")
 
 
-def mortal_score(self, rows, params):
+def mortal_score(self, rows, *arguments):
     """It dies in the middle of the batch that holds the row "die", after earlier batches left."""
     rows = list(rows)
-    for outcome in score(self, rows, params):
+    for outcome in score(self, rows, *arguments):
         if any(row.get("prompt") == "die" for row in rows):
             with suppress(FileNotFoundError):
                 (FOLDER / "kill").rename(
@@ -48,4 +49,5 @@ def mortal_score(self, rows, params):
 
 if __name__ == "__main__":
     Scorer.__init__, Scorer.score = recorded_load, mortal_score
+    faults.inject()
     daemon.manager()

@@ -83,6 +83,7 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding):
         ("in.jsonl", '{"prompt": "a"}\n\n{"prompt": \n', "Line 3 .* not a JSON object"),
         ("in.jsonl", '[{"prompt": "a"}]', "it is a list"),
         ("in.jsonl", '{"prompt": "a", "prompt": "b"}', "'prompt' more than once"),
+        pytest.param("in.jsonl", "[" * 100_000, "Line 1 .* not a JSON object", id="deep"),
         ("in.parquet", CLEAN, "as Parquet"),
     ],
 )

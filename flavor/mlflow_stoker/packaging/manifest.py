@@ -45,7 +45,8 @@ class Manifest:
 
     def verify(self, folder: Path) -> None:
         checkpoint = Checkpoint(folder)
-        require_inside(folder, folder)
+        logged = folder.match(CHECKPOINT)  # or else a deployment's copy
+        require_inside(folder.parents[1] if logged else folder, folder)
         for name, size in self.files.items():
             path = checkpoint.path(name)
             if not path.is_file():

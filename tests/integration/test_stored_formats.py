@@ -1,0 +1,73 @@
+"""What users of earlier releases have on disk.
+
+Each archive was written by the release that brought in its format. Never regenerate one: add
+another for a new format.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import mlflow
+import pytest
+from click.testing import CliRunner
+from mlflow.deployments import get_deploy_client
+
+import mlflow_stoker as stoker
+from mlflow_stoker.cli import main
+from mlflow_stoker.deploy.state import Folder
+from mlflow_stoker.packaging.load import start
+from mlflow_stoker.packaging.source import stored_source
+from tests.support.servers import free_port
+
+
+def unpack(name, folder):
+    with tarfile.open(Path(__file__).parents[1] / f"stored/{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def read(path):
+    return json.loads(path.read_bytes())
+
+
+def test_a_model_stored_in_format_1_gives_its_answers(tmp_path):
+    expected = read(unpack("format-1", tmp_path) / "expected.json")
+    for load in (stoker.load_model, mlflow.pyfunc.load_model):
+        result = load(str(tmp_path / "model")).predict(expected["input"])
+        assert result.to_dict("records") == expected["output"]
+
+
+def test_a_job_that_was_stopped_in_format_1_resumes(tmp_path):
+    model, job = unpack("format-1", tmp_path) / "model", unpack("scoring-checkpoint-1", tmp_path)
+    files = [str(path) for path in (model, job / "in.csv", job / "out.jsonl")]
+    result = CliRunner().invoke(main, ["score", *files, *read(job / "options.json")])
+    assert (result.exit_code, result.stdout) == (0, "10 rows scored, 0 failed.\n")
+    assert "6 row(s) came from an earlier run" in result.stderr
+    assert (job / "out.jsonl").read_bytes() == (job / "expected.jsonl").read_bytes()
+    assert not (job / "out.jsonl.stoker").exists()
+
+
+@pytest.fixture
+def client(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_HOME", str(unpack("deployment-1", tmp_path) / "home"))
+    yield (client := get_deploy_client("stoker"))
+    client.delete_deployment("web")
+
+
+def test_a_deployment_stored_in_format_1_keeps_both_releases_and_its_key(client, tmp_path):
+    expected, folder = read(tmp_path / "expected.json"), Folder.named("web")
+    assert client.list_deployments() == [expected["get"] | {"log": str(folder.log)}]
+    current = folder.read().current
+    with stoker.Model(
+        start(stored_source(folder.releases / current.id), current.settings)
+    ) as model:
+        assert (
+            model.predict(expected["request"]["inputs"]).to_dict("records") == expected["current"]
+        )
+
+    folder.record.write_text(json.dumps(read(folder.record) | {"port": free_port()}))
+    restored = client.update_deployment("web", config={"rollback": True})
+    assert (restored["model_uri"], restored["previous_uri"]) == ("models:/m/1", "models:/m/2")
+    assert (restored["settings"], folder.key()) == ({"max_context": 64}, "example-key")
+    assert client.predict("web", expected["request"])["predictions"] == expected["previous"]

@@ -1,0 +1,66 @@
+"""Each part of `make soak`, in short."""
+
+import jsonschema
+import pytest
+
+from tests.soak import limits, traffic
+from tests.soak.cycles import load_and_close
+from tests.soak.fuzz import fuzz
+from tests.soak.report import failures
+from tests.support.processes import Forked
+from tests.support.servers import stoker_serve
+
+
+@pytest.fixture(scope="module")
+def running(saved, tiny):
+    with stoker_serve(saved(tiny(), max_tokens=4)) as running:
+        yield running
+
+
+def test_mixed_traffic_leaves_the_server_as_it_was(saved, fragile):
+    with stoker_serve(saved(fragile, ignore_eos=True), *traffic.FLAGS) as running:
+        assert failures(traffic.soak(running, 500, seconds=300)) == []
+
+
+def test_loading_and_closing_leaves_nothing_behind(saved, tiny, tmp_path):
+    """In a new process, where no other test's threads or garbage can come or go."""
+    script = "raise SystemExit(failures(load_and_close(uri, 6)) or 0)"
+    names = {"failures": failures, "load_and_close": load_and_close, "uri": saved(tiny())}
+    status = Forked(exec, script, names, log=tmp_path / "log").wait()
+    assert status == 0, (tmp_path / "log").read_text()[-1000:]
+
+
+def test_schemathesis_gets_no_500(running):
+    found = fuzz(running, "generation", "--phases", "fuzzing", "--max-examples", 10)
+    assert found.holds, found.figure
+
+
+@pytest.mark.parametrize("name", limits.PAST_A_LIMIT)
+def test_input_past_a_limit_is_refused_cheaply(running, name):
+    assert failures([limits.refusal(running, name, by_clock=False)]) == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "valid"),
+    [
+        ({"prompt": [[5, 6], "a"], "stop": "x", "n": None, "user": "u", "echo": False}, True),
+        ({"json_schema": {"enum": [1]}, "logit_bias": {"5": 1}, "logprobs": 20}, True),
+        ({"temperature": 1e30, "top_k": 2, "repetition_penalty": 1e-30}, True),
+        ({"repetition_penalty": 1e-60}, False),
+        ({"temperature": 1e60}, False),
+        ({"prompt": 5}, False),
+        ({"echo": True}, False),
+        ({"n": 129}, False),
+        ({"top_k": -1}, False),
+        ({"logprobs": 21}, False),
+        ({"logit_bias": {"a": 1}}, False),
+        ({"stop": ["x"] * 65}, False),
+        ({"other": 1}, False),
+    ],
+)
+def test_the_description_and_the_server_agree(running, fields, valid):
+    description, body = running.call("/openapi.json")[1], {"prompt": "a"} | fields
+    content = description["paths"]["/v1/completions"]["post"]["requestBody"]["content"]
+    schema = content["application/json"]["schema"] | {"components": description["components"]}
+    assert jsonschema.Draft202012Validator(schema).is_valid(body) == valid
+    assert running.call("/v1/completions", body)[0] == (200 if valid else 400)

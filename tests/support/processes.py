@@ -1,0 +1,55 @@
+"""New processes that cost a fork, from one that has done the imports and nothing else."""
+
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preloaded"])
+
+
+class Forked:
+    """Runs `function(*arguments)` in a session of its own. It has what tests use of `Popen`."""
+
+    def __init__(self, function, *arguments, log=None, env=None):
+        job = (function, arguments, log and str(log), dict(os.environ if env is None else env))
+        self._process = _context.Process(target=_run, args=job)
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired(self._process.name, timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+def _run(function, arguments, log, env):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(env)
+    if log:
+        sys.stdout.reconfigure(line_buffering=True)
+        descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(descriptor, stream.fileno())
+    function(*arguments)
+
+
+def python_script(path, *arguments):
+    sys.argv = list(map(str, [path, *arguments]))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def stoker_command(*arguments):
+    from mlflow_stoker.cli import main
+
+    main(list(map(str, arguments)), prog_name="stoker")
