@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field
 
 from .errors import InputError
-from .validation import Count, Integer, Natural, Strict, validate
+from .validation import NOT_BOOLEAN, Count, Integer, Strict, validate
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -65,7 +65,7 @@ class SamplingParams(Params):
     max_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=_HUGE)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Natural | None = None
+    top_k: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Integer | None = None
     stop: StopStrings | None = None

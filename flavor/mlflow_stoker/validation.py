@@ -22,9 +22,9 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-Integer = Annotated[int, BeforeValidator(_not_boolean)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+NOT_BOOLEAN = BeforeValidator(_not_boolean)  # it goes last, or bounds are lost from JSON schemas
+Integer = Annotated[int, NOT_BOOLEAN]
+Count = Annotated[int, Field(ge=1), NOT_BOOLEAN]
 
 _LONGEST = 200  # characters of a wrong name or value that are looked at
 _A_PARAM = "It is a param: give it to `predict`, or log it as a default."

@@ -22,6 +22,7 @@ from pyspark.sql.types import ArrayType, StructType
 import mlflow_stoker as stoker
 from tests.support.batch import TEXTS, assert_same, comparable
 from tests.support.cases import Cases, RealModelCase, Refused
+from tests.support.manual import examples
 
 MASTERS = {"local": "local[2]", "cluster": "local-cluster[2,1,1024]"}
 MESSAGES = "array<struct<role:string,content:string>>"
@@ -230,6 +231,17 @@ def test_chat_obeys_response_format_and_tools(spark, saved, tiny):
     assert message(response_format=named)["content"] == '"yes"'
     (call,) = message(tools=[{"type": "function", "function": {"name": "now"}}])["tool_calls"]
     assert call["function"] == {"name": "now", "arguments": "{}"}
+
+
+@pytest.mark.parametrize("spark", ["local"], indirect=True)
+def test_the_manuals_example_runs(spark, saved, tiny):
+    (code,) = [code for _, code in examples("batch-scoring") if "spark_udf" in code]
+    uri = saved(tiny(max_position_embeddings=8192))
+    *setup, plain, fields = code.replace("models:/summariser/1", uri).splitlines()
+    frame = table(spark, [("Good", "Hi", 2)], "body string, prompt string, max_tokens int", ())
+    exec("\n".join(setup), names := {"spark": spark, "reviews": frame, "requests": frame})
+    assert [(bool(row.text), row.error) for row in eval(plain, names).collect()] == [(True, None)]
+    assert [row.result.completion_tokens for row in eval(fields, names).collect()] == [2]
 
 
 @pytest.mark.parametrize("spark", ["local"], indirect=True)

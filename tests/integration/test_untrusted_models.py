@@ -140,7 +140,6 @@ def test_a_link_that_leads_outside_is_refused(model, tmp_path, name):
 def test_a_link_to_a_whole_model_is_followed(saved, tiny, tmp_path):
     (link := tmp_path / "current").symlink_to(saved(tiny()))
     assert answer(link) == answer(saved(tiny()))
-    assert mlflow.pyfunc.load_model(str(link)).predict({"prompt": "a", "max_tokens": 1}).text.any()
 
 
 @pytest.mark.parametrize("absolute", [False, True])

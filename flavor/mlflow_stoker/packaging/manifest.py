@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter, with_config
 
 from ..errors import CheckpointError
 from ..runtime.checkpoint import Checkpoint
@@ -17,6 +17,7 @@ MANIFEST = "stoker.json"
 CHECKPOINT = "artifacts/checkpoint"  # within the model's folder
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Manifest:
     task: str

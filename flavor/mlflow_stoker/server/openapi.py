@@ -70,10 +70,9 @@ def description(service: Service, *, keyed: bool) -> Schema:
         paths[path] = {"post": _scoring({JSON: _named(request.__name__)}, answers)}
     any_name = {"name": "model", "in": "path", "required": True, "schema": _TEXT}
     paths["/v1/models"] = {"get": _reading("The one model.", _having("object", "data"))}
-    paths["/v1/models/{model}"] = {
-        "get": _reading("The one model, by any name.", _having("id", "object", "max_context"))
-        | {"parameters": [any_name]}
-    }
+    named = _reading("The one model, by any name.", _having("id", "object", "max_context"))
+    named["responses"] |= _errors({404: "The name holds a line break."})
+    paths["/v1/models/{model}"] = {"get": {"parameters": [any_name], **named}}
     paths["/openapi.json"] = {"get": _reading("This description.", _having("openapi", "paths"))}
     for path, (meaning, kind) in _OPEN_ROUTES.items():
         answer = {"200": {"description": meaning, "content": {kind: {}}}}

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchem
 from ...errors import InputError
 from ...params import MAX_SCHEMA_LENGTH, EmbeddingParams, SamplingParams
 from ...text.cells import require_text
-from ...validation import Count, Natural, Strict, validate
+from ...validation import NOT_BOOLEAN, Count, Strict, validate
 
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
@@ -17,7 +17,7 @@ MAX_MESSAGES = 4096
 MAX_LOGPROBS = 20
 MAX_TOOLS = 128
 
-Alternatives = Annotated[Natural, Field(le=MAX_LOGPROBS)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), NOT_BOOLEAN]
 Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 
 # These fields are checked by hand, for the sake of the message. The schemas say what passes.
@@ -62,7 +62,7 @@ class StreamOptions(Strict):
 
 
 class GenerationRequest(OpenAiRequest, SamplingParams):
-    n: Annotated[Count, Field(le=MAX_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), NOT_BOOLEAN] = 1
     logit_bias: Bias = Field(default_factory=dict, json_schema_extra={"propertyNames": _TOKEN_ID})
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
