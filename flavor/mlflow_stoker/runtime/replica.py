@@ -19,7 +19,7 @@ from .blueprint import Blueprint
 from .encode import EncodeRunner
 from .generate import GenerateRunner
 from .loading import building, read_model
-from .memory import memory_errors, release_unused
+from .memory import bound_kernel_caches, memory_errors, release_unused
 from .packed_setup import set_up_packed, use_attention
 from .pooling import Pooler
 from .prepack import prepack
@@ -37,6 +37,7 @@ class Replica:
 
 def build_replica(blueprint: Blueprint, device_map: dict[str, str]) -> Replica:
     plan, on_gpu = blueprint.plan, executor(device_map) != "cpu"
+    bound_kernel_caches()
     try:
         model, kernels = _load(blueprint, device_map)
         with torch.inference_mode(), memory_errors():
