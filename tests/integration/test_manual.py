@@ -97,7 +97,7 @@ class Reader:
     def sh(self, line):
         words = shlex.split(self._local(line), comments=True)
         if words[:2] == ["stoker", "serve"]:
-            self._use(stoker_serve(*words[2:]))  # a later --port wins
+            self._use(stoker_serve(*words[2:], STOKER_MAX_CONTEXT="64"))  # a later --port wins
         elif words[1:4] == ["mlflow", "models", "serve"]:
             variable, _, value = words[0].partition("=")
             self._use(
