@@ -9,6 +9,7 @@ from mlflow_stoker.errors import SettingsError
 from mlflow_stoker.runtime.attention import prefixes
 from mlflow_stoker.runtime.linears import padded_rows
 from tests.support.engine import Reference, greedy, random_prompts, running
+from tests.support.tiny import byte_tokenizer, tiny_model
 
 
 @pytest.fixture
@@ -101,3 +102,17 @@ def test_products_come_in_few_sizes_with_little_waste():
     sizes = {rows: padded_rows(rows) for rows in range(1, 1025)}
     assert all(rows <= size <= max(rows + 7, 1.125 * rows) for rows, size in sizes.items())
     assert len(set(sizes.values())) < 50
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_biases_and_head_norms_follow_the_rotary_order(tmp_path, kind):
+    """A fresh model has them all equal, which any order would leave alike."""
+    model, prompts = tiny_model(kind), random_prompts([5, 20])
+    for weight in model.parameters():
+        if weight.dim() == 1:
+            weight.data += 0.3 * torch.randn_like(weight)
+    model.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    with running(tmp_path) as scorer:
+        assert "fused blocks" in scorer.kernels
+        Reference(tmp_path).check(prompts, greedy(scorer, prompts, 8))

@@ -18,7 +18,7 @@ from .linears import LinearSlice
 
 _BLOCK = {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
-_HEAD_NORMS = {"q_norm", "k_norm"}
+_HEAD_NORMS = ("q_norm", "k_norm")
 _MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
@@ -29,11 +29,23 @@ def _parts(module: nn.Module) -> set[str]:
 def has_fusable_shape(block: Any) -> bool:
     return (
         _parts(block) == _BLOCK
-        and _parts(block.self_attn) - _HEAD_NORMS == _ATTENTION
+        and _parts(block.self_attn) - set(_HEAD_NORMS) == _ATTENTION
         and _parts(block.mlp) == _MLP
-        and hasattr(block.input_layernorm, "variance_epsilon")
-        and hasattr(block.self_attn, "head_dim")
+        and all(
+            hasattr(m, "variance_epsilon") for m in (block.input_layernorm, *_head_norms(block))
+        )
+        and getattr(block.self_attn, "head_dim", 1) % 2 == 0
     )
+
+
+def _head_norms(block: Any) -> list[Any]:
+    return [getattr(block.self_attn, n) for n in _HEAD_NORMS if hasattr(block.self_attn, n)]
+
+
+def rotary_order(outputs: int, width: int) -> Tensor:
+    """RoPE turns pairs of numbers that lie half a head apart. With each pair side by side it is
+    one complex multiplication, and scores do not change if queries and keys are ordered alike."""
+    return torch.arange(outputs).view(-1, 2, width // 2).mT.flatten()
 
 
 def fuse_blocks(model: Any, options: list[Options]) -> Callable[[], None] | None:
@@ -53,9 +65,11 @@ def fuse_blocks(model: Any, options: list[Options]) -> Callable[[], None] | None
     return undo
 
 
-def _rms_norm(norm: Any) -> Callable[[Tensor], Tensor]:
-    width = norm.weight.numel()
-    gain = norm.weight * math.sqrt(width)
+def _rms_norm(norm: Any, *, rotary: bool = False) -> Callable[[Tensor], Tensor]:
+    width = norm.weight.shape[-1]
+    gain = norm.weight[..., rotary_order(width, width) if rotary else slice(None)] * math.sqrt(
+        width
+    )
     floor = torch.tensor(math.sqrt(norm.variance_epsilon * width))
     return lambda x: (x * gain).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
 
@@ -70,9 +84,7 @@ class _Fused:
         self._heads = attention.q_proj.out_features // self._width
         self._key_heads = attention.k_proj.out_features // self._width
         self._norms = _rms_norm(block.input_layernorm), _rms_norm(block.post_attention_layernorm)
-        self._head_norms = [
-            getattr(attention, n) for n in ("q_norm", "k_norm") if hasattr(attention, n)
-        ]
+        self._head_norms = [_rms_norm(norm, rotary=True) for norm in _head_norms(block)]
         self._qkv, self._out = attention.q_proj.whole.forward, attention.o_proj.forward
         self._gate_up, self._down = mlp.up_proj.whole.forward, mlp.down_proj.forward
         silu = "SiLU" in type(mlp.act_fn).__name__
@@ -85,15 +97,11 @@ class _Fused:
             return self._stock(states, *args, **kwargs)
         tokens, heads, key_heads = states.shape[1], self._heads, self._key_heads
         qkv = self._qkv(self._norms[0](states)).view(tokens, -1, self._width)
-        turning, value = qkv.split_with_sizes([heads + key_heads, key_heads], 1)
-        if self._head_norms:
-            parts = turning.split_with_sizes([heads, key_heads], 1)
-            turning = torch.cat(
-                [norm(p) for norm, p in zip(self._head_norms, parts, strict=True)], 1
-            )
-        cos, sin = self._angles(step, *kwargs["position_embeddings"])
-        turned = turning.roll(self._width // 2, -1).mul_(sin).addcmul_(turning, cos)
-        query, key = turned.split_with_sizes([heads, key_heads], 1)
+        query, key, value = qkv.split_with_sizes([heads, key_heads, key_heads], 1)
+        for norm, part in zip(self._head_norms, (query, key), strict=False):
+            part.copy_(norm(part))
+        pairs = qkv.view(torch.complex64).narrow(1, 0, heads + key_heads)
+        pairs.mul_(self._turns(step, *kwargs["position_embeddings"]))
         attended = step(query, key, value, self._options).view(1, tokens, -1)
         if not self._last or step.read is None:
             return self._mix(states, attended)
@@ -106,9 +114,9 @@ class _Fused:
         gate, up = self._gate_up(self._norms[1](states)).chunk(2, -1)
         return self._down(self._activate(gate) * up).add_(states)
 
-    def _angles(self, step: Step, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, 1, width], with the signs of RoPE's rotation folded into the sines."""
+    def _turns(self, step: Step, cos: Tensor, sin: Tensor) -> Tensor:
+        """Complex [tokens, 1, width / 2]. The stock tables hold each angle twice."""
         if id(sin) not in step.shared:
-            first, second = sin.transpose(0, 1).chunk(2, -1)
-            step.shared[id(sin)] = cos.transpose(0, 1), torch.cat([-first, second], -1)
+            halves = (table.transpose(0, 1).chunk(2, -1)[0] for table in (cos, sin))
+            step.shared[id(sin)] = torch.complex(*halves)
         return step.shared[id(sin)]

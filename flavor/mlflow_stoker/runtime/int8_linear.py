@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .linears import bare_operator
+
 _DIGIT = 63  # with 7 bits, AVX2's 16-bit sums of two products cannot overflow
 _BASE = 2 * _DIGIT
 
@@ -29,7 +31,7 @@ class Int8Linear(nn.Module):
         with warnings.catch_warnings(action="ignore"):  # quantized tensors are deprecated
             quantized = torch._make_per_channel_quantized_tensor(weight, steps, zeros, 0)
         self._packed: Any = torch.ops.quantized.linear_prepack(quantized, None)
-        self._multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+        self._multiply = bare_operator("linear_with_input_q_dq_qweight_dq_output_fp32")
 
     def forward(self, x: Tensor) -> Tensor:
         peaks = x.abs().amax(-1, keepdim=True).clamp_(min=1e-30)

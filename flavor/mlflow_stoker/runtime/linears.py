@@ -25,6 +25,13 @@ class Kernel:
     unpack: Callable[[Any], Tensor]
 
 
+@functools.cache
+def bare_operator(name: str) -> Callable[..., Tensor]:
+    """One of `torch.ops.quantized`, without the wrapper that searches its arguments for stand-ins
+    of packed weights. That takes as long as a small multiplication."""
+    return getattr(torch.ops.quantized, name).default._op
+
+
 def padded_rows(rows: int) -> int:
     """One of a few sizes. oneDNN compiles, and then keeps, a kernel for each that it meets."""
     step = max(8, 1 << max(0, rows.bit_length() - 4)) if rows > 8 else 1
@@ -54,7 +61,7 @@ ONEDNN = Kernel(
 FBGEMM_16 = Kernel(
     "FBGEMM 16-bit weights, float32 arithmetic",
     lambda weight, bias: torch.ops.quantized.linear_prepack_fp16(weight, bias),
-    lambda x, packed: torch.ops.quantized.linear_dynamic_fp16(x, packed),
+    lambda x, packed: bare_operator("linear_dynamic_fp16")(x, packed),
     lambda packed: torch.ops.quantized.linear_unpack_fp16(packed)[0],
 )
 
@@ -131,16 +138,19 @@ class LinearSlice(nn.Module):
     """One of several layers that were joined. The first to be given an input multiplies it for
     all, and the last lets the product go."""
 
-    def __init__(self, whole: Any, start: int, size: int, memo: list[Tensor]) -> None:
+    def __init__(
+        self, whole: Any, start: int, size: int, memo: list[Tensor], order: Tensor | None
+    ) -> None:
         super().__init__()
         self.whole = whole
         self.in_features, self.out_features = whole.in_features, size
         self._start = start
+        self._restore = None if order is None else order.argsort()
         self._memo = memo  # an input and its product
 
     @property
     def weight(self) -> Tensor:
-        return self.whole.weight.narrow(0, self._start, self.out_features)
+        return self._own(self.whole.weight, 0)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self._memo or self._memo[0] is not x:
@@ -148,12 +158,22 @@ class LinearSlice(nn.Module):
         product = self._memo[1]
         if self._start + self.out_features == self.whole.out_features:
             self._memo.clear()
-        return product.narrow(-1, self._start, self.out_features)
+        return self._own(product, -1)
+
+    def _own(self, joined: Tensor, dimension: int) -> Tensor:
+        part = joined.narrow(dimension, self._start, self.out_features)
+        return part if self._restore is None else part.index_select(dimension, self._restore)
 
 
-def slices_of(whole: nn.Module, sizes: list[int]) -> list[LinearSlice]:
+def slices_of(
+    whole: nn.Module, sizes: list[int], orders: list[Tensor | None] | None = None
+) -> list[LinearSlice]:
+    """A layer with an order has its outputs in `whole` in that order."""
     memo: list[Tensor] = []
-    return [LinearSlice(whole, sum(sizes[:at]), size, memo) for at, size in enumerate(sizes)]
+    return [
+        LinearSlice(whole, sum(sizes[:at]), size, memo, orders[at] if orders else None)
+        for at, size in enumerate(sizes)
+    ]
 
 
 class _Unpacked(Tensor):

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from ..logs import progress
-from .fused_blocks import has_fusable_shape
+from .fused_blocks import has_fusable_shape, rotary_order
 from .fused_encoder import parts_of
 from .int8_linear import Int8Linear, int8_kernel_works
 from .linears import PackedLinear, slices_of
@@ -59,8 +59,18 @@ def _groups(model: Any, *, join: bool) -> Iterator[list[str]]:
     yield from ([name] for name in single)
 
 
-def _joined(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+def _order(model: Any, name: str) -> Tensor | None:
+    """The order in which a fused block wants the outputs of a joined layer, if not their own."""
+    owner, _, last = name.rpartition(".")
+    if last not in ("q_proj", "k_proj"):
+        return None
+    return rotary_order(model.get_submodule(name).out_features, model.get_submodule(owner).head_dim)
+
+
+def _joined(tensors: list[Tensor], orders: list[Tensor | None]) -> Tensor:
+    if len(tensors) == 1:
+        return tensors[0]
+    return torch.cat([t if o is None else t[o] for t, o in zip(tensors, orders, strict=True)])
 
 
 def _pack_linears(model: Any, groups: list[list[str]]) -> set[str]:
@@ -69,15 +79,19 @@ def _pack_linears(model: Any, groups: list[list[str]]) -> set[str]:
     def pack(names: list[str]) -> str:
         layers = [model.get_submodule(name) for name in names]
         weights = [m.weight.data.T if isinstance(m, Conv1D) else m.weight.data for m in layers]
-        bias = None if layers[0].bias is None else _joined([m.bias.data for m in layers])
+        orders = [_order(model, name) for name in names] if len(names) > 1 else []
+        bias = None if layers[0].bias is None else _joined([m.bias.data for m in layers], orders)
         packed: Any
         if _kind(layers[0]) == "int8":
-            scales = _joined([layer.weight.SCB for layer in layers]) / 127
-            packed, kernel = Int8Linear(_joined(weights), scales, bias), "FBGEMM int8 weights"
+            scales = _joined([layer.weight.SCB for layer in layers], orders) / 127
+            packed, kernel = (
+                Int8Linear(_joined(weights, orders), scales, bias),
+                "FBGEMM int8 weights",
+            )
         else:
-            packed = PackedLinear(_joined(weights), bias)
+            packed = PackedLinear(_joined(weights, orders), bias)
             kernel = packed.kernel.name
-        parts = slices_of(packed, list(map(len, weights))) if len(names) > 1 else [packed]
+        parts = slices_of(packed, list(map(len, weights)), orders) if len(names) > 1 else [packed]
         for name, layer, part in zip(names, layers, parts, strict=True):
             model.set_submodule(name, part)
             if owners[layer.weight.data_ptr()] == 1:
