@@ -8,7 +8,17 @@ from pathlib import Path
 
 from .harness import Run
 
-SECTIONS = ("generation", "large", "int8", "engine", "encoders", "memory", "serving", "batch")
+SECTIONS = (
+    "generation",
+    "large",
+    "int8",
+    "engine",
+    "encoders",
+    "memory",
+    "serving",
+    "overload",
+    "batch",
+)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Container, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -50,8 +51,13 @@ def _save(source: str, path: Path, arguments: dict[str, Any]) -> None:
     stoker.save_model(source, path, **arguments)
 
 
+def _name_main() -> None:
+    """pyspark, which MLflow imports, exits if the main module has no file, as a spawned one."""
+    sys.modules["__main__"].__file__ = __file__
+
+
 def _process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _name_main)
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:

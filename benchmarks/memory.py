@@ -9,13 +9,14 @@ from .workloads import MINILM, SMOL, SMOL_LARGE, words
 MIB = 2**20
 
 
-def _resident(field: str) -> int:
-    (line,) = (s for s in Path("/proc/self/status").read_text().splitlines() if s.startswith(field))
+def resident(field: str, process: int | str = "self") -> int:
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
+    (line,) = (s for s in lines if s.startswith(field))
     return int(line.split()[1]) * 1024
 
 
 def _peak_since_last_asked() -> int:
-    peak = _resident("VmHWM")
+    peak = resident("VmHWM")
     Path("/proc/self/clear_refs").write_text("5")
     return peak
 
@@ -26,7 +27,7 @@ def _under_full_load(uri: str) -> tuple[int, int, int, int]:
 
     from mlflow_stoker import load_model
 
-    imports = _resident("VmRSS")
+    imports = resident("VmRSS")
     model = load_model(uri)
     loading, plan, choose = _peak_since_last_asked(), model.plan, random.Random(0)
     # The pool is committed at load. What is left is full steps: the most tokens, and the most
@@ -49,7 +50,7 @@ def _embedding(uri: str, rows: int) -> tuple[int, int]:
     choose = random.Random(0)
     model, frame = load_model(uri), pd.DataFrame({"text": [words(choose, 1) for _ in range(rows)]})
     _peak_since_last_asked()
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     result = model.predict(frame)
     return sum(vector.nbytes for vector in result.embedding), _peak_since_last_asked() - before
 
