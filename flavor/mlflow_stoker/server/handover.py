@@ -55,9 +55,8 @@ def serve_shared(
 
     Returns None once drained, or else the fault that calls for a restart.
     """
-    app = App(api_key=api_key, stalled_after=defaults.STALLED_AFTER)
-    app.attach(scorer)
-    server = _Server(app)
+    server = _Server(App(api_key=api_key, stalled_after=defaults.STALLED_AFTER))
+    server.attach(scorer)
     ready(server.drain)
     server.run_on(listener)
     return server.fault

@@ -1,6 +1,7 @@
 """uvicorn's server, with the threads, signals and shutdown that our app needs."""
 
 import asyncio
+import gc
 import signal
 import socket
 import time
@@ -10,6 +11,7 @@ from typing import Any
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
+from ..tasks.scorer import Scorer
 from .app import App
 
 IDLE = 2  # seconds without new work, after which the threads of a burst end
@@ -35,6 +37,10 @@ class HttpServer(uvicorn.Server):
         self.app = app
         self._threads = _Threads()
 
+    def attach(self, scorer: Scorer) -> None:
+        gc.freeze()  # or each full collection stops all requests while it walks torch and MLflow
+        self.app.attach(scorer)
+
     def run_on(self, listener: socket.socket) -> None:
         """Returns once a drain has ended."""
         # uvicorn raises the signal again after draining, which would skip the caller's clean-up.
@@ -44,6 +50,7 @@ class HttpServer(uvicorn.Server):
         loop = asyncio.new_event_loop()
         loop.set_default_executor(self._threads)
         loop.run_until_complete(self.serve([listener]))
+        gc.unfreeze()
 
     def drain(self) -> None:
         """Stop accepting, and answer the requests in progress. Any thread may call it."""

@@ -25,6 +25,7 @@ from .limits import HttpError
 
 JSON, CSV, PARQUET = "application/json", "text/csv", "application/vnd.apache.parquet"
 FORMS = ("dataframe_split", "dataframe_records", "inputs", "instances")
+_PIECE = 2**23  # bytes of Parquet to unpack at once, were every row as large as the file's data
 
 
 def invoke(scorer: Scorer, body: bytes, content_type: str) -> str:
@@ -122,7 +123,7 @@ def _from_parquet(body: bytes) -> Any:
         limits.check_values(sum(chunk.num_values for chunk in chunks))
         limits.check_unpacked(encoded := sum(chunk.total_uncompressed_size for chunk in chunks))
         batches, size = [], 0
-        for batch in file.iter_batches(limits.MAX_UNPACKED_BYTES // (encoded + 1) or 1):
+        for batch in file.iter_batches(_PIECE // (encoded + 1) or 1):
             limits.check_unpacked(size := size + batch.nbytes)
             batches.append(batch)
         return pa.Table.from_batches(batches, file.schema_arrow).to_pandas()

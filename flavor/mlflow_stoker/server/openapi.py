@@ -46,6 +46,12 @@ _FAILURES = {
     507: "The request does not fit in memory even on its own.",
 }
 _TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
+_EVENT = {
+    "type": "object",
+    "description": "Each event is a chunk as JSON. The last is `[DONE]`, or an error.",
+    "required": ["data"],
+    "properties": {"data": _TEXT},
+}
 _ERROR = {
     "type": "object",
     "required": ["error", "error_code", "message"],
@@ -65,7 +71,7 @@ def description(service: Service, *, keyed: bool) -> Schema:
     paths: Schema = {"/invocations": {"post": _invocations(task)}}
     for path, (request, keys) in served.items():
         answers = {JSON: _having(*keys)} | (
-            {"text/event-stream": _TEXT} if "choices" in keys else {}
+            {"text/event-stream": _EVENT} if "choices" in keys else {}
         )
         paths[path] = {"post": _scoring({JSON: _named(request.__name__)}, answers)}
     any_name = {"name": "model", "in": "path", "required": True, "schema": _TEXT}

@@ -28,7 +28,7 @@ def serve(
 
     def start() -> None:
         try:
-            app.attach(load())
+            server.attach(load())
             logger.info("Serving on http://%s:%d", *address)
         except BaseException as error:
             failures.append(error)
