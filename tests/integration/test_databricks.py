@@ -4,6 +4,7 @@ The mock follows the serving-endpoints API as the Databricks SDK's generated cla
 """
 
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -68,10 +69,10 @@ def endpoints(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def registry(tmp_path_factory, tiny):
+def registry(empty_store, tmp_path_factory, tiny):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("registry"))
-        mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
+        mlflow.set_tracking_uri(f"sqlite:///{shutil.copy(empty_store, folder)}")
         for _ in range(2):
             stoker.log_model(tiny(), registered_model_name="main.nlp.tiny")
         mlflow.MlflowClient().set_registered_model_alias("main.nlp.tiny", "live", "1")

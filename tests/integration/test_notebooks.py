@@ -5,9 +5,11 @@ from pathlib import Path
 import mlflow
 import nbformat
 import pytest
+from jupyter_client.provisioning import local_provisioner
 from mlflow.deployments import get_deploy_client
 from nbclient import NotebookClient
 
+from tests.support.processes import Forked
 from tests.support.servers import environment
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
@@ -18,6 +20,22 @@ EXPECTED = {
     "03_serve_and_stream": ("chat.completion", ["CHAT_MODEL"] * 2),
     "04_score_with_spark": ("completion_tokens|", []),
 }
+
+
+def kernel(*arguments):
+    from ipykernel.kernelapp import launch_new_instance
+
+    launch_new_instance(list(arguments))
+
+
+@pytest.fixture(autouse=True)
+def forked_kernels(monkeypatch):
+    """Each notebook has a new kernel, which is spared importing torch."""
+
+    def launch(command, env, **_):
+        return Forked(kernel, *command[command.index("-f") :], env=env)
+
+    monkeypatch.setattr(local_provisioner, "launch_kernel", launch)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

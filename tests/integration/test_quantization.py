@@ -1,7 +1,6 @@
 import json
-import subprocess
-import sys
 
+import mlflow
 import pytest
 import torch
 import transformers
@@ -10,6 +9,7 @@ from safetensors import safe_open
 import mlflow_stoker as stoker
 from tests.support.engine import greedy, random_prompts, running
 from tests.support.names import FLAN_T5, SMOL
+from tests.support.processes import Forked
 from tests.support.tiny import byte_tokenizer
 
 
@@ -36,22 +36,20 @@ def test_int8_perplexity_is_within_one_and_a_half_percent(saved, reference_data)
     assert perplexity == pytest.approx(19.35, rel=0.015)
 
 
-def test_real_int8_models_give_the_same_text_in_a_new_process(saved):
+def reload(uris, prompt, params, output):
+    models = (mlflow.pyfunc.load_model(uri, model_config={"max_context": 256}) for uri in uris)
+    output.write_text(json.dumps([m.predict({"prompt": prompt}, params).text[0] for m in models]))
+
+
+def test_real_int8_models_give_the_same_text_in_a_new_process(saved, tmp_path):
     prompt, params, expected = "What is the capital of France?", {"max_tokens": 8}, []
     for name in (SMOL, FLAN_T5):
         with stoker.load_model(saved(name), quantization="int8", max_context=256) as model:
             expected.append(model.predict(prompt, params).text[0])
-    script = (
-        "import json, sys, mlflow\n"
-        "config = {'max_context': 256}\n"
-        "models = (mlflow.pyfunc.load_model(uri, model_config=config) for uri in sys.argv[1:])\n"
-        f"call = {{'prompt': {prompt!r}}}, {params}\n"
-        "print(json.dumps([model.predict(*call).text[0] for model in models]))"
-    )
     uris = [saved(name, quantization="int8") for name in (SMOL, FLAN_T5)]
-    done = subprocess.run([sys.executable, "-c", script, *uris], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == expected
+    status = Forked(reload, uris, prompt, params, tmp_path / "texts", log=tmp_path / "log").wait()
+    assert status == 0, (tmp_path / "log").read_text()
+    assert json.loads((tmp_path / "texts").read_text()) == expected
     assert "Paris" in expected[0]
 
 

@@ -59,7 +59,7 @@ def spark(request, tmp_path_factory):
         patch.setenv("SPARK_SCALA_VERSION", "2.13")
         patch.setenv("SPARK_SUBMIT_OPTS", "-XX:TieredStopAtLevel=1")
         patch.setenv("PYSPARK_PYTHON", sys.executable)
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
         session = SparkSession.builder.master(MASTERS[request.param]).config(map=conf).getOrCreate()
         session.folder, session.mode = folder, request.param
         yield session

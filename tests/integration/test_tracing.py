@@ -1,5 +1,7 @@
 """Spans, as the tracking store holds them, and `mlflow.genai.evaluate`."""
 
+import shutil
+
 import mlflow
 import pytest
 from mlflow.genai import scorer
@@ -16,8 +18,9 @@ HEAD = {"auto": "AutoModelForSequenceClassification"}
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("traces")
+def store(empty_store, tmp_path_factory):
+    shutil.copy(empty_store, folder := tmp_path_factory.mktemp("traces"))
+    return folder
 
 
 @pytest.fixture

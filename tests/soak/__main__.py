@@ -36,7 +36,7 @@ def findings(part, folder, requests):
             ("ranking", write_tiny(folder / "ranker", "bert", **ranker)),
         ):
             with server("stoker", "serve", source) as running:
-                yield fuzz(running, subject, "--max-examples", 200)
+                yield fuzz(running, subject, 200)
 
 
 def main():

@@ -16,9 +16,10 @@ CHECKS = (
 )
 
 
-def fuzz(running, subject, *options):
-    command = [BIN / "schemathesis", "run", f"{running.url}/openapi.json", *map(str, options)]
+def fuzz(running, subject, examples, phases="coverage,fuzzing"):
+    command = [BIN / "schemathesis", "run", f"{running.url}/openapi.json"]
     command += ["--checks", ",".join(CHECKS), "--generation-deterministic", "--no-color"]
+    command += ["--phases", phases, "--max-examples", str(examples)]
     command += ["--suppress-health-check", "all", "--request-timeout", "120"]
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)

@@ -120,7 +120,7 @@ def refusal(running, name, *, by_clock):
         process.rlimit(psutil.RLIMIT_DATA, uncapped)
     peak = int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     named = status in (400, 413) and words in reply["message"] and len(reply["message"]) < 2000
-    figure = f"{status} in {took:.2f} s ({used:.2f} of CPU), +{(peak - before.rss) / MIB:.0f} MiB"
+    figure = f"{status} in {took:.2f} s ({used:.2f} of CPU), {(peak - before.rss) / MIB:+.0f} MiB"
     return Finding(
         name,
         figure if named else f"{figure}: {reply!s:.300}",

@@ -31,7 +31,7 @@ def test_loading_and_closing_leaves_nothing_behind(saved, tiny, tmp_path):
 
 
 def test_schemathesis_gets_no_500(running):
-    found = fuzz(running, "generation", "--phases", "fuzzing", "--max-examples", 10)
+    found = fuzz(running, "generation", 20, phases="fuzzing")
     assert found.holds, found.figure
 
 

@@ -5,6 +5,8 @@ import os
 import runpy
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preloaded"])
@@ -13,11 +15,16 @@ _context.set_forkserver_preload(["tests.support.preloaded"])
 class Forked:
     """Runs `function(*arguments)` in a session of its own. It has what tests use of `Popen`."""
 
+    stdin = stdout = stderr = None
+
     def __init__(self, function, *arguments, log=None, env=None):
         job = (function, arguments, log and str(log), dict(os.environ if env is None else env))
         self._process = _context.Process(target=_run, args=job)
         self._process.start()
         self.pid = self._process.pid
+        with suppress(ProcessLookupError):  # until then, a signal to its group would reach us
+            while os.getpgid(self.pid) != self.pid:
+                time.sleep(0.001)
 
     def poll(self):
         return self._process.exitcode
