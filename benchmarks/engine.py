@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections import Counter
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -37,7 +37,7 @@ def _share_outside_the_model(uri: str, params: dict[str, Any]) -> float:
     from mlflow_stoker.packaging.load import open_any
 
     scorer = open_any(uri, {})
-    (engine,), spent = scorer.replicas._engines, Counter[str]()
+    (engine,), spent = scorer.replicas._engines, defaultdict(list)
 
     def timed(owner: Any, name: str) -> None:
         function = getattr(owner, name)
@@ -45,7 +45,7 @@ def _share_outside_the_model(uri: str, params: dict[str, Any]) -> float:
         def call(*arguments: Any) -> Any:
             start = time.perf_counter_ns()
             result = function(*arguments)
-            spent[name] += time.perf_counter_ns() - start
+            spent[name].append(time.perf_counter_ns() - start)
             return result
 
         setattr(owner, name, call)
@@ -56,9 +56,10 @@ def _share_outside_the_model(uri: str, params: dict[str, Any]) -> float:
     given = scorer.params(_PARAMS | params | {"max_tokens": 16})
     jobs = [scorer.task.begin({"prompt": p}, given).jobs[0] for p in _prompts(_WAITING + 200, 0)]
     engine.submit(Channel(lambda _: None), jobs)
-    while (usage := engine.usage())["steps"] <= _STEPS:
+    while (usage := engine.usage())["steps"] <= _STEPS + 1:
         time.sleep(0.2)
-    share = 1 - spent["logits"] / spent["step"]
+    # The first step also takes all the rows in.
+    share = 1 - sum(spent["logits"][1:][:_STEPS]) / sum(spent["step"][1:][:_STEPS])
     scorer.close()
     if usage["waiting"] < _WAITING:
         raise RuntimeError("Too few rows were left waiting.")

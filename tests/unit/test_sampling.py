@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -5,7 +6,8 @@ import torch
 import transformers
 
 from mlflow_stoker import EngineError
-from mlflow_stoker.runtime.sampling import Draw, _floor, sample
+from mlflow_stoker.runtime.gumbel import _floor, draw_batch, draw_row
+from mlflow_stoker.runtime.sampling import Draw, sample
 from mlflow_stoker.scheduling.request import Sampling
 
 
@@ -83,3 +85,18 @@ def test_logprobs_are_the_models_own():
     (token,) = sample(logits.clone(), [draw(logprobs=2, logit_bias={4: 100.0})])
     assert (token.id, token.logprob) == (4, pytest.approx(float(expected[4])))
     assert [id for id, _ in token.alternatives] == expected.topk(2).indices.tolist()
+
+
+@pytest.mark.parametrize("spread", [0.5, 4.0])
+def test_the_cpus_way_and_the_gpus_way_draw_the_same_tokens(spread):
+    limits = itertools.product([0, 1, 40, 5000], [1.0, 0.9, 0.3, 1e-9], [0.0, 0.05], [0.3, 1.5])
+    rules = [
+        Sampling(temperature=t, top_k=k, top_p=p, min_p=m, seed=seed)
+        for seed, (k, p, m, t) in enumerate(list(limits) * 4)
+    ]
+    logits = spread * torch.randn(len(rules), 3001, generator=torch.Generator().manual_seed(0))
+    logits[:, ::7] = -torch.inf
+    alone = [
+        draw_row(row.numpy(), rule, 3) for row, rule in zip(logits.clone(), rules, strict=True)
+    ]
+    assert alone == draw_batch(logits, rules, [3] * len(rules)).tolist()
