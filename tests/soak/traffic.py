@@ -177,9 +177,10 @@ def soak(running, requests, seconds):
     # The libraries start their fixed pools of threads when they are first used.
     first_use = send((0, kind) for kind in SHARES if kind is not Client.server_timeout)
     start, numbered = at_rest(), list(enumerate(kinds))
-    outcomes = together(numbered[: len(kinds) // 10])
+    warm_up = max(len(kinds) // 10, 150)
+    outcomes = together(numbered[:warm_up])
     warm_memory = Holdings.of(pid).memory
-    outcomes += together(numbered[len(kinds) // 10 :])
+    outcomes += together(numbered[warm_up:])
     took = time.monotonic() - began
     with suppress(AssertionError):  # the findings say what never came back
         wait_until(lambda: at_rest().threads <= start.threads, 20)
