@@ -29,7 +29,7 @@ ARGUMENTS = {
 SETTINGS = (
     "device_map max_memory dtype quantization int8_threshold offload replicas max_context "
     "max_batch_tokens max_sequences kv_cache_memory prefix_cache max_queue timeout truncation "
-    "on_error tracing trust_remote_code"
+    "on_error tracing trust_remote_code max_draft_tokens"
 )
 FLAGS = {
     "doctor": "",

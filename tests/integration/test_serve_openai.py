@@ -7,6 +7,7 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletionChunk
 
 import mlflow_stoker as stoker
@@ -75,9 +76,12 @@ def test_completions(smol, client):
     assert whole.choices[0].text == " 4, 5, 6,"
     assert "".join(whole.choices[1].logprobs.tokens) == whole.choices[1].text
     # The client's type for these chunks forbids the null finish_reason that OpenAI itself sends.
-    chunks = client_of(smol, strict=False).completions.create(
-        prompt="1, 2, 3,", stream=True, **fields
+    chunks = list(
+        client_of(smol, strict=False).completions.create(prompt="1, 2, 3,", stream=True, **fields)
     )
+    for chunk in (chunk.to_dict() for chunk in chunks):  # so all but that null is validated here
+        chunk["choices"][0]["finish_reason"] = chunk["choices"][0]["finish_reason"] or "stop"
+        Completion.model_validate(chunk, strict=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
     biased = client.completions.create(
         model="any", prompt="1", max_tokens=3, logit_bias={"28": 100}
@@ -201,6 +205,7 @@ def test_embeddings(saved):
                 model="any", input=["cat", "dog"], **options
             )
             np.testing.assert_allclose([item.embedding for item in reply.data], expected, atol=1e-6)
+            CreateEmbeddingResponse.model_validate(reply.to_dict(), strict=True)  # once decoded
         status, reply = running.call("/invocations", {"inputs": ["cat", None]})
     assert status == 200, reply
     assert [row["embedding"] is None for row in reply["predictions"]] == [False, True]

@@ -41,8 +41,10 @@ class EncodeRunner:
         tokens, mask = pad(rows, self._pad, input_device(self._model))
 
         def states(**options: Any) -> Tensor:
-            output = self._model.base_model(input_ids=tokens, attention_mask=mask, **options)
-            return output.last_hidden_state[mask.bool()]
+            inputs = {"input_ids": tokens, "attention_mask": mask, **options}
+            if self._model.base_model is not self._model:
+                self._model(**inputs)  # raises if the head does not pass the lengths on
+            return self._model.base_model(**inputs).last_hidden_state[mask.bool()]
 
         stock, undo, lengths = states(), fuse_encoder(self._model), list(map(len, rows))
         self._fused = agrees(
