@@ -34,7 +34,7 @@ def invoke(scorer: Scorer, body: bytes, content_type: str) -> str:
     write, params = scoring_server.predictions_to_json, None
     if kind != JSON:
         data = _from_csv(body) if kind == CSV else _from_parquet(body)
-    elif is_unified_llm_input(fields := _fields(body)):
+    elif is_unified_llm_input(fields := json_object(body)):
         params = {name: fields.pop(name) for name in param_names(task) if name in fields}
         write, data = scoring_server.unwrapped_predictions_to_json, _sized(fields, task)
     else:
@@ -51,7 +51,7 @@ def _media_type(header: str) -> str:
     return kind
 
 
-def _fields(body: bytes) -> dict[str, Any]:
+def json_object(body: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
