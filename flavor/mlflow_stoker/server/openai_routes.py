@@ -12,11 +12,12 @@ from pydantic_core import to_json
 
 from ..engine.cancellation import current_scope
 from ..engine.events import Event, Failed
-from ..errors import InputError, StokerError
+from ..errors import StokerError
 from ..pyfunc.frames import error_body
 from ..pyfunc.tracing import Call
 from ..tasks.scorer import Scorer
 from ..tasks.task import Exchange
+from .invocations import json_object
 from .responses import json_response
 from .service import ROUTES, Service
 
@@ -75,12 +76,7 @@ def _numbers_response(content: Any) -> Response:
 
 def _begin(service: Service, path: str, body: bytes) -> tuple[Exchange, bool]:
     task, params = service.task(path)
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise InputError("The body should be a JSON object.")
+    fields = json_object(body)
     streaming = fields.get("stream") is True
     begin = task.begin
     if service.scorer.settings.tracing and (scope := current_scope.get()):
