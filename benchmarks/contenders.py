@@ -72,7 +72,7 @@ def transformers_continuous(name: str) -> Generate:
     """Left to itself, it would take most of the host's memory for its cache."""
     from .transformers_peers import continuous_batching
 
-    limits = {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 256}
+    limits: dict[str, Any] = {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 256}
     return _on_token_ids(name, partial(continuous_batching, **limits))
 
 

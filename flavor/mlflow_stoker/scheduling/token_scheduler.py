@@ -105,7 +105,8 @@ class TokenScheduler:
 
     def _drafts(self, room: int) -> Batch:
         """Guesses take only rows, blocks and attention that nothing else needs."""
-        running, spans = self._running.values(), []
+        running = self._running.values()
+        spans: Batch = []
         attended = sum(len(sequence.tokens) for sequence in running)
         for sequence in running:
             request = sequence.request
