@@ -168,3 +168,9 @@ def test_a_hub_id_that_cannot_be_had_is_named(
         stoker.save_model(name, tmp_path / "model", revision=revision)
     assert not (tmp_path / "model").exists()
     assert words in refusal("plan", name, *(["--revision", revision] if revision else []))
+
+
+def test_a_model_that_is_not_found_names_the_local_store(tracking):
+    with pytest.raises(stoker.CheckpointError, match="MLFLOW_TRACKING_URI") as refusal:
+        stoker.load_model("models:/absent/1")
+    assert tracking in str(refusal.value)

@@ -70,8 +70,16 @@ class LoggedModel:
             raise
         except (mlflow.MlflowException, OSError, *also) as error:
             raise CheckpointError(
-                f"Cannot read the model {self._given}: {describe(error)}"
+                f"Cannot read the model {self._given}: {describe(error)}{_which_store(self._given)}"
             ) from error
+
+
+def _which_store(uri: str) -> str:
+    """By default MLflow has a store in each folder. A server's address may hold a password."""
+    store = mlflow.get_tracking_uri()
+    if uri.startswith(("models:/", "runs:/")) and store.startswith("sqlite:"):
+        return f" It was looked for in {store}; MLFLOW_TRACKING_URI chooses another store."
+    return ""
 
 
 def _resolve(uri: str) -> tuple[str, str]:
