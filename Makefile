@@ -9,7 +9,8 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	-$(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib  # as pip would, but on every core
+	@# As pip would, but on every core. Like pip, it passes over files that do not compile.
+	$(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib || true
 	touch $@
 
 demo: $(READY)
