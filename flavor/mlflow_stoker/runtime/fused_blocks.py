@@ -67,9 +67,8 @@ def fuse_blocks(model: Any, options: list[Options]) -> Callable[[], None] | None
 
 def _rms_norm(norm: Any, *, rotary: bool = False) -> Callable[[Tensor], Tensor]:
     width = norm.weight.shape[-1]
-    gain = norm.weight[..., rotary_order(width, width) if rotary else slice(None)] * math.sqrt(
-        width
-    )
+    weight = norm.weight[..., rotary_order(width, width)] if rotary else norm.weight
+    gain = weight * math.sqrt(width)
     floor = torch.tensor(math.sqrt(norm.variance_epsilon * width))
     return lambda x: (x * gain).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
 

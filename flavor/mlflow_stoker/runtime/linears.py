@@ -34,7 +34,7 @@ def bare_operator(name: str) -> Callable[..., Tensor]:
 
 def padded_rows(rows: int) -> int:
     """One of a few sizes. oneDNN compiles, and then keeps, a kernel for each that it meets."""
-    step = max(8, 1 << max(0, rows.bit_length() - 4)) if rows > 8 else 1
+    step = max(8, 1 << (rows.bit_length() - 4)) if rows > 8 else 1
     return -(-rows // step) * step
 
 

@@ -70,7 +70,7 @@ def openai_routes(service: Service) -> APIRouter:
 
 
 def _numbers_response(content: Any) -> Response:
-    """pydantic writes floats ten times as fast as `json` does."""
+    """pydantic writes floats faster than `json` does."""
     return Response(to_json(content), media_type="application/json")
 
 
