@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mlflow_stoker.runtime.int8_linear import Int8Linear
+from mlflow_stoker.runtime.int8_linear import Int8Linear, int8_kernel_works
 from mlflow_stoker.runtime.linears import PackedLinear, slices_of
 
 
@@ -35,10 +35,25 @@ def test_the_int8_kernel_bears_outliers_and_keeps_rows_apart():
     torch.manual_seed(0)
     weight, scales = torch.randint(-127, 128, (64, 512), dtype=torch.int8), torch.rand(64) / 100
     bias, x = torch.randn(64), torch.randn(4, 512)
-    x[1, 7], x[2], x[3, 0] = 100.0, 0.0, torch.nan
+    x[1, 7], x[2], x[3, 0] = 100.0, 1.0, torch.nan
     linear = Int8Linear(weight, scales, bias)
-    expected = x @ (weight * scales[:, None]).T + bias
-    errors = (linear(x) - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors[:3].max() < 1e-3
+    real = (weight * scales[:, None]).T
+    steps = x.abs().amax(1, keepdim=True) / 127  # as bitsandbytes rounds a row
+    ours, theirs = (
+        (product - x @ real).norm(dim=1) / (x @ real).norm(dim=1)
+        for product in (linear(x) - bias, (x / steps).round() * steps @ real)
+    )
+    assert ours[:3].max() < 0.025
+    assert ours[1] < theirs[1] / 2
+    assert torch.equal(linear(torch.zeros(1, 512))[0], bias)
     assert linear(x)[3].isnan().all()
     assert torch.equal(linear(x)[:1], linear(x[:1]))
+
+
+@pytest.mark.parametrize("width", [7, 40, 96, 128])
+def test_the_int8_kernel_takes_any_width(width):
+    torch.manual_seed(0)
+    weight, x = torch.randint(-127, 128, (24, width), dtype=torch.int8), torch.randn(2, 3, width)
+    expected = x @ weight.float().T
+    assert int8_kernel_works()
+    assert (Int8Linear(weight, torch.ones(24), None)(x) - expected).norm() < 0.025 * expected.norm()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .attention.step import Options, Step
-from .linears import LinearSlice
+from .linears import Joined, LinearSlice
 
 _BLOCK = {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
@@ -42,10 +42,22 @@ def _head_norms(block: Any) -> list[Any]:
     return [getattr(block.self_attn, n) for n in _HEAD_NORMS if hasattr(block.self_attn, n)]
 
 
-def rotary_order(outputs: int, width: int) -> Tensor:
+def _rotary_order(outputs: int, width: int) -> Tensor:
     """RoPE turns pairs of numbers that lie half a head apart. With each pair side by side it is
     one complex multiplication, and scores do not change if queries and keys are ordered alike."""
     return torch.arange(outputs).view(-1, 2, width // 2).mT.flatten()
+
+
+def joined_layers(block: Any) -> list[Joined]:
+    attention = block.self_attn
+    query, key = (
+        _rotary_order(layer.out_features, attention.head_dim)
+        for layer in (attention.q_proj, attention.k_proj)
+    )
+    return [
+        {"self_attn.q_proj": query, "self_attn.k_proj": key, "self_attn.v_proj": None},
+        {"mlp.gate_proj": None, "mlp.up_proj": None},
+    ]
 
 
 def fuse_blocks(model: Any, options: list[Options]) -> Callable[[], None] | None:
@@ -67,7 +79,7 @@ def fuse_blocks(model: Any, options: list[Options]) -> Callable[[], None] | None
 
 def _rms_norm(norm: Any, *, rotary: bool = False) -> Callable[[Tensor], Tensor]:
     width = norm.weight.shape[-1]
-    weight = norm.weight[..., rotary_order(width, width)] if rotary else norm.weight
+    weight = norm.weight[..., _rotary_order(width, width)] if rotary else norm.weight
     gain = weight * math.sqrt(width)
     floor = torch.tensor(math.sqrt(norm.variance_epsilon * width))
     return lambda x: (x * gain).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))

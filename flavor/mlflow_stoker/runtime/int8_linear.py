@@ -1,21 +1,45 @@
-"""A CPU kernel for bitsandbytes' int8 weights, several times as fast as its own.
+"""A CPU kernel for bitsandbytes' int8 weights, on FBGEMM's integer product.
 
-Each row of activations is scaled on its own and split into two 7-bit digits, which go through
-FBGEMM's integer kernel together. Fourteen bits leave room for outliers, and the sums are exact, so
-no row affects another.
+Rounding a row of activations to integers goes badly when a few of them are outliers. So each block
+of 64 is first turned by a Hadamard matrix, which spreads an outlier over the whole block. The
+weights are turned alike at load, and that leaves the product as it was. Each row has its own scale.
 """
 
 import functools
+import math
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .kernel_checks import computes
 from .linears import bare_operator
 
-_DIGIT = 63  # with 7 bits, AVX2's 16-bit sums of two products cannot overflow
-_BASE = 2 * _DIGIT
+_LEVELS = 63  # with 7 bits, AVX2's 16-bit sums of two products cannot overflow
+_BLOCK = 64
+_PART = 2**20  # weights that are turned at once, in float32
+
+
+@functools.cache
+def _rotation(size: int) -> Tensor:
+    """Orthogonal. Its signs are mixed, or a block's mean would all land on one coordinate."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    signs = [[-1.0 if (row & row >> 1 & 0b10101).bit_count() % 2 else 1.0] for row in range(size)]
+    return matrix * torch.tensor(signs) / math.sqrt(size)
+
+
+def _turned(weight: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 weights for turned activations, and the size of each row's new step in old ones."""
+    turned, steps = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
+    rows = max(1, _PART // weight.shape[1])
+    for old, new, step in zip(*(t.split(rows) for t in (weight, turned, steps)), strict=True):
+        exact = (old.float().reshape(-1, len(rotation)) @ rotation).view(old.shape)
+        step.copy_(exact.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 127)
+        new.copy_(exact.div_(step).round_())
+    return turned, steps.flatten()
 
 
 class Int8Linear(nn.Module):
@@ -26,22 +50,21 @@ class Int8Linear(nn.Module):
         self.bias = None if bias is None else bias.to(torch.float32, copy=True)
         # Model code asks a quantized layer's weight for its type and device, never its values.
         self.weight = torch.zeros((), dtype=torch.int8).expand(weight.shape)
+        self._block = math.gcd(self.in_features, _BLOCK)
+        self._rotation = _rotation(self._block)
+        turned, steps = _turned(weight, self._rotation)
+        steps = (steps.double() * scales).clamp_(min=1e-30)
         zeros = torch.zeros(len(weight), dtype=torch.long)
-        steps = (scales.double() / _DIGIT).clamp_(min=1e-30)
         with warnings.catch_warnings(action="ignore"):  # quantized tensors are deprecated
-            quantized = torch._make_per_channel_quantized_tensor(weight, steps, zeros, 0)
+            quantized = torch._make_per_channel_quantized_tensor(turned, steps, zeros, 0)
         self._packed: Any = torch.ops.quantized.linear_prepack(quantized, None)
         self._multiply = bare_operator("linear_with_input_q_dq_qweight_dq_output_fp32")
 
     def forward(self, x: Tensor) -> Tensor:
-        peaks = x.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
-        digits = x.new_empty(2, *x.shape)
-        high, low = digits.unbind()
-        torch.mul(x, _DIGIT / peaks, out=low)
-        torch.round(low, out=high)
-        low.sub_(high).mul_(_BASE)
-        high, low = self._multiply(digits, 1.0, _DIGIT + 1, self._packed).unbind()
-        output = torch.add(high, low, alpha=1 / _BASE).mul_(peaks)
+        turned = torch.mm(x.reshape(-1, self._block), self._rotation).view(x.shape)
+        peaks = turned.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
+        output = self._multiply(turned.div_(peaks), 1 / _LEVELS, _LEVELS + 1, self._packed)
+        output.mul_(peaks)
         return output if self.bias is None else output.add_(self.bias)
 
 
@@ -49,12 +72,9 @@ class Int8Linear(nn.Module):
 def int8_kernel_works() -> bool:
     generator = torch.Generator().manual_seed(0)
     weight = torch.randint(-127, 128, (96, 256), dtype=torch.int8, generator=generator)
-    weight[0], x = 127, torch.randn(1, 5, 256, generator=generator)
-    x[0, 0] = 1  # with that row of weights, the largest sums there can be
+    x = torch.randn(1, 5, 256, generator=generator)
+    # Once turned, these two are flat, and so give the largest sums there can be.
+    weight[0], x[0, 0] = 0, 0
+    weight[0, ::_BLOCK], x[0, 0, ::_BLOCK] = 127, 10
     scales = torch.full((96,), 0.01)
-    try:
-        actual = Int8Linear(weight, scales, None)(x)
-        torch.testing.assert_close(actual, x @ weight.T.float() * 0.01, atol=0.02, rtol=1e-3)
-    except (RuntimeError, AttributeError, TypeError, AssertionError):
-        return False
-    return True
+    return computes(lambda: Int8Linear(weight, scales, None)(x), x @ weight.T.float() * 0.01, 1)

@@ -1,7 +1,7 @@
 """Linear layers whose weights are prepacked for the CPU's vector kernels."""
 
 import functools
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
+from .kernel_checks import computes
+
 _PART = 2**23  # weights packed at once, which bounds the float32 copy that packing needs
 _FLOAT16_MAX = 65504.0
+
+# Layers that become one product, by name, each with the order of its outputs if not their own.
+Joined = dict[str, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -72,21 +77,14 @@ def probe(kernel: Kernel) -> float:
     weight = torch.randn(1024, 512, generator=generator).half().float()
     bias = torch.randn(1024, generator=generator)
     inputs = [torch.randn(1, rows, 512, generator=generator) for rows in (1, 8, 32)]
-    try:
-        packed = kernel.pack(weight, bias)
-        for x in inputs:
-            torch.testing.assert_close(
-                kernel.run(x, packed), F.linear(x, weight, bias), atol=1e-3, rtol=1e-4
-            )
-    except (RuntimeError, AttributeError, TypeError, AssertionError):
+    packed = functools.cache(lambda: kernel.pack(weight, bias))
+
+    def steps() -> list[Tensor]:
+        return [kernel.run(x, packed()) for x in inputs]
+
+    if not computes(steps, [F.linear(x, weight, bias) for x in inputs], 1e-3):
         return float("inf")
-    times = []
-    for _ in range(9):
-        start = time.perf_counter()
-        for x in inputs:
-            kernel.run(x, packed)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(timeit.repeat(steps, number=1, repeat=9))
 
 
 @functools.cache

@@ -11,10 +11,10 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from ..logs import progress
-from .fused_blocks import has_fusable_shape, rotary_order
+from .fused_blocks import has_fusable_shape, joined_layers
 from .fused_encoder import parts_of
 from .int8_linear import Int8Linear, int8_kernel_works
-from .linears import PackedLinear, slices_of
+from .linears import Joined, PackedLinear, slices_of
 from .memory import discard
 from .skeleton import float32_buffers
 
@@ -37,34 +37,26 @@ def _kind(module: Any) -> str | None:
     return "int8" if ours and int8_kernel_works() else None
 
 
-def _siblings(block: nn.Module) -> list[tuple[str, ...]]:
+def _siblings(block: nn.Module) -> list[Joined]:
     """The layers that read the same input, if this is a block that can be fused."""
     if has_fusable_shape(block):
-        attention = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-        return [attention, ("mlp.gate_proj", "mlp.up_proj")]
+        return joined_layers(block)
     parts = parts_of(block)
-    return [(parts.query, parts.key, parts.value)] if parts else []
+    return [dict.fromkeys((parts.query, parts.key, parts.value))] if parts else []
 
 
-def _groups(model: Any, *, join: bool) -> Iterator[list[str]]:
-    """The names of the layers to pack, with those that are joined in one list."""
+def _groups(model: Any, *, join: bool) -> Iterator[Joined]:
+    """The layers to pack, with those that are joined in one group."""
     single = {name: module for name, module in model.named_modules() if _kind(module)}
     for block, module in model.named_modules():
         for siblings in _siblings(module) if join else ():
-            names = [f"{block}.{name}" for name in siblings]
-            layers = [model.get_submodule(name) for name in names]
-            if names[0] in single and len({(_kind(m), m.bias is None) for m in layers}) == 1:
-                yield names
-                single = {name: m for name, m in single.items() if name not in names}
-    yield from ([name] for name in single)
-
-
-def _order(model: Any, name: str) -> Tensor | None:
-    """The order in which a fused block wants the outputs of a joined layer, if not their own."""
-    owner, _, last = name.rpartition(".")
-    if last not in ("q_proj", "k_proj"):
-        return None
-    return rotary_order(model.get_submodule(name).out_features, model.get_submodule(owner).head_dim)
+            group = {f"{block}.{name}": order for name, order in siblings.items()}
+            kinds = {(_kind(m), m.bias is None) for m in map(model.get_submodule, group)}
+            if group.keys() <= single.keys() and len(kinds) == 1:
+                yield group
+                single = {name: m for name, m in single.items() if name not in group}
+    for name in single:
+        yield {name: None}
 
 
 def _joined(tensors: list[Tensor], orders: list[Tensor | None]) -> Tensor:
@@ -73,13 +65,13 @@ def _joined(tensors: list[Tensor], orders: list[Tensor | None]) -> Tensor:
     return torch.cat([t if o is None else t[o] for t, o in zip(tensors, orders, strict=True)])
 
 
-def _pack_linears(model: Any, groups: list[list[str]]) -> set[str]:
+def _pack_linears(model: Any, groups: list[Joined]) -> set[str]:
     owners = Counter(p.data_ptr() for _, p in model.named_parameters(remove_duplicate=False))
 
-    def pack(names: list[str]) -> str:
+    def pack(group: Joined) -> str:
+        names, orders = list(group), list(group.values())
         layers = [model.get_submodule(name) for name in names]
         weights = [m.weight.data.T if isinstance(m, Conv1D) else m.weight.data for m in layers]
-        orders = [_order(model, name) for name in names] if len(names) > 1 else []
         bias = None if layers[0].bias is None else _joined([m.bias.data for m in layers], orders)
         packed: Any
         if _kind(layers[0]) == "int8":

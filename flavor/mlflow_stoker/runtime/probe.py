@@ -33,7 +33,7 @@ def require_close(actual: Tensor, expected: Tensor, model: Any) -> None:
     """Logits must agree to within the rounding of the model's arithmetic."""
     tolerance = 1e-3 if actual.dtype == torch.float32 else 0.08
     layers = {type(module).__name__ for module in model.modules()}
-    if "Linear8bitLt" in layers:  # rounding activations to 8 bits magnifies any difference
+    if layers & {"Linear8bitLt", "Int8Linear"}:  # rounding activations magnifies any difference
         tolerance = 0.2
     elif getattr(model, "is_quantized", False):
         tolerance *= 10 if actual.dtype == torch.float32 else 2
