@@ -6,7 +6,6 @@ import torch
 import transformers
 
 from mlflow_stoker import EngineError
-from mlflow_stoker.runtime.gumbel import _floor, draw_batch, draw_row
 from mlflow_stoker.runtime.sampling import Draw, sample
 from mlflow_stoker.scheduling.request import Sampling
 
@@ -19,33 +18,31 @@ def randn(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
 
 
-def test_tokens_follow_the_distribution():
-    logits, rows = randn(11), 20_000
-    tokens = sample(logits.repeat(rows, 1), [draw(temperature=0.7, seed=s) for s in range(rows)])
-    shares = torch.bincount(torch.tensor([token.id for token in tokens]), minlength=11) / rows
-    assert (shares - (logits / 0.7).softmax(0)).abs().max() < 0.012
-
-
-def test_filters_keep_what_transformers_keeps():
-    cases = [
+@pytest.mark.parametrize("vocabulary", [11, 16, 41])
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [
         (0, 1, 0),
         (5, 1, 0),
         (0, 0.3, 0),
-        (0, 0.95, 0),
-        (700, 0.9, 0),
-        (50, 0.8, 0.2),
-        (9999, 1, 0.01),
-    ]
-    logits = randn(len(cases), 3000) * 2
-    logits -= logits.amax(-1, keepdim=True)
-    for rows in ([0, 1, 2], range(len(cases))):  # within the shortlist, and beyond it
-        rules = [Sampling(top_k=cases[r][0], top_p=cases[r][1], min_p=cases[r][2]) for r in rows]
-        kept = logits[list(rows)] >= _floor(logits[list(rows)], rules)
-        for row, rule in zip(rows, rules, strict=True):
-            scores = transformers.TopKLogitsWarper(rule.top_k or 3000)(None, logits[row : row + 1])
-            scores = transformers.TopPLogitsWarper(rule.top_p)(None, scores)
-            scores = transformers.MinPLogitsWarper(rule.min_p)(None, scores)
-            assert kept[row].tolist() == scores[0].isfinite().tolist()
+        (0, 0.9, 0),
+        (0, 1e-60, 0),
+        (7, 0.8, 0),
+        (9, 0.9, 0.3),
+        (9999, 1, 0.1),
+    ],
+)
+def test_tokens_follow_what_transformers_would_sample(vocabulary, top_k, top_p, min_p):
+    logits, rows = randn(1, vocabulary), 10_000
+    logits[0, 3] = -math.inf
+    scores = transformers.TopKLogitsWarper(top_k or vocabulary)(None, logits / 1.3)
+    scores = transformers.TopPLogitsWarper(top_p)(None, scores)
+    expected = transformers.MinPLogitsWarper(min_p)(None, scores)[0].softmax(0)
+    rules = {"temperature": 1.3, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    tokens = sample(logits.repeat(rows, 1), [draw(seed=seed, **rules) for seed in range(rows)])
+    shares = torch.bincount(torch.tensor([t.id for t in tokens]), minlength=vocabulary) / rows
+    assert (shares > 0).tolist() == (expected > 0).tolist()
+    assert ((shares - expected).abs() <= 4 * (expected / rows).sqrt()).all()
 
 
 def test_a_seed_is_indifferent_to_neighbours():
@@ -88,15 +85,13 @@ def test_logprobs_are_the_models_own():
 
 
 @pytest.mark.parametrize("spread", [0.5, 4.0])
-def test_the_cpus_way_and_the_gpus_way_draw_the_same_tokens(spread):
+def test_rows_with_every_kind_of_rule_draw_together_as_they_do_alone(spread):
     limits = itertools.product([0, 1, 40, 5000], [1.0, 0.9, 0.3, 1e-9], [0.0, 0.05], [0.3, 1.5])
-    rules = [
-        Sampling(temperature=t, top_k=k, top_p=p, min_p=m, seed=seed)
+    draws = [
+        draw(temperature=t, top_k=k, top_p=p, min_p=m, seed=seed)
         for seed, (k, p, m, t) in enumerate(list(limits) * 4)
     ]
-    logits = spread * torch.randn(len(rules), 3001, generator=torch.Generator().manual_seed(0))
+    logits = spread * randn(len(draws), 3001)
     logits[:, ::7] = -torch.inf
-    alone = [
-        draw_row(row.numpy(), rule, 3) for row, rule in zip(logits.clone(), rules, strict=True)
-    ]
-    assert alone == draw_batch(logits, rules, [3] * len(rules)).tolist()
+    alone = [sample(row[None], [own])[0] for row, own in zip(logits.clone(), draws, strict=True)]
+    assert alone == sample(logits, draws)

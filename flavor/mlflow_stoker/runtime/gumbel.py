@@ -1,4 +1,4 @@
-"""Draws a token at a temperature, by Gumbel-max in two levels: a group of tokens, then one of it.
+"""Draws tokens at a temperature, by Gumbel-max in two levels: a group of tokens, then one of it.
 
 The noise depends only on the row's seed and position, so neighbours, retries and devices do not
 change it, and rounding matters only in a near tie. Two levels need 2*sqrt(V) random numbers, not V.
@@ -9,94 +9,77 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.random import Generator, default_rng
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..scheduling.request import Sampling
 
-_SHORTLIST = 512  # top_p usually ends within this many tokens, which spares sorting the rest
+
+def draw(logits: Tensor, best: Tensor, rules: Sequence[Sampling], positions: list[int]) -> Tensor:
+    """A token for each row. `best` has each row's largest logit, and `logits` is overwritten."""
+    sharpness = logits.new_tensor([[math.log2(math.e) / rule.temperature] for rule in rules])
+    weights = logits.sub_(best.unsqueeze(1)).mul_(sharpness).exp2_()  # faster than exp
+    noise = [default_rng((r.seed % 2**64, at)) for r, at in zip(rules, positions, strict=True)]
+    if any(rule.top_k for rule in rules):
+        _drop_below(weights, _kth_weights(weights, rules))
+    masses = _group_masses(weights)
+    top_p = logits.new_tensor([max(r.top_p, 1e-30) if r.top_p < 1 else math.inf for r in rules])
+    nucleus = top_p * masses.sum(1) if any(rule.top_p < 1 for rule in rules) else None
+    if any(rule.min_p for rule in rules):
+        _drop_below(weights, logits.new_tensor([[rule.min_p] for rule in rules]))
+        masses = _group_masses(weights)
+    return _draw_within(weights, masses, noise, nucleus)
 
 
-def _side(vocabulary: int) -> int:
-    return math.isqrt(vocabulary - 1) + 1
+def _drop_below(weights: Tensor, least: Tensor) -> None:
+    weights.mul_(torch.ge(weights, least, out=torch.empty_like(weights)))  # masks are slow on a CPU
 
 
-def _noise(rule: Sampling, position: int, side: int) -> np.ndarray:
-    return np.random.default_rng((rule.seed % 2**64, position)).gumbel(size=(2, side))
+def _kth_weights(weights: Tensor, rules: Sequence[Sampling]) -> Tensor:
+    """The lowest that each row's top_k keeps, as a column."""
+    limits = [rule.top_k if rule.top_k < weights.shape[1] else 0 for rule in rules]
+    ranked = F.pad(weights.topk(max(limits)).values, (1, 0))
+    return ranked.gather(1, torch.tensor(limits, device=weights.device).unsqueeze(1))
 
 
-def draw_row(logits: np.ndarray, rule: Sampling, position: int) -> int:
-    """For a CPU, where one row stays in the cache through all its passes. It overwrites it."""
-    side = _side(len(logits))
-    groups = np.zeros((side, side), np.float32)
-    with np.errstate(all="ignore"):  # the caller reports a row that is not finite
-        logits -= logits.max()
-        logits *= math.log2(math.e) / rule.temperature
-        weights = groups.ravel()[: len(logits)]
-        torch.exp2(torch.from_numpy(logits), out=torch.from_numpy(weights))  # faster than exp
-        least = _least_weight(weights, rule)
-        outer, inner = _noise(rule, position, side).astype(np.float32)
-        if least:
-            weights *= weights >= least
-        group = int((np.log(np.einsum("ij->i", groups)) + outer).argmax())
-        within = int((np.log(groups[group]) + inner).argmax())
-    return min(group * side + within, len(logits) - 1)
+def _draw_within(
+    weights: Tensor, masses: Tensor, noise: list[Generator], nucleus: Tensor | None
+) -> Tensor:
+    """top_p without a sort. A token is outside if the likelier ones weigh `nucleus` or more, and
+    then its row draws again from those alone. Every draw is fair among the tokens inside."""
+    tokens = _gumbel_max(weights, masses, noise)
+    if nucleus is None:
+        return tokens
+    own = weights.gather(1, tokens.unsqueeze(1))
+    likelier = F.threshold(weights.div_(own), 1, 0, inplace=True)
+    masses, nucleus = _group_masses(likelier), nucleus / own.squeeze(1)
+    if again := (masses.sum(1) >= nucleus).nonzero().flatten().tolist():
+        tokens[again] = _draw_within(
+            likelier[again], masses[again], [noise[row] for row in again], nucleus[again]
+        )
+    return tokens
 
 
-def _least_weight(weights: np.ndarray, rule: Sampling) -> float:
-    """The lowest that top_k, top_p and min_p keep, in that order. The highest weight is 1."""
-    least = 0.0
-    if 0 < rule.top_k < len(weights):
-        weights = np.partition(weights, -rule.top_k)[-rule.top_k :]
-        least = weights.min()
-    if rule.top_p < 1 and np.isfinite(total := weights.sum()):
-        # Tokens under this weight cannot add up to what top_p leaves out, so they need no sorting.
-        ranked = np.sort(np.compress(weights >= (1 - rule.top_p) * total / len(weights), weights))
-        if len(ranked := ranked[::-1]):
-            least = ranked[
-                min(ranked.cumsum(dtype=float).searchsorted(rule.top_p * total), len(ranked) - 1)
-            ]
-    return max(least, rule.min_p)
+def _side(weights: Tensor) -> int:
+    return math.isqrt(weights.shape[1] - 1) + 1
 
 
-def draw_batch(logits: Tensor, rules: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
-    """For a GPU: the same tokens, for all rows at once. It overwrites `logits`."""
-    logits -= logits.amax(-1, keepdim=True)
-    logits /= logits.new_tensor([[rule.temperature] for rule in rules])
-    if any(rule.top_k or rule.top_p < 1 or rule.min_p for rule in rules):
-        logits.masked_fill_(logits < _floor(logits, rules), -math.inf)
-    rows, vocabulary = logits.shape
-    side = _side(vocabulary)
-    groups = F.pad(logits, (0, side * side - vocabulary), value=-math.inf).view(rows, side, side)
-    noise = np.stack([_noise(*pair, side) for pair in zip(rules, positions, strict=True)])
-    outer, inner = torch.from_numpy(noise).to(logits).unbind(1)
-    weights = groups.exp_()
-    group = (weights.sum(-1).log() + outer).argmax(-1)
-    within = (weights[torch.arange(rows, device=logits.device), group].log() + inner).argmax(-1)
-    return (group * side + within).clamp_(max=vocabulary - 1)
+def _group_masses(weights: Tensor) -> Tensor:
+    """[rows, side]. The last groups may be short, or empty."""
+    side = _side(weights)
+    whole = weights.unfold(1, side, side).sum(2)
+    rest = weights[:, whole.shape[1] * side :].sum(1, keepdim=True)
+    return F.pad(torch.cat([whole, rest], 1), (0, side - whole.shape[1] - 1))
 
 
-def _floor(logits: Tensor, rules: Sequence[Sampling]) -> Tensor:
-    """The lowest logit that each row keeps under top_k, top_p and min_p, in that order."""
-    vocabulary = logits.shape[1]
-    floor = logits.new_tensor([[rule.min_p] for rule in rules]).log()
-    if not any(rule.top_k or rule.top_p < 1 for rule in rules):
-        return floor
-    top_k = torch.tensor([[min(r.top_k or vocabulary, vocabulary)] for r in rules]).to(
-        logits.device
-    )
-    top_p = logits.new_tensor([[rule.top_p] for rule in rules])
-    whole = logits.exp().sum(-1, keepdim=True)
-    shortlist = max(_SHORTLIST, *(rule.top_k for rule in rules))
-    for width in (min(shortlist, vocabulary), vocabulary):
-        ranked = logits.topk(width).values
-        mass = ranked.exp().cumsum(-1)
-        last = (top_k - 1).clamp(max=width - 1)
-        total = torch.where(top_k <= width, mass.gather(1, last), whole)
-        end = torch.where(top_p < 1, (mass < top_p * total).sum(-1, keepdim=True), vocabulary)
-        end = torch.minimum(end, top_k - 1)
-        unlimited = (top_k == vocabulary) & (top_p >= 1)
-        if width == vocabulary or bool(((end < width) | unlimited).all()):
-            break
-    cut = ranked.gather(1, end.clamp(max=width - 1)).masked_fill(unlimited, -math.inf)
-    return torch.maximum(floor, cut)
+def _gumbel_max(weights: Tensor, masses: Tensor, noise: list[Generator]) -> Tensor:
+    side, last = _side(weights), weights.shape[1] - 1
+    uniform = np.stack([generator.random((2, side)) for generator in noise])
+    # Dividing a weight by exponential noise is adding Gumbel noise to its logarithm.
+    exponential = torch.from_numpy(1 - uniform).log_().neg_().clamp_(min=1e-30)
+    outer, inner = exponential.to(weights).unbind(1)
+    group = (masses / outer).argmax(1, keepdim=True)
+    members = group * side + torch.arange(side, device=weights.device)
+    within = weights.gather(1, members.clamp(max=last)).masked_fill_(members > last, 0)
+    return members.gather(1, (within / inner).argmax(1, keepdim=True))[:, 0].clamp_(max=last)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import EngineError, StokerError
 from ..scheduling.batch import Token
 from ..scheduling.request import Sampling
-from .gumbel import draw_batch, draw_row
+from . import gumbel
 
 _COLDEST = 1e-5  # a lower temperature is greedy; dividing by it could overflow
 
@@ -37,8 +37,8 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Token | StokerError]:
     failures = _constrain(logits, draws)
     best, chosen = _argmax(logits)
     if warm := [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]:
-        chosen[warm] = _draw(logits, draws, warm)
-    tokens = torch.where(best.isfinite(), chosen, -1).tolist()  # the step's one synchronisation
+        chosen[warm] = _draw(logits, best, draws, warm)
+    tokens = torch.where(best.isfinite(), chosen, -1).tolist()  # waits for the device
     results: list[Token | StokerError] = [
         failures.get(row) or (Token(token) if token >= 0 else not_finite())
         for row, token in enumerate(tokens)
@@ -69,14 +69,12 @@ def _argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     return logits.gather(1, chosen[:, None])[:, 0], chosen
 
 
-def _draw(logits: Tensor, draws: Sequence[Draw], rows: list[int]) -> Tensor:
+def _draw(logits: Tensor, best: Tensor, draws: Sequence[Draw], rows: list[int]) -> Tensor:
     rules = [draws[row].sampling for row in rows]
     positions = [len(draws[row].history) - draws[row].prompt_length for row in rows]
-    if logits.device.type != "cpu":
-        return draw_batch(logits[rows], rules, positions)
-    return torch.tensor(
-        list(map(draw_row, (logits[row].numpy() for row in rows), rules, positions))
-    )
+    if len(rows) < len(draws):
+        logits, best = logits[rows], best[rows]
+    return gumbel.draw(logits, best, rules, positions)
 
 
 def _penalize(logits: Tensor, draws: Sequence[Draw]) -> None:
