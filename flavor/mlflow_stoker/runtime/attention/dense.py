@@ -1,4 +1,4 @@
-"""Attention on keys that are gathered out of the pool. It runs on any device and type."""
+"""Attention on keys that are gathered out of the pool."""
 
 import math
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...planning.costs import GATHER_TOKENS, QUERY_TILE
+from .flash_cpu import attend
 from .layout import Layout
 from .step import Options
 
@@ -72,6 +73,28 @@ class Prefill:
                 _attend(tile, *seen, mask, options, sinks).permute(2, 0, 1, 3).flatten(1, 2)
             )
         return outputs
+
+
+class LatePrefill:
+    """A span far into a prompt, on a CPU. The keys before it need no mask, so all the query heads
+    of a key head meet them as one tall matrix, which the kernel multiplies faster."""
+
+    def __init__(self, layout: Layout, row: int) -> None:
+        self._slots = torch.from_numpy(layout.slots(row))
+        self._tokens = slice(*layout.offsets[row : row + 2])
+        self._before = layout.batch[row].start
+
+    def __call__(
+        self, query: Tensor, keys: Tensor, values: Tensor, options: Options
+    ) -> list[Tensor]:
+        grouped = query[self._tokens].transpose(0, 1).unflatten(0, (keys.shape[1], -1))
+        seen = [_gather(pool, self._slots).unsqueeze(1) for pool in (keys, values)]
+        key, value = (part[:, :, self._before :].expand(grouped.shape) for part in seen)
+        output, logs = attend(grouped, key, value, options.scale, causal=True)
+        key, value = (part[:, :, : self._before] for part in seen)
+        past, past_logs = attend(grouped.flatten(1, 2).unsqueeze(1), key, value, options.scale)
+        share = (past_logs.reshape(logs.shape) - logs).sigmoid_().unsqueeze(-1)
+        return [output.lerp_(past.reshape(output.shape), share).permute(2, 0, 1, 3).flatten(1, 2)]
 
 
 class PaddedDecode:

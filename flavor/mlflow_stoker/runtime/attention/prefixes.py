@@ -3,13 +3,13 @@
 Tokens share one when their rows follow the same instruction, and when they are a row's draft.
 """
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .flash_cpu import attend
 from .layout import Layout
 
 LEAST_SAVED = 20_000  # scores that a group must spare the sparse path, to pay for its operators
@@ -25,23 +25,6 @@ class Prefix(NamedTuple):
 
     tokens: list[int]  # those that see it, counted from the first of their part
     slots: np.ndarray
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The output, and the log of the sum of each query's exp(scores)."""
-    return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
-
-
-@functools.cache
-def dense_kernel_works() -> bool:
-    query, key, value = torch.randn(3, 1, 2, 5, 8, generator=torch.Generator().manual_seed(0))
-    scores = query @ key.mT * 0.3
-    try:
-        expected = scores.softmax(-1) @ value, scores.logsumexp(-1)
-        torch.testing.assert_close(_attend(query, key, value, 0.3), expected, atol=1e-4, rtol=1e-4)
-    except (RuntimeError, AttributeError, TypeError, AssertionError):
-        return False
-    return True
 
 
 class PrefixAttention:
@@ -61,7 +44,7 @@ class PrefixAttention:
             for pool in (keys, values)
         )
         query = torch.from_numpy(queries.numpy()[at]).view(1, keys.shape[1], -1, keys.shape[2])
-        attended, logs = (part.numpy() for part in _attend(query, key, value, scale))
+        attended, logs = (part.numpy() for part in attend(query, key, value, scale))
         before, logs = peaks[at], logs.ravel()
         peaks[at] = highest = np.maximum(before, logs)
         theirs, ours = np.exp(before - highest), np.exp(logs - highest)

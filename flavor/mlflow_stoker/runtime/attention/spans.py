@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .dense import PaddedDecode, Prefill
+from .dense import LatePrefill, PaddedDecode, Prefill
+from .flash_cpu import dense_kernel_works
 from .layout import Layout
-from .prefixes import dense_kernel_works, followers, shared_prefixes
+from .prefixes import followers, shared_prefixes
 from .sparse import SparseRows
 from .step import Options
+
+LATE = 1024  # earlier in a prompt, one masked product is faster than two
 
 Part = Callable[[Tensor, Tensor, Tensor, Options], list[Tensor]]
 
@@ -55,7 +58,8 @@ def in_place_parts(layout: Layout, layer: Layer) -> Iterator[Part]:
             yield SparseRows(int(layout.offsets[row]), visible, [prefix], heads, layer.keys)
             row = rows.stop
         else:
-            yield Prefill(layout, row, window, layer.query)
+            late = may_share and layer.options.sinks is None and layout.batch[row].start >= LATE
+            yield LatePrefill(layout, row) if late else Prefill(layout, row, window, layer.query)
             row += 1
 
 
