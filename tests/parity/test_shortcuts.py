@@ -1,12 +1,19 @@
 """Drafts, shared prefixes and fused encoders change the time that an answer takes, and no more."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
+import mlflow_stoker as stoker
 from mlflow_stoker.errors import SettingsError
-from mlflow_stoker.runtime.attention import prefixes
+from mlflow_stoker.runtime.attention import prefixes, spans
+from mlflow_stoker.runtime.lanes import Lanes
 from mlflow_stoker.runtime.linears import padded_rows
 from tests.support.engine import Reference, greedy, random_prompts, running
 from tests.support.tiny import byte_tokenizer, tiny_model
@@ -43,6 +50,16 @@ def test_rows_that_read_their_prefixes_together_agree_with_generate(tiny, merges
     assert 4 * 4 in merges, "the first four rows did not decode together"
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss"])
+def test_chunks_far_into_a_prompt_agree_with_generate(tiny, monkeypatch, kind):
+    prompts, late = random_prompts([150, 7, 97]), Mock(wraps=spans.LatePrefill)
+    with running(tiny(kind), max_batch_tokens=32) as scorer:
+        monkeypatch.setattr(spans, "LATE", 20)
+        monkeypatch.setattr(spans, "LatePrefill", late)
+        Reference(tiny(kind)).check(prompts, greedy(scorer, prompts, 6))
+    assert late.called == (kind != "gpt_oss"), "it has no place for attention sinks"
+
+
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_drafts_agree_with_generate(tiny, merges, kind):
     folder, prompts = tiny(kind, initializer_range=0.04), [[7, 8, 9] * 6, [11, 12] * 4]
@@ -70,9 +87,10 @@ def test_drafts_change_no_text_and_no_count(tiny, params):
     assert results[0] == results[1]
 
 
-def test_drafts_are_refused_where_they_cannot_be_used(tiny):
+@pytest.mark.parametrize("kind", ["t5", "bert"])
+def test_drafts_are_refused_by_the_plan_where_they_cannot_be_used(tiny, kind):
     with pytest.raises(SettingsError, match="max_draft_tokens"):
-        running(tiny("t5"), max_draft_tokens=3).__enter__()
+        stoker.plan(tiny(kind), max_draft_tokens=3)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +114,44 @@ def test_encoders_are_fused_only_where_that_agrees(tiny, kind, options, fused):
     for text, result in zip(texts, results, strict=True):
         states = stock(torch.tensor([tokenizer(text).input_ids])).last_hidden_state
         np.testing.assert_allclose(result["embedding"], states[0].mean(0).detach(), atol=1e-4)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def lane_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("stoker-lane")]
+
+
+def test_a_batch_in_two_lanes_equals_its_rows_alone_and_the_lanes_end(tiny, two_threads):
+    rows = [{"text": "tide " * (n % 9) + str(n)} for n in range(40)]
+    with running(tiny("bert"), "feature-extraction") as scorer:
+        alone = [answers(scorer, [row])[0]["embedding"] for row in rows]
+        assert not lane_threads()
+        together = [result["embedding"] for result in answers(scorer, rows)]
+        assert lane_threads()
+    np.testing.assert_allclose(together, alone, atol=1e-5)
+    assert not lane_threads()
+
+
+def test_lanes_share_out_the_threads_and_pass_errors_on(two_threads):
+    def compute(rows):
+        if "bad" in rows:
+            raise MemoryError
+        return rows, torch.get_num_threads()
+
+    with closing(Lanes()) as lanes:
+        assert lanes.map(compute, "abc", [200, 200, 400]) == [("ab", 1), ("c", 1)]
+        assert lanes.map(compute, "ab", [100, 700]) == [("ab", 2)]
+        with pytest.raises(MemoryError):
+            lanes.map(compute, ["good", "bad"], [400, 400])
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(torch.get_num_threads).result() == 2
 
 
 def test_products_come_in_few_sizes_with_little_waste():

@@ -33,6 +33,13 @@ class Limits:
         return replace(self.base, kv_tokens=tokens, max_context=context)
 
 
+def drafts_need_packing() -> SettingsError:
+    return SettingsError(
+        "`max_draft_tokens` needs continuous batching, and this model runs in micro-batches. "
+        "Leave it out."
+    )
+
+
 def choose_limits(
     footprint: Footprint, precision: Precision, settings: Settings, *, on_gpu: bool
 ) -> Limits:
@@ -41,6 +48,8 @@ def choose_limits(
         raise SettingsError(
             f"max_context={context} is more than the model's {footprint.context_limit} positions."
         )
+    if settings.max_draft_tokens and footprint.path != "packed":
+        raise drafts_need_packing()
     rows, tokens = {
         "packed": (256, 4096) if on_gpu else (64, 512),
         "generate": (64, 8192) if on_gpu else (32, 4096),

@@ -1,6 +1,8 @@
 """One padded pass of an encoder or classifier."""
 
 import inspect
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from ..scheduling.batch import Batch, Report
 from ..scheduling.request import Request
 from .fused_encoder import fuse_encoder, has_fusable_stack
 from .inputs import input_device, pad
+from .lanes import Lanes
 from .memory import memory_errors
 from .pooling import Pooler
 from .probe import Probe, agrees
@@ -29,6 +32,7 @@ class EncodeRunner:
         pad_token = getattr(model.config.get_text_config(), "pad_token_id", None)
         self._pad = pad_token or 0
         self._fused = False
+        self.lanes = Lanes()
         # A decoder's classification head finds the end of each row by the padding token.
         self.can_batch = pooler is not None or pad_token is not None
 
@@ -57,8 +61,13 @@ class EncodeRunner:
     def run(self, batch: Batch, report: Report) -> None:
         inputs = [(s.request.tokens, s.request.segments, s.request.unpooled) for s in batch]
         distinct = {key: span.request for key, span in zip(inputs, batch, strict=True)}
-        with torch.inference_mode(), memory_errors(), torch._C.DisableTorchFunctionSubclass():
-            rows = dict(zip(distinct, self._compute(list(distinct.values())), strict=True))
+        requests = list(distinct.values())
+        with memory_errors():
+            if self._fused:  # the stock blocks' joined layers cannot serve two threads
+                parts = self.lanes.map(self._compute, requests, [len(r.tokens) for r in requests])
+            else:
+                parts = [self._compute(requests)]
+        rows = dict(zip(distinct, chain.from_iterable(parts), strict=True))
         report(
             {
                 span.id: rows[key].copy() if np.isfinite(rows[key]).all() else not_finite()
@@ -66,7 +75,8 @@ class EncodeRunner:
             }
         )
 
-    def _compute(self, requests: list[Request]) -> np.ndarray:
+    @torch.inference_mode()
+    def _compute(self, requests: Sequence[Request]) -> np.ndarray:
         device = input_device(self._model)
         tokens, mask = pad([request.tokens for request in requests], self._pad, device)
         inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask, **self._options}
@@ -74,7 +84,8 @@ class EncodeRunner:
             inputs["token_type_ids"] = pad([request.segments for request in requests], 0, device)[0]
         if self._fused:
             inputs["stoker_lengths"] = [len(request.tokens) for request in requests]
-        output = self._model(**inputs)
+        with torch._C.DisableTorchFunctionSubclass():
+            output = self._model(**inputs)
         if self._pooler is None:
             return output.logits.float().cpu().numpy()
         states = output.last_hidden_state

@@ -105,9 +105,15 @@ class _Block:
         query, _, _, *rest = map(block.get_submodule, parts_of(block) or ())
         self._qkv, self._heads = query.whole, heads
         self._out, self._first_norm, self._up, self._activate, self._down, self._second_norm = rest
+        if type(self._activate).__name__ == "GELUActivation":  # its input is the widest matrix
+            self._activate = torch.ops.aten.gelu_.default
 
     def __call__(self, states: Tensor, runs: list[tuple[int, int]]) -> Tensor:
         """`states` is [tokens, hidden]. A run is a count of neighbouring rows, and their length."""
+        states = self._first_norm(self._out(self._attend(states, runs)).add_(states))
+        return self._second_norm(self._down(self._activate(self._up(states))).add_(states))
+
+    def _attend(self, states: Tensor, runs: list[tuple[int, int]]) -> Tensor:
         qkv, attended, start = self._qkv(states), torch.zeros_like(states), 0
         for rows, length in runs:
             end = start + rows * length
@@ -117,5 +123,4 @@ class _Block:
             output = F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
             attended[start:end].view(output.shape).copy_(output)
             start = end
-        states = self._first_norm(self._out(attended).add_(states))
-        return self._second_norm(self._down(self._activate(self._up(states))).add_(states))
+        return attended

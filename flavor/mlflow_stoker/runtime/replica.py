@@ -1,13 +1,15 @@
 """Builds one copy of a model from its blueprint: weights, a runner and a scheduler."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..errors import DoesNotFitError, EngineError, SettingsError, StokerError, describe
+from ..errors import DoesNotFitError, EngineError, StokerError, describe
 from ..logs import logger, phase
 from ..planning.costs import ATTENDED_PER_SLOT
+from ..planning.limits import drafts_need_packing
 from ..planning.placement import executor
 from ..planning.precision import BYTES
 from ..scheduling.batch import Runner, Scheduler
@@ -35,6 +37,7 @@ class Replica:
     runner: Runner
     max_rows: int
     kernels: list[str]  # how it computes, in words
+    close: Callable[[], None] = lambda: None  # called once its engine has stopped
 
 
 def build_replica(blueprint: Blueprint, device_map: dict[str, str]) -> Replica:
@@ -59,10 +62,7 @@ def build_replica(blueprint: Blueprint, device_map: dict[str, str]) -> Replica:
     except Exception as error:
         raise EngineError(f"The model failed while starting: {describe(error)}") from error
     if blueprint.settings.max_draft_tokens and not isinstance(replica.scheduler, TokenScheduler):
-        raise SettingsError(
-            "`max_draft_tokens` needs continuous batching, and this model runs in "
-            f"{replica.kernels[0]}. Leave it out."
-        )
+        raise drafts_need_packing()  # the planner could not know that it would fail the probe
     retire_openmp_team()
     replica.kernels += kernels
     return replica
@@ -92,7 +92,7 @@ def _assemble(blueprint: Blueprint, model: Any, devices: set[str]) -> Replica:
         kernels, padding = ["length-sorted micro-batches"], Padding()
         if plan.prepacked and runner.try_fusing(plan.max_context):
             kernels, padding = [*kernels, "fused blocks"], Padding(share=1.0)
-        return Replica(MicroBatcher(padding), runner, rows, kernels)
+        return Replica(MicroBatcher(padding), runner, rows, kernels, runner.lanes.close)
     if footprint.path == "generate":
         return _micro_batched(blueprint, model, _known_obstacle(blueprint))
 

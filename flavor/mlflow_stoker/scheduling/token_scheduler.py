@@ -73,7 +73,8 @@ class TokenScheduler:
         for span in batch:
             sequence = self._running.get(span.id)
             if sequence and span.end < len(sequence.tokens):  # not so after a wrong guess
-                self._pool.publish(sequence, span.end)  # blocks that right guesses have filled
+                if span.history is not sequence.tokens:  # a right guess may have filled a block
+                    self._pool.publish(sequence, span.end)
                 sequence.computed = span.end
 
     def abort(self, batch: Batch) -> None:

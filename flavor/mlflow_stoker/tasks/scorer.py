@@ -46,14 +46,15 @@ class Scorer:
             self.task = task(blueprint, model_name)
         self.defaults = defaults
         self._blueprint = blueprint
+        self._cleanup = ExitStack()
         engines = []
         for device_map in self.plan.replicas:
             replica = build_replica(blueprint, device_map)
+            self._cleanup.callback(replica.close)
             limits = replica.max_rows, self.plan.max_batch_tokens
             engines.append(Engine(replica.scheduler, replica.runner, *limits))
         self.kernels = replica.kernels
         self.replicas = Replicas(engines, self.settings.max_queue)
-        self._cleanup = ExitStack()
         self.close = weakref.finalize(self, _shut_down, self.replicas, self._cleanup, os.getpid())
         logger.info("Ready, with %s.", "; ".join(self.kernels))
 
