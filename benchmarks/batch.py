@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from .harness import Contender, Run, loaded, ratio, table, times_table
+from .harness import Contender, Run, loaded, ratio, spread, table, times_table
 from .workloads import MINILM, sentences, words
 
 _ROWS = (4_000, 40_000)
@@ -58,6 +58,7 @@ def _score(uri: str, scratch: Path, rows: int) -> tuple[float, float]:
         )
     output = source.with_suffix(".parquet")
     command = [sys.executable, "-m", "mlflow_stoker", "score", uri, str(source), str(output)]
+    output.unlink(missing_ok=True)
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -78,12 +79,12 @@ def run(bench: Run) -> None:
     share = ratio(times["DataFrame"], times["Spark"])
     bench.target("Spark's throughput over a DataFrame's", share, 0.8)
 
-    results = [_score(uri, bench.scratch, rows) for rows in _ROWS]
+    rounds = [[_score(uri, bench.scratch, rows) for rows in _ROWS] for _ in range(bench.rounds)]
+    seconds, peaks = ([[each[n][k] for each in rounds] for n in (0, 1)] for k in (0, 1))
     table(
         ["rows in `stoker score`", "seconds", "peak MiB"],
-        [[f"{n:,}", f"{s:.1f}", f"{m:.0f}"] for n, (s, m) in zip(_ROWS, results, strict=True)],
+        [[f"{rows:,}", spread(seconds[n]), spread(peaks[n])] for n, rows in enumerate(_ROWS)],
     )
-    (few_seconds, few_peak), (many_seconds, many_peak) = results
-    bench.target("ten times the rows, times the time", many_seconds / few_seconds, 0, 11)
+    bench.target("ten times the rows, times the time", ratio(seconds[1], seconds[0]), 0, 11)
     # The allowance is for the allocator. Keeping the rows' vectors would add about 7%.
-    bench.target("ten times the rows, times the memory", many_peak / few_peak, 0, 1.02)
+    bench.target("ten times the rows, times the memory", ratio(peaks[1], peaks[0]), 0, 1.02)

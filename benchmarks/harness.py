@@ -39,7 +39,7 @@ class Run:
         met = least <= value <= most
         goal = f"{least:g} or more" if most == float("inf") else f"{least:g} to {most:g}"
         print(
-            f"- {what}: **{value:.2f}** (target {goal}: {'met' if met else 'MISSED'})", flush=True
+            f"- {what}: **{value:.4g}** (target {goal}: {'met' if met else 'MISSED'})", flush=True
         )
         if not met:
             self.missed.append(what)

@@ -17,7 +17,7 @@ from ..errors import InputError, SettingsError, StokerError
 from ..logs import logger
 from ..packaging.load import open_any
 from ..pyfunc.records import record_schema, score_records
-from ..runtime.memory import release_unused
+from ..runtime.memory import bound_kernel_caches, trim_heap
 from .checkpoint import ScoringCheckpoint
 from .columns import Binding, Selection, free_names
 from .description import Description, describe_job
@@ -27,6 +27,8 @@ from .writers import open_writer
 
 # The other settings may change between runs, for instance to recover from running out of memory.
 _CHANGE_ANSWERS = {"dtype", "quantization", "int8_threshold", "max_context", "truncation"}
+# Full steps have few shapes. A larger cache would only fill with those of each chunk's last step.
+_KERNELS = 16
 
 
 @dataclass
@@ -47,6 +49,14 @@ class Summary:
                 self.first_failure = f"Row {self.scored + 1}: {error}"
             self.scored += error is None
             self.failed += error is not None
+
+
+class _TrimmingMeter(Meter):
+    """An encoder's matrices change size at each step, and would spread over ever more heap."""
+
+    def step(self, rows: int, tokens: int) -> None:
+        trim_heap()
+        super().step(rows, tokens)
 
 
 def score_file(
@@ -122,9 +132,11 @@ def _run(
     with ExitStack() as stack:
         writer = stack.enter_context(closing(open_writer(checkpoint.draft, kind, reader, added)))
         if resumed < reader.rows:
+            bound_kernel_caches(_KERNELS)
             scorer = stack.enter_context(closing(open_any(job.uri, settings)))
             params = scorer.params(job.params.given())
-            meter = stack.enter_context(closing(Meter(reader.rows, resumed)))
+            observer = Meter if job.task.head == "generate" else _TrimmingMeter
+            meter = stack.enter_context(closing(observer(reader.rows, resumed)))
             scorer.replicas.observe(meter)
         for start, chunk in zip(starts, reader.chunks(size), strict=False):
             if checkpoint.has(start):
@@ -140,9 +152,9 @@ def _run(
                 summary.tokens_per_second = meter.tokens_per_second
             summary.truncated += truncated
             summary.count(results["error"].to_pylist())
+            # Scoring and writing have an allocator each, and neither reuses what the other freed.
+            trim_heap()
             writer.write(chunk, results.rename_columns(names))
-            # Left to themselves, both allocators creep upwards for many chunks.
-            release_unused(collect=False)
             pa.default_memory_pool().release_unused()
     summary.escaped = writer.escaped
     return summary

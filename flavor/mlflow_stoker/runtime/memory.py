@@ -29,11 +29,11 @@ def discard(tensor: torch.Tensor) -> None:
             _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
-def bound_kernel_caches() -> None:
+def bound_kernel_caches(kernels: int = 64) -> None:
     """oneDNN compiles a kernel of about half a megabyte for each shape that it meets, and it and
     torch each keep 1,024. Steps come in every size, and compiling one again costs little."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # read at first use
-        os.environ.setdefault(name, "64")
+        os.environ.setdefault(name, str(kernels))
 
 
 def release_unused(*, collect: bool = True) -> None:
@@ -42,6 +42,10 @@ def release_unused(*, collect: bool = True) -> None:
         gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
     if hasattr(_LIBC, "malloc_trim"):  # glibc only
         _LIBC.malloc_trim(0)  # type: ignore[union-attr]
 
