@@ -32,7 +32,10 @@ class LoggedModel:
             local = url2pathname(parts.path) if parts.scheme == "file" else location
             self._remote = not Path(local, "MLmodel").is_file()
             if self._remote and ":/" not in self.uri:
-                raise FileNotFoundError("there is no MLmodel file there")
+                raise CheckpointError(
+                    f"Cannot read the model {uri}: there is no MLmodel file there. A Hub id or a "
+                    "checkpoint must be logged first, with `log_model` or `stoker log`."
+                )
             self.folder = scratch if self._remote else Path(local)
         with self._reading(Exception):  # what MLflow raises depends on how the file is damaged
             model = mlflow.models.Model.load(self.fetch("MLmodel"))
