@@ -21,13 +21,15 @@ from tests.support.tiny import byte_tokenizer, tiny_model
 
 @pytest.fixture
 def merges(monkeypatch):
-    """How many query heads each dense pass over a prefix served. Any sharing is made worth it."""
+    """How many tokens each dense pass over a prefix served. Any sharing is made worth it."""
     sizes, merge = [], prefixes.PrefixAttention.merge
     monkeypatch.setattr(prefixes, "LEAST_SAVED", 0)
     monkeypatch.setattr(
         prefixes.PrefixAttention,
         "merge",
-        lambda self, *arguments: sizes.append(len(self._heads)) or merge(self, *arguments),
+        lambda self, query, *rest: (
+            sizes.append(len(query[self._tokens])) or merge(self, query, *rest)
+        ),
     )
     return sizes
 
@@ -46,8 +48,8 @@ def test_rows_that_read_their_prefixes_together_agree_with_generate(tiny, merges
     ]
     with running(tiny(kind)) as scorer:
         Reference(tiny(kind)).check(prompts, greedy(scorer, prompts, 12))
-    assert max(merges) > 4 * len(prompts), "the tails of prompts did not share"
-    assert 4 * 4 in merges, "the first four rows did not decode together"
+    assert max(merges) > len(prompts), "the tails of prompts did not share"
+    assert 4 in merges, "the first four rows did not decode together"
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss"])

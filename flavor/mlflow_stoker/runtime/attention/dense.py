@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...planning.costs import GATHER_TOKENS, QUERY_TILE
-from .flash_cpu import attend
+from .flash_cpu import add_keys, attend
 from .layout import Layout
 from .step import Options
 
@@ -76,8 +76,7 @@ class Prefill:
 
 
 class LatePrefill:
-    """A span far into a prompt, on a CPU. The keys before it need no mask, so all the query heads
-    of a key head meet them as one tall matrix, which the kernel multiplies faster."""
+    """A span far into a prompt, on a CPU. Only its own keys need a mask."""
 
     def __init__(self, layout: Layout, row: int) -> None:
         self._slots = torch.from_numpy(layout.slots(row))
@@ -87,14 +86,14 @@ class LatePrefill:
     def __call__(
         self, query: Tensor, keys: Tensor, values: Tensor, options: Options
     ) -> list[Tensor]:
-        grouped = query[self._tokens].transpose(0, 1).unflatten(0, (keys.shape[1], -1))
-        seen = [_gather(pool, self._slots).unsqueeze(1) for pool in (keys, values)]
-        key, value = (part[:, :, self._before :].expand(grouped.shape) for part in seen)
-        output, logs = attend(grouped, key, value, options.scale, causal=True)
-        key, value = (part[:, :, : self._before] for part in seen)
-        past, past_logs = attend(grouped.flatten(1, 2).unsqueeze(1), key, value, options.scale)
-        share = (past_logs.reshape(logs.shape) - logs).sigmoid_().unsqueeze(-1)
-        return [output.lerp_(past.reshape(output.shape), share).permute(2, 0, 1, 3).flatten(1, 2)]
+        query, seen = query[self._tokens], [_gather(p, self._slots) for p in (keys, values)]
+        grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
+        key, value = (part[:, None, self._before :].expand(grouped.shape) for part in seen)
+        own = attend(grouped, key, value, options.scale, causal=True)
+        output, logs = (part.movedim(2, 0).flatten(1, 2) for part in own)
+        key, value = (part[:, : self._before] for part in seen)
+        add_keys(query, key, value, options.scale, (output, logs))
+        return [output]
 
 
 class PaddedDecode:

@@ -9,15 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .flash_cpu import attend
+from .flash_cpu import Attended, add_keys
 from .layout import Layout
 
 LEAST_SAVED = 20_000  # scores that a group must spare the sparse path, to pay for its operators
 _LONGEST_TAIL = 64  # a prompt with more tokens of its own is attended to faster on its own
-
-# For each query head: its highest score, the sum of exp(score - highest), and the values summed
-# with those weights.
-Softmax = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Prefix(NamedTuple):
@@ -28,28 +24,21 @@ class Prefix(NamedTuple):
 
 
 class PrefixAttention:
-    def __init__(self, prefix: Prefix, heads: int, key_heads: int) -> None:
+    def __init__(self, prefix: Prefix) -> None:
         self._slots = torch.from_numpy(prefix.slots)
-        # The tokens' query heads, ordered by key head, so that each has its queries as one matrix.
-        own = np.arange(heads).reshape(key_heads, 1, -1)
-        self._heads = (np.array(prefix.tokens)[:, None] * heads + own).ravel()
+        first, last = min(prefix.tokens), max(prefix.tokens)
+        adjacent = last - first + 1 == len(prefix.tokens)  # then they need no gathering
+        self._tokens = slice(first, last + 1) if adjacent else torch.tensor(prefix.tokens)
 
     def merge(
-        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, rest: Softmax
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float, rest: Attended
     ) -> None:
-        """Adds the prefix to `rest`, in place."""
-        at, (peaks, totals, sums) = self._heads, rest
-        key, value = (
-            pool.transpose(0, 1).index_select(1, self._slots).unsqueeze(0)
-            for pool in (keys, values)
-        )
-        query = torch.from_numpy(queries.numpy()[at]).view(1, keys.shape[1], -1, keys.shape[2])
-        attended, logs = (part.numpy() for part in attend(query, key, value, scale))
-        before, logs = peaks[at], logs.ravel()
-        peaks[at] = highest = np.maximum(before, logs)
-        theirs, ours = np.exp(before - highest), np.exp(logs - highest)
-        totals[at] = totals[at] * theirs + ours
-        sums[at] = sums[at] * theirs[:, None] + attended.reshape(len(at), -1) * ours[:, None]
+        """Adds the prefix to `rest`, in place. It and `query` are [tokens, heads, ...]."""
+        key, value = (pool.transpose(0, 1).index_select(1, self._slots) for pool in (keys, values))
+        output, logs = (part[self._tokens] for part in rest)
+        add_keys(query[self._tokens], key, value, scale, (output, logs))
+        if not isinstance(self._tokens, slice):
+            rest[0][self._tokens] = output
 
 
 def followers(layout: Layout, first: int) -> tuple[range, Prefix] | None:

@@ -27,7 +27,7 @@ class SparseRows:
         """For the step's tokens from `first` on, each of which sees its slots in `visible`."""
         capacity, key_heads, _ = keys.shape
         self._tokens = slice(first, first + len(visible))
-        self._prefixes = [PrefixAttention(prefix, heads, key_heads) for prefix in prefixes]
+        self._prefixes = list(map(PrefixAttention, prefixes))
         shared = {token: len(prefix.slots) for prefix in prefixes for token in prefix.tokens}
         visible = [slots[shared.get(token, 0) :] for token, slots in enumerate(visible)]
         bases = (np.arange(heads) // (heads // key_heads) * capacity)[:, None]
@@ -70,9 +70,11 @@ class SparseRows:
                 value_rows, self._columns, self._offsets, False, 0, False, self._weights, True
             )[0]
             sums = output.numpy()
-            for prefix in self._prefixes:
-                prefix.merge(queries, keys, values, options.scale, (peaks, totals, sums))
             if options.sinks is not None:
                 totals += np.exp(np.resize(options.sinks.numpy(), len(peaks)) - peaks)
             sums /= totals[:, None]
-        return [output.view(-1, heads, value_width)]
+        output = output.view(-1, heads, value_width)
+        for prefix in self._prefixes:
+            rest = output, torch.from_numpy(peaks + np.log(totals)).view(-1, heads)
+            prefix.merge(queries.view(-1, heads, width), keys, values, options.scale, rest)
+        return [output]
