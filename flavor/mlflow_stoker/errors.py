@@ -1,10 +1,13 @@
 """Every error that this package raises on purpose, each with its HTTP status."""
 
+from typing import Any
+
 
 class StokerError(Exception):
     """The base of all our errors. The message names the cause and, if there is one, the remedy."""
 
     status = 500
+    code: str | None = None  # OpenAI's name for it, where clients act on one
 
 
 class SettingsError(StokerError, ValueError):
@@ -17,6 +20,12 @@ class InputError(StokerError, ValueError):
     """A row, request or param cannot be scored as it stands."""
 
     status = 400
+
+
+class TooLongError(InputError):
+    """The input does not fit in the model's context."""
+
+    code = "context_length_exceeded"
 
 
 class CheckpointError(StokerError):
@@ -53,6 +62,12 @@ class EngineError(StokerError):
 
 class DeploymentError(StokerError):
     """A deployment is absent, or could not be changed as asked."""
+
+
+def error_body(error: StokerError) -> dict[str, Any]:
+    """An error in OpenAI's shape."""
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
 
 
 def describe(error: BaseException) -> str:

@@ -153,6 +153,7 @@ def test_a_header_alone_gives_a_header(generator, tmp_path):
         ("old.csv/out.csv", [], "Cannot score"),
         ("out.csv", ["--column", "body"], "no column 'body', only ['prompt']"),
         ("out.csv", ["--column", "body"], "with `--column`, or combine several with `--template`"),
+        ("out.csv", ["--column", "Promt"], "Did you mean 'prompt'?"),
         ("out.csv", ["--template", "{prompt.x}"], "no column 'prompt.x'"),
         ("out.csv", ["--template", '{"a": 1} {prompt}'], "literal brace"),
         ("out.csv", ["--template", "hello"], "`--template` names no column"),

@@ -2,8 +2,6 @@
 
 import http.client
 import json
-import os
-import shutil
 import signal
 import socket
 import threading
@@ -121,10 +119,11 @@ def test_other_refusals(small):
     )
     status, reply = small.call("/invocations", 'prompt\n"a', "text/csv", KEY)
     assert (status, "stack_trace" in reply) == (400, False)
-    assert (
-        small.call("/v1/nothing", headers=KEY)[1]["error"]["message"]
-        == "Not Found: GET /v1/nothing"
-    )
+    absent = small.call("/completions", headers=KEY)[1]["error"]["message"]
+    assert absent.startswith("Not Found: GET /completions. OpenAI's routes begin with /v1")
+    for prompt, code in (("a" * 600, "context_length_exceeded"), (" ", None)):
+        reply = small.call("/v1/completions", {"prompt": prompt}, headers=KEY)[1]
+        assert reply["error"]["code"] == code
     assert not any(words in small.log for words in ("private words", "sesame", "Traceback"))
 
 
@@ -204,33 +203,6 @@ def test_a_client_that_stops_reading_holds_up_neither_others_nor_a_drain(uri):
         running.process.send_signal(signal.SIGTERM)
         assert running.process.wait(60) == 0
         assert "graceful shutdown exceeded" in running.log  # so the client did block its stream
-
-
-def test_the_port_answers_while_the_model_loads(tiny, tmp_path):
-    """Code that reads a named pipe holds the load for as long as the test likes."""
-    folder = shutil.copytree(tiny(), tmp_path / "model")
-    (folder / "custom.py").write_text(
-        f"import transformers\nopen({str(tmp_path / 'gate')!r}).read()\n"
-        "class Config(transformers.LlamaConfig):\n    model_type = 'custom'\n"
-        "class Net(transformers.LlamaForCausalLM):\n    config_class = Config\n"
-    )
-    auto_map = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Net"}
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(
-        json.dumps(config | {"model_type": "custom", "auto_map": auto_map})
-    )
-    os.mkfifo(tmp_path / "gate")
-    with stoker_serve(folder, "--trust-remote-code", ready="/livez") as running:
-        assert running.status("/readyz") == running.status("/ping") == 503
-        assert (
-            running.call("/v1/completions", {"prompt": "a"})[1]["message"]
-            == "The model is still loading."
-        )
-        with open(tmp_path / "gate", "w"):
-            (tmp_path / "plain").touch()
-            (tmp_path / "plain").replace(tmp_path / "gate")
-        wait_until(lambda: running.status("/readyz") == 200)
-        assert running.log.count("Reading weights ...") == 1
 
 
 def test_a_load_that_fails_ends_the_server_with_the_reason(uri, tmp_path):

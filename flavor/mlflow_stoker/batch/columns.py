@@ -1,5 +1,6 @@
 """Which of a table's columns a task reads, and what the columns that it adds are called."""
 
+import difflib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from ..errors import InputError, SettingsError
 from ..pyfunc.frames import plain_value
 from ..tasks.task import Row, Task
+from ..text.cells import require_text
 
 Pieces = list[tuple[str, str | None]]  # a template: literal text, then a column or nothing
 
@@ -67,6 +69,8 @@ class Binding:
         try:
             if self.pieces:
                 row[self.main] = "".join(t + self._quote(cells, name) for t, name in self.pieces)
+            elif self.columns[self.main] != self.main and isinstance(row[self.main], str | None):
+                require_text(row[self.main], self.columns[self.main])  # to name the user's column
             if self.main == "messages" and isinstance(row["messages"], str):
                 row["messages"] = self._messages(row["messages"])
         except InputError as error:
@@ -130,6 +134,9 @@ def _find(wanted: str, names: Sequence[str]) -> str | None:
 
 def _require(wanted: str, names: Sequence[str], remedy: str) -> str:
     if (found := _find(wanted, names)) is None:
+        by_folded = {_folded(name): name for name in names}
+        if close := difflib.get_close_matches(_folded(wanted), by_folded, n=1):
+            remedy = f"Did you mean {by_folded[close[0]]!r}? {remedy}"
         raise InputError(
             f"The input has no column {wanted!r}, only {list(names)}. {remedy} If the file has a "
             "title above the header, delete it."

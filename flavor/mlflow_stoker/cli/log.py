@@ -30,6 +30,8 @@ def log(
 
     check_alias(alias)
     info = log_model(source, registered_model_name=register, **options | params)
+    if (store := mlflow.get_tracking_uri()).startswith("sqlite:"):  # by default, one in each folder
+        click.echo(f"It is in {store}; MLFLOW_TRACKING_URI chooses the store.", err=True)
     version = info.registered_model_version
     if alias:
         mlflow.MlflowClient().set_registered_model_alias(register, alias, version)

@@ -14,7 +14,6 @@ from ..server import defaults
 from .launch import is_running
 from .state import Folder
 
-_PROTOCOL = {"inputs", "instances", "dataframe_split", "dataframe_records"}
 _LOAD_TIME = 600  # seconds that a request may wait for a restart, beyond the model's timeout
 
 
@@ -52,7 +51,7 @@ def _body(inputs: Any, task: str) -> dict[str, Any]:
             # MLflow's command line reads a chat request as a table, with a row for each message.
             inputs = inputs[0] | {"messages": [row["messages"] for row in inputs]}
     if isinstance(inputs, Mapping):
-        whole = task.startswith("llm/") or _PROTOCOL & inputs.keys()
+        whole = task.startswith("llm/") or inputs.keys() & defaults.FORMS
         return dict(inputs) if whole else {"inputs": inputs}
     if isinstance(inputs, list) and all(isinstance(row, Mapping) for row in inputs):
         return {"dataframe_records": inputs}

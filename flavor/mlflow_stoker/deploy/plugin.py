@@ -9,19 +9,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.protos import databricks_pb2 as codes
 
 from ..errors import SettingsError, StokerError
+from ..pyfunc.mlflow_errors import mlflow_code
 from ..server import defaults
 from ..settings import Settings
 from . import client, local
 from .config import split
 from .local import Config
-
-_CODES = {
-    400: codes.INVALID_PARAMETER_VALUE,
-    404: codes.RESOURCE_DOES_NOT_EXIST,
-    429: codes.RESOURCE_EXHAUSTED,
-    503: codes.TEMPORARILY_UNAVAILABLE,
-    504: codes.DEADLINE_EXCEEDED,
-}
 
 
 class StokerDeploymentClient(BaseDeploymentClient):
@@ -120,5 +113,5 @@ def _checked(flavor: str | None = None, endpoint: str | None = None) -> Iterator
             raise SettingsError("This target has no endpoints. Give only a deployment's name.")
         yield
     except StokerError as error:
-        code = _CODES.get(error.status, codes.INTERNAL_ERROR)
+        code = codes.RESOURCE_DOES_NOT_EXIST if error.status == 404 else mlflow_code(error)
         raise MlflowException(str(error), error_code=code) from None

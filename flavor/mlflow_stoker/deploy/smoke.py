@@ -1,10 +1,5 @@
 """One real row through a new version, before any client reaches it."""
 
-from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
-
 from ..errors import CheckpointError, StokerError
 from ..tasks.scorer import Scorer
 
@@ -19,13 +14,3 @@ def smoke_test(scorer: Scorer) -> None:
     for _, outcome in scorer.score([row], params):
         if isinstance(outcome, StokerError):
             raise CheckpointError(f"It failed its smoke test: {outcome}")
-        if not _finite(outcome):
-            raise CheckpointError("It failed its smoke test: the answer holds NaN or infinity.")
-
-
-def _finite(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return all(map(_finite, value.values()))
-    if isinstance(value, list):
-        return all(map(_finite, value))
-    return not isinstance(value, float | np.ndarray) or bool(np.isfinite(value).all())

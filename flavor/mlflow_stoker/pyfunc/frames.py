@@ -1,17 +1,15 @@
-"""From what users pass to plain rows, and from results to a DataFrame."""
+"""From what users pass to plain rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError, StokerError
+from ..errors import InputError
 from ..logs import logger
 from ..tasks.task import Row, Task
 from ..validation import nearest
-
-_DTYPES = {"count": "int64", "number": "Float64"}  # nullable, so that JSON gets null and not NaN
 
 
 def as_frame(data: Any, task: type[Task]) -> pd.DataFrame:
@@ -89,49 +87,3 @@ def plain_value(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: plain_value(item) for key, item in value.items()}
     return None if pd.isna(value) is True else value
-
-
-class Table:
-    """The output of a table task, filled in whatever order rows finish."""
-
-    def __init__(self, outputs: Mapping[str, str], index: pd.Index) -> None:
-        self._kinds = {**outputs, "error": "text"}
-        self._index = index
-        self._cells: dict[str, list[Any]] = {
-            name: [0 if kind == "count" else None] * len(index)
-            for name, kind in self._kinds.items()
-        }
-
-    def put(self, position: int, outcome: Mapping[str, Any] | StokerError) -> None:
-        values = {"error": str(outcome)} if isinstance(outcome, StokerError) else outcome
-        for name, value in values.items():
-            self._cells[name][position] = value
-
-    def result(self) -> pd.DataFrame:
-        columns = {name: _column(self._cells[name], kind) for name, kind in self._kinds.items()}
-        return pd.DataFrame(columns).set_axis(self._index)
-
-
-def _column(cells: Sequence[Any], kind: str) -> pd.Series:
-    return pd.Series(cells, dtype=_DTYPES.get(kind, object))
-
-
-class Responses:
-    """The output of an `llm/v1` task: one object for one request, and a list for several."""
-
-    def __init__(self, count: int) -> None:
-        self._responses: list[Any] = [None] * count
-
-    def put(self, position: int, outcome: Mapping[str, Any] | StokerError) -> None:
-        self._responses[position] = (
-            error_body(outcome) if isinstance(outcome, StokerError) else outcome
-        )
-
-    def result(self) -> Any:
-        return self._responses[0] if len(self._responses) == 1 else self._responses
-
-
-def error_body(error: StokerError) -> dict[str, Any]:
-    """An error in OpenAI's shape."""
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": None}}

@@ -8,8 +8,7 @@ from typing import Any
 from mlflow.exceptions import MlflowException
 from mlflow.protos import databricks_pb2 as codes
 
-from ..errors import StokerError
-from .frames import error_body
+from ..errors import StokerError, error_body
 
 _CODES = {
     400: codes.INVALID_PARAMETER_VALUE,
@@ -21,13 +20,18 @@ _CODES = {
 }
 
 
+def mlflow_code(error: StokerError) -> int:
+    return _CODES.get(
+        error.status, codes.BAD_REQUEST if error.status < 500 else codes.INTERNAL_ERROR
+    )
+
+
 class ScoringError(MlflowException):
     """One of our errors as MLflow's server should send it: its own status, and neither a
     traceback nor the copy of the input that the server adds to `message`."""
 
     def __init__(self, error: StokerError) -> None:
-        other = codes.BAD_REQUEST if error.status < 500 else codes.INTERNAL_ERROR
-        super().__init__(str(error), error_code=_CODES.get(error.status, other))
+        super().__init__(str(error), error_code=mlflow_code(error))
         self._error = error
 
     def get_http_status_code(self) -> int:

@@ -8,7 +8,8 @@ from ..errors import InputError, StokerError
 from ..logs import logger, progress
 from ..planning.plan import Plan
 from ..tasks.scorer import Scorer
-from .frames import Responses, Table, as_frame, rows_of
+from .frames import as_frame, rows_of
+from .results import Responses, Table
 from .tracing import Call, plain, traced_stream
 
 

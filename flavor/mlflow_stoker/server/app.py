@@ -77,6 +77,8 @@ class App:
         @api.exception_handler(HTTPException)
         async def no_route(request: Request, error: HTTPException) -> Response:
             message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+            if error.status_code == 404:
+                message += ". OpenAI's routes begin with /v1, and /openapi.json lists them all."
             response = error_response(HttpError(error.status_code, message))
             response.headers.update(error.headers or {})  # a 405 names the methods that work
             return response

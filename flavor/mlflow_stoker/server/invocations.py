@@ -21,10 +21,10 @@ from ..pyfunc.signatures import param_names
 from ..tasks.scorer import Scorer
 from ..tasks.task import Task
 from . import limits
+from .defaults import FORMS
 from .limits import HttpError
 
 JSON, CSV, PARQUET = "application/json", "text/csv", "application/vnd.apache.parquet"
-FORMS = ("dataframe_split", "dataframe_records", "inputs", "instances")
 _PIECE = 2**23  # bytes of Parquet to unpack at once, were every row as large as the file's data
 
 

@@ -12,8 +12,7 @@ from pydantic_core import to_json
 
 from ..engine.cancellation import current_scope
 from ..engine.events import Event, Failed
-from ..errors import StokerError
-from ..pyfunc.frames import error_body
+from ..errors import StokerError, error_body
 from ..pyfunc.tracing import Call
 from ..tasks.scorer import Scorer
 from ..tasks.task import Exchange

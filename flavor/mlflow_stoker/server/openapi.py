@@ -46,6 +46,7 @@ _FAILURES = {
     507: "The request does not fit in memory even on its own.",
 }
 _TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
+_CELL = {"type": ["string", "null"]}
 _EVENT = {
     "type": "object",
     "description": "Each event is a chunk as JSON. The last is `[DONE]`, or an error.",
@@ -68,7 +69,7 @@ def description(service: Service, *, keyed: bool) -> Schema:
     task = type(service.scorer.task)
     served = {path: _SHAPES[path] for path in ROUTES if service.serves(path)}
     schemas = _schemas([task.Params, *(request for request, _ in served.values())])
-    paths: Schema = {"/invocations": {"post": _invocations(task)}}
+    paths: Schema = {"/invocations": {"post": _invocations(task, schemas)}}
     for path, (request, keys) in served.items():
         answers = {JSON: _having(*keys)} | (
             {"text/event-stream": _EVENT} if "choices" in keys else {}
@@ -123,13 +124,14 @@ def _as_parsed(model: type[OpenAiRequest], schema: Schema) -> Schema:
     return fields
 
 
-def _invocations(task: type[Task]) -> Schema:
+def _invocations(task: type[Task], schemas: Schema) -> Schema:
     requests = [_named(_SHAPES[path][0].__name__) for path in ROUTES if ROUTES[path] is task]
-    columns = {n: _TEXT if n in task.required else {} for n in (*task.required, *task.optional)}
+    as_params = schemas[task.Params.__name__]["properties"]
+    columns = {name: as_params.get(name, _CELL) for name in (*task.required, *task.optional)}
     table_row = {**_having(*task.required), "properties": columns}
     row = requests[0] if requests else table_row
-    by_column = {"properties": {name: _rows(_TEXT) for name in task.required}}
-    data = {"anyOf": [row, _rows(row), _rows(_TEXT), _TEXT, _having(*task.required) | by_column]}
+    by_column = {"properties": {name: _rows(_CELL) for name in task.required}}
+    data = {"anyOf": [row, _rows(row), _rows(_CELL), _TEXT, _having(*task.required) | by_column]}
     split = {
         "columns": {"type": "array", "items": {"enum": list(columns)}},
         "data": _rows({"type": "array"}),

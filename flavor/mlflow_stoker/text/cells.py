@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from ..errors import CheckpointError, InputError
+from ..errors import CheckpointError, InputError, TooLongError
 
 # Prose has about 4 characters to a token. Text beyond this ratio is too long without our having
 # to tokenize it, which for megabytes takes seconds and gigabytes.
@@ -39,8 +39,8 @@ def clip(text: str, max_tokens: int, truncation: str) -> str:
     return text[-limit:] if truncation == "left" else text[:limit]
 
 
-def too_many_characters(characters: int, max_tokens: int) -> InputError:
-    return InputError(
+def too_many_characters(characters: int, max_tokens: int) -> TooLongError:
+    return TooLongError(
         f"The input has {characters:,} characters, and the limit is "
         f"{max_tokens * CHARACTERS_PER_TOKEN:,} (max_context={max_tokens} tokens). "
         f"{TRUNCATION_REMEDY}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, TooLongError
 from .cells import TRUNCATION_REMEDY, backend_of, clip
 
 
@@ -33,7 +33,7 @@ class EncoderInput:
         encoding = self._whole.encode(*texts)
         overlong = len(encoding) > self._max_length
         if overlong and self._truncation == "error":
-            raise InputError(
+            raise TooLongError(
                 f"The input has {len(encoding)} tokens, and max_context={self._max_length}. "
                 f"{TRUNCATION_REMEDY}"
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InputError, describe
+from ..errors import InputError, TooLongError, describe
 from .cells import (
     CHARACTERS_PER_TOKEN,
     TRUNCATION_REMEDY,
@@ -112,7 +112,7 @@ class Prompter:
             for index in order:
                 kept[index], excess = self._cut(kept[index], excess)
             if not any(kept[index] for index in order):
-                raise InputError(
+                raise TooLongError(
                     f"Only {limit} tokens of max_context={self._max_context} are left for the "
                     "prompt, and the chat template and system message take them all. Lower "
                     "`max_tokens`, or shorten the system message."
@@ -139,12 +139,12 @@ class Prompter:
         if length <= limit or self._truncation != "error":
             return limit
         if length < context:
-            raise InputError(
+            raise TooLongError(
                 f"The prompt has {length} tokens and max_tokens is {reserve}, which together "
                 f"exceed max_context={context}. Lower `max_tokens` to {context - length}, or load "
                 "with `truncation` set to 'left' or 'right'."
             )
-        raise InputError(
+        raise TooLongError(
             f"The prompt has {length} tokens, and max_context={context} allows {limit}. "
             f"{TRUNCATION_REMEDY}"
         )
