@@ -1,6 +1,7 @@
 """tests/support/cases.py through Python, both servers and files. test_spark.py has it for Spark."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -32,6 +33,10 @@ def flags(settings):
 
 
 class ConcurrentCases(Cases):
+    def score_many(self, score, rows):
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(lambda row: score([row])[0], rows))
+
     def test_32_callers_at_once_get_their_own_answers_beside_bad_rows(self, score):
         bad = [faults.RAISES, faults.EXHAUSTS, faults.POISONS]
         rows = [{"prompt": text} for text in bad + [f"caller {n}" for n in range(32)]]
@@ -59,6 +64,7 @@ class TestPython(ConcurrentCases):
                 model = mlflow.pyfunc.load_model(uri, model_config=settings)
             except stoker.StokerError as error:
                 raise Refused(error) from None
+            score.pids = lambda: [os.getpid()]
             with model.unwrap_python_model().model:
                 yield score
 
@@ -81,6 +87,7 @@ def over_http(started):
             running = stack.enter_context(started)
         except Exited as log:
             raise Refused(log) from None
+        score.pids = lambda: [running.process.pid]
         yield score
         assert faults.CONNECTED not in running.log
 
@@ -126,6 +133,7 @@ class TestFiles(Cases, RealModelCase):
                 records = map(json.loads, output.read_bytes().splitlines())
                 return [{k: v for k, v in row.items() if k not in names} for row in records]
 
+            score.pids = lambda: [os.getpid()]
             yield score
 
         return open_model

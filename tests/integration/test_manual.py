@@ -15,15 +15,16 @@ import pytest
 import transformers
 from click.testing import CliRunner
 from mlflow.deployments import cli as mlflow_cli
+from mlflow.deployments import get_deploy_client
 from mlflow.store.artifact import cli as artifacts_cli
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from tests.support.manual import DOCS, examples
-from tests.support.servers import server, stock_worker, stoker_serve
+from tests.support.servers import free_port, server, stock_worker, stoker_serve
 
 HUB_ID = re.compile(r"(?:HuggingFaceTB|distilbert|sentence-transformers)/[\w.-]+")
-# By how they begin. The commands of `stoker` and `mlflow deployments` among them are still parsed.
+# By how they begin.
 NOT_RUN = {
     ("make ",): "It runs this suite, or takes many minutes.",
     ("conda ", "python -m venv"): "It installs every dependency again.",
@@ -33,9 +34,6 @@ NOT_RUN = {
         "It needs Databricks. test_databricks.py sends the request to a mock."
     ),
     ("scored = dataset.map_batches(",): "It needs four GPUs. test_ray.py runs one actor.",
-    ("stoker deploy", "stoker rollback", "mlflow deployments"): (
-        "Each starts, or needs, a worker that takes long to import. test_deploy.py runs them all."
-    ),
     ("import mlflow_stoker as stoker\nfrom pyspark",): "test_spark.py runs it in its session.",
 }
 
@@ -54,6 +52,7 @@ def workspace(empty_store, source, tmp_path_factory):
         patch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{shutil.copy(empty_store, folder)}")
         patch.setenv("MLFLOW_EXPERIMENT_ID", "0")  # so that what `set_experiment` does is undone
         patch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+        patch.setenv("STOKER_HOME", str(folder / "home"))
         mlflow.set_tracking_uri(uri)
         logged = stoker.log_model(source, max_tokens=8).model_uri
         pipeline = transformers.pipeline("text-generation", str(source))
@@ -68,8 +67,10 @@ def workspace(empty_store, source, tmp_path_factory):
         reviews = pd.DataFrame({"title": ["Good", "Bad"], "body": ["It works.", "It broke."]})
         reviews.to_csv("reviews.csv", index=False)
         reviews.to_parquet("reviews.parquet")
+        (folder / "rows.json").write_text('[{"prompt": "Hello", "max_tokens": 4}]')
         with stoker.load_model(logged) as model:
             yield model
+        get_deploy_client("stoker").delete_deployment("web")  # if its page failed half-way
         mlflow.flush_trace_async_logging()
         mlflow.set_tracking_uri(None)
 
@@ -111,6 +112,8 @@ class Reader:
             request = urllib.request.Request(words[1], options.pop("-d").encode(), headers)
             with urllib.request.urlopen(request, timeout=120) as response:
                 assert (options, json.load(response)["predictions"][0]["error"]) == ({}, None)
+        elif words[:2] == ["mlflow", "deployments"]:
+            self._invoke(mlflow_cli.commands, words[2:])
         elif words[:3] == ["mlflow", "artifacts", "download"]:
             self._invoke(artifacts_cli.commands, words[2:])
         else:
@@ -128,7 +131,7 @@ class Reader:
     def _local(self, code):
         if "http://127.0.0.1:5000" in code:
             return code.replace("http://127.0.0.1:5000", self._address)
-        return code
+        return re.sub(r"(?<=port[ =])5000", str(free_port()), code)
 
     def _check_signatures(self, code):
         for line in code.splitlines():
@@ -139,14 +142,6 @@ class Reader:
                 assert real[name.arg].default == ast.literal_eval(default)
 
 
-def parse(line):
-    words = shlex.split(line, comments=True)
-    if words[0] == "stoker":
-        main.commands[words[1]].make_context(words[1], words[2:])
-    else:
-        mlflow_cli.commands.commands[words[2]].make_context(words[2], words[3:])
-
-
 @pytest.mark.parametrize("page", sorted(path.stem for path in DOCS.glob("*.md")))
 def test_a_pages_examples_run(page, workspace, source):
     with ExitStack() as stack:
@@ -154,8 +149,6 @@ def test_a_pages_examples_run(page, workspace, source):
         for language, code in examples(page):
             if not any(map(code.startswith, NOT_RUN)):
                 getattr(reader, language)(HUB_ID.sub(str(source), code))
-            elif code.startswith(("stoker ", "mlflow deployments")):
-                parse(code)
 
 
 def test_every_exception_is_still_needed():

@@ -263,6 +263,11 @@ class TestCases(Cases, RealModelCase):
                 except (stoker.StokerError, PythonException) as error:
                     raise Refused(error) from None
 
+            def pids():
+                loads = map(json.loads, (spark.folder / "loads").read_text().splitlines())
+                return [load["pid"] for load in loads if psutil.pid_exists(load["pid"])]
+
+            score.pids = pids
             yield score
 
         return open_model

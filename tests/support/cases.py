@@ -2,12 +2,15 @@
 
 A subclass reaches one entry point through its fixture `open_model(uri, **settings)`: a context
 manager that gives `score(rows, **params)`, which returns a record for each row. Either may raise
-`Refused`. The entry point must have `faults.inject` in force.
+`Refused`. `score.pids()` lists the processes that compute. The entry point must have
+`faults.inject` in force.
 """
 
+import random
 from functools import cache
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -160,6 +163,27 @@ class Cases:
         seeded, last = score([SEEDED | {"max_tokens": 6}, near_the_limit])
         assert seeded == rows["seeded"]
         assert (last["completion_tokens"], last["finish_reason"]) == (4, "length")
+
+    def test_memory_reaches_a_plateau_and_the_first_answer_repeats(self, score):
+        choose = random.Random(0)
+        rows = [
+            {"prompt": f"{n} {'tide ' * choose.randrange(30)}", "max_tokens": choose.randint(1, 4)}
+            for n in range(2000)
+        ]
+
+        def resident():
+            return max(psutil.Process(pid).memory_info().rss for pid in score.pids())
+
+        first, *_ = self.score_many(score, rows[:500])
+        warm = resident()
+        *rest, again = self.score_many(score, rows[500:] + rows[:1])
+        assert [row["error"] for row in rest] == [None] * 1500
+        print(f"Memory grew by {(growth := resident() / warm - 1):.2%}.")
+        assert growth <= 0.02
+        assert again == first
+
+    def score_many(self, score, rows):
+        return score(rows)
 
     def test_a_bad_param_refuses_the_call(self, score):
         with pytest.raises(Refused, match=r"max_tokens='?0"):
