@@ -23,11 +23,17 @@ def phase(what: str) -> Iterator[None]:
     logger.info("%s: done in %.1f s", what, time.perf_counter() - start)
 
 
+def _in_notebook() -> bool:
+    """Libraries import ipykernel outside notebooks too."""
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
 def progress(
     total: int, description: str, unit: str, *, quiet: bool = False, **options: Any
 ) -> tqdm:
     """A bar that appears in terminals and notebooks once the work has lasted a while."""
-    watched = not quiet and ("ipykernel" in sys.modules or sys.stderr.isatty())
+    watched = not quiet and (_in_notebook() or sys.stderr.isatty())
     return tqdm(
         total=total,
         desc=description,

@@ -182,3 +182,12 @@ def test_memory_does_not_creep(saved, tiny):
         assert held[-1] - held[1] < 200_000
         assert model._scorer.replicas.usage()["kv_tokens_used"] == 0
         assert one(model, "first", max_tokens=8).text == first
+
+
+def test_a_filter_without_a_temperature_is_warned_of_once(saved, tiny, logs):
+    with stoker.load_model(saved(tiny(), max_tokens=2)) as model:
+        for params in ({"top_p": 1}, {"top_p": 0.5, "temperature": 0}):
+            model.predict("a", params)
+        assert not [line for line in logs if "`top_p`" in line]
+        model.predict(["a", "b"], {"top_p": 0.5})
+    assert len([line for line in logs if "`top_p`" in line]) == 1

@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import importlib
 import json
 import os
 import random
@@ -117,6 +118,7 @@ def test_chat_takes_messages_or_plain_text(saved, tiny, tmp_path):
 
 
 def test_progress_is_logged_without_a_terminal(generator, source, tmp_path, logs, monkeypatch):
+    importlib.import_module("ipykernel")  # which alone does not make a notebook
     monkeypatch.setattr(meter, "_LOG_EVERY", -1)
     score(generator, source, tmp_path / "out.csv", "--checkpoint-rows", 5)
     assert any(re.fullmatch(r"5 of 10 rows, [\d,]+ tokens/s", line) for line in logs)

@@ -120,7 +120,7 @@ def test_other_refusals(small):
     status, reply = small.call("/invocations", 'prompt\n"a', "text/csv", KEY)
     assert (status, "stack_trace" in reply) == (400, False)
     absent = small.call("/completions", headers=KEY)[1]["error"]["message"]
-    assert absent.startswith("Not Found: GET /completions. OpenAI's routes begin with /v1")
+    assert absent.startswith("Not Found: GET /completions. The routes that score are /v1/chat")
     for prompt, code in (("a" * 600, "context_length_exceeded"), (" ", None)):
         reply = small.call("/v1/completions", {"prompt": prompt}, headers=KEY)[1]
         assert reply["error"]["code"] == code

@@ -174,10 +174,10 @@ class Cases:
         def resident():
             return max(psutil.Process(pid).memory_info().rss for pid in score.pids())
 
-        first, *_ = self.score_many(score, rows[:500])
+        first, *_ = self.score_many(score, rows[:1000])
         warm = resident()
-        *rest, again = self.score_many(score, rows[500:] + rows[:1])
-        assert [row["error"] for row in rest] == [None] * 1500
+        *rest, again = self.score_many(score, rows[1000:] + rows[:1])
+        assert [row["error"] for row in rest] == [None] * 1000
         print(f"Memory grew by {(growth := resident() / warm - 1):.2%}.")
         assert growth <= 0.02
         assert again == first

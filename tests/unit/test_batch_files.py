@@ -130,9 +130,3 @@ def test_json_lines_become_parquet_only_if_each_column_has_a_type(tmp_path):
 
 def test_an_output_gives_way_to_the_input():
     assert free_names(["text", "error"], ["Text", "stoker_text"]) == ["stoker_stoker_text", "error"]
-
-
-@pytest.mark.parametrize(("cell", "words"), [(" ", "is empty or blank"), (None, "is null")])
-def test_a_missing_cell_is_named_by_the_users_column(cell, words):
-    binding = Selection(task_named("text-generation"), "review", None).bind(["id", "Review"])
-    assert str(binding.row({"Review": cell})) == f"`Review` {words}."

@@ -10,7 +10,6 @@ from typing import Any
 from ..errors import InputError, SettingsError
 from ..pyfunc.frames import plain_value
 from ..tasks.task import Row, Task
-from ..text.cells import require_text
 
 Pieces = list[tuple[str, str | None]]  # a template: literal text, then a column or nothing
 
@@ -69,8 +68,6 @@ class Binding:
         try:
             if self.pieces:
                 row[self.main] = "".join(t + self._quote(cells, name) for t, name in self.pieces)
-            elif self.columns[self.main] != self.main and isinstance(row[self.main], str | None):
-                require_text(row[self.main], self.columns[self.main])  # to name the user's column
             if self.main == "messages" and isinstance(row["messages"], str):
                 row["messages"] = self._messages(row["messages"])
         except InputError as error:

@@ -178,11 +178,11 @@ def _reasons(
         cramped = costs.kv_tokens < limits.wanted * limits.block
         why = "limited by free memory" if cramped else "sized for a full step of usual rows"
         reasons.append(f"The KV cache is {why}; kv_cache_memory sets it.")
-    if fits and not settings.max_context and costs.max_context < (model.context_limit or 0):
+    # An encoder may declare a shorter length than its positions allow, and was trained for that.
+    usable = model.context if model.path == "encode" else model.context_limit or 0
+    if fits and not settings.max_context and costs.max_context < usable:
         lever = "max_context" if settings.kv_cache_memory is None else "kv_cache_memory"
-        reasons.append(
-            f"The model has {model.context_limit:,} positions; raise {lever} to use more."
-        )
+        reasons.append(f"The model has {usable:,} positions; raise {lever} to use more.")
     if settings.dtype == "auto" and (model.dtype, precision.dtype) == ("bfloat16", "float16"):
         why = "described GPUs may lack it" if hardware.described else "a GPU lacks it"
         reasons.append(f"The checkpoint is bfloat16, but {why}, so float16 is used.")

@@ -1,8 +1,8 @@
 """A CPU kernel for bitsandbytes' int8 weights, on FBGEMM's integer product.
 
 Rounding a row of activations to integers goes badly when a few of them are outliers. So each block
-of 64 is first turned by a Hadamard matrix, which spreads an outlier over the whole block. The
-weights are turned alike at load, and that leaves the product as it was. Each row has its own scale.
+of 64 is first rotated by a Hadamard matrix, which spreads an outlier over the whole block. The
+weights are rotated alike at load, which leaves the product as it was. Each row has its own scale.
 """
 
 import functools
@@ -18,7 +18,7 @@ from .linears import bare_operator
 
 _LEVELS = 63  # with 7 bits, AVX2's 16-bit sums of two products cannot overflow
 _BLOCK = 64
-_PART = 2**20  # weights that are turned at once, in float32
+_PART = 2**20  # weights that are rotated at once, in float32
 
 
 @functools.cache
@@ -31,15 +31,15 @@ def _rotation(size: int) -> Tensor:
     return matrix * torch.tensor(signs) / math.sqrt(size)
 
 
-def _turned(weight: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 weights for turned activations, and the size of each row's new step in old ones."""
-    turned, steps = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
+def _rotated(weight: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 weights for rotated activations, and the size of each row's new step in old ones."""
+    rotated, steps = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
     rows = max(1, _PART // weight.shape[1])
-    for old, new, step in zip(*(t.split(rows) for t in (weight, turned, steps)), strict=True):
+    for old, new, step in zip(*(t.split(rows) for t in (weight, rotated, steps)), strict=True):
         exact = (old.float().reshape(-1, len(rotation)) @ rotation).view(old.shape)
         step.copy_(exact.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 127)
         new.copy_(exact.div_(step).round_())
-    return turned, steps.flatten()
+    return rotated, steps.flatten()
 
 
 class Int8Linear(nn.Module):
@@ -52,18 +52,18 @@ class Int8Linear(nn.Module):
         self.weight = torch.zeros((), dtype=torch.int8).expand(weight.shape)
         self._block = math.gcd(self.in_features, _BLOCK)
         self._rotation = _rotation(self._block)
-        turned, steps = _turned(weight, self._rotation)
+        rotated, steps = _rotated(weight, self._rotation)
         steps = (steps.double() * scales).clamp_(min=1e-30)
         zeros = torch.zeros(len(weight), dtype=torch.long)
         with warnings.catch_warnings(action="ignore"):  # quantized tensors are deprecated
-            quantized = torch._make_per_channel_quantized_tensor(turned, steps, zeros, 0)
+            quantized = torch._make_per_channel_quantized_tensor(rotated, steps, zeros, 0)
         self._packed: Any = torch.ops.quantized.linear_prepack(quantized, None)
         self._multiply = bare_operator("linear_with_input_q_dq_qweight_dq_output_fp32")
 
     def forward(self, x: Tensor) -> Tensor:
-        turned = torch.mm(x.reshape(-1, self._block), self._rotation).view(x.shape)
-        peaks = turned.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
-        output = self._multiply(turned.div_(peaks), 1 / _LEVELS, _LEVELS + 1, self._packed)
+        rotated = torch.mm(x.reshape(-1, self._block), self._rotation).view(x.shape)
+        peaks = rotated.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
+        output = self._multiply(rotated.div_(peaks), 1 / _LEVELS, _LEVELS + 1, self._packed)
         output.mul_(peaks)
         return output if self.bias is None else output.add_(self.bias)
 
@@ -73,7 +73,7 @@ def int8_kernel_works() -> bool:
     generator = torch.Generator().manual_seed(0)
     weight = torch.randint(-127, 128, (96, 256), dtype=torch.int8, generator=generator)
     x = torch.randn(1, 5, 256, generator=generator)
-    # Once turned, these two are flat, and so give the largest sums there can be.
+    # Once rotated, these two are flat, and so give the largest sums there can be.
     weight[0], x[0, 0] = 0, 0
     weight[0, ::_BLOCK], x[0, 0, ::_BLOCK] = 127, 10
     scales = torch.full((96,), 0.01)

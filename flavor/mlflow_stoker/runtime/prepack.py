@@ -78,7 +78,7 @@ def _pack_linears(model: Any, groups: list[Joined]) -> set[str]:
             scales = _joined([layer.weight.SCB for layer in layers], orders) / 127
             packed, kernel = (
                 Int8Linear(_joined(weights, orders), scales, bias),
-                "FBGEMM int8 weights",
+                "FBGEMM int8 products",
             )
         else:
             packed = PackedLinear(_joined(weights, orders), bias)

@@ -76,7 +76,7 @@ def _load(blueprint: Blueprint, device_map: dict[str, str]) -> tuple[Any, list[s
         )
     if plan.quantization in ("int8", "nf4", "fp4"):
         quantization.configure(model, getattr(torch, plan.dtype), blueprint.settings.int8_threshold)
-        kernels.append(f"bitsandbytes {plan.quantization}")
+        kernels.append(f"{plan.quantization} weights from bitsandbytes")
     if plan.prepacked:
         with phase("Packing weights"), building, memory_errors():
             kernels += prepack(model, join=blueprint.footprint.path != "generate")

@@ -53,6 +53,7 @@ class Generator:
         self._vocabulary = checkpoint.config.get_text_config().vocab_size
         self._ends = generation_defaults.end_of_text(checkpoint)
         self._defaults = generation_defaults.default_params(checkpoint, may_sample=may_sample)
+        self._warned = False
         self._rules = generation_defaults.rules(checkpoint)
         self._grammars = Grammars(self.prompter.backend, self._vocabulary, self._ends)
         if unsupported := generation_defaults.unsupported(checkpoint):
@@ -109,6 +110,7 @@ class Generator:
             constraint=self._grammars.constraint(grammar) if grammar else None,
             logprobs=logprobs,
         )
+        self._warn_of_idle_filters(params, sampling)
         room = self.prompter.room_after(prompt)
         request = Request(
             prompt.tokens,
@@ -120,3 +122,12 @@ class Generator:
         return Job(
             key, request, TextWriter(self.prompter.backend, context, params.stop or ()), deltas
         )
+
+    def _warn_of_idle_filters(self, params: SamplingParams, sampling: Sampling) -> None:
+        filtered = params.top_k or params.min_p or (params.top_p or 1) < 1
+        if filtered and params.temperature is None and not (sampling.temperature or self._warned):
+            self._warned = True
+            logger.warning(
+                "`top_p`, `top_k` and `min_p` apply only to sampling, and with no `temperature` "
+                "this model is greedy. Give one above 0 to sample."
+            )

@@ -144,7 +144,8 @@ class Prompter:
                 f"exceed max_context={context}. Lower `max_tokens` to {context - length}, or load "
                 "with `truncation` set to 'left' or 'right'."
             )
+        beside = f" beside max_tokens={reserve}" if reserve and not self._seq2seq else ""
         raise TooLongError(
-            f"The prompt has {length} tokens, and max_context={context} allows {limit}. "
+            f"The prompt has {length} tokens, and max_context={context} allows {limit}{beside}. "
             f"{TRUNCATION_REMEDY}"
         )
