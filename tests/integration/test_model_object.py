@@ -163,7 +163,6 @@ def test_a_long_frame_shows_progress_only_in_a_terminal(uri, monkeypatch, termin
         screen = io.StringIO()
         screen.isatty = lambda: terminal
         monkeypatch.setattr(sys, "stderr", screen)
-        monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
         monkeypatch.setattr(package_logs, "PROGRESS_DELAY", 0)
         model.predict(["a"] * 20)
     assert ("20/20" in screen.getvalue()) == terminal
