@@ -1,10 +1,9 @@
 """What this machine can do at best, and so the least time that a workload could take."""
 
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 from .workloads import Rows, shared_length
@@ -20,11 +19,7 @@ class Machine:
 
 
 def _best_seconds(work: Callable[[], Any], repeats: int) -> float:
-    marks = [time.perf_counter()]
-    for _ in range(repeats):
-        work()
-        marks.append(time.perf_counter())
-    return min(after - before for before, after in pairwise(marks))
+    return min(timeit.repeat(work, number=1, repeat=repeats))
 
 
 def measure_machine() -> Machine:

@@ -1,6 +1,5 @@
 """`stoker serve` at ten times its capacity: answers, memory and health, on Linux."""
 
-import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -59,11 +58,11 @@ def run(bench: Run) -> None:
                 time.sleep(0.1)
         answered = sum(each.result() for each in clients)
         peak = resident("VmHWM", running.process.pid) - imports
-        (planned,) = re.findall(r"\nstoker_planned_bytes\S+ (\S+)", running.call("/metrics")[1])
+        planned = int(running.metrics()["stoker_planned_bytes", "cpu"])
     health.sort()
-    figures = [answered, 3 * _CLIENTS - answered, peak // MIB, int(float(planned)) // MIB]
+    figures = [answered, 3 * _CLIENTS - answered, peak // MIB, planned // MIB]
     table(
         ["clients", "right", "429", "peak MiB", "planned MiB", "health, median and worst s"],
         [[*map(str, [_CLIENTS, *figures]), f"{health[len(health) // 2]:.3f}, {health[-1]:.2f}"]],
     )
-    bench.target("peak over plan", peak / float(planned), 0, 1)
+    bench.target("peak over plan", peak / planned, 0, 1)

@@ -10,14 +10,8 @@ from torch.nn import functional as F
 from ...planning.costs import GATHER_TOKENS, QUERY_TILE
 from .flash_cpu import add_keys, attend
 from .layout import Layout
+from .pool import gather
 from .step import Options
-
-
-def _gather(pool: Tensor, slots: Tensor) -> Tensor:
-    """[heads, slots, width]"""
-    if pool.device.type == "cpu":
-        return pool.transpose(0, 1).index_select(1, slots)
-    return pool.index_select(0, slots).transpose(0, 1)
 
 
 def _mask(hidden: np.ndarray, like: Tensor) -> Tensor:
@@ -60,8 +54,7 @@ class Prefill:
         # Key heads serve as the batch, so that their query heads share them without a copy.
         shape = (keys.shape[1], query.shape[1] // keys.shape[1])
         key, value = (
-            _gather(pool, self._slots).unsqueeze(1).expand(*shape, -1, -1)
-            for pool in (keys, values)
+            gather(pool, self._slots).unsqueeze(1).expand(*shape, -1, -1) for pool in (keys, values)
         )
         sinks = None if options.sinks is None else options.sinks.view(*shape, 1, 1)
         outputs = []
@@ -86,7 +79,7 @@ class LatePrefill:
     def __call__(
         self, query: Tensor, keys: Tensor, values: Tensor, options: Options
     ) -> list[Tensor]:
-        query, seen = query[self._tokens], [_gather(p, self._slots) for p in (keys, values)]
+        query, seen = query[self._tokens], [gather(p, self._slots) for p in (keys, values)]
         grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
         key, value = (part[:, None, self._before :].expand(grouped.shape) for part in seen)
         own = attend(grouped, key, value, options.scale, causal=True)
@@ -128,7 +121,7 @@ class PaddedDecode:
         for slots, mask in self._groups:
             rows = mask.shape[0]
             key, value = (
-                _gather(pool, slots).unflatten(1, (rows, -1)).transpose(0, 1)
+                gather(pool, slots).unflatten(1, (rows, -1)).transpose(0, 1)
                 for pool in (keys, values)
             )
             grouped = query.narrow(0, offset, rows).unflatten(1, (heads, -1))

@@ -4,6 +4,13 @@ import torch
 from torch import Tensor
 
 
+def gather(pool: Tensor, slots: Tensor) -> Tensor:
+    """A copy of these slots of a layer's keys or values, as [heads, slots, width]."""
+    if pool.device.type == "cpu":
+        return pool.transpose(0, 1).index_select(1, slots)
+    return pool.index_select(0, slots).transpose(0, 1)
+
+
 class KVPool:
     """Keys and values for each layer, as [slots, heads, width].
 

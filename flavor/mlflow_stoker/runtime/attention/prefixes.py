@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .flash_cpu import Attended, add_keys
 from .layout import Layout
+from .pool import gather
 
 LEAST_SAVED = 20_000  # scores that a group must spare the sparse path, to pay for its operators
 _LONGEST_TAIL = 64  # a prompt with more tokens of its own is attended to faster on its own
@@ -34,7 +35,7 @@ class PrefixAttention:
         self, query: Tensor, keys: Tensor, values: Tensor, scale: float, rest: Attended
     ) -> None:
         """Adds the prefix to `rest`, in place. It and `query` are [tokens, heads, ...]."""
-        key, value = (pool.transpose(0, 1).index_select(1, self._slots) for pool in (keys, values))
+        key, value = gather(keys, self._slots), gather(values, self._slots)
         output, logs = (part[self._tokens] for part in rest)
         add_keys(query[self._tokens], key, value, scale, (output, logs))
         if not isinstance(self._tokens, slice):

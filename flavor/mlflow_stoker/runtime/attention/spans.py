@@ -74,7 +74,8 @@ class SpanAttention:
         self._parts: dict[Any, list[Part]] = {}
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
-        kind = query.device, query.shape, keys.shape, values.shape, options.window, options.softcap
+        asked = options.window, options.softcap, options.sinks is None
+        kind = query.device, query.shape, keys.shape, values.shape, asked
         if (parts := self._parts.get(kind)) is None:
             layer = Layer(query, keys, values, options)
             parts = self._parts[kind] = list(self._split(self._layout, layer))

@@ -74,7 +74,8 @@ class SparseRows:
                 totals += np.exp(np.resize(options.sinks.numpy(), len(peaks)) - peaks)
             sums /= totals[:, None]
         output = output.view(-1, heads, value_width)
-        for prefix in self._prefixes:
+        if self._prefixes:
             rest = output, torch.from_numpy(peaks + np.log(totals)).view(-1, heads)
-            prefix.merge(queries.view(-1, heads, width), keys, values, options.scale, rest)
+            for prefix in self._prefixes:  # no token is in two of them
+                prefix.merge(queries.view(-1, heads, width), keys, values, options.scale, rest)
         return [output]
