@@ -160,7 +160,8 @@ class Engine:
         for span in flight.batch:
             self._rows[span.id].channel.started = True
         rows = len({span.id for span in flight.batch})
-        self._totals.update(steps=1, step_rows=rows)
+        self._totals["steps"] += 1
+        self._totals["step_rows"] += rows
         if self.observer:
             self.observer.step(rows, sum(span.size for span in flight.batch))
         runner = cast(QueuingRunner, self._runner)

@@ -180,8 +180,8 @@ def _stretches(spans: Batch) -> np.ndarray:
 
 
 def _adapters(spans: Batch) -> np.ndarray | None:
-    adapters = _integers(span.request.adapter for span in spans)
-    return adapters.repeat([span.size for span in spans]) if adapters.max() >= 0 else None
+    adapters = [span.request.adapter for span in spans]
+    return np.repeat(adapters, [span.size for span in spans]) if max(adapters) >= 0 else None
 
 
 def _integers(values: Iterable[int]) -> np.ndarray:

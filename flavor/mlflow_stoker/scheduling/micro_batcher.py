@@ -1,7 +1,8 @@
 """Padded micro-batches, for runners that take a batch from start to end with no newcomers."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .batch import Batch, Span
 from .request import Request, Sequence
@@ -22,8 +23,7 @@ class Padding:
     equal_limits: bool = False
 
 
-@dataclass(frozen=True)
-class _Shape:
+class _Shape(NamedTuple):
     rows: int = 0
     width: int = 0
     steps: int = 0
@@ -44,7 +44,10 @@ class _Shape:
         return self.rows * (self.width + self.steps)
 
 
-def _order(sequence: Sequence) -> tuple[int, int, int, tuple[int, ...], int]:
+_Order = tuple[int, int, int, tuple[int, ...], int]
+
+
+def _order(sequence: Sequence) -> _Order:
     """Equal rows lie together, so that they can be computed once."""
     request = sequence.request
     return request.max_tokens, len(request.begun), len(request.tokens), request.tokens, sequence.id
@@ -64,17 +67,21 @@ class MicroBatcher:
     def __init__(self, padding: Padding) -> None:
         self._padding = padding
         self._sorted: list[Sequence] = []
+        self._orders: list[_Order] = []  # theirs
         self._callers: dict[int, dict[int, Sequence]] = {}  # in order of turn, then of arrival
         self._running: dict[int, Sequence] = {}
         self._first_step: Batch = []
 
     def add(self, sequence: Sequence) -> None:
-        insort(self._sorted, sequence, key=_order)
+        place = self._place_of(sequence)
+        self._sorted.insert(place, sequence)
+        self._orders.insert(place, _order(sequence))
         self._callers.setdefault(sequence.caller, {})[sequence.id] = sequence
 
     def remove(self, sequence: Sequence) -> None:
         self._running.pop(sequence.id, None)
-        del self._sorted[bisect_left(self._sorted, _order(sequence), key=_order)]
+        place = self._place_of(sequence)
+        del self._sorted[place], self._orders[place]
         del self._callers[sequence.caller][sequence.id]
         if not self._callers[sequence.caller]:
             del self._callers[sequence.caller]
@@ -91,7 +98,7 @@ class MicroBatcher:
         caller = next(iter(self._callers))
         self._callers[caller] = self._callers.pop(caller)
         first = next(iter(self._callers[caller].values()))
-        low = high = bisect_left(self._sorted, _order(first), key=_order)
+        low = high = self._place_of(first)
         shape = _Shape().plus(first)
         while shape.rows < max_rows:
             options = [
@@ -126,6 +133,9 @@ class MicroBatcher:
     def usage(self) -> dict[str, int]:
         running = min(len(self._running), len(self._sorted))
         return {"running": running, "waiting": max(0, len(self._sorted) - running)}
+
+    def _place_of(self, sequence: Sequence) -> int:
+        return bisect_left(self._orders, _order(sequence))
 
     def _allows(self, shape: _Shape, max_tokens: int) -> bool:
         rules = self._padding

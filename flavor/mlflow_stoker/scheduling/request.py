@@ -50,11 +50,14 @@ class Sampling:
     beams: int = 1  # for a runner that searches by itself
 
 
+GREEDY = Sampling()
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     tokens: tuple[int, ...]
     max_tokens: int = 0  # 0 for an encoder, which answers in one pass
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = GREEDY
     stop_tokens: frozenset[int] = frozenset()
     segments: tuple[int, ...] = ()  # an encoder's token type ids
     unpooled: int = 0  # leading tokens that an embedding leaves out, or that precede a mask

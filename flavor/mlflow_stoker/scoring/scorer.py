@@ -129,7 +129,8 @@ class Scorer:
                             stream.submit(window.take_new_jobs())
                         if window.fullness >= 1:
                             break
-                    stream.submit(window.take_new_jobs())
+                    if jobs := window.take_new_jobs():
+                        stream.submit(jobs)
                 if not window.jobs:
                     break
                 if outcome := window.receive(stream):

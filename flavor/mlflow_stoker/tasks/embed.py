@@ -58,8 +58,7 @@ class FeatureExtraction(EncoderTask):
             )
 
     def begin(self, row: Row, params: EmbeddingParams, *, stream: bool = False) -> Exchange:
-        inputs = [self._encode(self._text(row, "text"), params)]
-        return self._embed(inputs, params, lambda vectors: {"embedding": vectors[0]})
+        return self._embed([self._encode(self._text(row, "text"), params)], params, _first)
 
     def _prompt(self, params: EmbeddingParams) -> str:
         name = params.prompt_name
@@ -87,3 +86,7 @@ class FeatureExtraction(EncoderTask):
         if params.normalize or (params.dimensions and self._spec.normalized):
             return head / max(np.linalg.norm(head), 1e-12)
         return head.copy()
+
+
+def _first(vectors: list[np.ndarray]) -> dict[str, Any]:
+    return {"embedding": vectors[0]}
