@@ -1,9 +1,10 @@
-import functools
+import os
 import platform
 import shutil
 
 import pytest
 import torch
+from filelock import FileLock
 
 from mlflow_stoker.backends import catalog
 from mlflow_stoker.backends.cpu.backend import CpuBackend
@@ -17,15 +18,24 @@ if platform.machine() == "x86_64":
 
 @pytest.fixture(scope="session")
 def replayer(tmp_path_factory):
-    @functools.cache
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def built(how, *arguments, **options):
+        """Once for all the workers."""
+        with FileLock(shared / f"{how}.lock"):
+            program = shared / how / "replay"
+            return (
+                program if program.exists() else build_replayer(shared / how, *arguments, **options)
+            )
+
     def command(how):
-        folder = tmp_path_factory.mktemp(how)
         if how == "sanitized":
             flags = ["-O0", "-fsanitize=address"]
-            return ["env", "ASAN_OPTIONS=detect_leaks=0", build_replayer(folder, flags=flags)]
+            return ["env", "ASAN_OPTIONS=detect_leaks=0", built(how, flags=flags)]
         if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
             pytest.skip("it needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross, qemu-user")
-        program = build_replayer(folder, "aarch64-linux-gnu-gcc", "aarch64")
+        program = built(how, "aarch64-linux-gnu-gcc", "aarch64")
         return ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program]
 
     return command
