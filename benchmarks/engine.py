@@ -42,9 +42,9 @@ def _share_outside_the_model(uri: str, params: dict[str, Any]) -> float:
     def timed(owner: Any, name: str) -> None:
         function = getattr(owner, name)
 
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: Any, **options: Any) -> Any:
             start = time.perf_counter_ns()
-            result = function(*arguments)
+            result = function(*arguments, **options)
             spent[name].append(time.perf_counter_ns() - start)
             return result
 

@@ -9,7 +9,6 @@ import torch
 
 from mlflow_stoker.backends.operands import (
     AttentionOptions,
-    DecoderBlock,
     EncoderBlock,
     GroupedLinear,
     Weight,
@@ -17,18 +16,13 @@ from mlflow_stoker.backends.operands import (
 from mlflow_stoker.backends.reference import ACTIVATIONS, ReferenceBackend
 from mlflow_stoker.cache.layout import Layout
 from mlflow_stoker.cache.paged import LayerCache
-from tests.support.operands import FORMATS, norm, paged_step, weight
+from tests.support.operands import FORMATS, decoder_block, norm, packed, paged_step, weight
 
 REFERENCE = ReferenceBackend()
 
 
 def close(actual, expected, tolerance=2e-5):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
-
-
-def packed(backend, block):
-    parts = vars(block).items()
-    return replace(block, **{k: backend.pack(v) for k, v in parts if isinstance(v, Weight)})
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -135,18 +129,7 @@ def test_the_references_attention_is_the_textbooks():
     ],
 )
 def test_decoder_blocks(backend, format, hidden, width, head_norms):
-    inner = 128 if format == "nf4" else 75
-    block = DecoderBlock(
-        norm(hidden),
-        *(weight(hidden, heads * width, format, bias=not head_norms) for heads in (4, 2, 2)),
-        *(norm(width) if head_norms else None for _ in range(2)),
-        AttentionOptions(width**-0.5, 30 if head_norms else None),
-        weight(4 * width, hidden, format),
-        norm(hidden),
-        *(weight(hidden, inner, format) for _ in range(2)),
-        "silu",
-        weight(inner, hidden, format),
-    )
+    block = decoder_block(format, hidden, width, head_norms=head_norms)
     blocks = block, replace(block, activation="gelu", mlp_norm=norm(hidden))
     own = tuple(packed(backend, each) for each in blocks)
     for spans in ([(1, 5)], [(1, 70), (20, 20), (35, 99), (1, 1)]):
@@ -165,7 +148,7 @@ def test_decoder_blocks(backend, format, hidden, width, head_norms):
 
 
 @pytest.mark.parametrize(("format", "hidden"), [("float32", 39), ("float16", 96)])
-def test_encoder_block(backend, format, hidden):
+def test_encoder_blocks(backend, format, hidden):
     def linear(inputs=hidden, outputs=hidden):
         return weight(inputs, outputs, format, bias=True)
 
@@ -173,7 +156,12 @@ def test_encoder_block(backend, format, hidden):
         *(linear(), linear(), linear(), 3, linear(), norm(hidden, centred=True)),
         *(linear(outputs=70), "gelu", linear(inputs=70), norm(hidden, centred=True)),
     )
-    sizes = np.array([1, 1, 13, 70, 2, 49])
-    layout, states = Layout(np.concatenate([[0], sizes.cumsum()]), sizes), torch.randn(136, hidden)
-    expected = REFERENCE.encoder_block(states, block, layout)
-    close(backend.encoder_block(states, packed(backend, block), layout), expected)
+    blocks = block, replace(block, activation="relu")
+    own = tuple(packed(backend, each) for each in blocks)
+    for sizes in ([1, 1, 13, 70, 2, 49], [3, 30, 1] * 19):  # the second go in several groups
+        layout, states = (
+            Layout(np.cumsum([0, *sizes]), np.array(sizes)),
+            torch.randn(sum(sizes), hidden),
+        )
+        expected = REFERENCE.encoder_blocks(states, blocks, layout)
+        close(backend.encoder_blocks(states, own, layout), expected)

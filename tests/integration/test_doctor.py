@@ -20,10 +20,10 @@ def test_the_check_passes_here_and_catches_wrong_tokens(monkeypatch):
     assert "equal the reference" in result.stdout
     assert result.stdout.count("transformers' tokens, with continuous batching") == 2
 
-    def forgetful(runner, step, *others, logits=DecoderRunner.logits):
+    def forgetful(runner, step, *others, logits=DecoderRunner.logits, **options):
         """Wrong only for rows that are too long for the check at load."""
         step.block_table[step.lengths > 512, 1:] = step.block_table[step.lengths > 512, :1]
-        return logits(runner, step, *others)
+        return logits(runner, step, *others, **options)
 
     monkeypatch.setattr(DecoderRunner, "logits", forgetful)
     failures = [finding for finding in doctor._trials() if finding.fatal]

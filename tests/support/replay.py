@@ -30,19 +30,20 @@ class Replayed:
         pipe = subprocess.PIPE
         self.process = subprocess.Popen([*command, instruction_set], stdin=pipe, stdout=pipe)
         self._owners = {}  # by address: a size, and the object, so that the address is not reused
-        data_ptr, spans = torch.Tensor.data_ptr, arguments.Spans.__init__
+        data_ptr, kept = torch.Tensor.data_ptr, arguments.Spans.kept
 
         def note_tensor(tensor):
             storage = tensor.untyped_storage()
             self._owners[storage.data_ptr()] = storage.nbytes(), storage
             return data_ptr(tensor)
 
-        def note_spans(own, layout):
-            spans(own, layout)
-            self._owners |= {array.ctypes.data: (array.nbytes, array) for array in own._arrays}
+        def note_array(spans, integers):
+            if address := kept(spans, integers):
+                self._owners[address] = 8 * len(spans._arrays[-1]), spans
+            return address
 
         monkeypatch.setattr(torch.Tensor, "data_ptr", note_tensor)
-        monkeypatch.setattr(arguments.Spans, "__init__", note_spans)
+        monkeypatch.setattr(arguments.Spans, "kept", note_array)
 
     def close(self):
         self.process.communicate()

@@ -10,6 +10,7 @@ from .operands import (
     Activation,
     AttentionOptions,
     DecoderBlock,
+    DecoderModel,
     EncoderBlock,
     GroupedLinear,
     Matrix,
@@ -61,5 +62,19 @@ class Backend(Protocol):
     ) -> Tensor:
         """It may overwrite `states`."""
 
-    def encoder_block(self, states: Tensor, block: EncoderBlock, layout: Layout) -> Tensor:
+    def decoder_model(
+        self,
+        tokens: list[int],
+        sampled: list[int],
+        model: DecoderModel,
+        caches: tuple[LayerCache, ...],
+        layout: Layout,
+        *,
+        greedy: bool = False,
+    ) -> Tensor:
+        """With `greedy`, logits below a row's largest may be rough, and are still below it."""
+
+    def encoder_blocks(
+        self, states: Tensor, blocks: tuple[EncoderBlock, ...], layout: Layout
+    ) -> Tensor:
         """It may overwrite `states`."""

@@ -126,6 +126,18 @@ class DecoderBlock:
 
 
 @dataclass(frozen=True, eq=False)
+class DecoderModel:
+    """A whole model of such blocks, from token ids to logits."""
+
+    table: Tensor  # [vocabulary, hidden]
+    angles: Tensor  # [positions, 2, width]: cosines, then sines, in the type of the arithmetic
+    blocks: tuple[DecoderBlock, ...]
+    norm: Norm
+    head: Matrix
+    screened: bool = False  # the plan has room for an int8 copy of the head
+
+
+@dataclass(frozen=True, eq=False)
 class EncoderBlock:
     """Attention, layer norm, MLP, layer norm: BERT's and its kin's."""
 

@@ -18,6 +18,7 @@ from .operands import (
     Activation,
     AttentionOptions,
     DecoderBlock,
+    DecoderModel,
     EncoderBlock,
     GroupedLinear,
     Matrix,
@@ -136,18 +137,39 @@ class ReferenceBackend:
             states = self.linear(inner, block.down, residual=states)
         return states
 
-    def encoder_block(self, states: Tensor, block: EncoderBlock, layout: Layout) -> Tensor:
-        queries, keys, values = (
-            self.linear(states, matrix).unflatten(1, (block.heads, -1))
-            for matrix in (block.query, block.key, block.value)
-        )
-        options = AttentionOptions(queries.shape[2] ** -0.5, causal=False)
-        attended = self.attention(queries, LayerCache(keys, values), layout, options)
-        states = self.linear(attended.flatten(1), block.output, residual=states)
-        states = self.norm(states, block.attention_norm)
+    def decoder_model(
+        self,
+        tokens: list[int],
+        sampled: list[int],
+        model: DecoderModel,
+        caches: tuple[LayerCache, ...],
+        layout: Layout,
+        *,
+        greedy: bool = False,
+    ) -> Tensor:
+        """The logits after the last token of each span in `sampled`, widened to float32."""
+        cos, sin = model.angles[layout.positions].unbind(1)
+        states = model.table[tokens].to(cos.dtype)
+        states = self.decoder_blocks(states, model.blocks, caches, layout, cos, sin)
+        last = states[layout.offsets[1:][sampled] - 1]
+        return self.linear(self.norm(last, model.norm), model.head).float()
 
-        inner = self.linear(states, block.up, activation=block.activation)
-        return self.norm(self.linear(inner, block.down, residual=states), block.mlp_norm)
+    def encoder_blocks(
+        self, states: Tensor, blocks: tuple[EncoderBlock, ...], layout: Layout
+    ) -> Tensor:
+        for block in blocks:
+            queries, keys, values = (
+                self.linear(states, matrix).unflatten(1, (block.heads, -1))
+                for matrix in (block.query, block.key, block.value)
+            )
+            options = AttentionOptions(queries.shape[2] ** -0.5, causal=False)
+            attended = self.attention(queries, LayerCache(keys, values), layout, options)
+            states = self.linear(attended.flatten(1), block.output, residual=states)
+            states = self.norm(states, block.attention_norm)
+
+            inner = self.linear(states, block.up, activation=block.activation)
+            states = self.norm(self.linear(inner, block.down, residual=states), block.mlp_norm)
+        return states
 
 
 def _product(x: Tensor, weight: Weight) -> Tensor:

@@ -37,12 +37,15 @@ class Layout:
         self.offsets, self.lengths, self.block_size = offsets, lengths, block_size
         self.paged = block_table is not None
         self.block_table = offsets[:-1, None][:, :0] if block_table is None else block_table
-        self.sizes = offsets[1:] - offsets[:-1]
         self._derived: dict[Hashable, object] = {}
 
     def of_layer(self, window: int | None) -> "Layout":
         """The layout of a layer that has this window. Blocks behind it may be another row's."""
         return self.windowed if window and self.windowed else self
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return self.offsets[1:] - self.offsets[:-1]
 
     @cached_property
     def positions(self) -> np.ndarray:

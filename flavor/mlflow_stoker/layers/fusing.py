@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -92,7 +93,7 @@ def fuse_decoder(
 class _DecoderStack(nn.Module):
     def __init__(self, blocks: tuple[DecoderBlock, ...], first: nn.Module) -> None:
         super().__init__()
-        self._blocks = blocks
+        self.blocks = blocks
         # Some models choose each layer's mask by this.
         self.attention_type = getattr(first, "attention_type", None)
 
@@ -105,9 +106,9 @@ class _DecoderStack(nn.Module):
         **__: object,
     ) -> Tensor:
         step, angles = stoker_step, (table[0].contiguous() for table in position_embeddings)
-        layout = step.layout.of_layer(self._blocks[0].options.window)
+        layout = step.layout.of_layer(self.blocks[0].options.window)
         return step.backend.decoder_blocks(
-            hidden_states[0], self._blocks, step.cache.layers, layout, *angles
+            hidden_states[0], self.blocks, step.cache.layers, layout, *angles
         )[None]
 
 
@@ -118,22 +119,21 @@ def fuse_encoder(model: PreTrainedModel, spec: ModelSpec, backend: Backend) -> U
     stack = model.get_submodule(name.rpartition(".")[0])
     if not operands or len(list(stack.children())) != 1:
         return None
-    blocks = [EncoderBlock(**own, heads=model.config.num_attention_heads) for own in operands]
+    blocks = tuple(EncoderBlock(**own, heads=model.config.num_attention_heads) for own in operands)
     stack.forward = partial(_encoder_stack, backend, blocks)
     return lambda: delattr(stack, "forward")
 
 
 def _encoder_stack(
     backend: Backend,
-    blocks: list[EncoderBlock],
+    blocks: tuple[EncoderBlock, ...],
     hidden_states: Tensor,  # [rows, width, hidden], padded on the right
     *_: object,
     stoker_layout: Layout,
     **__: object,
 ) -> BaseModelOutputWithPastAndCrossAttentions:
-    real = torch.arange(hidden_states.shape[1]) < torch.from_numpy(stoker_layout.sizes)[:, None]
-    states = hidden_states[real]
-    for block in blocks:
-        states = backend.encoder_block(states, block, stoker_layout)
-    padded = torch.zeros_like(hidden_states).index_put_((real,), states)
+    real = np.arange(hidden_states.shape[1]) < stoker_layout.sizes[:, None]
+    places, padded = torch.from_numpy(np.flatnonzero(real)), hidden_states.flatten(0, 1)
+    states = backend.encoder_blocks(padded.index_select(0, places), blocks, stoker_layout)
+    padded = torch.zeros_like(padded).index_copy_(0, places, states).view(hidden_states.shape)
     return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=padded)

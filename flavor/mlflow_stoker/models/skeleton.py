@@ -65,6 +65,7 @@ def read_spec(checkpoint: Checkpoint, head: Head) -> ModelSpec:
         getattr(model.config.get_text_config(), "pad_token_id", None),
     )
     fusable = {name: parts for name, block in blocks.items() if (parts := parts_of(block))}
+    footprint = replace(footprint, fusable=0 < len(fusable) == len(blocks))
     spec = ModelSpec((), fusable, inputs, pooling, footprint)
     if head != "generate":
         return spec

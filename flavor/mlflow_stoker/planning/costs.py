@@ -69,7 +69,9 @@ class Costs:
         plain = unit.unquantized + unit.embedding + (unit.tied if precision.backend.repacks else 0)
         widened = 2 * unit.fragile if precision.weight_dtype == "float16" else 0
         computed = (unit.other + unit.adapters) * BYTES[precision.dtype]
-        return linear + plain * stored + widened + computed
+        screened = unit.logits and precision.backend.repacks and self.footprint.screened
+        screen = unit.logits * (self.footprint.hidden + 8) if screened else 0
+        return linear + plain * stored + widened + computed + screen
 
     def kv_cache(self, unit: Unit) -> int:
         tokens = self.window_tokens if unit.window and self.window_tokens else self.kv_tokens

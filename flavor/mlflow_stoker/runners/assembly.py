@@ -94,6 +94,7 @@ def _continuous(
         fused = traits.fuses and check.fuse(
             plan.max_context, check_images, calls_layers=not traits.repacks
         )
+        whole = check.whole(plan.max_context) if fused and traits.repacks else None
 
     size = CacheSize(
         plan.kv_tokens // traits.block_size,
@@ -103,7 +104,7 @@ def _continuous(
         plan.states,
     )
     runner = new_runner(size)
-    runner.images, runner.owners = images, owners
+    runner.images, runner.owners, runner.whole = images, owners, whole
     if traits.queues and len(devices) == plan.tensor_parallel == 1:
         runner.graphs = graphs_for(runner, plan)
     with phase("Warming up"):

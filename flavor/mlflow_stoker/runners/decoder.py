@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from ..backends.backend import Backend
 from ..backends.cuda.indices import send
 from ..backends.low_rank import Owners
+from ..backends.operands import DecoderModel
 from ..cache.layout import Layout
 from ..cache.paged import PagedCache
 from ..devices.memory import memory_errors
@@ -20,7 +21,7 @@ from ..scheduling.cache_manager import CacheSize
 from ..scheduling.step import SampledTokens, StepInput
 from .image_features import ImageFeatures, backend_for
 from .padded import input_device
-from .sampling import start_sampling
+from .sampling import is_plain, start_sampling
 
 
 class Graphs(Protocol):
@@ -36,6 +37,7 @@ class DecoderRunner:
         shapes = [layer.shape for layer in found.layers]
         self.cache = PagedCache(shapes, size, [layer.shape for layer in found.states])
         self.graphs: Graphs | None = None
+        self.whole: DecoderModel | None = None  # stands in for the model where it can
         self.images: ImageFeatures | None = None
         self.owners = Owners()
         self._layer_ids = layer_ids(found.layers, found.states)
@@ -47,13 +49,16 @@ class DecoderRunner:
         with torch.inference_mode(), memory_errors():
             plain = not step.media and step.positions is None
             logits = self.graphs.logits(self, step) if self.graphs and plain else None
-            return start_sampling(self.logits(step) if logits is None else logits, step.sampling)
+            if logits is None:
+                logits = self.logits(step, greedy=bool(self.whole) and is_plain(step.sampling))
+            return start_sampling(logits, step.sampling)
 
     def close(self) -> None:
         pass
 
-    def logits(self, step: StepInput, shift: int = 0) -> Tensor:
-        """[rows, vocabulary], for the spans that sample. A check may `shift` the positions."""
+    def logits(self, step: StepInput, shift: int = 0, *, greedy: bool = False) -> Tensor:
+        """[rows, vocabulary], for the spans that sample. A check may `shift` the positions. With
+        `greedy`, only each row's largest logit need be exact."""
         layout = Layout(
             step.offsets,
             step.lengths,
@@ -62,6 +67,17 @@ class DecoderRunner:
             window_table=step.window_table,
             stretches=step.stretches,
         )
+        if (whole := self.whole) and not shift and _is_text_within(step, len(whole.angles)):
+            owners = None if step.adapters is None else torch.from_numpy(step.adapters)
+            with self.owners.chosen(owners):
+                return self.backend.decoder_model(
+                    step.tokens.tolist(),
+                    step.sampled.tolist(),
+                    whole,
+                    self.cache.layers,
+                    layout.of_layer(whole.blocks[0].options.window),
+                    greedy=greedy,
+                )
         # Not every kernel takes an empty input, so a step that samples nothing keeps one row.
         read = step.offsets[step.sampled + 1] - 1 if len(step.sampled) else np.array([0])
         adapters = [] if step.adapters is None else [step.adapters]
@@ -97,3 +113,7 @@ class DecoderRunner:
                 **images,
             )
         return output.logits.squeeze(0)
+
+
+def _is_text_within(step: StepInput, positions: int) -> bool:
+    return not step.media and step.positions is None and max(step.lengths.tolist()) <= positions

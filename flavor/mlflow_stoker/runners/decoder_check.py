@@ -1,7 +1,6 @@
 """Shows, on the user's own model, that continuous batching gives what each row gives alone."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from math import prod
 
@@ -11,9 +10,10 @@ from transformers import PreTrainedModel
 
 from ..backends.backend import Backend
 from ..backends.low_rank import Owners
+from ..backends.operands import DecoderModel
 from ..layers.adapting import adapt, require_whole_steps
 from ..layers.attention import IMPLEMENTATION, AttentionLayer, StepDropped, Survey
-from ..layers.direct import call_directly
+from ..layers.direct import whole_model
 from ..layers.fusing import fuse_decoder, fuse_norms
 from ..layers.latent import absorb_expansions
 from ..layers.mixers import adopt_mixers
@@ -140,22 +140,26 @@ class DecoderCheck:
         if passes(
             "fused blocks", lambda: require_close_logits(self._logits(shift), expected, model)
         ) and passes("fused blocks", also):
-            if not calls_layers:  # a GPU has its graphs for this
-                passes("direct calls", lambda: self._call_directly(max_context, shift))
             return True
         undo()
         return False
 
-    def _call_directly(self, max_context: int, shift: int) -> None:
-        """The same operators must run, so the logits must be the same to the bit."""
-        expected = [self._logits(each) for each in {0, shift}]
-        with ExitStack() as on_failure:
-            on_failure.callback(call_directly(self._model, max_context))
-            if not all(map(torch.equal, map(self._logits, {0, shift}), expected)):
-                raise Disagreement("the model does more than call its parts")
-            on_failure.pop_all()
+    def whole(self, max_context: int) -> DecoderModel | None:
+        """For a model whose blocks are fused. The same operators run, so the logits must be the
+        same to the bit."""
 
-    def _logits(self, shift: int = 0) -> Tensor:
+        def compare() -> None:
+            expected = self._logits().float()
+            screened = self._spec.footprint.screened
+            self._runner.whole = whole_model(self._model, max_context, screened=screened)
+            if not torch.equal(self._logits(), expected):
+                raise Disagreement("the model does more than call its parts")
+            if not all(map(torch.equal, self._logits(greedy=True).max(1), expected.max(1))):
+                raise Disagreement("the screen of its head misses the largest logit")
+
+        return self._runner.whole if passes("direct calls", compare) else None
+
+    def _logits(self, shift: int = 0, *, greedy: bool = False) -> Tensor:
         """Those at the end of each span. The rows' blocks are interleaved, as they are in use."""
         tables = [[*range(row, self._runner.cache.blocks, len(_LENGTHS))] for row in range(3)]
         steps = (
@@ -176,4 +180,4 @@ class DecoderCheck:
             )
             for spans in _STEPS
         )
-        return torch.cat([self._runner.logits(step, shift) for step in steps])
+        return torch.cat([self._runner.logits(step, shift, greedy=greedy) for step in steps])

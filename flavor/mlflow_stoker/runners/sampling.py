@@ -30,13 +30,13 @@ def sample(logits: Tensor, rules: SamplingInput) -> SampledTokens:
 def start_sampling(logits: Tensor, rules: SamplingInput) -> Callable[[], SampledTokens]:
     """`logits` is [rows, vocabulary], and is overwritten. The result waits for the tokens."""
     logits, (rows, vocabulary) = logits.float(), logits.shape
+    if logits.is_cpu and is_plain(rules):
+        return partial(_greedy, logits.numpy())
     reported, warm = map(np.flatnonzero, (rules.logprobs >= 0, rules.temperature >= _COLDEST))
     most = int(min(rules.logprobs.max(initial=0), vocabulary))
     arrays = _arrays(rules, reported, vocabulary)
     if draws := Draws(rules, warm, vocabulary) if len(warm) else None:
         arrays |= draws.arrays | {"warm": warm}
-    if logits.is_cpu and not arrays:
-        return partial(_greedy, logits.numpy())
     sent = upload(arrays, logits.device)
 
     logprobs = logits[sent["reported"]].log_softmax(-1) if len(reported) else None
@@ -73,10 +73,22 @@ def start_sampling(logits: Tensor, rules: SamplingInput) -> Callable[[], Sampled
     return wait
 
 
+def is_plain(rules: SamplingInput) -> bool:
+    """Whether no row has any rule. After a step the processor's caches are cold, and lists then
+    cost less than numpy's functions."""
+    given = rules.prompt_tokens, rules.output_tokens, rules.bias_values, rules.masked_rows
+    return (
+        max(rules.temperature.tolist(), default=0) < _COLDEST
+        and max(rules.logprobs.tolist() + rules.forced.tolist(), default=-1) < 0
+        and not any(map(len, given))
+    )
+
+
 def _greedy(logits: np.ndarray) -> SampledTokens:
-    """For rows with no rule at all, in fewer calls than torch would take."""
     chosen, none = logits.argmax(-1), np.zeros((len(logits), 0), np.float32)
-    chosen[~np.isfinite(logits[np.arange(len(logits)), chosen])] = -1
+    for row, token in enumerate(chosen.tolist()):
+        if not math.isfinite(logits.item(row, token)):
+            chosen[row] = -1
     logprobs = np.zeros(len(logits), np.float32)
     return SampledTokens(chosen, logprobs, none.astype(np.int64), none, none.ravel())
 

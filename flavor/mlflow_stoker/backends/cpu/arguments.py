@@ -2,8 +2,10 @@
 is checked here. A struct holds bare addresses: its operand must outlive it."""
 
 import threading
+from array import array
 from collections.abc import Iterable
 from ctypes import Array, pointer
+from operator import le, sub
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,9 +15,19 @@ from torch import Tensor
 from ...cache.layout import Layout
 from ...cache.paged import LayerCache
 from ..low_rank import Owners
-from ..operands import AttentionOptions, DecoderBlock, EncoderBlock, GroupedLinear, Matrix, Norm
+from ..operands import (
+    AttentionOptions,
+    DecoderBlock,
+    DecoderModel,
+    EncoderBlock,
+    GroupedLinear,
+    Matrix,
+    Norm,
+)
 from . import structs
+from .arena import Arena
 from .matrix import StripMatrix
+from .screen import Screen
 
 _FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16"}  # of activations and the cache
 _widened: WeakKeyDictionary[object, tuple[Tensor | None, ...]] = WeakKeyDictionary()
@@ -98,36 +110,49 @@ def attention_struct(heads: int, cache: LayerCache, options: AttentionOptions) -
 
 
 class Spans:
-    """A step's layout, checked once for all its layers."""
+    """A step's layout, checked once for all its layers.
+
+    Reading the weights empties the processor's caches at every step, so this code runs cold. Plain
+    lists then cost less than a numpy function for each check.
+    """
 
     def __init__(self, layout: Layout) -> None:
-        offsets, lengths, table = (
-            np.array(array, np.int64, order="C")
-            for array in (layout.offsets, layout.lengths, layout.block_table)
-        )
-        sizes = np.diff(offsets)
-        require(lengths.ndim == 1 and 0 < len(lengths) == len(sizes) == len(table), "whole spans")
-        require(offsets[0] == 0 and sizes.min() > 0, "spans that follow one another")
-        require((sizes <= lengths).all() and lengths.max() < 2**31, "spans within their sequences")
+        offsets, lengths = layout.offsets.tolist(), layout.lengths.tolist()
+        sizes, table = list(map(sub, offsets[1:], offsets)), layout.block_table
+        require(0 < len(lengths) == len(sizes) == len(table), "whole spans")
+        require(offsets[0] == 0 and min(sizes) > 0, "spans that follow one another")
+        self.count, self.tokens, self.longest = len(sizes), offsets[-1], max(lengths)
+        within = all(map(le, sizes, lengths)) and self.longest < 2**31
+        require(within, "spans within their sequences")
         require(layout.block_size > 0 and table.ndim == 2, "blocks of some size")
-        self.tokens = int(offsets[-1])
+        self._arrays: list[array[int]] = []
         if layout.paged:
-            require(lengths.max() <= table.shape[1] * layout.block_size, "a block for each token")
-            require(table.min() >= 0, "blocks that exist")
-            self.slots = (int(table.max()) + 1) * layout.block_size  # that a cache must have
+            require(self.longest <= table.shape[1] * layout.block_size, "a block for each token")
+            blocks = table.astype(np.uint64, order="C").ravel()  # a negative one becomes too large
+            self.slots = (blocks.item(blocks.argmax()) + 1) * layout.block_size  # in the cache
         else:
-            require((sizes == lengths).all(), "whole sequences, where there is no cache")
+            require(sizes == lengths, "whole sequences, where there is no cache")
             self.slots = self.tokens
-        self._arrays = offsets, lengths, table, np.array(layout.slot_mapping, np.int64)
-        addresses = [array.ctypes.data if array.size else None for array in self._arrays]
         self.pointer = pointer(
-            structs.Spans(*addresses, len(lengths), table.shape[1], layout.block_size)
+            structs.Spans(
+                self.kept(offsets),
+                self.kept(lengths),
+                self.kept(blocks.tobytes()) if layout.paged else None,
+                self.count,
+                table.shape[1],
+                layout.block_size,
+            )
         )
-        self._scratch = torch.empty(0)
+        self._scratch: Tensor | None = None
+
+    def kept(self, integers: list[int] | bytes) -> int | None:
+        """The address of a copy in int64, which lasts as long as the spans."""
+        self._arrays.append(own := array("q", integers))
+        return own.buffer_info()[0] if own else None
 
     def scratch(self, width: int) -> int:
         """The address of `width` floats for each token, which the step's blocks use in turn."""
-        if self._scratch.numel() < self.tokens * width:
+        if self._scratch is None or self._scratch.numel() < self.tokens * width:
             self._scratch = torch.empty(self.tokens * width, dtype=torch.float32, device="cpu")
         return self._scratch.data_ptr()
 
@@ -239,6 +264,27 @@ class Decoder:
             structs.ACTIVATIONS.index(block.activation),
         )
         return own, attention_struct(heads, cache, block.options)
+
+
+class Ends:
+    """What a DecoderModel has before its blocks, and after them."""
+
+    def __init__(self, model: DecoderModel, blocks: Decoder, arena: Arena) -> None:
+        table, format = model.table, str(model.table.dtype).removeprefix("torch.")
+        dense = table.is_cpu and table.is_contiguous() and table.shape[1:] == (blocks.hidden,)
+        require(dense and format in structs.FORMATS[:3], "a dense table of floats for the tokens")
+        require(owners_of([model.head]) is None, "a head with no adapters")
+        self.vocabulary, self.positions = len(table), len(model.angles)
+        self._angles = wide(model.angles)
+        head = strips(model.head, blocks.hidden, model.head.outputs)
+        self.screen = Screen(head, arena) if model.screened else None
+        self.parts = (
+            table.data_ptr(),
+            address(self._angles, (self.positions, 2, blocks.width)),
+            pointer(norm_struct(model.norm, blocks.hidden)),
+            head.pointer,
+        )
+        self.table_format = structs.FORMATS.index(format)
 
 
 class Encoder:

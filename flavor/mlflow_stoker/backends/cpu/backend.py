@@ -4,6 +4,7 @@ inputs of their products to it, and answer in it."""
 from ctypes import pointer
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from ...cache.layout import Layout
@@ -12,6 +13,7 @@ from ..operands import (
     Activation,
     AttentionOptions,
     DecoderBlock,
+    DecoderModel,
     EncoderBlock,
     GroupedLinear,
     Matrix,
@@ -25,6 +27,7 @@ from .arena import Arena
 from .arguments import (
     Decoder,
     Encoder,
+    Ends,
     Grouped,
     Spans,
     address,
@@ -48,6 +51,7 @@ class CpuBackend(ReferenceBackend):
         self._run = kernels.run
         self._arena = Arena()
         self._decoder: Decoder | None = None
+        self._ends: WeakKeyDictionary[DecoderModel, Ends] = WeakKeyDictionary()
         self._encoders: WeakKeyDictionary[EncoderBlock, Encoder] = WeakKeyDictionary()
         self._groups: WeakKeyDictionary[GroupedLinear, Grouped] = WeakKeyDictionary()
 
@@ -176,9 +180,7 @@ class CpuBackend(ReferenceBackend):
         cos: Tensor,
         sin: Tensor,
     ) -> Tensor:
-        own = self._decoder
-        if own is None or own.blocks is not blocks or own.caches is not caches:
-            own = self._decoder = Decoder(blocks, caches)
+        own = self._structs_of(blocks, caches)
         spans, given, cos, sin = _spans(layout, own.slots), wide(states), wide(cos), wide(sin)
         call = structs.DecoderCall(
             own.first,
@@ -193,20 +195,65 @@ class CpuBackend(ReferenceBackend):
         self._run("decoder_blocks", call)
         return given.to(states.dtype)
 
-    def encoder_block(self, states: Tensor, block: EncoderBlock, layout: Layout) -> Tensor:
-        if (own := self._encoders.get(block)) is None:
-            own = self._encoders[block] = Encoder(block)
+    def decoder_model(
+        self,
+        tokens: list[int],
+        sampled: list[int],
+        model: DecoderModel,
+        caches: tuple[LayerCache, ...],
+        layout: Layout,
+        *,
+        greedy: bool = False,
+    ) -> Tensor:
+        own = self._structs_of(model.blocks, caches)
+        if (ends := self._ends.get(model)) is None:
+            ends = self._ends[model] = Ends(model, own, self._arena)
+        spans, count, rows = _spans(layout, own.slots), len(tokens), len(sampled)
+        require(count == spans.tokens, "an id for each token")
+        require(0 <= min(tokens) <= max(tokens) < ends.vocabulary, "tokens that exist")
+        require(spans.longest <= ends.positions, "angles for each position")
+        known = not rows or 0 <= min(sampled) <= max(sampled) < spans.count
+        require(known and rows <= spans.count, "spans that exist, to sample from")
+        scratch = spans.scratch(own.scratch_width + own.hidden + 2 * own.width)
+        states = scratch + 4 * count * own.scratch_width
+        cos = states + 4 * count * own.hidden
+        logits = torch.empty(rows, model.head.outputs, dtype=torch.float32, device="cpu")
+        blocks = structs.DecoderCall(
+            *(own.first, spans.pointer, states, cos, cos + 4 * count * own.width, scratch),
+            owners_pointer(own.owners, count),
+            arithmetic(model.angles, count, own.most_inputs),
+        )
+        screen = ends.screen.pointer if greedy and ends.screen else None
+        given = blocks, spans.kept(tokens), spans.kept(sampled), *ends.parts
+        call = structs.ModelCall(*given, screen, logits.data_ptr(), rows, ends.table_format)
+        self._run("decoder_model", call)
+        return logits
+
+    def encoder_blocks(
+        self, states: Tensor, blocks: tuple[EncoderBlock, ...], layout: Layout
+    ) -> Tensor:
         require(not layout.paged, "an encoder's rows whole, with no block table")
         spans, given = _spans(layout, len(states)), wide(states)
-        call = structs.EncoderCall(
-            own.block,
-            spans.pointer,
-            address(given, (spans.tokens, own.hidden)),
-            spans.scratch(own.scratch_width),
-            arithmetic(states, spans.tokens, own.most_inputs),
-        )
-        self._run("encoder_block", call)
+        for block in blocks:
+            if (own := self._encoders.get(block)) is None:
+                own = self._encoders[block] = Encoder(block)
+            call = structs.EncoderCall(
+                own.block,
+                spans.pointer,
+                address(given, (spans.tokens, own.hidden)),
+                spans.scratch(own.scratch_width),
+                arithmetic(states, spans.tokens, own.most_inputs),
+            )
+            self._run("encoder_block", call)
         return given.to(states.dtype)
+
+    def _structs_of(
+        self, blocks: tuple[DecoderBlock, ...], caches: tuple[LayerCache, ...]
+    ) -> Decoder:
+        own = self._decoder
+        if own is None or own.blocks is not blocks or own.caches is not caches:
+            own = self._decoder = Decoder(blocks, caches)
+        return own
 
 
 def _spans(layout: Layout, slots: int) -> Spans:

@@ -20,6 +20,7 @@ _KERNELS = (
     "convolution",
     "scan",
     "decoder_blocks",
+    "decoder_model",
     "encoder_block",
 )
 

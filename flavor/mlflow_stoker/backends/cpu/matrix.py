@@ -85,9 +85,11 @@ class StripMatrix:
         self.struct.updates = structs.Updates(*(tensor.data_ptr() for tensor in self._updates))
         self.owners = owners
 
-    def unpacked(self) -> Weight:
+    def unpacked(self, first: int = 0, count: int | None = None) -> Weight:
+        """All of it, or `count` strips from the `first`."""
+
         def rows(strips: Tensor) -> Tensor:
-            return strips.mT.flatten(0, 1)[: self.outputs]
+            return strips[first:][:count].mT.flatten(0, 1)[: self.outputs - first * STRIP]
 
         return Weight(
             rows(self._values).contiguous().view(self._dtype)[:, : self.inputs],

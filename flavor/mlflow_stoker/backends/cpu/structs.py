@@ -3,7 +3,7 @@
 from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
 from typing import Any
 
-INTERFACE = 3
+INTERFACE = 4
 STRIP = 64
 MAX_WIDTH = 576
 MOST_MATRICES = 3
@@ -49,7 +49,7 @@ class Heads(Structure):
 
 class Spans(Structure):
     _fields_ = _fields(
-        (c_void_p, "offsets lengths table slots"), (c_int64, "count table_width block_size")
+        (c_void_p, "offsets lengths table"), (c_int64, "count table_width block_size")
     )
 
 
@@ -146,6 +146,22 @@ class DecoderCall(Structure):
         (c_void_p, "states cos sin scratch"),
         (POINTER(Owners), "owners"),
         (Arithmetic, "arithmetic"),
+    )
+
+
+class Screen(Structure):
+    _fields_ = _fields((Matrix, "matrix"), (c_void_p, "errors"))
+
+
+class ModelCall(Structure):
+    _fields_ = _fields(
+        (DecoderCall, "blocks"),
+        (c_void_p, "tokens sampled table angles"),
+        (POINTER(Norm), "norm"),
+        (POINTER(Matrix), "head"),
+        (POINTER(Screen), "screen"),
+        (c_void_p, "logits"),
+        (c_int64, "rows table_format"),
     )
 
 

@@ -52,6 +52,8 @@ static void attention_task(const AttentionCall *call, int64_t span, int64_t head
   const int64_t end = tile.last[(count - 1) / LANES][LANES - 1] + 1;
   Keys chunks[2], *keys = chunks, *next = chunks + 1;
   find_keys(call, span, head, tile.first[0][0], end, keys);
+  for (int64_t key = 0; key < keys->count; key++) // each chunk fetches those of the next
+    prefetch_head(keys->keys[key], head_bytes(&attention->keys));
   while (keys->count) {
     find_keys(call, span, head, keys->position + keys->count, end, next);
 #ifdef DOTS
@@ -77,8 +79,10 @@ static void attend(const AttentionCall *call, Worker *worker) {
   int64_t tasks = 0;
   for (int64_t span = 0; span < call->spans->count; span++)
     tasks += key_heads * parts(queries_of(call, span), size);
-  int64_t span = 0, before = 0; // a thread's tasks only go up, and so does its span
+  int64_t span = 0, before = 0; // the span of this thread's last task, and the tasks before that
   FOR_EACH_TASK(task, worker, tasks) {
+    if (task < before)
+      span = before = 0;
     int64_t tiles;
     while (task >= before + key_heads * (tiles = parts(queries_of(call, span), size)))
       before += key_heads * tiles, span++;

@@ -28,6 +28,8 @@ INLINE const char *fetch(const char *ahead, int64_t lines) {
 
 #ifdef AMX
 
+enum { ROWS_IN_PASS = 16 }; // that take `right` from start to end together
+
 // GCC's intrinsics do not say that they touch memory, so these are spelt out.
 #define TILE_ZERO(tile) __asm__ volatile("tilezero %%tmm" #tile::)
 #define TILE_MOVE(instruction, address, stride) \
@@ -179,6 +181,8 @@ static void dot(Dots dots) {
 
 #else
 
+enum { ROWS_IN_PASS = 6 };
+
 // The int8 instruction wants one side unsigned, so 128 is added to `right`. This takes it off
 // again.
 INLINE Floats start_of(const Dots *dots, int64_t row) {
@@ -198,15 +202,21 @@ INLINE Floats add_products(int int8, Floats sums, __m512i left, Floats right) {
 }
 
 INLINE void dot_tile(int int8, int rows, int vectors, Dots *dots, int64_t first, int64_t lines) {
-  Floats tile[6][4];
+  Floats tile[ROWS_IN_PASS][4];
   UNROLL for (int row = 0; row < rows; row++) {
     const Floats start = int8 ? start_of(dots, first + row) : splat(0);
     UNROLL for (int v = 0; v < vectors; v++) tile[row][v] = start;
   }
   const char *left = dots->left + first * LINE, *right = dots->right, *ahead = dots->ahead;
   for (int64_t step = 0; step < dots->steps; step++, left += dots->height * LINE) {
+    // The next tile's rows, which another thread may have written, or long ago.
+    UNROLL for (int row = 0; row < rows; row++) __builtin_prefetch(left + (rows + row) * LINE);
+    // The only pass over a strip is bound by memory, which likes its requests evenly spaced.
+    const int evenly = lines == STEP_WORDS * vectors;
+    ahead = fetch(ahead, evenly ? 0 : lines);
     for (int word = 0; word < STEP_WORDS; word++, right += vectors * LINE) {
-      ahead = fetch(ahead, (lines + word) / STEP_WORDS);
+      if (evenly)
+        UNROLL for (int v = 0; v < vectors; v++, ahead += LINE) __builtin_prefetch(ahead);
       UNROLL for (int row = 0; row < rows; row++) {
         int32_t inputs;
         memcpy(&inputs, left + row * LINE + 4 * word, sizeof inputs);
@@ -224,7 +234,7 @@ INLINE void dot_tile(int int8, int rows, int vectors, Dots *dots, int64_t first,
 }
 
 INLINE void dot_as(int int8, int vectors, Dots dots) {
-  const int64_t size = int8 ? 4 : 6; // int8 rows come in fours
+  const int64_t size = int8 ? 4 : ROWS_IN_PASS; // int8 rows come in fours
   const int64_t passes = parts(dots.rows, size) + (dots.rows % size == 5);
   const int64_t lines = dots.ahead ? parts(STEP_WORDS * vectors, passes) : 0;
   int64_t row = 0;

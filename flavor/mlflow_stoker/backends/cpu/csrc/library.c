@@ -74,11 +74,14 @@ typedef struct {
 
 static void work(void *data) {
   Job *job = data;
-  job->kernel(job->call, &(Worker){.team = &job->team, .threads = job->threads});
+  const int64_t own = atomic_fetch_add(&job->team.joined.value, 1);
+  job->kernel(job->call, &(Worker){.team = &job->team, .threads = job->threads, .own = own});
 }
 
 void stoker_run(Kernel kernel, const void *call, Fork fork, int threads) {
   Job job = {.kernel = kernel, .call = call, .threads = fork ? threads : 1};
+  Counter taken[job.threads];
+  job.team.taken = memset(taken, 0, sizeof taken);
   if (job.threads > 1)
     fork(work, &job, (unsigned)threads, 0);
   else

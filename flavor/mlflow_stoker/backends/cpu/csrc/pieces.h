@@ -65,24 +65,48 @@ static void cut_int8(const Pieces *pieces, const float *input, int64_t inputs, i
   }
 }
 
-// A phase, unless the processor has no use for pieces with this matrix: then their count is 0.
-static Pieces cut(const Matrix *matrix, const float *input, int64_t rows, Arithmetic arithmetic,
-                  Worker *worker) {
+// Their count is 0 if the processor has no use for pieces with this matrix.
+static Pieces shape_of(const Matrix *matrix, int64_t rows, Arithmetic arithmetic) {
   const int64_t format = matrix->format, count = pieces_for(format, arithmetic);
   if (!count)
     return (Pieces){0};
-  const Pieces pieces = {
-      // with this height, neighbouring steps use different sets of the cache
-      .units = arithmetic.pieces,
-      .lines = (char *)arithmetic.pieces + parts(rows, LANES) * LINE,
+  return (Pieces){
       .format = format,
       .count = count,
       .steps = parts(matrix->inputs, depth_of(format)),
+      // With this height, neighbouring steps use different sets of the cache.
       .height = parts(rows * (format == INT8 ? DIGITS : 1), 64) * 64 + 32,
   };
+}
+
+// Where a row is one piece, the layer before can write that in place of its float32 outputs, if
+// their memory has room. Otherwise the count is 0.
+static Pieces in_place_of(float *input, const Matrix *matrix, int64_t rows, Arithmetic arithmetic) {
+  Pieces pieces = shape_of(matrix, rows, arithmetic);
+  pieces.lines = (char *)input;
+  const int fits = pieces.steps * pieces.height * LINE <= 4 * rows * matrix->inputs;
+  return pieces.count == 1 && fits ? pieces : (Pieces){0};
+}
+
+// A row's outputs in one strip, which are two steps. The last strip may have only one.
+INLINE void store_pieces(const Pieces *pieces, int64_t row, int64_t strip, const Floats y[4]) {
+  char *line = pieces->lines + (2 * strip * pieces->height + row) * LINE;
+  store(line, line_of(y[0], y[1]));
+  if (2 * strip + 1 < pieces->steps)
+    store(line + pieces->height * LINE, line_of(y[2], y[3]));
+}
+
+// A phase, if there are any pieces.
+static Pieces cut(const Matrix *matrix, const float *input, int64_t rows, Arithmetic arithmetic,
+                  Worker *worker) {
+  Pieces pieces = shape_of(matrix, rows, arithmetic);
+  if (!pieces.count)
+    return pieces;
+  pieces.units = arithmetic.pieces;
+  pieces.lines = (char *)arithmetic.pieces + parts(rows, LANES) * LINE;
   FOR_EACH_ROW(row, worker, rows) {
-    (format == INT8 ? cut_int8 : cut_bfloat16)(&pieces, input + row * matrix->inputs,
-                                               matrix->inputs, row);
+    (pieces.format == INT8 ? cut_int8 : cut_bfloat16)(&pieces, input + row * matrix->inputs,
+                                                      matrix->inputs, row);
   }
   return pieces;
 }
@@ -109,11 +133,9 @@ static void multiply_pieces(const Pieces *pieces, int64_t first, int64_t rows, c
 
 #else
 
-INLINE Pieces cut(const Matrix *matrix, const float *input, int64_t rows, Arithmetic arithmetic,
-                  Worker *worker) {
-  (void)matrix, (void)input, (void)rows, (void)arithmetic, (void)worker;
-  return (Pieces){0};
-}
+#define in_place_of(...) ((Pieces){0})
+#define store_pieces(...) ((void)0)
+#define cut(...) ((Pieces){0})
 
 #endif
 #endif

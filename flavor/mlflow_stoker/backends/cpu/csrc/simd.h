@@ -113,11 +113,16 @@ INLINE Floats load_some(const float *from, int64_t count) {
 }
 
 INLINE void store_some(float *to, Floats x, int64_t count) {
-  if (count >= LANES)
+  if (count >= LANES) {
     store(to, x);
-  else
-    for (int lane = 0; lane < count; lane++)
-      to[lane] = x[lane];
+    return;
+  }
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  _mm512_mask_storeu_ps(to, count > 0 ? (1u << count) - 1 : 0, x);
+#else
+  for (int lane = 0; lane < count; lane++)
+    to[lane] = x[lane];
+#endif
 }
 
 INLINE void transpose(Floats square[LANES]) {

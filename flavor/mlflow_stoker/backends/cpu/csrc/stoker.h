@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define STOKER_INTERFACE 3
+#define STOKER_INTERFACE 4
 
 enum {
   STRIP = 64,        // a matrix is stored in strips of this many outputs
@@ -79,7 +79,6 @@ typedef struct {
   const int64_t *offsets; // [count + 1], where each span starts among the tokens
   const int64_t *lengths; // [count], of each sequence at the end of its span
   const int64_t *table;   // [count, table_width] blocks; NULL if a token's slot is its own index
-  const int64_t *slots;   // [tokens], where each token's key and value go
   int64_t count, table_width, block_size;
 } Spans;
 
@@ -193,12 +192,33 @@ typedef struct {
 typedef struct {
   const DecoderLayer *first;
   const Spans *spans;
-  float *states;          // [tokens, hidden], updated in place
-  const float *cos, *sin; // [tokens, width]
+  float *states;    // [tokens, hidden], updated in place
+  float *cos, *sin; // [tokens, width]
   float *scratch;
   const Owners *owners; // NULL if no token has an adapter
   Arithmetic arithmetic;
 } DecoderCall;
+
+// A head in int8, which finds where the largest logit can be. A logit of the head is within the
+// length of its input, times its `errors`, of the screen's.
+typedef struct {
+  Matrix matrix;
+  const float *errors; // [strips, STRIP]
+} Screen;
+
+// From token ids to logits. `blocks` has scratch memory for its states and angles too.
+typedef struct {
+  DecoderCall blocks;
+  const int64_t *tokens;  // [tokens]
+  const int64_t *sampled; // [rows], the spans whose last tokens get logits
+  const void *table;      // [vocabulary, hidden]
+  const float *angles;    // [positions, 2, width]: cosines, then sines
+  const Norm *norm;
+  const Matrix *head;
+  const Screen *screen; // NULL unless only the largest logit of each row is wanted
+  float *logits;        // [rows, the head's outputs]
+  int64_t rows, table_format;
+} ModelCall;
 
 typedef struct {
   const EncoderBlock *block;
