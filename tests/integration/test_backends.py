@@ -47,8 +47,9 @@ def test_kernels_and_torch_stay_within_a_containers_cpu_limit(tiny, saved, monke
     torch.set_num_threads(4)
     try:
         with stoker.load_model(saved(tiny())) as model:
-            network = model._scorer.replicas._engines[0]._runner.model
-            network.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
+            runner = model._scorer.replicas._engines[0]._runner
+            execute = runner.execute
+            runner.execute = lambda step: seen.add(torch.get_num_threads()) or execute(step)
             model.predict("Hello", {"max_tokens": 2})
         assert (seen, threads.usable_threads(), torch.get_num_threads()) == ({2}, 2, 4)
     finally:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import mlflow_stoker as stoker
+from mlflow_stoker.runners.decoder import DecoderRunner
 from tests.support import faults
 from tests.support.batch import assert_same, comparable
 from tests.support.servers import wait_until
@@ -26,17 +27,21 @@ def idle(model):
 
 
 @pytest.fixture
-def after_forward():
+def after_forward(monkeypatch):
     """Runs a function after each forward pass of a whole model, when its keys are written."""
     handles = []
 
     def install(function):
         def hook(module, *_):
-            if type(module).__name__.endswith(
-                ("ForCausalLM", "ConditionalGeneration", "BertModel")
-            ):
+            if type(module).__name__.endswith(("ConditionalGeneration", "BertModel")):
                 function()
 
+        def logits(*arguments, stock=DecoderRunner.logits, **options):
+            found = stock(*arguments, **options)
+            function()
+            return found
+
+        monkeypatch.setattr(DecoderRunner, "logits", logits)
         handles.append(torch.nn.modules.module.register_module_forward_hook(hook))
 
     yield install

@@ -33,6 +33,7 @@ from mlflow_stoker.runners.decoder_check import survey
 from mlflow_stoker.scheduling.batch import Span
 from mlflow_stoker.scheduling.cache_manager import CacheSize
 from mlflow_stoker.scheduling.request import Request
+from tests.support.names import QWEN_14B_SHAPE
 from tests.support.triton import T4
 
 # A CPU build has no device guard for CUDA, and indexing needs one.
@@ -40,14 +41,7 @@ _GUARD = """#include <c10/core/impl/DeviceGuardImplInterface.h>
 using Guard = c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>;
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 """
-_QWEN_14B = transformers.Qwen2Config(
-    vocab_size=152064,
-    hidden_size=5120,
-    intermediate_size=13824,
-    num_hidden_layers=48,
-    num_attention_heads=40,
-    num_key_value_heads=8,
-)
+_QWEN_14B = transformers.Qwen2Config(**QWEN_14B_SHAPE)
 
 
 def decoding(rows, sampling):

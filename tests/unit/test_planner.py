@@ -12,6 +12,7 @@ from mlflow_stoker.planning.advice import make_plan
 from mlflow_stoker.planning.footprint import Footprint, Unit
 from mlflow_stoker.planning.hardware import Gpu, Hardware
 from mlflow_stoker.settings import Settings
+from tests.support.names import QWEN_14B_SHAPE
 
 GIB = 2**30
 
@@ -166,15 +167,7 @@ def test_no_memory_is_reserved_for_a_copy_of_the_cache(backend):
 def fourteen(tmp_path_factory):
     """The shape of Qwen2.5-14B."""
     folder = tmp_path_factory.mktemp("14b")
-    transformers.Qwen2Config(
-        vocab_size=152064,
-        hidden_size=5120,
-        intermediate_size=13824,
-        num_hidden_layers=48,
-        num_attention_heads=40,
-        num_key_value_heads=8,
-        dtype="bfloat16",
-    ).save_pretrained(folder)
+    transformers.Qwen2Config(**QWEN_14B_SHAPE, dtype="bfloat16").save_pretrained(folder)
     return read_spec(Checkpoint(folder), "generate").footprint
 
 
