@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import sys
 import tempfile
+import traceback
 from importlib import import_module
 from pathlib import Path
 
@@ -61,7 +63,11 @@ def main() -> None:
         )
         for section in options.sections or SECTIONS:
             print(f"\n## {section.capitalize()}", flush=True)
-            import_module(f".{section}", __package__).run(bench)
+            try:
+                import_module(f".{section}", __package__).run(bench)
+            except Exception:  # the others take an hour, and still count
+                traceback.print_exc(file=sys.stdout)
+                bench.missed.append(f"the section {section}, which failed")
     raise SystemExit(f"Missed: {'; '.join(bench.missed)}" if bench.missed else 0)
 
 

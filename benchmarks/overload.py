@@ -33,7 +33,9 @@ def run(bench: Run) -> None:
             status, reply = running.call("/v1/completions", rows[index] | {"temperature": 0})
             if status not in (200, 429):
                 raise RuntimeError(f"{status}: {reply}")
-            return f"{reply['choices'][0]['text']} {reply['usage']}" if status == 200 else None
+            if status == 429:
+                return None
+            return f"{reply['choices'][0]['text']} {reply['usage']['total_tokens']}"
 
         expected, together = list(map(ask, range(len(rows)))), threading.Barrier(_CLIENTS)
 
