@@ -14,8 +14,11 @@ from .workloads import SMOL, WARM_UP, generation_workloads, salted
 Results = dict[str, dict[str, list[float]]]
 
 
-def race(bench: Run, model: str, targets: Mapping[str, float]) -> Results:
-    """`targets` says how many times as fast as the fastest peer we should be on each workload."""
+def race(
+    bench: Run, model: str, targets: Mapping[str, float], *, in_pairs: bool = False
+) -> Results:
+    """`targets` says how many times as fast as the fastest peer we should be on each workload.
+    `in_pairs` loads each peer beside only the one of ours that it is set against."""
     gguf = bench.scratch / f"{model.rpartition('/')[2]}.gguf"
     in_fresh_process(write_gguf, model, gguf)
     peers: dict[str, Contender] = {
@@ -29,13 +32,16 @@ def race(bench: Run, model: str, targets: Mapping[str, float]) -> Results:
         ours[BFLOAT16] = partial(ours["stoker"], dtype="bfloat16")
     workloads = {n: r for n, r in generation_workloads(bench.workloads).items() if n in targets}
     machine = in_fresh_process(measure_machine)
-    with loaded({**ours, **peers}, WARM_UP) as field:
-        results = {  # a workload of one row is short, and needs more rounds to settle
-            name: field.race(
-                [salted(rows, n) for n in range(bench.rounds * (1 + (len(rows) == 1)))]
-            )
-            for name, rows in workloads.items()
-        }
+    everyone = {**ours, **peers}
+    groups = [list(everyone)]
+    if in_pairs:
+        groups = [[list(ours)[-1], "OpenVINO GenAI"], ["stoker", "llama.cpp"]]
+    results: Results = {name: {} for name in workloads}
+    for group in groups:
+        with loaded({name: everyone[name] for name in group}, WARM_UP) as field:
+            for name, rows in workloads.items():
+                rounds = bench.rounds * (1 + (len(rows) == 1))  # one row is short, and needs more
+                results[name] |= field.race([salted(rows, n) for n in range(rounds)])
     times_table(results)
     least = {name: floor(model, rows, machine) for name, rows in workloads.items()}
     table(

@@ -9,4 +9,4 @@ from .workloads import SMOL_LARGE
 
 def run(bench: Run) -> None:
     once = replace(bench, rounds=1)  # a round takes ten minutes on two cores
-    race(once, SMOL_LARGE, {"mixed": 1, "single": 1})
+    race(once, SMOL_LARGE, {"mixed": 1, "single": 1}, in_pairs=True)
