@@ -32,7 +32,7 @@ def race(
         ours[BFLOAT16] = partial(ours["stoker"], dtype="bfloat16")
     workloads = {n: r for n, r in generation_workloads(bench.workloads).items() if n in targets}
     machine = in_fresh_process(measure_machine)
-    everyone = {**ours, **peers}
+    everyone: dict[str, Contender] = {**ours, **peers}
     groups = [list(everyone)]
     if in_pairs:
         groups = [[list(ours)[-1], "OpenVINO GenAI"], ["stoker", "llama.cpp"]]
