@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mlflow_stoker import ClosedError, DeadlineError, DoesNotFitError, EngineError, OverloadedError
+from mlflow_stoker.cancellation import Deadline
 from mlflow_stoker.engine.channel import Channel
 from mlflow_stoker.engine.engine import Engine
 from mlflow_stoker.engine.events import Failed, Finished
@@ -77,13 +78,13 @@ def test_callers_share_steps():
 @pytest.mark.parametrize("how", ["cancelled", "expired"])
 def test_work_stops_within_a_step(how):
     engine, events = make_engine(runner := FakeRunner()), []
-    channel = Channel(events.extend, timeout=1000)
+    channel = Channel(events.extend, Deadline(1000))
     engine.submit(channel, [job(key, limit=100) for key in range(20)])
     engine.step()
     if how == "cancelled":
         channel.cancelled = True
     else:
-        channel.opened -= 1001
+        channel.deadline.opened -= 1001
     assert not engine.step()
     assert len(runner.batches) == 1
     assert engine.usage()["kv_tokens_used"] == 0
@@ -155,7 +156,7 @@ def test_a_burst_fills_the_free_places_before_the_queue():
 def test_a_stalled_engine_is_reported_and_does_not_hold_its_caller():
     replicas = Replicas([make_engine(FakeRunner(gate := Gate()))], max_queue=8)
     assert replicas.problem(0) is None
-    with Stream(replicas, 0.5) as stream, pytest.raises(DeadlineError, match="timeout"):
+    with Stream(replicas, Deadline(0.5)) as stream, pytest.raises(DeadlineError, match="timeout"):
         stream.submit([job(0)])
         stream.next_event()
     assert "no step" in replicas.problem(0.1)

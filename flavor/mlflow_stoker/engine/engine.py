@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple, Protocol, cast, runtime_checkable
 
-from ..errors import ClosedError, DeadlineError, DoesNotFitError, EngineError, StokerError, describe
+from ..errors import ClosedError, DoesNotFitError, EngineError, StokerError, describe
 from ..logs import logger
 from ..scheduling.batch import Batch, Result, Scheduler
 from ..scheduling.request import Sequence
@@ -40,13 +40,6 @@ class Remote(Protocol):
     """A runner in other processes, which can be lost even while it has no work."""
 
     def on_loss(self, callback: Callable[[StokerError], None]) -> None: ...
-
-
-def deadline_error(channel: Channel) -> DeadlineError:
-    return DeadlineError(
-        f"The call ran past its timeout of {channel.timeout:g} s and was stopped. "
-        "Send fewer rows or tokens in one call, or raise the `timeout` setting."
-    )
 
 
 class Engine:
@@ -187,11 +180,11 @@ class Engine:
 
     def _sweep(self) -> None:
         """Drop the rows of calls that were cancelled or have run out of time."""
-        for channel in [c for c in self._channels if c.cancelled or c.expired()]:
+        for channel in [c for c in self._channels if c.cancelled or c.deadline.expired()]:
             rows = [self._retire(id) for id in list(self._channels[channel])]
             if not channel.cancelled:
                 self._totals["failed_rows"] += len(rows)
-                channel.deliver([Failed(row.job.key, deadline_error(channel)) for row in rows])
+                channel.deliver([Failed(row.job.key, channel.deadline.error()) for row in rows])
 
     def _report(self, outputs: Mapping[int, Result]) -> list[int]:
         """Returns the rows whose search has turned to another probe."""
@@ -221,7 +214,7 @@ class Engine:
 
     def _count(self, channel: Channel, events: list[Event]) -> None:
         if self.observer and not channel.answered:
-            self.observer.first_output(time.monotonic() - channel.opened)
+            self.observer.first_output(time.monotonic() - channel.deadline.opened)
         channel.answered = True
         for event in events:
             if isinstance(event, Finished):

@@ -8,10 +8,10 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Self
 
+from ..cancellation import Deadline, current_scope
 from ..errors import ClosedError, OverloadedError
-from .cancellation import current_scope
 from .channel import Channel
-from .engine import Engine, Observer, deadline_error
+from .engine import Engine, Observer
 from .events import Event
 from .job import Job
 from .tally import tallied
@@ -46,7 +46,7 @@ class Replicas:
         for thread in self._threads:
             thread.start()
 
-    def open(self, deliver: Callable[[list[Event]], None], timeout: float | None) -> Channel:
+    def open(self, deliver: Callable[[list[Event]], None], deadline: Deadline) -> Channel:
         """Begin a call. Once it is let in, none of its rows is refused for load."""
         if os.getpid() != self._pid:
             raise ClosedError(
@@ -54,7 +54,7 @@ class Replicas:
                 "along. Load it in each process, and start processes with 'spawn'."
             )
         self._live()
-        channel = Channel(tallied(deliver), timeout)
+        channel = Channel(tallied(deliver), deadline)
         with self._lock:
             self._queued = [c for c in self._queued if not (c.started or c.cancelled)]
             # Calls that will find a free place in the next step are not waiting.
@@ -120,11 +120,11 @@ class Stream:
     Leaving the `with` block, for any reason, cancels whatever is still running.
     """
 
-    def __init__(self, replicas: Replicas, timeout: float | None) -> None:
+    def __init__(self, replicas: Replicas, deadline: Deadline | None) -> None:
         self._replicas = replicas
         self._arrivals: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         self._events: deque[Event] = deque()
-        self._channel = replicas.open(self._arrivals.put, timeout)
+        self._channel = replicas.open(self._arrivals.put, deadline or Deadline())
         if scope := current_scope.get():
             scope.watch(self._interrupt)
 
@@ -144,13 +144,13 @@ class Stream:
     def next_event(self) -> Event:
         while not (self._events or self._channel.cancelled):
             # Python misses a Ctrl-C that comes just as a wait begins, until that wait ends.
-            remaining = self._channel.remaining()
+            remaining = self._channel.deadline.remaining()
             wait = _LONGEST_WAIT if remaining is None else min(max(remaining, 0), _LONGEST_WAIT)
             try:
                 self._events.extend(self._arrivals.get(timeout=wait))
             except queue.Empty:
                 if wait < _LONGEST_WAIT:
-                    raise deadline_error(self._channel) from None
+                    raise self._channel.deadline.error() from None
         if self._channel.cancelled:
             raise ClosedError("The call was cancelled.")
         return self._events.popleft()

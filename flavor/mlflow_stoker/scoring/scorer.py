@@ -7,9 +7,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, Self
 
+from ..cancellation import Deadline
 from ..devices.memory import release_unused
 from ..devices.threads import respect_cpu_limit
 from ..engine.engine import Engine
@@ -113,12 +115,13 @@ class Scorer:
         """
         window = _Window(max(_WINDOW_TOKENS, 2 * self.plan.kv_tokens * len(self.plan.replicas)))
         pending, truncated = enumerate(rows), 0
-        with Stream(self.replicas, self.settings.timeout) as stream:
+        deadline = Deadline(self.settings.timeout)
+        with Stream(self.replicas, deadline) as stream:
             while True:
                 if window.fullness <= 0.5:
                     for index, row in pending:
                         try:
-                            exchange = self.task.start(row, params)
+                            exchange = deadline.run(partial(self.task.start, row, params))
                         except InputError as error:
                             self.replicas.count_refused_row()
                             yield index, error.with_traceback(None)
@@ -141,12 +144,13 @@ class Scorer:
         """The chunks of one row. Closing the iterator stops the work."""
         if not self.task.streams:
             raise InputError(f"The task {self.task.name} does not stream. Use `predict`.")
-        exchange = self.task.start(row, params, stream=True)
+        deadline = Deadline(self.settings.timeout)
+        exchange = deadline.run(partial(self.task.start, row, params, stream=True))
         self.warn_of_truncation(exchange.truncated)
-        return self._chunks(exchange)
+        return self._chunks(exchange, deadline)
 
-    def _chunks(self, exchange: Exchange) -> Iterator[dict[str, Any]]:
-        with Stream(self.replicas, self.settings.timeout) as stream:
+    def _chunks(self, exchange: Exchange, deadline: Deadline) -> Iterator[dict[str, Any]]:
+        with Stream(self.replicas, deadline) as stream:
             stream.submit(exchange.jobs)
             while not exchange.done:
                 event = stream.next_event()

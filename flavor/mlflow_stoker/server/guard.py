@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..engine.cancellation import CancelScope, current_scope
+from ..cancellation import CancelScope, current_scope
 from ..errors import DeadlineError, OverloadedError, StokerError
 from ..logs import logger
 from .access import Visit

@@ -10,7 +10,7 @@ from typing import Any, cast
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
-from ..engine.cancellation import current_scope
+from ..cancellation import Deadline, current_scope
 from ..engine.events import Event, Failed
 from ..scoring.tracing import Call
 from ..tasks.task import PLAIN_TEXT, Exchange, Route
@@ -58,7 +58,8 @@ def openai_routes(service: Service) -> APIRouter:
         read = partial(form_fields, kind, body) if route.form else partial(json_object, body)
         begin = partial(_begin, service, Visit.of(request.scope), route, path, read)
         inline = route.vectors and len(body) <= _INLINE_BYTES
-        target, exchange, streaming = begin() if inline else await asyncio.to_thread(begin)
+        begun = begin() if inline else await asyncio.to_thread(begin)
+        target, exchange, deadline, streaming = begun
         respond = _numbers_response if route.vectors else json_response
 
         def reply() -> Response:
@@ -68,7 +69,7 @@ def openai_routes(service: Service) -> APIRouter:
 
         if not route.computes:
             return await asyncio.to_thread(reply)
-        chunks = _submit(target, exchange)
+        chunks = _submit(target, exchange, deadline)
         if streaming:
             return event_stream(chunks, exchange.failure, named=route.named_events)
         async for _ in chunks:
@@ -88,7 +89,7 @@ def _numbers_response(content: Any) -> Response:
 
 def _begin(
     service: Service, visit: Visit, route: Route, path: str, read: Callable[[], dict[str, Any]]
-) -> tuple[Target, Exchange, bool]:
+) -> tuple[Target, Exchange, Deadline, bool]:
     fields = read()
     target = visit.reach(service.choose(fields.get("model")))
     scorer, (task, params) = target.model.scorer, service.task(target.model, path)
@@ -98,12 +99,13 @@ def _begin(
         call = Call(scorer, task=task)
         scope.watch(call.end)
         begin = call.begin
-    exchange = begin(fields, params, stream=streaming)
+    deadline = Deadline(scorer.settings.timeout)
+    exchange = deadline.run(partial(begin, fields, params, stream=streaming))
     scorer.warn_of_truncation(exchange.truncated)
-    return target, exchange, streaming
+    return target, exchange, deadline, streaming
 
 
-def _submit(target: Target, exchange: Exchange) -> AsyncIterator[list[Chunk]]:
+def _submit(target: Target, exchange: Exchange, deadline: Deadline) -> AsyncIterator[list[Chunk]]:
     """Submits at once, so that a refusal has its own status even where a stream was asked for.
     The guard cancels the work when the request ends, however it does."""
     scorer = target.model.scorer
@@ -114,7 +116,7 @@ def _submit(target: Target, exchange: Exchange) -> AsyncIterator[list[Chunk]]:
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(arrivals.put_nowait, events)
 
-    channel = scorer.replicas.open(deliver, scorer.settings.timeout)
+    channel = scorer.replicas.open(deliver, deadline)
     if scope := current_scope.get():
         scope.watch(channel.cancel)
     scorer.replicas.submit(channel, exchange.jobs)

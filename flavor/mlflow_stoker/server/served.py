@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
-from ..engine.cancellation import current_scope
+from ..cancellation import current_scope
 from ..errors import CheckpointError, OverloadedError
 from ..params import Params
 from ..scoring.identity import Identity

@@ -1,5 +1,6 @@
 """Turns prompts and params into jobs, for all the tasks that generate."""
 
+import hashlib
 import json
 import reprlib
 import secrets
@@ -9,6 +10,7 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
+from ..cancellation import current_scope
 from ..engine.job import Job
 from ..errors import CheckpointError, InputError
 from ..logs import logger
@@ -149,6 +151,7 @@ class Generator:
         grammar: str | None = None,
         shown: Collection[str] = (),
         thinking: Thinking | None = None,
+        cache_salt: str | None = None,
     ) -> list[Job]:
         """`choices` jobs for each prompt, with keys that count from 0. They share one `logit_bias`.
 
@@ -170,6 +173,7 @@ class Generator:
         # An empty list replaces nothing, since MLflow sends one for a `stop` that is not given.
         stops = params.stop or (() if grammar else self._stops)
         adapter = self._adapters.get(params.adapter or "", -1)
+        salt = _salt(adapter, cache_salt)
         jobs: list[Job] = []
         for prompt in prompts:
             self.require_known("prompt", prompt.tokens)
@@ -191,7 +195,7 @@ class Generator:
                     media=prompt.media,
                     positions=prompt.positions,
                     adapter=adapter,
-                    cache_salt=b"%d" % adapter,
+                    cache_salt=salt,
                 )
                 writer = TextWriter(self.prompter.backend, context, stops, shown)
                 jobs.append(Job(len(jobs), request, writer, deltas))
@@ -241,6 +245,13 @@ class Generator:
                 "`top_p`, `top_k` and `min_p` apply only to sampling, and with no `temperature` "
                 "this model is greedy. Give one above 0 to sample."
             )
+
+
+def _salt(adapter: int, given: str | None) -> bytes:
+    """Rows share cached prefixes only under one adapter, one API key and one `cache_salt`."""
+    scope = current_scope.get()
+    parts = adapter, scope.cache_salt if scope else b"", given or ""
+    return hashlib.sha256(ascii(parts).encode()).digest()
 
 
 def _warn_of_unsupported(unsupported: dict[str, Any]) -> None:

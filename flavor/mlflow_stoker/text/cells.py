@@ -1,15 +1,19 @@
 """Checks on a piece of users' text, made before it is tokenized."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
+from ..budget import run_within_budget
 from ..errors import CheckpointError, InputError, TooLongError
 
 # Prose has about 4 characters to a token. Text beyond this ratio is too long without our having
 # to tokenize it, which for megabytes takes seconds and gigabytes.
 CHARACTERS_PER_TOKEN = 32
 MOST_COUNTED = 2**18  # tokens of a text that is only to be counted, and so need not fit
+_BYTES_PER_CHARACTER = 200  # that a tokenizer holds while it works
 
 TOO_LONG = "The prompt is too long."  # LangChain and LiteLLM know an overflow by these words
 TRUNCATION_REMEDY = "Shorten it, or load with `truncation` set to 'left' or 'right'."
@@ -47,6 +51,15 @@ def too_many_characters(characters: int, max_tokens: int) -> TooLongError:
         f"{max_tokens * CHARACTERS_PER_TOKEN:,} (max_context={max_tokens} tokens). "
         f"{TRUNCATION_REMEDY}"
     )
+
+
+def encode_texts(
+    backend: Tokenizer, texts: Sequence[str], *, special: bool = False, offsets: bool = False
+) -> list[Encoding]:
+    """Within the shared budget. Unlike `encode`, the batch forms leave other threads running."""
+    encode = backend.encode_batch if offsets else backend.encode_batch_fast
+    nbytes = _BYTES_PER_CHARACTER * sum(map(len, texts))
+    return run_within_budget(nbytes, partial(encode, texts, add_special_tokens=special))
 
 
 def backend_of(tokenizer: Any) -> Tokenizer:
