@@ -1,8 +1,14 @@
 """A task's input columns, and the kinds of value in its outputs. Each of pandas, MLflow, Arrow and
 Spark gets its own types from these."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
+
+from ..errors import InputError
+
+_HOTTEST = 2  # as in OpenAI's protocols
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,19 @@ class Inputs:
 
     def without(self, *optional: str) -> "Inputs":
         return replace(self, optional=tuple(n for n in self.optional if n not in optional))
+
+
+def check_temperature(row: Mapping[str, Any]) -> None:
+    """A higher one in a table is likelier to be in degrees. The params refuse what is no number."""
+    value = 0.0
+    with suppress(TypeError, ValueError, OverflowError):
+        value = float(row.get("temperature", 0))
+    if value > _HOTTEST:
+        raise InputError(
+            f"The row's `temperature` is {value:g}, and a column may give at most {_HOTTEST}. If "
+            "that column is not meant for the model, rename it or leave it unread. A higher "
+            "temperature can be a param."
+        )
 
 
 @dataclass(frozen=True)
