@@ -6,8 +6,9 @@ import pytest
 
 from mlflow_stoker.errors import InputError
 from mlflow_stoker.tasks.openai.requests import CompletionRequest
-from mlflow_stoker.text.grammar import call_grammar, schema_grammar
+from mlflow_stoker.text.grammar import schema_grammar
 from mlflow_stoker.text.stops import StopStrings
+from mlflow_stoker.text.tool_grammar import call_grammar
 
 
 def test_text_that_is_held_for_a_stop_is_not_searched_again_for_each_token():

@@ -1,7 +1,7 @@
 """Output that is held to a JSON schema, a regular expression or a list of texts, by llguidance."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Any
@@ -11,7 +11,6 @@ from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from tokenizers import Tokenizer
 
 from ..errors import InputError, describe
-from ..scheduling.request import Constraint
 from .cells import require_text
 from .tool_schemas import closed
 
@@ -22,7 +21,7 @@ _MOST_OPTIONAL = 500
 _ANY = "A `json_schema`, regex or forced call"
 
 
-def _embedded(schema: Any) -> str:
+def embedded(schema: Any) -> str:
     if not isinstance(schema, dict):
         raise InputError("`json_schema` should be a JSON object.")
     if schema and not _KEYWORDS & schema.keys():
@@ -51,7 +50,7 @@ def _refuse_if_too_wide(part: dict[str, Any]) -> dict[str, Any]:
 
 def schema_grammar(schema: str) -> str:
     try:
-        return f"start: {_embedded(json.loads(schema))}"
+        return f"start: {embedded(json.loads(schema))}"
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"`json_schema` is not JSON: {describe(error)}") from None
 
@@ -59,7 +58,7 @@ def schema_grammar(schema: str) -> str:
 @lru_cache(maxsize=16)
 def columns_grammar(schema: str) -> str:
     """A key that the schema does not list would have no column, so it cannot be written."""
-    return f"start: {_embedded(closed(json.loads(schema)))}"
+    return f"start: {embedded(closed(json.loads(schema)))}"
 
 
 @lru_cache(maxsize=16)
@@ -81,39 +80,11 @@ def choice_grammar(choices: Sequence[str]) -> str:
     if not choices or not all(choices):
         raise InputError("There must be at least one choice, and none may be empty.")
     texts = (require_text(choice, "choice", allow_blank=True) for choice in choices)
-    return f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, texts))}"
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, texts))}"
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def call_grammar(
-    functions: Mapping[str, Any],
-    *,
-    otherwise: str | None = None,
-    tags: tuple[Sequence[str | int], Sequence[str | int]] | None = None,
-) -> str:
-    """One call of one function, or else what the grammar `otherwise` allows. The call may stand
-    between one of the opening and one of the closing `tags`, which are texts or tokens."""
-    starts = ["call"]
-    rules = [f"call: {' | '.join(f'call_{index}' for index in range(len(functions)))}"]
-    for index, (name, schema) in enumerate(functions.items()):
-        head = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
-        rules += [  # each schema stays a root of its own, so that `$ref` works
-            f'call_{index}: {head} arguments_{index} "}}"',
-            f"arguments_{index}: {_embedded(closed({'type': 'object', **schema}))}",
-        ]
-    if tags:
-        opening, closing = (
-            " | ".join(f"<[{tag}]>" if isinstance(tag, int) else _literal(tag) for tag in some)
-            for some in tags
-        )
-        starts.append(rf'({opening}) "\n"? call ("\n"? ({closing}))?')
-    if otherwise:
-        starts.append("answer")
-        rules.append(otherwise.replace("start:", "answer:", 1))
-    return "\n".join([f"start: {' | '.join(starts)}", *rules])
 
 
 class Grammars:
@@ -136,9 +107,13 @@ class Grammars:
                 f"{_ANY} needs a tokenizer that can spell any byte, and this model's cannot."
             ) from None
 
-    def constraint(self, grammar: str) -> Constraint:
+    def constraint(self, grammar: str) -> "Cursor":
         """A fresh constraint for one row."""
-        return _Cursor(self._matcher(grammar))
+        return Cursor(self._matcher(grammar))
+
+    def is_control(self, token: int) -> bool:
+        """Whether a grammar must name this token by its id, since no text matches it."""
+        return self._tokenizer.is_special_token(token)
 
     def accepts(self, grammar: str, text: str) -> bool:
         matcher = self._matcher(grammar)
@@ -161,12 +136,17 @@ def _unenforceable(matcher: LLMatcher) -> InputError:
     )
 
 
-class _Cursor:
+class Cursor:
     """Catches up with the output on each call, so that a step can be retried."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
         self._consumed = 0
+
+    def after(self, tokens: list[int]) -> "Cursor | None":
+        """A new cursor for what follows these tokens, if the grammar allows them."""
+        matcher = self._matcher.deep_copy()
+        return Cursor(matcher) if matcher.consume_tokens(tokens) else None
 
     def __call__(self, generated: list[int]) -> Any:
         self._matcher.consume_tokens(generated[self._consumed :])

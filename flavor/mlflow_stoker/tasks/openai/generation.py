@@ -102,6 +102,7 @@ class OpenAiGeneration(ChoosesAdapter):
             deltas=deltas or stream or logprobs is not None,
             logit_bias=request.logit_bias,
             logprobs=logprobs,
+            cache_salt=request.cache_salt,
             **options,
         )
 

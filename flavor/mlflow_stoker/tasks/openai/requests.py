@@ -124,6 +124,7 @@ class SamplingRequest(OpenAiRequest, SamplingParams):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1), NOT_BOOLEAN] | None = None
     stream: bool = False
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     def sampling(self) -> dict[str, Any]:
         """To other servers, `top_p=0` keeps the likeliest token alone, and `top_k=-1` is off."""

@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 from referencing import Registry
 
 from ...errors import EngineError, InputError, describe
-from ...text.grammar import call_grammar
+from ...text.tool_grammar import call_grammar
 from ...validation import nearest
 from .requests import AllowedTools, ChatRequest, Function, Tool
 
