@@ -47,6 +47,10 @@ class Params(Strict):
         unset = getattr(self, "adapter", "") is None
         return self.model_copy(update={"adapter": ""}) if unset else self
 
+    def with_truncation(self, truncation: str | None) -> Self:
+        """As the defaults of a model with this setting, which can add a column to its results."""
+        return self
+
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
@@ -115,6 +119,11 @@ class TextParams(Params):
     """For a table task that reads text. `template` makes the last of its required columns."""
 
     template: Annotated[_SchemaText, AfterValidator(_template_text)] | None = None
+    _truncates: bool = False  # it follows from a setting, so no caller gives it
+
+    @property
+    def truncates(self) -> bool:
+        return self._truncates
 
 
 class SamplingParams(Params):

@@ -163,9 +163,8 @@ def test_classification_equals_the_pipeline(saved, tiny, kind, problem):
             result.labels[row][0],
             result.scores[row][0],
         )
-    assert result.to_dict("records")[2] == dict.fromkeys(["label", "score", "labels", "scores"]) | {
-        "error": "`text` is null."
-    }
+    nulls = dict.fromkeys(["label", "score", "labels", "scores", "truncated"])
+    assert result.to_dict("records")[2] == nulls | {"error": "`text` is null."}
 
 
 def test_nulls_and_overlong_rows_fail_alone(saved):

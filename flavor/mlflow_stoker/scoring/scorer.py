@@ -58,6 +58,7 @@ class Scorer:
         logger.info("%s", self.plan, extra=VERBATIM)
         with phase("Reading the tokenizer"):
             self.task = task(blueprint, model_name)
+        defaults = defaults.with_truncation(self.settings.truncation)
         self.defaults = defaults.with_adapters() if blueprint.adapters else defaults
         self.blueprint, replicas = start_replicas(blueprint)
         self._cleanup = ExitStack()

@@ -48,7 +48,7 @@ class QuestionAnswering(Windowed):
         require_head(checkpoint, cls.head, "question answering")
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
+    def answer_columns(cls, params: Any) -> Fields:
         return {"answer": "text", "start": "count", "end": "count", "score": "number"}
 
     def check_params(self, params: AnswerParams) -> None:

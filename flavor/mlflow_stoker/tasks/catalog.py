@@ -14,7 +14,7 @@ from .images import ImageClassification, ImageFeatureExtraction
 from .masks import FillMask
 from .openai.chat import Chat
 from .openai.completions import Completions
-from .openai.embeddings import Embeddings
+from .openai.embeddings import Embeddings, EmbeddingsRoute
 from .openai.rerank import Rerank
 from .protocols.messages import CountTokens, Messages
 from .protocols.responses import Responses
@@ -57,8 +57,8 @@ def all_param_names() -> set[str]:
 
 
 def routes() -> dict[str, type[Task]]:
-    """The task behind each of the server's paths."""
-    kinds: list[type[Task]] = [*TASKS, Transcriptions, *TRANSLATIONS]
+    """The task behind each of the server's paths, which is the last to declare it."""
+    kinds: list[type[Task]] = [*TASKS, EmbeddingsRoute, Transcriptions, *TRANSLATIONS]
     routed = [(task.route, task) for task in kinds if task.route]
     return {path: task for route, task in routed for path in (route.path, *route.aliases)}
 

@@ -62,7 +62,7 @@ class TextClassification(_Classifier):
         return _classifies(checkpoint)
 
     @classmethod
-    def outputs(cls, params: LabelParams) -> Fields:
+    def answer_columns(cls, params: LabelParams) -> Fields:
         more: Fields = {"labels": ["text"], "scores": ["number"]} if params.top_k else {}
         return {"label": "text", "score": "number", **more}
 
@@ -138,7 +138,7 @@ class TextRanking(_Classifier):
             )
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
+    def answer_columns(cls, params: Any) -> Fields:
         return {"score": "number"}
 
     def begin(self, row: Row, params: Any, *, stream: bool = False) -> Exchange:

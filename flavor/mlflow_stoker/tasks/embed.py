@@ -43,7 +43,7 @@ class FeatureExtraction(EncoderTask):
         read_pooling_spec(checkpoint)
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
+    def answer_columns(cls, params: Any) -> Fields:
         return {"embedding": ["float32"]}
 
     def check_params(self, params: EmbeddingParams) -> None:

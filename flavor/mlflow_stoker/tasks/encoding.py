@@ -19,10 +19,12 @@ from ..text.encoder_chat import EncoderChat
 from ..text.encoder_input import Encoded, EncoderInput
 from ..text.windows import Windows
 from ..validation import NOT_BOOLEAN
-from .task import Exchange, Row, Task
+from .task import Exchange, Row
+from .truncation import Truncatable
 
 
-class EncoderTask(Task):
+class EncoderTask(Truncatable):
+    truncates = True
     takes_blanks = False  # only for the callers of an old flavor, which scored them
 
     def _text(self, row: Row, name: str) -> str:
@@ -36,6 +38,7 @@ class WindowParams(TextParams):
 class Windowed(EncoderTask):
     """It reads a text of any length."""
 
+    truncates = False
     gives_offsets: ClassVar[bool] = True
 
     def __init__(self, blueprint: Blueprint, model_name: str) -> None:
@@ -98,7 +101,7 @@ class Encoding(Exchange):
         """`finish` makes the answer from each input's array."""
         requests = (Request(e.tokens, segments=e.segments, unpooled=unpooled) for e in inputs)
         jobs = [Job(key, request) for key, request in enumerate(requests)]
-        super().__init__(jobs, truncated=any(encoded.truncated for encoded in inputs))
+        super().__init__(jobs, truncated=sum(encoded.truncated for encoded in inputs))
         self._finish = finish
 
     def result(self) -> dict[str, Any]:

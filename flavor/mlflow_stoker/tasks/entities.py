@@ -52,7 +52,7 @@ class TokenClassification(Windowed):
         require_head(checkpoint, cls.head, "token classification")
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
+    def answer_columns(cls, params: Any) -> Fields:
         place: Fields = {"start": "count", "end": "count"}
         return {"entities": [{"label": "text", "text": "text", **place, "score": "number"}]}
 

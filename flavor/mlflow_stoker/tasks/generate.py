@@ -18,14 +18,15 @@ from .columns import Fields, Inputs
 from .generator import Generator, generates, require_language_model
 from .reasoning import WithReasoning
 from .searches import Searches
-from .task import Exchange, Row, Task
+from .task import Exchange, Row
+from .truncation import Truncatable
 from .typed_columns import shape_of, typed_fields
 from .written import Chosen, Written
 
 _SAMPLING_COLUMNS = ("max_tokens", "temperature", "top_p", "seed", "stop")
 
 
-class TextGeneration(Task):
+class TextGeneration(Truncatable):
     name = "text-generation"
     head = "generate"
     Params = GenerationParams
@@ -63,7 +64,7 @@ class TextGeneration(Task):
         return inputs.without(*_SAMPLING_COLUMNS) if params.choices else inputs
 
     @classmethod
-    def outputs(cls, params: GenerationParams) -> Fields:
+    def answer_columns(cls, params: GenerationParams) -> Fields:
         if len(given := params.constraints) > 1:
             raise InputError(
                 f"`{given[0]}` cannot be combined with `{given[1]}`. Leave one out or, if it was "
@@ -76,7 +77,8 @@ class TextGeneration(Task):
             first |= {"label": "text", "score": "number", "scores": ["number"]}
         last: Fields = {"logprob": "number"} if params.logprobs else {}
         last |= {"finish_reason": "text", "prompt_tokens": "count", "completion_tokens": "count"}
-        typed = typed_fields(params.schema, [*first, *last, "error"]) if params.schema else {}
+        others = [*first, *last, *cls.truncation_column(params), "error"]
+        typed = typed_fields(params.schema, others) if params.schema else {}
         return first | typed | last
 
     def check_params(self, params: GenerationParams) -> None:

@@ -44,7 +44,7 @@ class FillMask(EncoderTask):
             )
 
     @classmethod
-    def outputs(cls, params: ClassificationParams) -> Fields:
+    def answer_columns(cls, params: ClassificationParams) -> Fields:
         more: Fields = {"tokens": ["text"], "scores": ["number"]} if params.top_k else {}
         return {"token": "text", "score": "number", **more}
 

@@ -26,9 +26,9 @@ class Exchange(ABC):
     """One row or request in flight. It knows nothing of threads or transports: a consumer submits
     its jobs, whose keys count from 0, and feeds it their events until it is done."""
 
-    def __init__(self, jobs: list[Job], *, truncated: bool = False) -> None:
+    def __init__(self, jobs: list[Job], *, truncated: int = 0) -> None:
         self.jobs = jobs
-        self.truncated = truncated
+        self.truncated = truncated  # how many of its inputs were cut
         self._finished: dict[int, Finished] = {}
 
     @property

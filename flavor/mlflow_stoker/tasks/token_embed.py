@@ -23,7 +23,7 @@ class TokenEmbedding(EncoderTask):
         self._input = encoder_input(blueprint, SentenceConfig(), pairs=False)
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
+    def answer_columns(cls, params: Any) -> Fields:
         return {"embeddings": [["float32"]]}
 
     def begin(self, row: Row, params: Any, *, stream: bool = False) -> Exchange:

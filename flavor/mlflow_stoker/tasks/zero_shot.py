@@ -68,7 +68,7 @@ class ZeroShotClassification(Windowed):
             )
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
+    def answer_columns(cls, params: Any) -> Fields:
         return {"label": "text", "score": "number", "scores": ["number"]}
 
     def check_params(self, params: ZeroShotParams) -> None:

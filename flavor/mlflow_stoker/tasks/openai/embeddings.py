@@ -5,11 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ...errors import InputError
+from ...errors import InputError, TooLongError
 from ...params import EmbeddingParams
-from ..columns import Fields
+from ...text.cells import TOO_LONG
+from ..columns import Fields, Sometimes
 from ..embed import FeatureExtraction
 from ..task import Exchange, Route, Row
+from ..truncation import TRUNCATED, mark_if_truncated
 from .requests import EmbeddingRequest, texts_or_tokens
 
 
@@ -26,10 +28,11 @@ class Embeddings(FeatureExtraction):
 
     @classmethod
     def outputs(cls, params: Any) -> Fields:
+        item: Fields = {"object": "text", "index": "count", "embedding": ["number"]}
         return {
             "object": "text",
             "model": "text",
-            "data": [{"object": "text", "index": "count", "embedding": ["number"]}],
+            "data": [item | {TRUNCATED: Sometimes("boolean")}],
             "usage": {"prompt_tokens": "count", "total_tokens": "count"},
         }
 
@@ -53,17 +56,35 @@ class Embeddings(FeatureExtraction):
             if count := request.truncate_prompt_tokens:
                 (text,) = self._input.fitted([text], count, self._prompt(params))
             inputs.append(self._encode(text, params))
+            if inputs[-1].truncated and not request.truncate_prompt_tokens:
+                self._check_cut(len(inputs) - 1)
         tokens = sum(len(encoded.tokens) for encoded in inputs)
 
         def respond(vectors: list[np.ndarray]) -> dict[str, Any]:
             data = [
                 {"object": "embedding", "index": index, "embedding": _format(vector, request)}
+                | mark_if_truncated(inputs[index].truncated)
                 for index, vector in enumerate(vectors)
             ]
             usage = {"prompt_tokens": tokens, "total_tokens": tokens}
             return {"object": "list", "data": data, "model": self.model_name, "usage": usage}
 
         return self._embed(inputs, params, respond)
+
+    def _check_cut(self, index: int) -> None:
+        """MLflow's callers get the mark, which the signature declares."""
+
+
+class EmbeddingsRoute(Embeddings):
+    """OpenAI's API refuses a long input, and its clients show no mark on one that was cut."""
+
+    def _check_cut(self, index: int) -> None:
+        if self._blueprint.settings.truncation is None:
+            raise TooLongError(
+                f"{TOO_LONG} `input[{index}]` has more than max_context="
+                f"{self._blueprint.plan.max_context} tokens. Shorten it or, to have it cut, send "
+                "`truncate_prompt_tokens` or serve with `truncation` set to 'left' or 'right'."
+            )
 
 
 def _format(vector: np.ndarray, request: EmbeddingRequest) -> str | list[float]:

@@ -3,6 +3,8 @@
 import uuid
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
+import torch
 from pydantic import Field, WithJsonSchema
 
 from ...params import Params
@@ -11,6 +13,7 @@ from ...validation import Count
 from ..classify import TextRanking
 from ..encoding import Encoding
 from ..task import Exchange, Route, Row
+from ..truncation import mark_if_truncated
 from .requests import MAX_INPUTS, Kept, OpenAiRequest
 
 _TEXT = {"type": "string"}
@@ -55,12 +58,15 @@ class Rerank(TextRanking):
         inputs = [self._encode(*self._cut(request, query, text)) for text in texts]
         tokens = sum(len(encoded.tokens) for encoded in inputs)
 
-        def respond(logits: list[Any]) -> dict[str, Any]:
-            scores = [self._score(logit) for logit in logits]
+        def respond(outputs: list[np.ndarray]) -> dict[str, Any]:
+            """Clients take a score to be from 0 to 1, whatever the checkpoint's activation."""
+            logits = np.stack(outputs).ravel()
+            scores = torch.from_numpy(logits).double().sigmoid().tolist()
             results = [
                 {"index": index, "relevance_score": scores[index]}
                 | ({"document": {"text": texts[index]}} if request.return_documents else {})
-                for index in sorted(range(len(texts)), key=lambda index: -scores[index])
+                | mark_if_truncated(inputs[index].truncated)
+                for index in np.argsort(-logits, kind="stable").tolist()
             ]
             return {
                 "id": f"rerank-{uuid.uuid4().hex}",
