@@ -14,7 +14,7 @@ from ..params import GenerationParams
 from ..text.cells import require_text
 from ..text.grammar import columns_grammar, regex_grammar
 from ..text.prompts import Content, Prompt, Prompter
-from .columns import Fields, Inputs
+from .columns import Fields, Inputs, check_temperature
 from .generator import Generator, generates, require_language_model
 from .reasoning import WithReasoning
 from .searches import Searches
@@ -56,11 +56,9 @@ class TextGeneration(Truncatable):
 
     @classmethod
     def inputs(cls, params: Any) -> Inputs:
-        """A template decides which columns reach the prompt, and choices are not sampled. To a
-        model with no adapters, a column `adapter` is ordinary data."""
+        """Choices are not sampled. To a model with no adapters, `adapter` is ordinary data."""
         inputs = super().inputs(params)
         inputs = inputs.without("adapter") if params.adapter is None else inputs
-        inputs = inputs.without("system") if inputs.quoted else inputs
         return inputs.without(*_SAMPLING_COLUMNS) if params.choices else inputs
 
     @classmethod
@@ -101,6 +99,7 @@ class TextGeneration(Truncatable):
 
     def begin(self, row: Row, params: GenerationParams, *, stream: bool = False) -> Exchange:
         text = self.content(row)
+        check_temperature(row)
         options = (name for name in self.optional if name not in self.media)
         # A spreadsheet cannot tell an empty cell from a null one.
         params = params.overridden({n: row[n] for n in options if row.get(n, "") != ""})

@@ -103,18 +103,26 @@ class Task(ABC):
 
     @classmethod
     def inputs(cls, params: Any) -> Inputs:
-        """The columns that a caller gives. One that a template names is data, and no option."""
+        """The columns that a caller gives. A table that a template reads was not made for the
+        model, so its `temperature` is data. An `adapter` must be one that the model holds."""
         if (template := _template(params)) is None:
             return Inputs(cls.required, cls.optional, cls.media)
         required = tuple(dict.fromkeys([*cls.required[:-1], *template.columns])) or cls.media
         media = tuple(name for name in cls.media if name not in template.columns)
-        return Inputs(required, cls.optional, media, template.columns).without(*required)
+        options = (name for name in cls.options() if name != "adapter")
+        return Inputs(required, cls.optional, media, template.columns).without(*required, *options)
+
+    @classmethod
+    def options(cls) -> list[str]:
+        """The optional columns that say how a row is answered, and not what it asks."""
+        return [name for name in cls.optional if name in cls.Params.model_fields or not cls.tabular]
 
     def example_for(self, params: Any) -> Row:
         """The example, in the columns that these params call for."""
         inputs, example = self.inputs(params), self.example
         row = dict.fromkeys(inputs.quoted, example[self.required[-1]])
-        return row | {n: example[n] for n in inputs.names if n in example and n not in row}
+        names = (*inputs.names, *self.options())
+        return row | {n: example[n] for n in names if n in example and n not in row}
 
     @classmethod
     def require_needs(cls, params: Any) -> None:
