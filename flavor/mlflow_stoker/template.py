@@ -2,17 +2,32 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from string import Formatter
-from typing import Any
+from typing import Any, Self
 
-from .errors import InputError
+from .errors import InputError, TooLongError
 
 REGISTRY = "prompts:/"
 _MOST_REPEATS = 16  # of one column, or a small request could ask for a text of gigabytes
+_MOST_REPEATED = 2**22  # characters that all the repeats may add to a row
 _ADVICE = "Write a column as {name}, and a literal brace as {{ or }}."
+
+
+class Composed(str):
+    """Text that knows which of its parts are data, and which are its author's own words."""
+
+    parts: Sequence[tuple[str, bool]]
+
+    def __new__(cls, parts: Sequence[tuple[str, bool]]) -> Self:
+        text = super().__new__(cls, "".join(part for part, _ in parts))
+        text.parts = parts
+        return text
+
+    def __getnewargs__(self) -> tuple[Any]:
+        return (self.parts,)
 
 
 @dataclass(frozen=True)
@@ -24,7 +39,14 @@ class Template:
         return tuple(dict.fromkeys(name for _, name in self.pieces if name is not None))
 
     def filled(self, cells: Mapping[str, Any]) -> "Filled":
-        return Filled(self, {name: _quoted(cells.get(name), name) for name in self.columns})
+        quoted = {name: _quoted(cells.get(name), name) for name in self.columns}
+        used = sum(len(quoted[name]) for _, name in self.pieces if name)
+        if (repeated := used - sum(map(len, quoted.values()))) > _MOST_REPEATED:
+            raise TooLongError(
+                f"The `template` repeats {repeated:,} characters of this row, and the limit is "
+                f"{_MOST_REPEATED:,}. Name a long column once."
+            )
+        return Filled(self, quoted)
 
 
 @dataclass(frozen=True)
@@ -40,7 +62,10 @@ class Filled:
         if most is not None:
             kept = slice(-most, None) if from_left else slice(most)
             cells = {name: cell[kept] for name, cell in cells.items()}
-        return "".join(text + (cells[name] if name else "") for text, name in self.template.pieces)
+        parts = []
+        for words, name in self.template.pieces:
+            parts += [(words, False), (cells[name] if name else "", True)]
+        return Composed(parts)
 
 
 @lru_cache(maxsize=16)

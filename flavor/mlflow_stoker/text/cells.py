@@ -14,6 +14,7 @@ from ..errors import CheckpointError, InputError, TooLongError
 CHARACTERS_PER_TOKEN = 32
 MOST_COUNTED = 2**18  # tokens of a text that is only to be counted, and so need not fit
 _BYTES_PER_CHARACTER = 200  # that a tokenizer holds while it works
+CHUNK = 2**16  # characters that are tokenized at once to measure a long text
 
 TOO_LONG = "The prompt is too long."  # LangChain and LiteLLM know an overflow by these words
 TRUNCATION_REMEDY = "Shorten it, or load with `truncation` set to 'left' or 'right'."
@@ -60,6 +61,18 @@ def encode_texts(
     encode = backend.encode_batch if offsets else backend.encode_batch_fast
     nbytes = _BYTES_PER_CHARACTER * sum(map(len, texts))
     return run_within_budget(nbytes, partial(encode, texts, add_special_tokens=special))
+
+
+def measure(
+    backend: Tokenizer, text: str, max_tokens: int, *, from_end: bool = False
+) -> tuple[int, int]:
+    """How many characters were read to find more than `max_tokens` tokens, or the text's end, and
+    about how many tokens they hold. The rest of the text costs nothing."""
+    read = tokens = 0
+    while read < len(text) and tokens <= max_tokens:
+        chunk = text[-read - CHUNK : len(text) - read] if from_end else text[read : read + CHUNK]
+        read, tokens = read + len(chunk), tokens + len(encode_texts(backend, [chunk])[0])
+    return read, tokens
 
 
 def backend_of(tokenizer: Any) -> Tokenizer:

@@ -1,6 +1,6 @@
 """Prompts for a model of images and text."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -35,10 +35,12 @@ class ImagePrompter(Prompter):
     def raw(self, text: Content, reserve: int | None) -> Prompt:
         if isinstance(text, str):
             return super().raw(text, reserve)
-        prompt = self._illustrated(
-            [text], [True], lambda texts: texts[0].replace(_IMAGE, ""), reserve
-        )
-        return replace(prompt, continued=True)
+
+        def tokenize(turns: list[list[str]], expanded: Callable[[str], str]) -> list[int]:
+            joined = "".join(turns[0]).replace(_IMAGE, "")
+            return self._encode(expanded(require_text(joined, "messages")))
+
+        return replace(self._illustrated([text], [True], tokenize, reserve), continued=True)
 
     def chat(
         self,
@@ -52,39 +54,41 @@ class ImagePrompter(Prompter):
         if all(isinstance(content, str) for content in contents):
             return super().chat(messages, reserve, forms, **options)
 
-        def render(texts: list[str]) -> str:
+        def tokenize(parts: list[list[str]], expanded: Callable[[str], str]) -> list[int]:
             turns = [
-                {**turn, "content": text} if turn.get("content") else turn
-                for turn, text in zip(messages, texts, strict=True)
+                {**turn, "content": "".join(own)} if turn.get("content") else turn
+                for turn, own in zip(messages, parts, strict=True)
             ]
-            return self._render((list(map(_in_parts, form)) for form in forms(turns)), options)
+            given = {text: text for own in parts for text in own}
+            ways = ([_in_parts(turn, given) for turn in form] for form in forms(turns))
+            rendered = self._render(ways, options)
+            return self._encode_chat(replace(rendered, text=expanded(rendered.text)))
 
         cuttable = [turn["role"] != "system" for turn in messages]
-        prompt = self._illustrated(contents, cuttable, render, reserve)
-        return replace(prompt, continued=bool(options.get("continue_final_message")))
+        prompt = self._illustrated(contents, cuttable, tokenize, reserve)
+        continued = bool(options.get("continue_final_message"))
+        return replace(prompt, continued=continued, templated=True)
 
     def _illustrated(
         self,
         contents: Sequence[Content],
         cuttable: Sequence[bool],
-        render: Callable[[list[str]], str],
+        tokenize: Callable[[list[list[str]], Callable[[str], str]], list[int]],
         reserve: int | None,
     ) -> Prompt:
-        """`render` is given the text of each content, with `_IMAGE` for each of its images."""
+        """`tokenize` is given the parts of each content, with `_IMAGE` for each of its images, and
+        a function that puts the images' tokens in place of their markers."""
         turns = [[content] if isinstance(content, str) else content for content in contents]
         pictures = list(self._read([p for parts in turns for p in parts if isinstance(p, Image)]))
         owners = [(at, p) for at, parts in enumerate(turns) for p in parts if isinstance(p, str)]
 
-        def tokenize(kept: list[str]) -> list[int]:
+        def render(kept: list[str]) -> list[int]:
             texts = iter(kept)
-            joined = [
-                "".join(next(texts) if isinstance(p, str) else _IMAGE for p in ps) for ps in turns
-            ]
-            rendered = require_text(render(joined), "messages")
-            return self._encode(self.pictures().expanded(rendered, pictures))
+            parts = [[next(texts) if isinstance(p, str) else _IMAGE for p in ps] for ps in turns]
+            return tokenize(parts, lambda text: self.pictures().expanded(text, pictures))
 
         cut = [index for index, (turn, _) in enumerate(owners) if cuttable[turn]]
-        tokens, truncated = self._fit([text for _, text in owners], cut, tokenize, reserve)
+        tokens, truncated = self._fit([text for _, text in owners], cut, render, reserve)
         placed = self.pictures().placed(tokens, pictures)
         return Prompt(tokens, False, truncated, placed.media, placed.positions)
 
@@ -100,16 +104,18 @@ class ImagePrompter(Prompter):
                     f"{self._max_context}. Send fewer, or make them smaller with `image_options`."
                 )
 
-    def _encode(self, text: str, *, special: bool = True) -> list[int]:
+    def _adds_bos(self, text: str, *, templated: bool) -> bool:
         """Unlike a tokenizer, a processor adds the BOS that a chat template leaves out."""
         bos = self.tokenizer.bos_token
-        return super()._encode(text, special=not (bos and text.startswith(bos)))
+        return not (bos and text.startswith(bos))
 
 
-def _in_parts(turn: Message) -> Message:
+def _in_parts(turn: Message, given: Mapping[str, str]) -> Message:
+    """`given` has the texts as they came, which may know their template's words from its cells."""
     if _IMAGE not in turn.get("content", ""):
         return turn
     parts: list[Message] = []
     for text in turn["content"].split(_IMAGE):
-        parts += [{"type": "text", "text": text}] * bool(text) + [{"type": "image"}]
+        parts += [{"type": "text", "text": given.get(text, text)}] * bool(text)
+        parts.append({"type": "image"})
     return turn | {"content": parts[:-1]}

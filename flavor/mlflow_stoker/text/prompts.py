@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,14 +12,18 @@ from ..errors import InputError, TooLongError, describe
 from ..scheduling.media import Media
 from .cells import (
     CHARACTERS_PER_TOKEN,
+    CHUNK,
     MOST_COUNTED,
     TOO_LONG,
     TRUNCATION_REMEDY,
     backend_of,
     clip,
+    encode_texts,
+    measure,
     require_text,
     too_many_characters,
 )
+from .control_tokens import ControlTokens, Rendered
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -43,6 +48,7 @@ class Prompt:
     truncated: bool = False
     media: tuple[Media, ...] = ()
     positions: np.ndarray | None = field(default=None, compare=False)  # as in a Request
+    templated: bool = False  # the chat template made it, so the end of a turn ends the output
 
 
 class Prompter:
@@ -56,6 +62,7 @@ class Prompter:
         self._seq2seq = seq2seq  # input and output each have a context of their own
         self.backend = backend_of(tokenizer)
         self.has_template = bool(tokenizer.chat_template)
+        self._control_tokens = ControlTokens(tokenizer, self.backend)
         self._most = max_context  # tokens of a prompt
         self._reserve_name = "max_tokens"
 
@@ -121,30 +128,49 @@ class Prompter:
                 {**turn, "content": text} if turn.get("content") else turn
                 for turn, text in zip(messages, texts, strict=True)
             ]
-            rendered = self._render(forms(turns), options)
-            require_text(rendered, "messages")
-            if self._truncation == "error":  # tools and earlier calls are in it too
-                clip(rendered, self._max_context, "error")
-            return self._encode(rendered, special=False)  # the template adds its own BOS
+            return self._encode_chat(self._render(forms(turns), options))
 
         cuttable = [index for index, turn in enumerate(messages) if turn["role"] != "system"]
         texts = [turn.get("content") or "" for turn in messages]
         tokens, truncated = self._fit(texts, cuttable, render, reserve)
-        return Prompt(tokens, bool(options.get("continue_final_message")), truncated)
+        continued = bool(options.get("continue_final_message"))
+        return Prompt(tokens, continued, truncated, templated=True)
 
-    def _render(self, forms: Iterable[list[Message]], options: dict[str, Any]) -> str:
+    def _render(self, forms: Iterable[list[Message]], options: dict[str, Any]) -> Rendered:
+        template = partial(self.tokenizer.apply_chat_template, tokenize=False)
+        options = {"add_generation_prompt": True, **options}
         for turns in forms:
             try:
-                return self.tokenizer.apply_chat_template(
-                    turns, tokenize=False, **{"add_generation_prompt": True, **options}
-                )
+                return self._control_tokens.render(template, turns, options)
             except Exception as error:
                 reason = describe(error)
         raise InputError(f"The model's chat template refused these messages: {reason}")
 
-    def _encode(self, text: str, *, special: bool = True) -> list[int]:
-        # The batch form releases the GIL, so that the engine runs on meanwhile.
-        tokens = self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+    def _adds_bos(self, text: str, *, templated: bool) -> bool:
+        return not templated  # a template adds its own
+
+    def _encode_chat(self, rendered: Rendered) -> list[int]:
+        self._refuse_if_huge(text := require_text(rendered.text, "messages"))
+        return self._control_tokens.encode(rendered, special=self._adds_bos(text, templated=True))
+
+    def _refuse_if_huge(self, text: str) -> None:
+        """Before it is tokenized whole. Tools, earlier calls and system messages are never cut,
+        so a prompt that may be truncated can be too long as well."""
+        context, cuts = self._max_context, self._truncation != "error"
+        characters = context * CHARACTERS_PER_TOKEN
+        if len(text) > (4 * (characters + CHUNK) if cuts else characters):
+            raise too_many_characters(len(text), context)
+        most = 4 * (context + CHUNK) if cuts else context + CHUNK // 64  # chunks split words
+        if len(text) > CHUNK and (tokens := measure(self.backend, text, most)[1]) > most:
+            raise TooLongError(
+                f"{TOO_LONG} It has about {tokens} tokens or more, and max_context={context}. "
+                f"{'Only the text of its turns can be cut.' if cuts else TRUNCATION_REMEDY}"
+            )
+
+    def _encode(self, text: str) -> list[int]:
+        self._refuse_if_huge(text)
+        special = self._adds_bos(text, templated=False)
+        tokens = encode_texts(self.backend, [text], special=special)[0].ids
         bos = self.tokenizer.bos_token_id
         if special and tokens[:2] == [bos, bos] and text.count(self.tokenizer.bos_token) == 1:
             plain = self.backend.encode("a").ids
@@ -162,13 +188,15 @@ class Prompter:
         if self._truncation == "error" and characters > self._max_context * CHARACTERS_PER_TOKEN:
             raise too_many_characters(characters, self._max_context)
         kept = [clip(text, self._max_context, self._truncation) for text in texts]
-        tokens = render(kept)
+        order = cuttable if self._truncation == "left" else cuttable[::-1]
+        if self._truncation != "error" and characters > CHUNK:
+            self._drop_the_surplus(kept, order[::-1])
+        tokens, stride = render(kept), 1
         if not tokens:
             raise InputError("The prompt has no tokens.")
         limit = self._limit(len(tokens), reserve, [kept[index] for index in cuttable])
-        order = cuttable if self._truncation == "left" else cuttable[::-1]
-        while len(tokens) > limit:
-            excess = len(tokens) - limit
+        while (before := len(tokens)) > limit:
+            excess = (before - limit) * stride
             for index in order:
                 kept[index], excess = self._cut(kept[index], excess)
             if not any(kept[index] for index in order):
@@ -183,13 +211,25 @@ class Prompter:
                     f"{remedy}, or shorten the system message."
                 )
             tokens = render(kept)
+            stride = 1 if len(tokens) < before else 2 * stride  # the template left that text out
         return tuple(tokens), kept != texts
+
+    def _drop_the_surplus(self, texts: list[str], keep_first: list[int]) -> None:
+        """Leave about two contexts of text, so that what cannot be kept is never tokenized."""
+        tokens, left = 2 * self._max_context, self._truncation == "left"
+        characters = tokens * CHARACTERS_PER_TOKEN
+        for index in keep_first:
+            text = texts[index]
+            read, count = measure(self.backend, text, tokens, from_end=left)
+            if (read := min(read, characters)) < len(text):
+                texts[index] = text[len(text) - read :] if left else text[:read]
+            tokens, characters = tokens - count if read < characters else -1, characters - read
 
     def _cut(self, text: str, excess: int) -> tuple[str, int]:
         """The text less `excess` tokens, and how many more are still to be cut."""
-        if excess <= 0:
-            return text, 0
-        offsets = self.backend.encode(text, add_special_tokens=False).offsets
+        if excess <= 0 or not text:
+            return text, max(excess, 0)
+        offsets = encode_texts(self.backend, [text], offsets=True)[0].offsets
         if excess >= len(offsets):
             return "", excess - len(offsets)
         if self._truncation == "left":
@@ -203,8 +243,7 @@ class Prompter:
         if self._truncation == "error" or context - length >= room / 4:
             return 1  # a prompt that leaves room for a short answer is worth more whole
         if cuttable is not None:
-            texts = self.backend.encode_batch_fast(cuttable, add_special_tokens=False)
-            fixed = length - sum(map(len, texts))
+            fixed = length - sum(map(len, encode_texts(self.backend, cuttable)))
             room = min(room, (context - fixed) * 3 // 4)  # a long system message takes from both
         return max(room, 1)
 
