@@ -142,6 +142,16 @@ class SamplingParams(Params):
     ignore_eos: bool | None = None
     json_schema: Schema | None = None
 
+    @property
+    def filters(self) -> list[str]:
+        """Those given that mean nothing without sampling."""
+        narrowing = {
+            "top_p": (self.top_p or 1) < 1,
+            "top_k": (self.top_k or 0) > 1,
+            "min_p": self.min_p,
+        }
+        return [name for name, narrows in narrowing.items() if narrows]
+
 
 class CompletionParams(SamplingParams):
     adapter: str | None = None  # empty for the base

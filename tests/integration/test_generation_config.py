@@ -1,7 +1,6 @@
-"""What a checkpoint says about generation is obeyed, or named in a warning."""
+"""What a checkpoint says about generation is obeyed, or refused by name."""
 
 import json
-import re
 
 import mlflow
 import pytest
@@ -87,50 +86,120 @@ def test_choices_share_their_bias_and_nothing_that_changes(scorer):
 @pytest.mark.parametrize(
     "known_to", [{"eos": "<|end|>"}, {"template": TEMPLATE.replace("\n", " <|end|>\n")}]
 )
-def test_an_unknown_end_of_turn_is_named_once_and_both_remedies_work(tmp_path, logs, known_to):
-    def answer(params=None, **generation):
-        logs.clear()
-        with running(reciting(tmp_path, **known_to, **generation)) as scorer:
-            scorer.as_task(Chat)
-            text = stoker.Model(scorer).predict("Hi", params).text[0]
-        return text, [line for line in logs if "<|end|>" in line]
-
-    text, (warning,) = answer()
-    assert text == "Paris. Next### more"
-    stop, ends = map(json.loads, re.findall(r"\[.*?\]", warning))
-    assert answer({"stop": stop})[0] == "Paris."
-    assert answer(eos_token_id=ends) == ("Paris.", [])
+def test_the_end_of_a_turn_ends_what_the_chat_template_began(tmp_path, known_to):
+    with running(reciting(tmp_path, **known_to)) as scorer:
+        model, (chat, params) = stoker.Model(scorer), scorer.as_task(Chat)
+        for given in ({}, {"regex": ".*"}, {"num_beams": 2}):
+            row = model.predict("Hi", given).iloc[0]
+            assert (row.text, row.finish_reason, row.completion_tokens) == ("Paris.", "stop", 2)
+        assert model.predict("Hi", {"raw": True}).text[0] == "Paris. Next### more"
+        assert len(chat.begin(ASKED, params).jobs[0].request.stop_tokens) == 2
 
 
-def test_a_model_with_unknown_keys_loads_and_names_them(tmp_path, logs):
-    with running(reciting(tmp_path, dry_multiplier=0.8, max_new_tokens=2)) as scorer:
-        assert stoker.Model(scorer).predict("Hi").text[0] == "Paris. Next### more"
-    (warning,) = [line for line in logs if "generation config" in line]
-    assert all(part in warning for part in ("dry_multiplier=0.8", "max_new_tokens", "`max_tokens`"))
+@pytest.mark.parametrize(
+    ("declared", "params", "text"),
+    [
+        ({"max_new_tokens": 3, "dry_multiplier": 0.8}, {}, "Paris. Next"),
+        ({"max_new_tokens": 3}, {"max_tokens": 4}, "Paris. Next###"),
+        ({"max_length": 6}, {"raw": True}, "Paris. Next"),  # the prompt has three tokens
+        ({"max_length": 6}, {}, "Paris. Next### more"),  # which this prompt alone has passed
+    ],
+)
+def test_the_checkpoints_length_is_the_default(tmp_path, declared, params, text):
+    with running(reciting(tmp_path, **declared)) as scorer:
+        assert stoker.Model(scorer).predict("Hi", params).text[0] == text
+
+
+@pytest.mark.parametrize("kind", ["llama", "bart"])
+def test_the_checkpoints_beams_are_the_default(tiny, kind):
+    folder, prompts = tiny(kind, rules={"num_beams": 3, "max_length": 12}), ["Hi", "ab", "x"]
+    auto = getattr(transformers, f"AutoModelFor{'CausalLM' if kind == 'llama' else 'Seq2SeqLM'}")
+    stock, tokenizer = auto.from_pretrained(folder), byte_tokenizer()
+
+    def expected(**options):
+        inputs = (tokenizer(prompt, return_tensors="pt").input_ids for prompt in prompts)
+        found = (stock.generate(i, **options)[0, i.shape[1] * (kind == "llama") :] for i in inputs)
+        return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in found]
+
+    with running(folder) as scorer:
+        model = stoker.Model(scorer)
+        assert model.predict(prompts, {"raw": True}).text.tolist() == expected()
+        greedy = model.predict(prompts, {"raw": True, "num_beams": 1}).text.tolist()
+        assert greedy == expected(num_beams=1)
+        assert kind == "bart" or greedy != expected()
+        for other in ({"temperature": 1.0}, {"regex": "ab?"}, {"choices": ["a", "b"]}):
+            assert model.predict("Hi", {"raw": True} | other).error.isna().all()
+    with running(folder, "llm/v1/completions") as scorer:
+        reply = stoker.Model(scorer).predict({"prompt": prompts})
+        assert [choice["text"] for choice in reply["choices"]] == expected()
+
+
+def test_a_search_inside_generate_ends_with_its_call(tiny):
+    with running(tiny("bart", rules={"num_beams": 2, "min_length": 500}), timeout=3600) as scorer:
+        engine, passes = scorer.replicas._engines[0], []
+
+        def expire(*_):
+            passes.append(1)
+            for channel in engine._stepping:
+                channel.deadline.timeout = 1e-9
+
+        engine._runner.model.register_forward_hook(expire)
+        with pytest.raises(stoker.DeadlineError):
+            stoker.Model(scorer).predict("Hi", {"max_tokens": 500})
+        assert passes == [1] and scorer.replicas.usage()["retries"] == 0
+
+
+def test_a_filter_without_a_temperature_samples_or_is_refused(tiny):
+    with running(tiny(), "llm/v1/completions") as scorer:
+
+        def text(**fields):
+            request = {"prompt": "Hi", "max_tokens": 8, "seed": 1, **fields}
+            return stoker.Model(scorer).predict(request)["choices"][0]["text"]
+
+        for narrowed in ({"top_p": 0.9}, {"top_k": 50}, {"min_p": 0.01}):
+            assert text(**narrowed) == text(**narrowed, temperature=1) != text()
+            assert text(**narrowed, temperature=0) == text() == text(top_p=1)
+    with running(tiny()) as scorer:
+        with pytest.raises(stoker.InputError, match=r"`top_k`.*`temperature`"):
+            stoker.Model(scorer).predict("Hi", {"top_k": 50})
+        assert stoker.Model(scorer).predict("Hi", {"top_k": 50, "temperature": 0}).text[0]
+
+
+@pytest.mark.parametrize(
+    ("declared", "refused", "settled"),
+    [
+        ({"guidance_scale": 1.5}, {}, {"temperature": 0}),
+        ({"typical_p": 0.5}, {"temperature": 0.01}, {"temperature": 0.01, "top_p": 1}),
+        ({"typical_p": 0.5}, {"temperature": 0.01}, {}),
+    ],
+)
+def test_a_way_of_decoding_that_we_lack_is_refused(tmp_path, declared, refused, settled):
+    with running(reciting(tmp_path, **declared)) as scorer:
+        assert next(iter(declared)) in stoker.Model(scorer).predict("Hi", refused).error[0]
+        assert stoker.Model(scorer).predict("Hi", settled).text[0] == "Paris. Next### more"
 
 
 def unsupported(folder, declared, file="generation_config.json"):
     (folder / file).write_text(json.dumps(declared))
-    return generation_defaults.unsupported(Checkpoint(folder), 512)
+    return generation_defaults.unsupported(Checkpoint(folder))
 
 
 @pytest.mark.parametrize("derived", [True, False])
 @pytest.mark.parametrize(
     "declared",
     [
-        {"num_beams": 4},
+        {"num_beam_groups": 2},
         {"token_healing": True},
-        {"max_time": 1.5},
-        {"max_length": 100},
-        {"cache_implementation": "quantized"},
+        {"penalty_alpha": 0.6},
         {"watermarking_config": {"bias": 2.0}},
         {"stop_strings": ["a", 7]},
         {"stop_strings": ""},
-        {"tomorrows_key": False},
     ],
 )
 def test_what_could_change_an_answer_is_reported(tmp_path, declared, derived):
-    assert unsupported(tmp_path, declared | {"_from_model_config": derived}) == declared
+    assert (
+        unsupported(tmp_path, declared | {"_from_model_config": derived}).keys() == declared.keys()
+    )
 
 
 def test_ordinary_configs_pass_in_silence(tmp_path):
@@ -155,3 +224,4 @@ def test_a_token_that_the_checkpoint_forces_is_certain(tiny, saved):
     json.dumps(reply, allow_nan=False)
     found = reply["choices"][0]["logprobs"]["token_logprobs"]
     assert found == pytest.approx(expected, abs=1e-4)
+    assert reply["choices"][0]["finish_reason"] == "length"

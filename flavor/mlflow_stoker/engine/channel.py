@@ -19,5 +19,9 @@ class Channel:
     answered: bool = False  # written by an engine, once a row has had an output
     id: int = field(default_factory=lambda: next(_ids))
 
+    @property
+    def over(self) -> bool:
+        return self.cancelled or self.deadline.expired()
+
     def cancel(self) -> None:
         self.cancelled = True

@@ -42,6 +42,13 @@ class Remote(Protocol):
     def on_loss(self, callback: Callable[[StokerError], None]) -> None: ...
 
 
+@runtime_checkable
+class Interruptible(Protocol):
+    """A runner whose step can be long. It raises InterruptedError once nobody wants the result."""
+
+    def interrupt_when(self, abandoned: Callable[[], bool]) -> None: ...
+
+
 class Engine:
     """Any thread may call `submit`, `stop` and `usage`. One thread calls `step`, or `serve`.
 
@@ -74,6 +81,9 @@ class Engine:
         self.last_progress = time.monotonic()
         if isinstance(runner, Remote):
             runner.on_loss(self.stop)
+        self._stepping: set[Channel] = set()  # the calls that have rows in the latest step
+        if isinstance(runner, Interruptible):
+            runner.interrupt_when(self._abandoned)
 
     @property
     def load(self) -> int:
@@ -150,8 +160,9 @@ class Engine:
         return True
 
     def _start(self, flight: Flight) -> Flight:
-        for span in flight.batch:
-            self._rows[span.id].channel.started = True
+        self._stepping = {self._rows[span.id].channel for span in flight.batch}
+        for channel in self._stepping:
+            channel.started = True
         rows = len({span.id for span in flight.batch})
         self._totals["steps"] += 1
         self._totals["step_rows"] += rows
@@ -160,6 +171,9 @@ class Engine:
         runner = cast(QueuingRunner, self._runner)
         flight.start(runner.start if self._overlaps else lambda step: partial(runner.execute, step))
         return flight
+
+    def _abandoned(self) -> bool:
+        return bool(self.stopped) or all(channel.over for channel in self._stepping)
 
     def _ahead_of(self, batch: Batch) -> Flight | None:
         """A search decides by each token what its row computes next."""
@@ -180,7 +194,7 @@ class Engine:
 
     def _sweep(self) -> None:
         """Drop the rows of calls that were cancelled or have run out of time."""
-        for channel in [c for c in self._channels if c.cancelled or c.deadline.expired()]:
+        for channel in [channel for channel in self._channels if channel.over]:
             rows = [self._retire(id) for id in list(self._channels[channel])]
             if not channel.cancelled:
                 self._totals["failed_rows"] += len(rows)
@@ -234,6 +248,8 @@ class Engine:
         """Retry with smaller steps, and fail only a row that cannot run alone."""
         if isinstance(error, ClosedError):  # the runner has been lost
             self.stop(error)
+            return
+        if isinstance(error, InterruptedError):  # the next step sweeps its rows away
             return
         out_of_memory = isinstance(error, MemoryError)
         if self._throttle.shrink(batch, out_of_memory=out_of_memory):

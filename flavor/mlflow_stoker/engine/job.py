@@ -36,6 +36,7 @@ class Job:
     # made to write is no completion.
     scored: int | None = None
     search: Search | None = None  # finds the reply, which is then written out all at once
+    forced_end: bool = False  # the checkpoint forces an end token at `max_tokens`
 
     @property
     def running(self) -> Request:
@@ -70,7 +71,8 @@ class Job:
         sequence.tokens.append(output.id)
         end_of_text = output.id in request.stop_tokens
         text = "" if end_of_text else self.writer.push(output.id)
-        ended = end_of_text or self.writer.stopped or sequence.generated == request.max_tokens
+        at_limit = sequence.generated == request.max_tokens
+        ended = end_of_text or self.writer.stopped or at_limit
         if ended:
             text += self.writer.flush()
         events: list[Event] = []
@@ -78,7 +80,8 @@ class Job:
             offset = len(self.writer.text) if end_of_text else self.writer.offset
             events.append(Delta(self.key, text, output, offset))
         if ended:
-            reason = "stop" if end_of_text or self.writer.stopped else "length"
+            by_choice = end_of_text and not (at_limit and self.forced_end)
+            reason = "stop" if by_choice or self.writer.stopped else "length"
             events.append(
                 Finished(
                     self.key,

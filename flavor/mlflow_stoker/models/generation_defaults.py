@@ -1,9 +1,12 @@
 """What a checkpoint's generation config asks of generation.
 
-A key is obeyed, or known to leave the answer as it is. Any other is reported by `unsupported`.
+A key is obeyed, or known to leave the answer as it is. Any other that `generate` would act on is
+reported by `unsupported`, and no row is answered without it unless the caller's params replace it.
 """
 
 from typing import Any
+
+from transformers import GenerationConfig
 
 from .checkpoint import Checkpoint
 
@@ -26,7 +29,8 @@ _SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _OBEYED = {
     *_RULES,
     *_SAMPLING,
-    *("do_sample", "temperature"),
+    *("do_sample", "temperature", "max_length", "max_new_tokens"),
+    *("num_beams", "early_stopping", "length_penalty"),
     *("bos_token_id", "decoder_start_token_id", "eos_token_id", "pad_token_id"),
 }
 _HARMLESS = {
@@ -41,8 +45,9 @@ _HARMLESS = {
     *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind"),
     *("max_matching_ngram_size", "num_assistant_tokens", "num_assistant_tokens_schedule"),
     *("prompt_lookup_num_tokens", "speculation_type", "target_lookbehind", "use_mtp"),
-    # These tune beam search, and `num_beams` is reported.
-    *("diversity_penalty", "early_stopping", "length_penalty", "num_beam_groups"),
+    # Ours is exact, ends at the `timeout`, is one of the answers, and fails where theirs hides NaN.
+    *("cache_implementation", "max_time", "num_return_sequences", "remove_invalid_values"),
+    "diversity_penalty",  # it tunes `num_beam_groups`, which is reported
 }
 # Keys that we do not obey, each with the value that asks for nothing. Older files spell these out.
 _IDLE = {
@@ -50,14 +55,12 @@ _IDLE = {
     "eta_cutoff": 0.0,
     "guidance_scale": 1.0,
     "is_assistant": False,
-    "max_length": 20,
-    "num_beams": 1,
-    "num_return_sequences": 1,
+    "num_beam_groups": 1,
     "penalty_alpha": 0.0,
-    "remove_invalid_values": False,
     "token_healing": False,
     "typical_p": 1.0,
 }
+FILTERS = ("epsilon_cutoff", "eta_cutoff", "top_h", "typical_p")  # they apply only to sampling
 
 
 def _declared(checkpoint: Checkpoint, neutral: dict[str, Any]) -> dict[str, Any]:
@@ -73,23 +76,30 @@ def beam_tuning(checkpoint: Checkpoint) -> dict[str, Any]:
     return _declared(checkpoint, {"length_penalty": 1.0, "early_stopping": False})
 
 
-def unsupported(checkpoint: Checkpoint, max_context: int) -> dict[str, Any]:
-    """What the config asks for that could change an answer, and that we do not do."""
-    # transformers drops the keys that it does not know from a file made from a model's config.
-    declared = vars(checkpoint.generation_config) | (
-        checkpoint.json("generation_config.json") or {}
-    )
-    settled = _OBEYED | _HARMLESS
-    if declared.get("cache_implementation") != "quantized":
-        settled.add("cache_implementation")
-    if isinstance(length := declared.get("max_length"), int) and length >= max_context:
-        settled.add("max_length")
+def num_beams(checkpoint: Checkpoint) -> int:
+    return checkpoint.generation_config.num_beams or 1
+
+
+def max_new_tokens(checkpoint: Checkpoint, prompt: int, max_context: int) -> int | None:
+    """A decoder's `max_length` counts the prompt, and is often only the size of its context. Older
+    files spell out transformers' own default of 20."""
+    config = checkpoint.generation_config
+    if config.max_new_tokens or config.max_length in (None, 20):
+        return config.max_new_tokens
+    if checkpoint.config.is_encoder_decoder:
+        return config.max_length - 1
+    return config.max_length - prompt if prompt < config.max_length < max_context else None
+
+
+def unsupported(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What the config asks of `generate` that could change an answer, and that we do not do."""
+    known = vars(GenerationConfig()).keys() - _OBEYED - _HARMLESS
     if stop_strings(checkpoint):
-        settled.add("stop_strings")
+        known.remove("stop_strings")
     return {
         name: value
-        for name, value in declared.items()
-        if name not in settled and value not in (None, [], _IDLE.get(name))
+        for name, value in vars(checkpoint.generation_config).items()
+        if name in known and value not in (None, [], _IDLE.get(name))
     }
 
 

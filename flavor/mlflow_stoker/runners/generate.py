@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
@@ -55,6 +56,7 @@ class GenerateRunner:
             eos_token_id=ends if rules and ends else None,  # we end rows; some rules need to know
             **rules,
         )
+        self._abandoned: Callable[[], bool] = bool
         self._steps: SimpleQueue[StepInput | None] = SimpleQueue()
         self._outputs: SimpleQueue[SampledTokens | BaseException] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="stoker-generate", daemon=True)
@@ -65,6 +67,9 @@ class GenerateRunner:
         if isinstance(output := self._outputs.get(), BaseException):
             raise output
         return output
+
+    def interrupt_when(self, abandoned: Callable[[], bool]) -> None:
+        self._abandoned = abandoned
 
     def close(self) -> None:
         self._steps.put(None)
@@ -145,9 +150,15 @@ class GenerateRunner:
     def _beam_search(self, inputs: dict[str, Any], rules: SamplingInput) -> np.ndarray:
         """Each row's best reply. The rows are then made to write it, as they would any other."""
         beams, penalty = int(rules.beams[0]), float(rules.repetition_penalty[0])
-        found = self.model.generate(
-            **inputs, **self._search, num_beams=beams, repetition_penalty=penalty
-        )
+
+        def look(*_: object) -> None:
+            if self._abandoned():
+                raise InterruptedError
+
+        with self.model.register_forward_pre_hook(look):
+            found = self.model.generate(
+                **inputs, **self._search, num_beams=beams, repetition_penalty=penalty
+            )
         return found[:, 1 if self._seq2seq else inputs["input_ids"].shape[1] :].cpu().numpy()
 
     def _rules(self, rules: SamplingInput) -> SamplingInput:

@@ -54,8 +54,6 @@ class Continuation(Task):
                 update={"max_tokens": min(room, prompter.room_after(prompt))}
             )
         (job,) = self._generator.jobs([prompt], params, deltas=True)
-        if (beams := params.num_beams or 1) > 1:
-            job = self._searches.with_beams(job, beams)
         return _Tokens(job, truncated=prompt.truncated)
 
 

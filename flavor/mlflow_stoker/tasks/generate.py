@@ -82,6 +82,11 @@ class TextGeneration(Truncatable):
     def check_params(self, params: GenerationParams) -> None:
         self.outputs(params)
         self._generator.check_params(params)
+        if params.temperature is None and params.filters and not params.choices:
+            raise InputError(
+                f"`{params.filters[0]}` applies only to sampling, and without a `temperature` this "
+                "task is greedy. Give the param `temperature`: above 0 to sample, or 0."
+            )
         why = "raw=True skips it" if params.raw else "this model has none"
         if params.chat_template_kwargs is not None and not self._templated(params):
             raise InputError(f"`chat_template_kwargs` needs a chat template, and {why}.")
@@ -117,7 +122,6 @@ class TextGeneration(Truncatable):
             grammar=_grammar(params),
             thinking=thinking,
         )
-        job = self._searches.with_beams(job, params.beams) if params.beams else job
         read = partial(self._read, params)
         exchange = Written(job, read, truncated=prompt.truncated, stream=stream, logprob=logprob)
         return WithReasoning(exchange, thinking) if parted else exchange
@@ -127,7 +131,8 @@ class TextGeneration(Truncatable):
 
     def _choose(self, text: Content, params: GenerationParams, *, stream: bool) -> Exchange:
         choices = self._searches.choices(params, templated=self._templated(params))
-        params = params.model_copy(update={"max_tokens": choices.longest + 1})
+        scoring = {"max_tokens": choices.longest + 1, "num_beams": 1, "temperature": 0.0}
+        params = params.model_copy(update=scoring)
         prompt = self._prompt(self._generator.prompter.naming("choices"), text, params)
         if (thinking := self._generator.thinking(prompt)) and thinking.opened:
             raise InputError(

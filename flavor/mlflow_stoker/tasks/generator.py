@@ -1,17 +1,16 @@
 """Turns prompts and params into jobs, for all the tasks that generate."""
 
 import hashlib
-import json
 import reprlib
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
-from weakref import WeakSet
 
 from ..cancellation import current_scope
 from ..engine.job import Job
+from ..engine.search import Search
 from ..errors import CheckpointError, InputError
 from ..logs import logger
 from ..models import generation_defaults
@@ -26,6 +25,7 @@ from ..text.templates import end_tokens, reads, variables_of
 from ..text.thoughts import AfterThoughts, Thinking, thought_tags
 from ..text.writer import TextWriter
 from ..validation import nearest
+from .beams import beam_search
 
 _PASSED_ON = (
     "temperature",
@@ -38,7 +38,6 @@ _PASSED_ON = (
 )
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _PROMPT_END = 32  # tokens: enough to hold a tag and the line breaks after it
-_reviewed: WeakSet[Checkpoint] = WeakSet()  # a server runs several tasks on one, and warns once
 
 
 def generates(checkpoint: Checkpoint) -> bool:
@@ -54,16 +53,20 @@ def require_language_model(checkpoint: Checkpoint) -> None:
 
 class Generator:
     def __init__(self, blueprint: Blueprint, *, may_sample: bool) -> None:
-        """With `may_sample`, a checkpoint that asks for sampling gets it by default."""
-        checkpoint = blueprint.checkpoint
+        """With `may_sample`, a checkpoint or a `top_p` that asks for sampling gets it."""
+        self._checkpoint = checkpoint = blueprint.checkpoint
+        self._may_sample, self._max_context = may_sample, blueprint.plan.max_context
+        self._paged = blueprint.footprint.path == "continuous"
         self.prompter = prompter_for(blueprint)
         self._vocabulary = checkpoint.config.get_text_config().vocab_size
         self._ends = generation_defaults.end_of_text(checkpoint)
         self._defaults = generation_defaults.default_params(checkpoint, may_sample=may_sample)
-        self._warned = False
+        self._unsupported = generation_defaults.unsupported(checkpoint)
+        of_turns = (id for id in end_tokens(checkpoint.tokenizer) if id < self._vocabulary)
+        self.turn_ends = list(dict.fromkeys([*self._ends, *of_turns]))
         self._adapters = {adapter.name: at for at, adapter in enumerate(blueprint.adapters)}
         self._rules = generation_defaults.rules(checkpoint)
-        self.grammars = Grammars(self.prompter.backend, self._vocabulary, self._ends)
+        self.grammars = Grammars(self.prompter.backend, self._vocabulary, self.turn_ends)
         self._stops = generation_defaults.stop_strings(checkpoint)
         self._thought_tags = thought_tags(checkpoint.tokenizer)
         self._special_thought_tags = [
@@ -72,11 +75,6 @@ class Generator:
             if token.special and any(token.content in tag for tag in self._thought_tags or ())
         ]
         self._warned_of_variables = False
-        if checkpoint not in _reviewed:
-            _reviewed.add(checkpoint)
-            context = blueprint.plan.max_context
-            _warn_of_unsupported(generation_defaults.unsupported(checkpoint, context))
-            self._warn_of_unknown_ends()
 
     def check_adapter(self, params: CompletionParams) -> None:
         if params.adapter and params.adapter not in self._adapters:
@@ -168,7 +166,7 @@ class Generator:
         if grammar is None and params.json_schema is not None:
             grammar = schema_grammar(params.json_schema)
         shared = self._sampling(params, logit_bias or {}, logprobs)
-        ends = frozenset(() if params.ignore_eos else self._ends)
+        beams = self._beams(params, shared, plain=choices == 1 and not grammar)
         # As in `generate`, the caller's stops replace the checkpoint's, which may not cut JSON.
         # An empty list replaces nothing, since MLflow sends one for a `stop` that is not given.
         stops = params.stop or (() if grammar else self._stops)
@@ -178,7 +176,12 @@ class Generator:
         for prompt in prompts:
             self.require_known("prompt", prompt.tokens)
             room = self.prompter.room_after(prompt)
-            max_tokens = params.max_tokens or min(room, default_max_tokens or room)
+            declared = generation_defaults.max_new_tokens(
+                self._checkpoint, len(prompt.tokens), self._max_context
+            )
+            max_tokens = params.max_tokens or min(room, declared or default_max_tokens or room)
+            known_ends = self.turn_ends if prompt.templated or grammar else self._ends
+            ends = frozenset(() if params.ignore_eos else known_ends)
             context = prompt.tokens if prompt.continued else ()
             for choice in range(choices):
                 # Choices get seeds far apart, so as not to repeat those of seed + 1.
@@ -198,20 +201,38 @@ class Generator:
                     cache_salt=salt,
                 )
                 writer = TextWriter(self.prompter.backend, context, stops, shown)
-                jobs.append(Job(len(jobs), request, writer, deltas))
+                forced_end = "forced_eos_token_id" in self._rules
+                job = Job(len(jobs), request, writer, deltas, forced_end=forced_end)
+                jobs.append(self._with_beams(job, beams) if beams > 1 else job)
         return jobs
+
+    def _beams(self, params: CompletionParams, sampling: Sampling, *, plain: bool) -> int:
+        """The checkpoint's number gives way to any param that a beam search cannot obey."""
+        if given := getattr(params, "num_beams", None):
+            return given
+        penalized = sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias
+        if not plain or penalized or sampling.temperature or sampling.logprobs or params.ignore_eos:
+            return 1
+        return generation_defaults.num_beams(self._checkpoint)
+
+    def _with_beams(self, job: Job, width: int) -> Job:
+        """`generate` has a search of its own, which spares it a new start for each probe."""
+        if not self._paged:
+            sampling = replace(job.request.sampling, beams=width)
+            return replace(job, request=replace(job.request, sampling=sampling))
+        tuning = generation_defaults.beam_tuning(self._checkpoint)
+        return replace(job, search=Search(beam_search(job.request, width, **tuning)))
 
     def _sampling(
         self, params: SamplingParams, logit_bias: Mapping[int, float], logprobs: int | None
     ) -> Sampling:
         self.require_known("logit_bias", logit_bias)
         given: dict[str, Any] = {name: getattr(params, name) for name in _PASSED_ON}
-        sampling = Sampling(
-            **self._defaults | {name: value for name, value in given.items() if value is not None},
-            logit_bias=Bias.of(logit_bias) if logit_bias else None,
-            logprobs=logprobs,
-        )
-        self._warn_of_idle_filters(params, sampling)
+        implied = {"temperature": 1.0} if self._may_sample and params.filters else {}
+        values = implied | self._defaults | {n: v for n, v in given.items() if v is not None}
+        bias = Bias.of(logit_bias) if logit_bias else None
+        sampling = Sampling(**values, logit_bias=bias, logprobs=logprobs)
+        self._refuse_unsupported(params, sampled=sampling.temperature > 0)
         return sampling
 
     def require_known(self, name: str, tokens: Collection[int]) -> None:
@@ -220,31 +241,19 @@ class Generator:
                 f"`{name}` has token {highest}, and the model has only {self._vocabulary}."
             )
 
-    def _warn_of_unknown_ends(self) -> None:
-        """`generate` runs on past such a token, and so do we."""
-        unknown = {
-            id: text
-            for id, text in end_tokens(self.prompter.tokenizer).items()
-            if id not in self._ends and text not in self._stops and id < self._vocabulary
-        }
-        if unknown:
-            logger.warning(
-                "The tokenizer or its chat template ends an answer with %s, which the checkpoint's "
-                "generation config does not stop at, so answers may run on. To stop there, pass "
-                "stop=%s, or set `eos_token_id` to %s in generation_config.json and log it again.",
-                " or ".join(unknown.values()),
-                json.dumps([*self._stops, *unknown.values()], ensure_ascii=False),
-                [*self._ends, *unknown],
-            )
-
-    def _warn_of_idle_filters(self, params: SamplingParams, sampling: Sampling) -> None:
-        filtered = params.top_k or params.min_p or (params.top_p or 1) < 1
-        if filtered and params.temperature is None and not (sampling.temperature or self._warned):
-            self._warned = True
-            logger.warning(
-                "`top_p`, `top_k` and `min_p` apply only to sampling, and with no `temperature` "
-                "this model is greedy. Give one above 0 to sample."
-            )
+    def _refuse_unsupported(self, params: SamplingParams, *, sampled: bool) -> None:
+        """A caller who says how to decode has no need of the checkpoint's way."""
+        for name, value in self._unsupported.items():
+            if name in generation_defaults.FILTERS:
+                filters = params.top_p, params.top_k, params.min_p
+                settled, remedy = not sampled or filters != (None,) * 3, "`top_p` (1 for none)"
+            else:
+                settled, remedy = params.temperature is not None, "`temperature` (0 for greedy)"
+            if not settled:
+                raise InputError(
+                    f"The checkpoint's generation config asks for {name}={reprlib.repr(value)}, "
+                    f"which is not supported. To answer without it, give or log a {remedy}."
+                )
 
 
 def _salt(adapter: int, given: str | None) -> bytes:
@@ -252,15 +261,3 @@ def _salt(adapter: int, given: str | None) -> bytes:
     scope = current_scope.get()
     parts = adapter, scope.cache_salt if scope else b"", given or ""
     return hashlib.sha256(ascii(parts).encode()).digest()
-
-
-def _warn_of_unsupported(unsupported: dict[str, Any]) -> None:
-    if unsupported:
-        limits_length = unsupported.keys() & {"max_length", "max_new_tokens"}
-        logger.warning(
-            "The checkpoint's generation config asks for %s, which is not supported. Answers "
-            "are those of `generate` without it.%s%s",
-            ", ".join(f"{name}={reprlib.repr(value)}" for name, value in unsupported.items()),
-            " Set their length with `max_tokens`." if limits_length else "",
-            " For beam search, give the param `num_beams`." if "num_beams" in unsupported else "",
-        )

@@ -6,13 +6,11 @@ from typing import Any
 from ..engine.job import Job
 from ..engine.search import Search
 from ..errors import InputError
-from ..models import generation_defaults
 from ..models.blueprint import Blueprint
 from ..params import GenerationParams
-from ..text.cells import require_text
-from ..text.templates import before_answer, end_tokens
+from ..text.cells import encode_texts, require_text
+from ..text.templates import before_answer
 from ..text.writer import TextWriter
-from .beams import beam_search
 from .choices import Choices, Tokens
 from .generator import Generator
 
@@ -22,7 +20,6 @@ _SAMPLED = ("temperature", "frequency_penalty", "presence_penalty", "ignore_eos"
 class Searches:
     def __init__(self, blueprint: Blueprint, generator: Generator) -> None:
         self._checkpoint, self._generator = blueprint.checkpoint, generator
-        self._paged = blueprint.footprint.path == "continuous"
         self._latest: tuple[object, Choices] | None = None  # a frame's rows share their choices
 
     def check_params(self, params: GenerationParams, *, templated: bool) -> None:
@@ -31,15 +28,17 @@ class Searches:
             _refuse(
                 "choices", {**_values(params, _SAMPLED), **penalized, "num_beams": params.beams}
             )
-            longest = self.choices(params, templated=templated).longest
-            if longest > (params.max_tokens or longest):
-                raise InputError(
-                    f"One of the `choices` has {longest} tokens, and "
-                    f"max_tokens={params.max_tokens}. Raise it, or leave it out."
-                )
-            self._generator.prompter.naming("choices").check_reserve(longest + 1)
+            self._check_length(self.choices(params, templated=templated).longest, params)
         elif params.beams:
             _refuse("num_beams", _values(params, (*_SAMPLED, "stop", *params.constraints)))
+
+    def _check_length(self, tokens: int, params: GenerationParams) -> None:
+        if tokens > (params.max_tokens or tokens):
+            raise InputError(
+                f"One of the `choices` has {tokens} tokens, and "
+                f"max_tokens={params.max_tokens}. Raise it, or leave it out."
+            )
+        self._generator.prompter.naming("choices").check_reserve(tokens + 1)
 
     def choices(self, params: GenerationParams, *, templated: bool) -> Choices:
         labels, latest = params.choices or [], self._latest
@@ -48,26 +47,19 @@ class Searches:
             if len(labels) < 2:
                 raise InputError(f"`choices` should be a list of two or more, and not {labels}.")
             lead = before_answer(self._checkpoint.tokenizer) if templated else ""
-            opening = self._opening()
-            spelt = [opening + self._spelt(lead + require_text(text, "choices")) for text in labels]
-            self._generator.require_known("choices", [token for each in spelt for token in each])
+            opening, spelt = self._opening(), []
+            for text in labels:
+                spelt.append(opening + self._spelt(lead + require_text(text, "choices")))
+                self._check_length(len(spelt[-1]), params)
+                self._generator.require_known("choices", spelt[-1])
             latest = self._latest = key, Choices(labels, spelt, self._ends(params.stop or []))
         return latest[1]
 
     def choosing(self, job: Job, choices: Choices, columns: dict[str, Any]) -> Job:
         request = replace(job.request, stop_tokens=frozenset(choices.ends))
         writer = TextWriter(self._generator.prompter.backend, (), ())  # no stop may cut a choice
-        return replace(
-            job, request=request, writer=writer, search=Search(choices.strategy(columns))
-        )
-
-    def with_beams(self, job: Job, width: int) -> Job:
-        """`generate` has a search of its own, which spares it a new start for each probe."""
-        if not self._paged:
-            sampling = replace(job.request.sampling, beams=width)
-            return replace(job, request=replace(job.request, sampling=sampling))
-        tuning = generation_defaults.beam_tuning(self._checkpoint)
-        return replace(job, search=Search(beam_search(job.request, width, **tuning)))
+        search = Search(choices.strategy(columns))
+        return replace(job, request=request, writer=writer, search=search, forced_end=False)
 
     def _spelt(self, text: str) -> Tokens:
         """As it is spelt after other text, where SentencePiece adds no space of its own."""
@@ -76,7 +68,7 @@ class Searches:
         return both[len(before) :] if both[: len(before)] == before else self._encode(text)
 
     def _encode(self, text: str) -> Tokens:
-        return tuple(self._generator.prompter.backend.encode(text, add_special_tokens=False).ids)
+        return tuple(encode_texts(self._generator.prompter.backend, [text])[0].ids)
 
     def _opening(self) -> Tokens:
         """What a seq2seq model writes before any reply, such as BART's `<s>`."""
@@ -90,15 +82,14 @@ class Searches:
         return tuple(id for id in opening if id != declared.decoder_start_token_id)
 
     def _ends(self, stops: list[str]) -> set[int]:
-        checkpoint = self._checkpoint
-        ends = {*generation_defaults.end_of_text(checkpoint), *end_tokens(checkpoint.tokenizer)}
+        ends = set(self._generator.turn_ends)
         for stop in stops:
             if len(spelt := self._spelt(require_text(stop, "stop", allow_blank=True))) != 1:
                 raise InputError(
                     f"With `choices`, each `stop` must be one token, and {stop!r} is {len(spelt)}."
                 )
             ends.update(spelt)
-        vocabulary = checkpoint.config.get_text_config().vocab_size
+        vocabulary = self._checkpoint.config.get_text_config().vocab_size
         if not (ends := {end for end in ends if end < vocabulary}):
             raise InputError("`choices` needs a model that has an end-of-text token, or a `stop`.")
         return ends
