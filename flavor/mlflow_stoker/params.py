@@ -166,6 +166,7 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", 'Field name "schema"')  # a deprecated method of pydantic's
 
     class GenerationParams(TextParams, ChatParams):
+        option_columns: Annotated[list[_Stop], BeforeValidator(_listed)] | None = None
         raw: bool | None = None
         choices: Choices | None = None
         schema: Schema | None = None  # type: ignore[assignment]

@@ -81,6 +81,8 @@ class TextGeneration(Truncatable):
 
     def check_params(self, params: GenerationParams) -> None:
         self.outputs(params)
+        for name in set(params.option_columns or ()) - set(self.options()):
+            raise InputError(f"`option_columns` has {name!r}, which is none of {self.options()}.")
         self._generator.check_params(params)
         if params.temperature is None and params.filters and not params.choices:
             raise InputError(

@@ -104,12 +104,14 @@ class Task(ABC):
     @classmethod
     def inputs(cls, params: Any) -> Inputs:
         """The columns that a caller gives. A table that a template reads was not made for the
-        model, so its `temperature` is data. An `adapter` must be one that the model holds."""
+        model, so its `temperature` is data unless `option_columns` names it. An `adapter` cannot
+        be mistaken, since it must be one that the model holds."""
         if (template := _template(params)) is None:
             return Inputs(cls.required, cls.optional, cls.media)
         required = tuple(dict.fromkeys([*cls.required[:-1], *template.columns])) or cls.media
         media = tuple(name for name in cls.media if name not in template.columns)
-        options = (name for name in cls.options() if name != "adapter")
+        read = ("adapter", *(getattr(params, "option_columns", None) or ()))
+        options = (name for name in cls.options() if name not in read)
         return Inputs(required, cls.optional, media, template.columns).without(*required, *options)
 
     @classmethod
