@@ -18,15 +18,30 @@ from PIL import Image, ImageFile
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.smoke import smoke_test
+from mlflow_stoker.inputs.image_inputs import ImageInputs
+from mlflow_stoker.inputs.images import made_up
+from mlflow_stoker.models.checkpoint import Checkpoint
 from mlflow_stoker.server.app import App
-from tests.support.images import claiming, data_url, encoded, files, picture, write_encoder
+from tests.support.images import (
+    ENCODERS,
+    claiming,
+    data_url,
+    encoded,
+    files,
+    picture,
+    randomised,
+    write_encoder,
+)
 
 FILES = list(files().values())
 EMBED = "image-feature-extraction"
 
 
 def opened(content):
-    return Image.open(BytesIO(content))
+    image = Image.open(BytesIO(content))
+    if image.mode == "RGBA":
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image
 
 
 def assert_labels_as_pipeline(model, source, contents):
@@ -74,6 +89,42 @@ def test_every_kind_of_file_gets_the_pipelines_labels(model, vit):
 def test_other_classifiers(tmp_path, saved, kind, backend):
     with stoker.load_model(saved(write_encoder(tmp_path, kind)), backend=backend) as model:
         assert_labels_as_pipeline(model, tmp_path, FILES[:3])
+
+
+@pytest.mark.parametrize("mean", [[0.4], [0.4] * 3])
+def test_a_model_of_one_channel_is_given_grey(tmp_path, saved, mean):
+    config = transformers.ViTConfig(num_channels=1, **ENCODERS["vit"][0])
+    stock = randomised(transformers.ViTForImageClassification(config))
+    options = {"size": {"height": 32, "width": 32}, "image_mean": mean, "image_std": mean}
+    stock.save_pretrained(tmp_path)
+    transformers.ViTImageProcessorPil(**options).save_pretrained(tmp_path)
+    grey = np.asarray(picture().convert("L").resize((32, 32), Image.Resampling.BILINEAR))
+    logits = stock(torch.tensor((grey / 255 - 0.4) / 0.4).float()[None, None]).logits
+    with stoker.load_model(saved(tmp_path)) as model:
+        scores = model.predict([picture(), picture().convert("L")]).score
+        assert scores.tolist() == pytest.approx([logits.softmax(-1).max().item()] * 2, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "first"),
+    [
+        ("ViT", {"size": {"height": 24, "width": 40}}, True),
+        ("CLIP", {}, True),
+        ("ConvNext", {"size": {"shortest_edge": 224}}, True),
+        ("ConvNext", {"size": {"shortest_edge": 384}}, False),
+        ("ViT", {"do_resize": False}, False),
+    ],
+)
+def test_resizing_before_the_processor_changes_no_pixel(tmp_path, kind, options, first):
+    processor = getattr(transformers, f"{kind}ImageProcessorPil")(**options)
+    processor.save_pretrained(tmp_path)
+    transformers.ViTConfig().save_pretrained(tmp_path)
+    inputs = ImageInputs(Checkpoint(tmp_path))
+    assert inputs._resizes == first
+    for seed, size in enumerate([(20, 31), (333, 1001), (640, 481), (256, 256), (999, 257)]):
+        image = made_up(seed, size).convert("L" if seed % 2 else "RGB")
+        wanted = processor(images=[image.convert("RGB")]).pixel_values
+        np.testing.assert_array_equal(inputs(image)["pixel_values"], wanted)
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "resnet"])

@@ -15,13 +15,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, StokerError
 
 _BYTES = bytes | bytearray | memoryview
 _URL = re.compile(r"[a-z][a-z0-9+.-]{1,20}://", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _FORMS = "the file's bytes, their base64, or a base64 `data:` URL"
 _LONGEST_PATH = 4096
+_NOT_IN_PNG = ("I", "F", "CMYK", "YCbCr", "LAB")
 
 
 def is_one(value: Any) -> bool:
@@ -74,6 +75,8 @@ def opened(value: Any, name: str) -> Iterator[IO[bytes]]:
         try:
             with open(value, "rb") as file:
                 yield file
+        except StokerError:  # a deadline is an OSError too
+            raise
         except OSError as error:
             raise InputError(f"Cannot read `{name}`: {error}") from None
         return
@@ -120,7 +123,7 @@ def as_json(value: Any) -> Any:
     if not is_one(value):
         return value
     if hasattr(value, "getbands"):
-        value.save(png := BytesIO(), "PNG")
-        value = png.getvalue()
+        value.save(saved := BytesIO(), "TIFF" if value.mode in _NOT_IN_PNG else "PNG")
+        value = saved.getvalue()
     with opened(value, "input_example") as file:
         return base64.b64encode(file.read()).decode()

@@ -18,7 +18,7 @@ from ..models.skeleton import build_skeleton
 from ..models.spec import Sight
 from ..scheduling.media import Media
 from ..validation import nearest
-from .images import arrays_of, made_up, processing, read_image
+from .images import arrays_of, made_up, read_image
 
 # What a processor returns for the prompt as a whole.
 _OF_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -37,6 +37,10 @@ class Picture(dict[str, np.ndarray]):
 class Placed:
     media: tuple[Media, ...]
     positions: np.ndarray | None
+
+
+def _digest(content: bytes, kind: bytes) -> bytes:
+    return blake2b(content, digest_size=16, person=kind).digest()
 
 
 class Pictures:
@@ -68,21 +72,25 @@ class Pictures:
 
     def read(self, cell: Any, name: str) -> Picture:
         content = cell.encode(errors="replace") if isinstance(cell, str) else cell
-        image = None
-        if not isinstance(content, bytes):
-            image = read_image(cell, name, self._settings.max_image_pixels)
-            content = b"%d,%d," % image.size + image.tobytes()
-        kind = b"pixels" if image else b"text" if isinstance(cell, str) else b"file"
-        digest = blake2b(content, digest_size=16, person=kind).digest()
+        known = None
+        if isinstance(content, bytes):
+            known = _digest(content, b"text" if isinstance(cell, str) else b"file")
+
+        def prepare(image: Any) -> Picture:
+            digest = known or _digest(image.tobytes(), b"%d,%d" % image.size)
+            if (picture := self._shared(digest)) is None:
+                colour = image if image.mode == "RGB" else image.convert("RGB")
+                picture = self._prepared(colour, digest, self._options)
+                with self._lock:
+                    self._in_use[digest] = picture
+            return picture
+
+        limit = self._settings.max_image_pixels
+        return (known and self._shared(known)) or read_image(cell, name, limit, prepare)
+
+    def _shared(self, digest: bytes) -> Picture | None:
         with self._lock:
-            picture = self._in_use.get(digest)
-        if picture is None:
-            image = image or read_image(cell, name, self._settings.max_image_pixels)
-            with processing(name):
-                picture = self._prepared(image, digest, self._options)
-            with self._lock:
-                self._in_use[digest] = picture
-        return picture
+            return self._in_use.get(digest)
 
     def expanded(self, text: str, pictures: Sequence[Picture]) -> str:
         first, *rest = text.split(self.marker)

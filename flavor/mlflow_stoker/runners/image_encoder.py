@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 from ..backends.backend import Backend
 from ..devices.memory import memory_errors
 from ..errors import CheckpointError
-from ..inputs.images import arrays_of, made_up
+from ..inputs.image_inputs import ImageInputs
+from ..inputs.images import made_up
 from ..layers.prenorm_blocks import fuse_prenorm_blocks
 from ..models.blueprint import Blueprint
-from ..models.processors import image_processor
 from ..scheduling.step import StepInput, Vectors
 from .checks import Batching, passes, require_close, tolerance_for
 from .padded import input_device
@@ -79,8 +79,8 @@ class ImageCheck:
     """Shows that an image beside another, and through fused blocks, gives what it gives alone."""
 
     def __init__(self, runner: ImageRunner, blueprint: Blueprint) -> None:
-        processor, self._runner = image_processor(blueprint.checkpoint), runner
-        self.images = [arrays_of(processor(images=[made_up(seed)])) for seed in range(2)]
+        inputs, self._runner = ImageInputs(blueprint.checkpoint), runner
+        self.images = [inputs(made_up(seed)) for seed in range(2)]
         dtype = getattr(torch, blueprint.plan.dtype)
         self._tolerance = tolerance_for(runner.model, dtype, in_float32=1e-4)
         self._alone = torch.cat([runner.forward([image]) for image in self.images])

@@ -8,10 +8,10 @@ import transformers
 
 from ..engine.job import Job
 from ..errors import CheckpointError, SettingsError
-from ..inputs.images import EXAMPLE, SUFFIXES, arrays_of, processing, read_image
+from ..inputs.image_inputs import ImageInputs
+from ..inputs.images import EXAMPLE, SUFFIXES, read_image
 from ..models.blueprint import Blueprint
 from ..models.checkpoint import Checkpoint
-from ..models.processors import image_processor
 from ..params import LabelParams, Params
 from ..scheduling.media import Media
 from ..scheduling.request import Request
@@ -38,15 +38,13 @@ class _ImageTask(Task):
                     f"`{name}` does not apply to {self.name}: the model's processor gives each "
                     "image its size. Leave it out."
                 )
-        self._processor = image_processor(blueprint.checkpoint)
+        self._inputs = ImageInputs(blueprint.checkpoint)
         self._config = blueprint.checkpoint.config
         self._max_pixels = blueprint.settings.max_image_pixels
         self._patches = (0,) * blueprint.footprint.context  # by which a step's size is counted
 
     def _begin(self, row: Row, finish: Callable[[np.ndarray], dict[str, Any]]) -> Exchange:
-        image = read_image(row.get("image"), "image", self._max_pixels)
-        with processing("image"):
-            media = Media.of(arrays_of(self._processor(images=[image])))
+        media = Media.of(read_image(row.get("image"), "image", self._max_pixels, self._inputs))
         return _OneVector(Request(self._patches, media=(media,)), finish)
 
 
