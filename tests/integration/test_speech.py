@@ -11,11 +11,11 @@ import numpy as np
 import openai
 import pandas as pd
 import pytest
-import soundfile
 import torch
 import transformers
 from click.testing import CliRunner
 from fastapi.testclient import TestClient
+from openai.types.audio import TranscriptionVerbose
 from safetensors.torch import load_file, save_file
 
 import mlflow_stoker as stoker
@@ -28,6 +28,7 @@ from mlflow_stoker.tasks.speech import windows
 from tests.support.sounds import (
     RATE,
     flac_claiming,
+    muxed,
     recorded,
     tune,
     wav_claiming,
@@ -102,6 +103,7 @@ def test_language_beams_and_prompt_are_those_of_generate(model, whisper):
         {"is_multilingual": False, "lang_to_id": None, "forced_decoder_ids": [[1, 265]]},
         {"language": "french", "task": "translate", "num_beams": 2, "max_new_tokens": 5},
         {"forced_decoder_ids": None, "return_timestamps": True},
+        {"eos_token_id": [256], "temperature": [0.0, 0.2], "compression_ratio_threshold": 0.1},
     ],
 )
 def test_the_generation_config_is_obeyed(saved, tmp_path, generation):
@@ -109,6 +111,60 @@ def test_the_generation_config_is_obeyed(saved, tmp_path, generation):
         assert_as_pipeline(
             m, tmp_path, SHORT[:2], {"timestamps": "return_timestamps" in generation}
         )
+
+
+def verbose(model, clip, **fields):
+    app = App(api_key=None, stalled_after=60)
+    app.attach(model._scorer)
+    form = {"model": "any", "response_format": "verbose_json", **fields}
+    files = {"file": ("a.wav", recorded(clip, subtype="FLOAT"))}
+    reply = TestClient(app).post("/v1/audio/transcriptions", data=form, files=files)
+    return TranscriptionVerbose.model_validate(reply.json()).segments
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_segments_figures_are_those_by_which_transformers_finds_silence(model, whisper, beams):
+    stock, segments = (
+        transformers.pipeline(TASK, str(whisper)),
+        verbose(model, LONG[1], num_beams=beams),
+    )
+    assert [stock.tokenizer.decode(s.tokens) for s in segments] == [s.text for s in segments]
+    assert len({s.seek for s in segments}) > 2
+
+    def text(logprob, no_speech):
+        options = {"logprob_threshold": logprob, "no_speech_threshold": no_speech}
+        options |= {"num_beams": beams, "temperature": 0.0}
+        return stock(SHORT[2], return_timestamps=True, generate_kwargs=options)["text"]
+
+    first = verbose(model, SHORT[2], num_beams=beams)[0]
+    logprob, no_speech = first.avg_logprob, first.no_speech_prob
+    assert text(logprob + 1e-3, no_speech * 0.999) == ""
+    assert text(logprob - 1e-3, no_speech * 0.999).startswith(first.text)
+    assert text(logprob + 1e-3, no_speech * 1.001).startswith(first.text) and first.text
+
+
+def test_silent_windows_are_skipped_and_later_times_count_them(model, saved, tmp_path):
+    clip = np.concatenate([tune(2, seed) * (seed % 2) for seed in range(6)])
+    heard = verbose(model, clip)
+    limits = {"logprob_threshold": 0.0, "no_speech_threshold": heard[0].no_speech_prob * 0.9999}
+    with stoker.load_model(saved(write_whisper(tmp_path, **limits))) as skipping:
+        options = {"return_timestamps": True, "generate_kwargs": limits | {"temperature": 0.0}}
+        wanted = transformers.pipeline(TASK, str(tmp_path))(clip, **options)["text"]
+        assert skipping.predict(clip).text[0] == wanted != model.predict(clip).text[0]
+        first = verbose(skipping, clip)[0]
+        assert first.start >= first.seek / 100 >= 2
+
+
+def test_a_window_is_told_of_the_last_if_the_config_says_so(model, saved, tmp_path):
+    source = write_whisper(tmp_path, condition_on_prev_tokens=True, eos_token_id=[256])
+    with stoker.load_model(saved(source)) as told:
+        write_whisper(tmp_path, condition_on_prev_tokens=True)  # transformers fails on the list
+        params, options = {"timestamps": True}, {"return_timestamps": True}
+        result = assert_as_pipeline(told, source, LONG, params, **options)
+        assert result.text[1] != model.predict(LONG[1]).text[0]
+        ids = transformers.AutoTokenizer.from_pretrained(source).get_prompt_ids("Ok", "pt")
+        options["generate_kwargs"] = {"prompt_ids": ids}
+        assert_as_pipeline(told, source, LONG[1:], params | {"prompt": "Ok"}, **options)
 
 
 def test_a_long_spectrogram_is_the_same_in_pieces(model, whisper, monkeypatch):
@@ -126,6 +182,14 @@ def test_a_ctc_model_equals_its_pipeline_in_chunks(saved, tmp_path):
         assert len(assert_as_pipeline(model, tmp_path, SHORT[1:3]).text[1]) > 5
         options = {"return_timestamps": "word", "chunk_length_s": 30}
         assert_as_pipeline(model, tmp_path, [tune(55), SHORT[2]], {"timestamps": True}, **options)
+        word = verbose(model, SHORT[1])[0]
+        stock = transformers.pipeline(TASK, str(tmp_path))
+        inputs = stock.feature_extractor(SHORT[1], sampling_rate=RATE, return_tensors="pt")
+        logprobs = stock.model(**inputs).logits[0].detach().log_softmax(-1).numpy()
+        own = logprobs[round(10 * word.start) : round(10 * word.end)]
+        assert stock.tokenizer.decode(word.tokens, group_tokens=False) == word.text
+        assert word.avg_logprob == pytest.approx(own.max(-1).mean(), abs=1e-4)
+        assert word.no_speech_prob == pytest.approx(np.exp(own[:, 0].sum()), rel=1e-3)
         assert "needs 0.1 or more" in model.predict(tune(0.01)).error[0]
         smoke_test(model._scorer)
         with pytest.raises(stoker.InputError, match="`language` does not apply"):
@@ -188,11 +252,10 @@ def test_a_bad_cell_is_its_rows_error(model):
     assert result.text.iloc[-1] == model.predict(SHORT[0]).text[0]
 
 
-def test_ten_hours_are_refused_from_the_header(model, monkeypatch):
+def test_ten_hours_are_refused_from_the_header(model):
     claims = [flac_claiming(36_000), wav_claiming(36_000 * 2 * RATE)]
     with pytest.raises(stoker.InputError, match="too long"):  # where no header tells
         read_sound(flac_claiming(0), "audio", RATE, 0.5)
-    monkeypatch.setattr(soundfile.SoundFile, "read", lambda *_, **__: pytest.fail("decoded"))
     tracemalloc.start()
     errors, (_, peak) = model.predict(claims).error, tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -211,6 +274,7 @@ def test_logits_that_are_nan_fail_the_row(whisper, saved, tmp_path):
 def test_stoker_score_takes_a_folder(model, saved, whisper, tmp_path):
     (folder := tmp_path / "calls").mkdir()
     clips = {"a.WAV": recorded(SHORT[1]), "b.flac": recorded(LONG[0], kind="FLAC"), "c.m4a": b"x"}
+    clips |= {"d.m4a": muxed(1, "ipod", "aac"), "e.webm": muxed(1, "webm", "libopus")}
     for name, content in clips.items():
         (folder / name).write_bytes(content)
     arguments = [saved(whisper), str(folder), str(tmp_path / "out.parquet")]
@@ -219,13 +283,13 @@ def test_stoker_score_takes_a_folder(model, saved, whisper, tmp_path):
     wanted = model.predict(list(clips.values()), {"timestamps": True})
     assert result.audio.tolist() == list(clips)
     assert list(map(list, result.segments)) == wanted.segments.tolist()
-    assert "M4A" in result.error[2]
+    assert result.error.notna().tolist() == [False, False, True, False, False]
 
 
-def test_it_is_stored_with_its_processor_and_requires_soundfile(model, saved, whisper, tiny):
+def test_it_is_stored_with_its_processor_and_requires_pyav(model, saved, whisper, tiny):
     required = Path(saved(whisper), "requirements.txt").read_text()
-    assert ("soundfile==" in required, "soxr==" in required, "pillow" in required) == (1, 1, 0)
-    assert "soundfile" not in Path(saved(tiny()), "requirements.txt").read_text()
+    assert ("\nav==" in required, "soxr==" in required, "pillow" in required) == (1, 1, 0)
+    assert "soxr" not in Path(saved(tiny()), "requirements.txt").read_text()
     clips = pd.DataFrame({"audio": [recorded(SHORT[1])]})
     assert mlflow.pyfunc.load_model(saved(whisper)).predict(clips).equals(model.predict(clips))
     few, many = (stoker.plan(saved(whisper), max_sequences=rows) for rows in (1, 4))
@@ -286,6 +350,7 @@ def test_openais_client_transcribes(model):
     whole = create(
         language="fr", response_format="verbose_json", timestamp_granularities=["segment"]
     )
+    TranscriptionVerbose.model_validate(whole.to_dict())
     assert (whole.language, whole.duration) == ("french", 7)
     assert [(s.start, s.end, s.text) for s in whole.segments] == [
         tuple(segment.values()) for segment in row.segments

@@ -2,8 +2,10 @@
 
 import json
 import struct
+from functools import partial
 from io import BytesIO
 
+import av
 import numpy as np
 import soundfile
 import torch
@@ -28,6 +30,58 @@ def tune(seconds, seed=0, rate=RATE):
 def recorded(samples, rate=RATE, kind="WAV", subtype=None):
     soundfile.write(file := BytesIO(), samples, rate, subtype, format=kind)
     return file.getvalue()
+
+
+class _Pipe:
+    """A writer cannot go back to put a length in the header."""
+
+    def __init__(self, file):
+        self.write = file.write
+
+
+def muxed(seconds, format, codec, rate=48_000, channels=1, *, piped=False, video=False, **options):
+    """`tune`, as FFmpeg writes it."""
+    file, layout = BytesIO(), {1: "mono", 2: "stereo", 8: "7.1"}[channels]
+    with av.open(_Pipe(file) if piped else file, "w", format, options) as container:
+        pictures = video and container.add_stream("mpeg4", 1, width=32, height=32)
+        sound = container.add_stream(codec, rate, layout=layout)
+        for second in range(seconds + 2 if video else 0):
+            black = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))
+            container.mux(pictures.encode(black if second <= seconds else None))
+        samples = np.tile(tune(seconds, rate=rate), (channels, 1))
+        frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
+        frame.rate, frame.pts = rate, 0
+        container.mux([*sound.encode(frame), *sound.encode(None)])
+    return file.getvalue()
+
+
+def sound_files(seconds):
+    """One tune by each name, as recorders, phones, browsers and pipes write it."""
+    made = partial(muxed, seconds)
+    return {
+        "plain.wav": made("wav", "pcm_s16le", 44_100, 2),
+        "piped.wav": made("wav", "pcm_s16le", 8_000, piped=True),
+        "large.wav": made("wav", "pcm_s24le", 16_000, rf64="always"),
+        "plain.aiff": made("aiff", "pcm_s16be", 22_050),
+        "plain.flac": made("flac", "flac", 16_000),
+        "piped.flac": made("flac", "flac", 32_000, 8, piped=True),
+        "plain.mp3": made("mp3", "libmp3lame", 44_100, 2),
+        "bare.mp3": made("mp3", "libmp3lame", 22_050, write_xing="0", id3v2_version="0"),
+        "variable.mp3": recorded(tune(seconds), kind="MP3"),
+        "vorbis.ogg": recorded(tune(seconds), kind="OGG"),
+        "opus.ogg": made("ogg", "libopus", channels=2),
+        "flac.oga": made("ogg", "flac", 16_000),
+        "plain.m4a": made("ipod", "aac", 44_100),
+        "lossless.m4a": made("ipod", "alac", 16_000),
+        "fragments.mp4": made(
+            "mp4", "aac", piped=True, movflags="empty_moov", frag_duration="500000"
+        ),
+        "video.mp4": made("mp4", "aac", 32_000, 2, video=True),
+        "plain.aac": made("adts", "aac", 24_000),
+        "plain.webm": made("webm", "libopus"),
+        "browser.webm": made("webm", "libopus", piped=True, live="1", cluster_time_limit="500"),
+        "video.mkv": made("matroska", "flac", 16_000, video=True),
+    }
 
 
 def wav_claiming(size):

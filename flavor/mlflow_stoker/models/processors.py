@@ -12,7 +12,7 @@ from ..errors import CheckpointError
 from .checkpoint import Checkpoint
 
 CONFIGS = ("processor_config.json", "preprocessor_config.json")
-_FOR_SOUND = ("soundfile", "soxr")
+_FOR_SOUND = ("av", "soxr")
 
 
 def declared_for_images(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -46,7 +46,7 @@ def declared_for_sound(checkpoint: Checkpoint) -> dict[str, Any] | None:
 def sound_processor(checkpoint: Checkpoint) -> "transformers.SequenceFeatureExtractor":
     if not all(map(find_spec, _FOR_SOUND)):
         raise CheckpointError(
-            "Sound needs soundfile and soxr. Install mlflow-stoker with the extra `audio`."
+            "Sound needs PyAV and soxr. Install mlflow-stoker with the extra `audio`."
         )
     if declared_for_sound(checkpoint) is None:
         raise CheckpointError(

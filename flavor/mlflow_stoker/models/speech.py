@@ -4,7 +4,9 @@ One writes the text of a fixed window of sound, a token at a time, as Whisper do
 every frame of a clip in one pass, as those trained with CTC do.
 """
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from typing import NamedTuple
+
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ..errors import CheckpointError
 from ..planning.footprint import Footprint
@@ -14,6 +16,21 @@ from .vision import encoder_footprint
 
 USUAL_BEAMS = 5  # as in transformers' pipeline
 CHUNK_SECONDS = 30  # the most that a CTC model is given at once
+
+
+class WindowOptions(NamedTuple):
+    """Windows are searched together only if these are the same."""
+
+    beams: int
+    timestamps: bool
+    scored: bool
+    context: int = 0  # tokens of earlier text at the start of the prompt
+
+
+def end_tokens(config: GenerationConfig) -> list[int]:
+    """First the one that parts text from special tokens, which is also the padding."""
+    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    return sorted(ends, key=lambda token: token != config.pad_token_id)
 
 
 def writes_windows(config: PreTrainedConfig) -> bool:

@@ -18,7 +18,7 @@ from ..layers.cross_attention import attending_to, cross_attention_layers
 from ..layers.prenorm_blocks import fuse_prenorm_blocks
 from ..models.blueprint import Blueprint
 from ..models.processors import sound_processor
-from ..models.speech import USUAL_BEAMS
+from ..models.speech import USUAL_BEAMS, WindowOptions, end_tokens
 from ..scheduling.media import NO_TOKEN
 from ..scheduling.step import StepInput, Vectors
 from .checks import passes, require_close, tolerance_for
@@ -26,6 +26,7 @@ from .image_encoder import Arrays, as_tensors
 from .padded import input_device
 
 _USUAL_NEW_TOKENS = 256  # as in transformers' pipeline
+_LEAST_LOGPROB = -9999.0  # a result must be finite
 
 
 def _as_vectors(rows: Sequence[Tensor]) -> Vectors:
@@ -35,7 +36,8 @@ def _as_vectors(rows: Sequence[Tensor]) -> Vectors:
 
 
 class FrameRunner:
-    """Gives each frame its likeliest label. Clips run alone, since padding would change them."""
+    """Gives each frame its likeliest label, that label's log-probability and the blank's. Clips run
+    alone, since padding would change them."""
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         self.model, self._dtype = model, dtype
@@ -49,14 +51,44 @@ class FrameRunner:
 
     def _labels(self, clip: Arrays) -> Tensor:
         logits = self.model(**as_tensors([clip], input_device(self.model), self._dtype)).logits[0]
-        return logits.argmax(-1).float().masked_fill(~logits.isfinite().all(-1), torch.nan)
+        labels = logits.argmax(-1).float().masked_fill(~logits.isfinite().all(-1), torch.nan)
+        logprobs, blank = logits.float().log_softmax(-1), self.model.config.pad_token_id or 0
+        return torch.stack([labels, logprobs.amax(-1), logprobs[:, blank]], 1).flatten()
+
+
+class _Likelihoods:
+    """A logits processor that notes the log-probability of each token that a search may choose.
+    `generate` would keep all the scores, which take hundreds of megabytes for a window."""
+
+    def __init__(self, rows: int, candidates: int) -> None:
+        self._rows, self._candidates = rows, candidates
+        self._noted: dict[tuple[int, bytes], dict[int, float]] = {}
+
+    def __call__(self, tokens: Tensor, scores: Tensor) -> Tensor:
+        best = scores.float().log_softmax(-1).topk(min(self._candidates, scores.shape[1]))
+        beams = len(tokens) // self._rows
+        noted = zip(tokens.cpu().numpy(), best.indices.tolist(), best.values.tolist(), strict=True)
+        for beam, (before, ids, logprobs) in enumerate(noted):
+            self._noted[beam // beams, before.tobytes()] = dict(zip(ids, logprobs, strict=True))
+        return scores
+
+    def mean(self, row: int, tokens: np.ndarray, start: int, ends: Sequence[int]) -> float:
+        """Of those from `start`, up to and with the end of text."""
+        logprobs = []
+        for at in range(start, len(tokens)):
+            noted = self._noted[row, tokens[:at].tobytes()]
+            logprobs.append(noted.get(tokens[at], min(noted.values())))  # if it tied with the last
+            if tokens[at] in ends:
+                break
+        return float(np.mean(logprobs))
 
 
 class WindowRunner:
     """Writes each window's tokens after its prompt, by transformers' own search and rules.
 
-    A window has `input_features`, `prompt`, `beams` and `timestamps`. Where its prompt has
-    NO_TOKEN, the language that is detected goes.
+    A window has `input_features`, `prompt`, and the `WindowOptions`. Where its prompt has NO_TOKEN,
+    the language that is detected goes. Its result is the mean log-probability and the probability
+    of no speech, or zeros if it is not `scored`, and then all its tokens.
     """
 
     def __init__(
@@ -72,14 +104,13 @@ class WindowRunner:
         alike = defaultdict(list)
         for span, media in step.media:
             own = media.arrays
-            alike[own["prompt"].size, int(own["beams"]), bool(own["timestamps"])].append(
-                (span, own)
-            )
+            options = WindowOptions(*own["options"].tolist())
+            alike[own["prompt"].size, options].append((span, own))
         rows: dict[int, Tensor] = {}
         with torch.inference_mode(), memory_errors():
-            for (_, beams, timestamps), group in alike.items():
+            for (_, options), group in alike.items():
                 spans, windows = zip(*group, strict=True)
-                rows.update(zip(spans, self._written(windows, beams, timestamps), strict=True))
+                rows.update(zip(spans, self._written(windows, options), strict=True))
             return _as_vectors([rows[span] for span in sorted(rows)])
 
     def close(self) -> None:
@@ -96,7 +127,7 @@ class WindowRunner:
         output = self.model(encoder_outputs=given, decoder_input_ids=tokens, use_cache=False)
         return output.logits[:, -1]
 
-    def _written(self, windows: Sequence[Arrays], beams: int, timestamps: bool) -> Tensor:
+    def _written(self, windows: Sequence[Arrays], options: WindowOptions) -> Tensor:
         encoded = self.encode(np.concatenate([window["input_features"] for window in windows]))
         device = input_device(self.model)
         prompts = torch.from_numpy(np.stack([window["prompt"] for window in windows])).to(device)
@@ -106,9 +137,15 @@ class WindowRunner:
             spoiled.logical_or_(scores[:, -1].isnan().view(len(spoiled), -1).any(1).to(device))
             return scores
 
-        config, rules = self._config(prompts.shape[1], beams), list[Any]([watch])
-        if timestamps:
-            rules.append(transformers.WhisperTimeStampLogitsProcessor(config, prompts.shape[1]))
+        start, ends = prompts.shape[1], end_tokens(self._declared)
+        config, rules = self._config(start, options.beams), list[Any]([watch])
+        if options.timestamps:
+            single = copy.copy(config)
+            single.eos_token_id = ends[0]
+            rules.append(transformers.WhisperTimeStampLogitsProcessor(single, start))
+        if options.scored:
+            rules.append(likelihoods := _Likelihoods(len(prompts), (1 + len(ends)) * options.beams))
+        scores = torch.zeros(len(prompts), 2)
         with attending_to(encoded, self.shared):
             passed = (
                 encoded[:, :1] if self.shared else encoded
@@ -123,7 +160,13 @@ class WindowRunner:
                 encoder_outputs=BaseModelOutput(passed),
                 decoder_input_ids=prompts,
             )
-        return tokens.to(device).float().masked_fill(spoiled[:, None], torch.nan)
+            if options.scored:
+                after = self.logits(passed, prompts[:, : options.context + 1]).float().softmax(-1)
+                scores[:, 1] = after[:, config.no_timestamps_token_id - 1].cpu()
+                for row in np.flatnonzero(~spoiled.cpu().numpy()):
+                    scores[row, 0] = likelihoods.mean(row, tokens[row].cpu().numpy(), start, ends)
+        results = torch.cat([scores.clamp(min=_LEAST_LOGPROB), tokens.float().cpu()], 1)
+        return results.masked_fill(spoiled[:, None].cpu(), torch.nan)
 
     def _detected(self, encoded: Tensor) -> Tensor:
         """[rows, 1]: the token of each window's language."""
@@ -134,9 +177,11 @@ class WindowRunner:
 
     def _config(self, prompt: int, beams: int) -> GenerationConfig:
         config, limit = copy.copy(self._declared), self.model.config.max_target_positions
-        new = config.max_new_tokens or config.max_length or _USUAL_NEW_TOKENS
+        length = config.max_length and config.max_length - max(0, prompt - (limit // 2 - 1))
+        new = config.max_new_tokens or max(1, length or _USUAL_NEW_TOKENS)
         config.max_length, config.max_new_tokens = None, min(new, limit - prompt)
         config.num_beams, config.do_sample, config.num_return_sequences = beams, False, 1
+        config.temperature = None  # Whisper's own `generate` reads none from here
         config.return_dict_in_generate, config.cache_implementation = False, None
         return config
 

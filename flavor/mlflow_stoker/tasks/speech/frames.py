@@ -2,10 +2,12 @@
 into chunks that overlap, of which only the middles are kept."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from ...cancellation import raise_if_stopped
 from ...engine.job import Job
 from ...errors import InputError
 from ...inputs.images import arrays_of
@@ -15,7 +17,7 @@ from ...params import SpeechParams
 from ...scheduling.media import NO_TOKEN, Media
 from ...scheduling.request import Request
 from ..task import Exchange
-from .transcript import Finish, Segment, Transcribing, Transcript
+from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence
 
 _CONTEXT_SECONDS = CHUNK_SECONDS / 6  # at each end of a chunk
 _SHORTEST_SECONDS = 0.1  # a few frames
@@ -35,7 +37,9 @@ class FrameTranscriber:
                 "that it was trained on. Leave it out."
             )
 
-    def begin(self, samples: np.ndarray, params: SpeechParams, finish: Finish) -> Exchange:
+    def begin(
+        self, samples: np.ndarray, params: SpeechParams, finish: Finish, *, scored: bool
+    ) -> Exchange:
         if (seconds := len(samples) / self._rate) < _SHORTEST_SECONDS:
             raise InputError(
                 f"The clip has {seconds:.3f} s, and needs {_SHORTEST_SECONDS} or more."
@@ -43,16 +47,24 @@ class FrameTranscriber:
         jobs: list[Job] = []
         middles = []
         for chunk, middle in self._chunks(samples):
+            raise_if_stopped()
             prepared = self._processor(chunk, sampling_rate=self._rate, return_attention_mask=True)
             media = Media.of(arrays_of(prepared))
             jobs.append(Job(len(jobs), Request(self._positions, media=(media,))))
             middles.append(middle)
 
         def answer(chunks: list[np.ndarray]) -> dict[str, Any]:
-            kept = (own[own != NO_TOKEN][part] for own, part in zip(chunks, middles, strict=True))
-            labels = np.concatenate(list(kept)).astype(int)
-            words = self._words(labels) if params.timestamps else []
-            return finish(Transcript(self._tokenizer.decode(labels), words, seconds))
+            # The runner gives three numbers for each frame, and pads them to the longest row.
+            whole = (own.reshape(-1, 3) for own in chunks)
+            kept = [own[own[:, 0] != NO_TOKEN][at] for own, at in zip(whole, middles, strict=True)]
+            frames = np.concatenate(kept)
+            labels, words = frames[:, 0].astype(int), []
+            if params.timestamps:
+                words = self._tokenizer.decode(labels, output_word_offsets=True).word_offsets
+            ends = np.cumsum([len(own) for own in kept])
+            proof = [self._evidence(word, frames, ends) for word in words if scored]
+            text = self._tokenizer.decode(labels)
+            return finish(Transcript(text, list(map(self._segment, words)), proof, seconds))
 
         return Transcribing(jobs, answer)
 
@@ -67,12 +79,17 @@ class FrameTranscriber:
             if last:
                 return
 
-    def _words(self, labels: np.ndarray) -> list[Segment]:
-        def seconds(frames: int) -> float:
-            return float(frames * self._frame / self._rate)
+    def _segment(self, word: dict[str, Any]) -> Segment:
+        start, end = (
+            float(word[f"{at}_offset"] * self._frame / self._rate) for at in ("start", "end")
+        )
+        return Segment(start=start, end=end, text=word["word"])
 
-        words = self._tokenizer.decode(labels, output_word_offsets=True).word_offsets
-        return [
-            Segment(start=seconds(w["start_offset"]), end=seconds(w["end_offset"]), text=w["word"])
-            for w in words
-        ]
+    def _evidence(self, word: dict[str, Any], frames: np.ndarray, ends: np.ndarray) -> Evidence:
+        """There is no speech if every frame is blank. `ends` are those of the chunks' middles."""
+        labels, logprobs, blanks = frames[word["start_offset"] : word["end_offset"]].T
+        blank = self._tokenizer.pad_token_id
+        tokens = [int(label) for label, _ in groupby(labels) if label != blank]
+        chunk = int(np.searchsorted(ends, word["start_offset"], "right"))
+        seek = round(100 * chunk * (CHUNK_SECONDS - 2 * _CONTEXT_SECONDS))
+        return evidence(seek, tokens, word["word"], logprobs.mean(), np.exp(blanks.sum()))

@@ -1,26 +1,15 @@
-"""The tokens that begin each window's text: its language, its task, and whether it is timed."""
-
-from weakref import WeakSet
+"""What the generation config says of each window: the tokens that begin its text, and when it is
+taken for silence."""
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from ...errors import CheckpointError, InputError
-from ...logs import logger
 from ...models.checkpoint import Checkpoint
-from ...models.speech import USUAL_BEAMS, planned_beams
+from ...models.speech import USUAL_BEAMS, end_tokens, planned_beams
 from ...params import SpeechParams
 from ...scheduling.media import NO_TOKEN
 from ...text.cells import require_text
 from ...validation import nearest
-
-# These join one window to the last, or try it again.
-_UNSUPPORTED = (
-    "compression_ratio_threshold",
-    "condition_on_prev_tokens",
-    "logprob_threshold",
-    "no_speech_threshold",
-)
-_reviewed: WeakSet[Checkpoint] = WeakSet()  # a server runs two tasks on one, and warns once
 
 
 class Prompts:
@@ -33,17 +22,34 @@ class Prompts:
                 "oldest lack. Copy that file from the model that this one was fine-tuned from."
             )
         self.first_timestamp: int = declared["no_timestamps_token_id"] + 1
-        self.end_of_text: int = declared["eos_token_id"]
+        self.ends = end_tokens(config)
         self.always_timed = bool(declared.get("return_timestamps"))
         tokens = declared.get("lang_to_id", {}) if declared.get("is_multilingual", True) else {}
         self._languages: dict[str, int] = {name.strip("<|>"): id for name, id in tokens.items()}
-        if (keys := [k for k in _UNSUPPORTED if declared.get(k)]) and checkpoint not in _reviewed:
-            _reviewed.add(checkpoint)
-            logger.warning(
-                "The checkpoint's generation config sets %s, which is not supported. Transcripts "
-                "are those of the pipeline without it.",
-                ", ".join(keys),
+        self._most_context = checkpoint.config.max_target_positions // 2 - 1
+        self._no_speech, self._logprob = map(self._threshold, ("no_speech", "logprob"))
+        self.skips_silence = self._no_speech is not None
+
+    def _threshold(self, kind: str) -> float | None:
+        if not isinstance(value := self._declared.get(f"{kind}_threshold"), int | float | None):
+            raise CheckpointError(
+                f"The checkpoint's generation_config.json has {value!r} as `{kind}_threshold`. "
+                "Make it a number, or null."
             )
+        return value
+
+    def is_silent(self, logprob: float, no_speech: float) -> bool:
+        unsure = self._logprob is None or logprob < self._logprob
+        return self._no_speech is not None and no_speech > self._no_speech and unsure
+
+    def context_after(self, given: list[int], written: list[int]) -> list[int]:
+        """What a window is told came before it: the `given` prompt, and what was written since if
+        the config has `condition_on_prev_tokens`."""
+        if not (written and self._declared.get("condition_on_prev_tokens")):
+            return given
+        marker = self._declared.get("prev_sot_token_id")
+        markers = [marker] if marker else self._declared.get("suppress_tokens", [])[-2:-1]
+        return markers + (given[1:] + written[-self._most_context :])[-self._most_context :]
 
     def beams(self, params: SpeechParams) -> int:
         if (params.num_beams or 0) > (most := planned_beams(self._checkpoint)):
@@ -65,8 +71,7 @@ class Prompts:
             tokens = [token for _, token in forced or () if token not in (None, untimed)]
             if self._languages and not (forced and forced[0][1] is not None):
                 tokens.insert(0, NO_TOKEN)
-        start = [*self._context(params.prompt), declared["decoder_start_token_id"]]
-        return [*start, *tokens, *[untimed] * (not timestamps)]
+        return [declared["decoder_start_token_id"], *tokens, *[untimed] * (not timestamps)]
 
     def language_of(self, prompt: list[int]) -> str:
         found = (code for code, token in self._languages.items() if token in prompt)
@@ -85,7 +90,7 @@ class Prompts:
             )
         return [self._languages[code]] if self._languages else []
 
-    def _context(self, prompt: str | None) -> list[int]:
+    def context(self, prompt: str | None) -> list[int]:
         if not prompt or not prompt.strip():
             return []
         try:
@@ -93,6 +98,6 @@ class Prompts:
             tokens = self._checkpoint.tokenizer.get_prompt_ids(text).tolist()
         except ValueError as error:
             raise InputError(f"`prompt` is refused: {error}") from None
-        if len(tokens) > (most := self._checkpoint.config.max_target_positions // 2 - 1):
+        if len(tokens) > (most := self._most_context):
             raise InputError(f"`prompt` has {len(tokens)} tokens, and may have {most}. Shorten it.")
         return tokens

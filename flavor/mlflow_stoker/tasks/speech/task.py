@@ -1,6 +1,7 @@
 """The `automatic-speech-recognition` task."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from ...errors import SettingsError
@@ -74,7 +75,9 @@ class SpeechRecognition(Task):
 
         return self._transcribe(row.get("audio"), "audio", params, columns)
 
-    def _transcribe(self, cell: Any, name: str, params: SpeechParams, finish: Finish) -> Exchange:
+    def _transcribe(
+        self, cell: Any, name: str, params: SpeechParams, finish: Finish, *, scored: bool = False
+    ) -> Exchange:
         self.check_params(params)
-        samples = read_sound(cell, name, self._rate, self._blueprint.settings.max_audio_seconds)
-        return self._transcriber.begin(samples, params, finish)
+        begin = partial(self._transcriber.begin, params=params, finish=finish, scored=scored)
+        return read_sound(cell, name, self._rate, self._blueprint.settings.max_audio_seconds, begin)

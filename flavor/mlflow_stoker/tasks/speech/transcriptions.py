@@ -43,9 +43,8 @@ class Transcriptions(SpeechRecognition):
             raise InputError("`timestamp_granularities` needs the `response_format` verbose_json.")
         given = request.model_dump(include={"language", "prompt", "num_beams"})
         params = params.overridden(given | {"timestamps": request.response_format in _TIMED})
-        return self._transcribe(
-            request.file, "file", params, partial(_reply, request.response_format)
-        )
+        finish, scored = partial(_reply, kind := request.response_format), kind == "verbose_json"
+        return self._transcribe(request.file, "file", params, finish, scored=scored)
 
 
 def _reply(kind: str, transcript: Transcript) -> dict[str, Any]:
@@ -63,7 +62,8 @@ def _reply(kind: str, transcript: Transcript) -> dict[str, Any]:
     reply = {"text": text, "usage": {"type": "duration", "seconds": seconds}}
     if kind == "json":
         return reply
-    segments = [{"id": number, **segment} for number, segment in enumerate(transcript.segments)]
+    pairs = enumerate(zip(transcript.segments, transcript.evidence, strict=True))
+    segments = [{"id": number, **segment, **evidence} for number, (segment, evidence) in pairs]
     about = {"task": "transcribe", "language": transcript.language, "duration": seconds}
     return reply | about | {"segments": segments}
 

@@ -1,25 +1,38 @@
 """Transcribes a clip a window at a time, as Whisper's own `generate` does. Each window starts where
 the last whole segment of the one before ended, and is a step of its own beside other rows'."""
 
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from ...cancellation import raise_if_stopped
 from ...engine.events import Event, Finished
 from ...engine.job import Job
 from ...models import compat
 from ...models.blueprint import Blueprint
+from ...models.speech import WindowOptions
 from ...params import SpeechParams
 from ...scheduling.batch import Result
 from ...scheduling.media import NO_TOKEN, Media
 from ...scheduling.request import Request, Sequence
 from ..task import Exchange
 from .prompts import Prompts
-from .transcript import Finish, Segment, Transcribing, Transcript
+from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence
 
-_PIECE = 30_000  # frames of a spectrogram that are computed at once
+_PIECE = 6_000  # frames of a spectrogram that are computed at once
 _RANGE = 2.0  # the processor raises every value to within this of a clip's greatest
+
+
+@dataclass(frozen=True)
+class _Window:
+    seek: int
+    tokens: list[int]
+    logprob: float
+    no_speech: float
 
 
 @dataclass
@@ -27,30 +40,43 @@ class _Progress:
     features: np.ndarray  # [1, bins, frames]
     window: int  # frames
     stride: int  # frames in each step of a timestamp
-    first_timestamp: int
-    end_of_text: int
-    prompt: np.ndarray
-    options: dict[str, np.ndarray]
+    prompts: Prompts
+    given: list[int]  # the caller's `prompt`
+    start: list[int]  # the tokens of the language and the task
+    options: WindowOptions
     seek: int = 0
-    tokens: list[int] = field(default_factory=list)
+    earlier: list[int] = field(default_factory=list)  # tokens that a window may be told of
+    runs: list[list[_Window]] = field(default_factory=lambda: [[]])  # between silent windows
+
+    @property
+    def context(self) -> list[int]:
+        return self.prompts.context_after(self.given, self.earlier)
 
     def next_window(self) -> Media:
         features = np.zeros((*self.features.shape[:2], self.window), np.float32)
         rest = self.features[..., self.seek : self.seek + self.window]
         features[..., : rest.shape[-1]] = rest
-        return Media.of({"input_features": features, "prompt": self.prompt, **self.options})
+        prompt = np.array(self.context + self.start)
+        options = np.array(self.options._replace(context=len(self.context)))
+        return Media.of({"input_features": features, "prompt": prompt, "options": options})
 
     def take(self, output: np.ndarray) -> bool:
         """Whether the clip has ended."""
-        self.prompt, written = np.split(output.astype(np.int64), [len(self.prompt)])
-        ended = np.isin(written, (self.end_of_text, NO_TOKEN))
+        (logprob, no_speech), tokens = output[:2], output[2 + len(self.context) :].astype(np.int64)
+        self.start, written = tokens[: len(self.start)].tolist(), tokens[len(self.start) :]
+        ended = np.isin(written, (*self.prompts.ends, NO_TOKEN))
         written = written[: ended.argmax() if ended.any() else None]
-        timed, heard = written >= self.first_timestamp, self.window
-        # Two timestamps end a segment and begin the next, which is heard again unless it ended too.
-        if len(turns := np.flatnonzero(timed[:-1] & timed[1:])) and (timed[-2] or not timed[-1]):
-            written = written[: turns[-1] + 2]
-            heard = int(written[-2] - self.first_timestamp) * self.stride or heard
-        self.tokens += written.tolist()
+        timed, heard, told = written >= self.prompts.first_timestamp, self.window, None
+        if self.prompts.is_silent(logprob, no_speech):
+            self.runs.append([])
+        else:
+            # Two timestamps end a segment and begin the next, which is heard again unless it ended.
+            turns = np.flatnonzero(timed[:-1] & timed[1:])
+            if len(turns) and (timed[-2] or not timed[-1]):
+                written, told = written[: turns[-1] + 2], -1
+                heard = int(written[-2] - self.prompts.first_timestamp) * self.stride or heard
+            self.runs[-1].append(_Window(self.seek, written.tolist(), logprob, no_speech))
+            self.earlier += written[:told].tolist()
         self.seek += heard
         return self.seek >= self.features.shape[-1]
 
@@ -69,7 +95,8 @@ class _WindowsJob(Job):
         progress = self.progress
         if not progress.take(output):
             return None
-        return [Finished(self.key, progress, len(progress.prompt), len(progress.tokens))]
+        written = sum(len(window.tokens) for run in progress.runs for window in run)
+        return [Finished(self.key, progress, len(progress.given + progress.start), written)]
 
 
 class WindowTranscriber:
@@ -81,8 +108,11 @@ class WindowTranscriber:
     def check_params(self, params: SpeechParams) -> None:
         self._prompts.beams(params)
         self._prompts.tokens(params, timestamps=False)
+        self._prompts.context(params.prompt)
 
-    def begin(self, samples: np.ndarray, params: SpeechParams, finish: Finish) -> Exchange:
+    def begin(
+        self, samples: np.ndarray, params: SpeechParams, finish: Finish, *, scored: bool
+    ) -> Exchange:
         processor, prompts, features = self._processor, self._prompts, self._features(samples)
         window, seconds = processor.nb_max_frames, len(samples) / processor.sampling_rate
         timed = bool(params.timestamps) or features.shape[-1] > window or prompts.always_timed
@@ -90,21 +120,46 @@ class WindowTranscriber:
             features,
             window,
             window // len(self._positions),
-            prompts.first_timestamp,
-            prompts.end_of_text,
-            np.array(prompts.tokens(params, timestamps=timed)),
-            {"beams": np.array(prompts.beams(params)), "timestamps": np.array(timed)},
+            prompts,
+            prompts.context(params.prompt),
+            prompts.tokens(params, timestamps=timed),
+            WindowOptions(prompts.beams(params), timed, scored or prompts.skips_silence),
         )
 
         def answer(_: object) -> dict[str, Any]:
             precision = processor.chunk_length / len(self._positions)
-            text, chunks = compat.decode_speech(self._tokenizer, progress.tokens, precision, timed)
-            language = prompts.language_of(progress.prompt.tolist())
-            return finish(Transcript(text, _segments(chunks, seconds), seconds, language))
+            text, segments, proof = "", list[Segment](), list[Evidence]()
+            for run in filter(None, progress.runs):  # timestamps do not count a silent window
+                tokens = [token for window in run for token in window.tokens]
+                said, chunks = compat.decode_speech(self._tokenizer, tokens, precision, timed)
+                offset = run[0].seek * processor.hop_length / processor.sampling_rate
+                text += said
+                segments += _segments(chunks, offset, seconds)
+                proof += self._evidence(run, chunks) if scored else []
+            language = prompts.language_of(progress.start)
+            return finish(Transcript(text, segments, proof, seconds, language))
 
         # The request holds the whole clip, by which a call bounds what it has in flight.
         request = Request(self._positions, media=(Media(b"", {"input_features": features}),))
         return Transcribing([_WindowsJob(0, request, progress=progress)], answer)
+
+    def _evidence(self, run: list[_Window], chunks: list[dict[str, Any]]) -> Iterator[Evidence]:
+        """A chunk's text is that of the next few stretches between timestamps. As in OpenAI's own
+        code, its figures are those of its window."""
+        decode, special = self._tokenizer.decode, set(self._tokenizer.all_special_ids)
+        stretches, is_time = (
+            deque[tuple[_Window, list[int]]](),
+            self._prompts.first_timestamp.__le__,
+        )
+        for window in run:
+            tokens = [token for token in window.tokens if token not in special]
+            stretches += [(window, [*own]) for time, own in groupby(tokens, is_time) if not time]
+        for chunk in chunks:
+            window, tokens = stretches[0][0] if stretches else run[-1], []
+            while stretches and decode(tokens) != chunk["text"]:
+                tokens += stretches.popleft()[1]
+            text = decode([t for t in window.tokens if not is_time(t)], skip_special_tokens=True)
+            yield evidence(window.seek, tokens, text, window.logprob, window.no_speech)
 
     def _features(self, samples: np.ndarray) -> np.ndarray:
         """The processor's own for the whole clip. It would take 2 GB for an hour at once."""
@@ -115,24 +170,24 @@ class WindowTranscriber:
 
         if len(samples) <= processor.n_samples:
             return prepared(samples)
-        margin, pieces = -(-processor.n_fft // hop), []
-        for start in range(0, len(samples) // hop, _PIECE):
+        margin, frames = -(-processor.n_fft // hop), len(samples) // hop
+        features = np.empty((1, processor.feature_size, frames), np.float32)
+        for start in range(0, frames, _PIECE):
+            raise_if_stopped()
             before = min(start, margin)
             part = samples[(start - before) * hop : (start + _PIECE + margin) * hop]
-            pieces.append(
-                prepared(part, truncation=False, padding="longest")[..., before:][..., :_PIECE]
-            )
-        features = np.concatenate(pieces, -1)
+            piece = prepared(part, truncation=False, padding="longest")
+            features[..., start : start + _PIECE] = piece[..., before:][..., :_PIECE]
         return np.maximum(features, features.max() - _RANGE, out=features)
 
 
-def _segments(chunks: list[dict[str, Any]], seconds: float) -> list[Segment]:
+def _segments(chunks: list[dict[str, Any]], offset: float, seconds: float) -> list[Segment]:
     """The pipeline has None where the model gave no time, as when a clip ends in a word."""
     segments: list[Segment] = []
     for chunk in chunks:
-        start, end = chunk["timestamp"]
+        start, end = (None if t is None else round(offset + t, 2) for t in chunk["timestamp"])
         if start is None:
-            start = segments[-1]["end"] if segments else 0.0
+            start = segments[-1]["end"] if segments else offset
         end = max(start, round(seconds, 2)) if end is None else end
         segments.append(Segment(start=start, end=end, text=chunk["text"]))
     return segments
