@@ -316,8 +316,11 @@ def _frames(file: Bytes, format: str, start: int) -> Part:
             break
         if about:
             declared = int.from_bytes(about["xing"] or about["vbri"] or b"")
-        at, count, seconds = at + frame.size, count + 1, seconds + frame.samples / frame.rate
-    return Part(format, start, min(at, file.size), min(1, count / (declared or count)), seconds)
+        at, seconds = at + frame.size, seconds + frame.samples / frame.rate
+        count += at <= file.size
+    return Part(
+        format, start, min(at, file.size), count / declared if count < declared else 1, seconds
+    )
 
 
 _Reader = Callable[[Bytes, str, int], Part]
