@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -99,6 +100,14 @@ def test_the_key_is_required_and_nothing_of_the_caller_is_written(write, saved, 
     assert variable["valueFrom"] == {"secretKeyRef": {"name": "web", "key": "api-key"}}
     written = (folder / "Dockerfile").read_text() + (folder / "kubernetes.yaml").read_text()
     assert "sesame" not in written and str(uri) not in written
+
+
+def test_a_container_is_open_only_if_that_was_asked_for(write, tmp_path):
+    assert "--no-api-key" not in (write() / "Dockerfile").read_text()
+    shutil.rmtree(tmp_path / "out")
+    folder = write("--no-api-key")
+    entry = json.loads((folder / "Dockerfile").read_text().rpartition("ENTRYPOINT")[2])
+    assert (entry[-1], pod(folder)["containers"][0]["env"]) == ("--no-api-key", [])
 
 
 def test_the_server_is_pinned_unless_the_model_does_so(write, tiny, tmp_path):

@@ -6,9 +6,11 @@ from typing import Any
 import click
 
 from ..server.naming import named_sources
-from .options import adapter_option, key_options, set_option, settings_options
+from .access import access_options
+from .options import adapter_option, set_option, settings_options
 
-_LOCAL = ("host", "port", "allow_gap", "follow_alias", "api_key", "api_key_file", "adapter")
+_LOCAL = ("host", "port", "allow_gap", "follow_alias", "adapter")
+_LOCAL += ("api_key", "api_key_file", "no_api_key", "allow_host", "allow_origin")
 _DATABRICKS = ("workload_type", "workload_size", "gpus", "scale_to_zero", "dry_run")
 _name = click.option("--name", required=True, help="The deployment's name.")
 _allow_gap = click.option(
@@ -28,7 +30,7 @@ _allow_gap = click.option(
 @click.option(
     "--follow-alias/--no-follow-alias", default=None, help="Roll out whenever an alias moves."
 )
-@key_options
+@access_options
 @click.option(
     "--target",
     default="stoker",

@@ -1,16 +1,17 @@
 """`stoker serve`."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ..server import defaults, naming
-from ..server.keys import Keys, read_keys
+from ..server.keys import Keys, checked_keys, read_keys
+from ..server.policy import Policy, allowed_hosts, allowed_origins, require_key
 from ..settings import Settings
-from .options import adapter_option, key_options, reading_options, set_option, settings_options
+from .access import access_options
+from .options import adapter_option, reading_options, set_option, settings_options
 
 
 @click.command()
@@ -18,20 +19,13 @@ from .options import adapter_option, key_options, reading_options, set_option, s
 @reading_options
 @click.option("--host", default=defaults.HOST, show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=defaults.PORT, show_default=True)
-@key_options
+@access_options
 @click.option(
     "--stalled-after",
     type=click.FloatRange(min=0, min_open=True),
     default=defaults.STALLED_AFTER,
     show_default=True,
     help="Seconds of work without a finished step, after which health checks fail.",
-)
-@click.option(
-    "--allow-origin",
-    "origins",
-    multiple=True,
-    metavar="ORIGIN",
-    help="Let pages from this origin, or `*` for any, call the server from a browser. Repeatable.",
 )
 @adapter_option
 @set_option
@@ -42,8 +36,10 @@ def serve(
     port: int,
     api_key: tuple[str, ...],
     api_key_file: Path | None,
+    no_api_key: bool | None,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
     stalled_after: float,
-    origins: tuple[str, ...],
     adapter: tuple[str, ...],
     own: dict[str, str],
     **options: Any,
@@ -60,30 +56,23 @@ def serve(
     wanted = {name: _choices(name, uri, options | own) for name, uri in sources.items()}
     if not api_key and "STOKER_API_KEY" in os.environ:
         api_key = (os.environ["STOKER_API_KEY"],)
-    if "" in api_key:
-        raise click.UsageError("The API key is empty. Give it a value, or leave it out.")
     if api_key_file:
         read_keys(api_key_file)
-    for origin in origins:
-        if not re.fullmatch(r"\*|[A-Za-z][\w+.-]*://[^/*\s,]+/?", origin):
-            raise click.UsageError(
-                f"--allow-origin {origin!r} is not an origin. Write one like http://localhost:3000."
-            )
+    keys = Keys(checked_keys(api_key), api_key_file) if api_key or api_key_file else None
+    policy = Policy.at(host, keys, allowed_hosts(allow_host), allowed_origins(allow_origin))
+    require_key(host, keyed=bool(keys), no_api_key=bool(no_api_key))
     from ..packaging.together import Wanted
     from ..server import run
-    from ..server.listener import listen, warn_if_exposed
+    from ..server.listener import listen
 
-    listener, keys = listen(host, port), Keys(api_key, api_key_file)
-    warn_if_exposed(listener, keyed=keys.required)
     run.serve(
         [Wanted(name, **choices) for name, choices in wanted.items()],
         adapters,
         {"max_memory": options["max_memory"]},
-        listener,
-        keys=keys,
+        listen(host, port),
+        policy=policy,
         timeout=os.environ.get("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", defaults.TIMEOUT),
         stalled_after=stalled_after,
-        origins=[origin.lower().removesuffix("/") for origin in origins],
     )
 
 

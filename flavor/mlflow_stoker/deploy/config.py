@@ -11,11 +11,13 @@ from pydantic import Field
 
 from ..errors import SettingsError
 from ..server import defaults
-from ..server.keys import read_keys
-from ..server.listener import listen, warn_if_exposed
+from ..server.keys import checked_keys, read_keys
+from ..server.listener import listen
 from ..server.naming import NAME, Adapters, named_adapters, settings_of
+from ..server.policy import allowed_hosts, allowed_origins, require_key
 from ..settings import Settings
 from ..validation import Strict, nearest, validate
+from .access import Access
 
 
 class Options(Strict):
@@ -23,6 +25,9 @@ class Options(Strict):
     port: Annotated[int, Field(ge=0, le=65535)] | None = None
     api_key: str | list[str] | None = Field(None, repr=False)
     api_key_file: Path | None = None
+    no_api_key: bool = False
+    allow_host: str | list[str] | None = None
+    allow_origin: str | list[str] | None = None
     allow_gap: bool = False
     rollback: bool = False
     follow_alias: bool | None = None
@@ -36,19 +41,29 @@ class Options(Strict):
 
     def given_keys(self) -> list[str]:
         keys = [self.api_key] if isinstance(self.api_key, str) else self.api_key
-        if keys is not None and not (keys and all(map(str.strip, keys))):
-            raise SettingsError("The API key is empty. Give it a value, or leave it out.")
-        return [*(keys or ()), *(read_keys(self.api_key_file) if self.api_key_file else ())]
+        given = [] if keys is None else checked_keys(keys or [""])
+        return given + (read_keys(self.api_key_file) if self.api_key_file else [])
+
+    def access(self, earlier: Access) -> Access:
+        """What was not named stays as it was."""
+        keyed = bool(self.given_keys()) or (earlier.keyed and not self.no_api_key)
+        hosts = allowed_hosts(_listed(self.allow_host, earlier.hosts))
+        return Access(keyed, hosts, allowed_origins(_listed(self.allow_origin, earlier.origins)))
 
     def first_keys(self) -> list[str]:
         """The variable is for a new deployment. It must not undo a later change of keys."""
         return self.given_keys() or Options(api_key=os.environ.get("STOKER_API_KEY")).given_keys()
 
     def listen(self) -> socket.socket:
-        port = defaults.PORT if self.port is None else self.port
-        listener = listen(self.host or defaults.HOST, port)
-        warn_if_exposed(listener, keyed=bool(self.first_keys()))
-        return listener
+        host = self.host or defaults.HOST
+        require_key(host, keyed=bool(self.first_keys()), no_api_key=self.no_api_key)
+        return listen(host, defaults.PORT if self.port is None else self.port)
+
+
+def _listed(given: str | list[str] | None, earlier: list[str]) -> list[str]:
+    if isinstance(given, str):
+        return re.split(r"[,\s]+", given)
+    return earlier if given is None else given
 
 
 def split(config: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
@@ -64,6 +79,7 @@ def split(config: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
     options = validate(Options, own, SettingsError, "setting")
     options.first_keys()
     options.adapters()
+    options.access(Access(keyed=False))
     return options, given
 
 

@@ -19,7 +19,7 @@ from ..planning.plan import Plan
 from ..server import defaults
 from ..settings import Settings, parse_size
 from ..sources.logged import LoggedModel
-from ..sources.manifest import CHECKPOINT
+from ..sources.manifest import CHECKPOINT, FLAVOR
 from ..version import __version__
 from . import kubernetes
 from .sizing import names_a_gpu, plan_elsewhere, settings_elsewhere
@@ -52,7 +52,7 @@ WORKDIR /tmp
 EXPOSE {port}
 HEALTHCHECK --start-period={patience}s CMD ["python", "-c", \\
 "import urllib.request as r; r.build_opener(r.ProxyHandler({{}})).open('http://127.0.0.1:{port}/readyz')"]
-ENTRYPOINT ["stoker", "serve", "/opt/model", "--host", "0.0.0.0", "--port", "{port}"]
+ENTRYPOINT ["stoker", "serve", "/opt/model", "--host", "0.0.0.0", "--port", "{port}"{flags}]
 """
 # The package is on no index, and its own pyproject.toml is not installed with it.
 _PROJECT = """\
@@ -69,7 +69,14 @@ package-data."*" = ["*.c", "*.h"]
 
 
 def write_container(
-    model_uri: str, folder: Path, *, name: str, image: str | None, gpus: str | None, **settings: Any
+    model_uri: str,
+    folder: Path,
+    *,
+    name: str,
+    image: str | None,
+    gpus: str | None,
+    no_api_key: bool = False,
+    **settings: Any,
 ) -> None:
     kubernetes.check_name(name)
     if image is not None and not re.fullmatch(r"[a-zA-Z0-9][\w.:/@-]*", image, re.ASCII):
@@ -90,13 +97,17 @@ def write_container(
             raise DoesNotFitError(f"{logged.uri} does not fit:\n{shown}")
         logger.info("In the container:\n%s", shown, extra=VERBATIM)
         _write_environment(logged, context / "environment")
-        (context / "Dockerfile").write_text(_dockerfile(logged, plan, given, count), "utf-8")
+        (context / "Dockerfile").write_text(
+            _dockerfile(logged, plan, given, count, no_api_key), "utf-8"
+        )
         timeout = intended.timeout or defaults.TIMEOUT
-        manifest = kubernetes.manifest(name, image or name, plan, count, timeout)
+        manifest = kubernetes.manifest(
+            name, image or name, plan, count, timeout, keyed=not no_api_key
+        )
         (context / "kubernetes.yaml").write_text(yaml.safe_dump_all(manifest, sort_keys=False))
         with phase("Copying the model"):
             (model := context / "model").mkdir()
-            shutil.copyfile(logged.fetch("MLmodel"), model / "MLmodel")
+            _write_mlmodel(logged, model / "MLmodel")
             (model / CHECKPOINT).parent.mkdir(parents=True, exist_ok=True)
             if logged.folder == fetched:
                 logged.fetch(CHECKPOINT).rename(model / CHECKPOINT)
@@ -105,6 +116,15 @@ def write_container(
         target.mkdir(exist_ok=True)  # it may be the working directory, so it is not replaced
         for entry in sorted(context.iterdir(), reverse=True):  # the Dockerfile last
             entry.rename(target / entry.name)
+
+
+def _write_mlmodel(logged: LoggedModel, path: Path) -> None:
+    """With its version, since the container has no registry to ask."""
+    content, identity = yaml.safe_load(logged.fetch("MLmodel").read_bytes()), logged.identity
+    if identity.version:
+        uri = f"models:/{identity.registered_name}/{identity.version}"
+        content["flavors"][FLAVOR]["registered_as"] = uri
+    path.write_text(yaml.safe_dump(content))
 
 
 def _described(plan: Plan, memory: int) -> str:
@@ -120,7 +140,9 @@ def _gpus_needed(plan: Plan, settings: Settings, gpus: str | None) -> int:
     return sum(device.name.startswith("cuda") for device in plan.devices)
 
 
-def _dockerfile(logged: LoggedModel, plan: Plan, given: Settings, gpus: int) -> str:
+def _dockerfile(
+    logged: LoggedModel, plan: Plan, given: Settings, gpus: int, no_api_key: bool
+) -> str:
     python = re.match(r"3\.\d+", str(logged.flavors["python_function"].get("python_version")))
     if python is None:
         raise CheckpointError(f"The MLmodel file of {logged.uri} names no version of Python 3.")
@@ -133,6 +155,7 @@ def _dockerfile(logged: LoggedModel, plan: Plan, given: Settings, gpus: int) -> 
         index=_TORCH_INDEX["cuda" if gpus else "cpu"],
         slim="" if gpus else "-slim",  # Triton needs a C compiler while it runs
         variables="".join(f'ENV {name}="{value}"\n' for name, value in quoted.items()),
+        flags=', "--no-api-key"' * no_api_key,
         user=kubernetes.USER,
         port=kubernetes.PORT,
         patience=kubernetes.seconds_to_start(plan),

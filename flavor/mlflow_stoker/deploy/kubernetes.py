@@ -32,7 +32,9 @@ def seconds_to_start(plan: Plan) -> int:
     return _IMPORT_SECONDS + sum(device.weights for device in plan.devices) // _LOADED_PER_SECOND
 
 
-def manifest(name: str, image: str, plan: Plan, gpus: int, timeout: float) -> list[dict[str, Any]]:
+def manifest(
+    name: str, image: str, plan: Plan, gpus: int, timeout: float, *, keyed: bool = True
+) -> list[dict[str, Any]]:
     labels = {"app.kubernetes.io/name": name}
     key = {"secretKeyRef": {"name": name, "key": "api-key"}}  # without it, no pod starts
     volumes: dict[str, dict[str, str]] = {"/tmp": {}}
@@ -43,7 +45,7 @@ def manifest(name: str, image: str, plan: Plan, gpus: int, timeout: float) -> li
         "name": "model",
         "image": image,
         "ports": [{"name": "http", "containerPort": PORT}],
-        "env": [{"name": "STOKER_API_KEY", "valueFrom": key}],
+        "env": [{"name": "STOKER_API_KEY", "valueFrom": key}] if keyed else [],
         "resources": {"limits": _limits(plan, gpus), "requests": _limits(plan, gpus)},
         "startupProbe": _probe("/readyz", seconds_to_start(plan)),
         "readinessProbe": _probe("/readyz", 15),

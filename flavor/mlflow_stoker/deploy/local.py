@@ -9,7 +9,9 @@ from typing import Any
 from ..errors import DeploymentError, SettingsError
 from ..logs import logger, phase
 from ..server.naming import Adapters, Sources
+from ..server.policy import require_key
 from . import launch
+from .access import Access, key_problem
 from .config import Options, split
 from .state import (
     DamagedRecord,
@@ -44,7 +46,9 @@ def create(name: str, sources: Sources, config: Config) -> dict[str, Any]:
             try:
                 release = revised(folder, None, sources, options.adapters(), given)
                 _require_an_alias(release, options)
-                _apply(folder, options, options.first_keys())
+                keys = options.first_keys()
+                options.access(Access(bool(keys))).write(folder, keys)
+                _set_following(folder, options)
                 folder.write(Record(name, options.host or host, port))
                 with phase(f"Loading {release} (log: {folder.log})"):
                     if error := launch.submit(folder, release, allow_gap=False, listener=listener):
@@ -57,7 +61,7 @@ def create(name: str, sources: Sources, config: Config) -> dict[str, Any]:
 
 def update(name: str, sources: Sources, config: Config) -> dict[str, Any]:
     """Changes the models that are named, or with none named resolves every alias again, unless
-    it only changes the keys or ends following. It also starts a deployment that has stopped."""
+    it only changes who may call or ends following. It also starts a deployment that has stopped."""
     folder, (options, given) = Folder.named(name), split(config)
     changes = sources or given or options.adapter
     if options.rollback and changes:
@@ -69,16 +73,25 @@ def update(name: str, sources: Sources, config: Config) -> dict[str, Any]:
         record = folder.read()
         _refuse_what_is_fixed(folder, record, options)
         keys, running = options.given_keys(), launch.is_running(folder)
+        earlier = Access.read(folder)
+        access = options.access(earlier)
+        if keys:
+            require_key(record.host, keyed=True, no_api_key=options.no_api_key)
+        elif problem := key_problem(folder, access):
+            raise DeploymentError(problem)
         for_models = changes or options.rollback or options.follow_alias
-        in_place = keys not in ([], folder.keys()) or options.follow_alias is False
-        if keys and not running:  # or it would start with the old ones
-            folder.write_keys(keys)
+        in_place = (
+            keys not in ([], folder.keys()) or access != earlier or options.follow_alias is False
+        )
+        if not running or key_problem(folder, earlier):  # or it would start with the old ones
+            access.write(folder, keys)
         if for_models or not (in_place and running):
             with _pruning(folder):
                 release = _next_release(folder, record, sources, given, options)
                 _require_an_alias(release, options)
                 _replace(folder, release, allow_gap=options.allow_gap)
-        _apply(folder, options, keys)
+        access.write(folder, keys)
+        _set_following(folder, options)
     return describe(name)
 
 
@@ -168,10 +181,7 @@ def _replace(folder: Folder, release: Release, *, allow_gap: bool) -> None:
             )
 
 
-def _apply(folder: Folder, options: Options, keys: list[str]) -> None:
-    """What changes with no new worker."""
-    if keys:
-        folder.write_keys(keys)
+def _set_following(folder: Folder, options: Options) -> None:
     if options.follow_alias:
         write_json(folder.follow, {"allow_gap": options.allow_gap})
     elif options.follow_alias is False:

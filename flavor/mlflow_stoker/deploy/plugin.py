@@ -10,10 +10,12 @@ from mlflow.exceptions import MlflowException
 from ..errors import SettingsError, StokerError
 from ..pyfunc.compat import error_code
 from ..pyfunc.mlflow_errors import mlflow_code
-from ..server import naming
+from ..server import defaults, naming
 from ..server.keys import Keys
+from ..server.policy import Policy
 from ..settings import Settings
 from . import client, local, status
+from .access import Access
 from .config import split
 from .local import Config
 
@@ -93,8 +95,10 @@ def run_local(name: str, model_uri: str, flavor: str | None = None, config: Conf
             raise SettingsError(f"`{option}` applies to a deployment. Leave it out.")
         naming.require_owners(settings, sources := naming.from_model_uri(model_uri))
         models = [Wanted(n, uri, naming.settings_of(n, settings)) for n, uri in sources.items()]
-        shared, keys = naming.settings_of(None, settings), Keys(options.first_keys())
-        run.serve(models, options.adapters(), shared, options.listen(), keys=keys)
+        shared, keys = naming.settings_of(None, settings), options.first_keys()
+        host, access = options.host or defaults.HOST, options.access(Access(bool(keys)))
+        policy = Policy.at(host, Keys(keys) if keys else None, access.hosts, access.origins)
+        run.serve(models, options.adapters(), shared, options.listen(), policy=policy)
 
 
 def target_help() -> str:
@@ -116,6 +120,9 @@ For update, which resolves the deployment's aliases again if it is given no mode
 For both:
   api_key           A bearer token that clients must send; for create, also STOKER_API_KEY.
   api_key_file      A file with a key on each line. An update replaces the keys, with no restart.
+  no_api_key=true   Serve with no key, even beyond loopback. An update takes the keys away.
+  allow_host        Names, as A,B, by which a server with no key may be reached through a proxy.
+  allow_origin      Origins, as A,B, whose pages may call it from a browser.
   follow_alias      true: roll out whenever an alias moves.
   adapter           LoRA adapters to add or change, as NAME=URI,NAME=URI. NAME= takes one away.
 

@@ -145,6 +145,7 @@ class Folder:
         self.record = path / "deployment.json"
         self.kept_log = path.parent.with_name("logs") / f"{path.name}.log"  # outlives a delete
         self.api_key = path / "api_key"
+        self.access = path / "access.json"
         self.follow = path / "follow.json"  # there while aliases are followed
         self.aliases = path / "aliases.json"  # what the follower could not do
         self.releases = path / "releases"
@@ -195,7 +196,11 @@ class Folder:
         write_json(self.record, asdict(replace(record, format_version=FORMAT_VERSION)))
 
     def keys(self) -> list[str]:
-        return read_keys(self.api_key) if self.api_key.exists() else []
+        """None of them if the file is lost or emptied."""
+        try:
+            return read_keys(self.api_key)
+        except SettingsError:
+            return []
 
     def write_keys(self, keys: Sequence[str]) -> None:
         draft = self.api_key.with_suffix(".draft")

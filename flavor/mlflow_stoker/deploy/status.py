@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..errors import DeploymentError
+from .access import Access, key_problem
 from .launch import is_running
 from .state import Copy, Folder, NoSuchDeployment, Release, home, read_json
 
@@ -29,7 +30,7 @@ def describe(name: str) -> dict[str, Any]:
         "pid": record.pid if running else None,
         "supervisor_pid": record.supervisor_pid if running else None,
         "restarts": record.restarts,
-        "error": record.error,
+        "error": record.error or key_problem(folder, Access.read(folder)),
         "log": str(folder.log),
     }
 

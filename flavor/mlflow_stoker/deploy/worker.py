@@ -20,8 +20,8 @@ from ..packaging.together import Lineup, Wanted, line_up, load_all
 from ..planning.sharing import used
 from ..server.defaults import TIMEOUT
 from ..server.handover import LINGER, serve_shared
-from ..server.keys import Keys
 from ..server.naming import settings_of
+from .access import live_policy
 from .copies import opened
 from .room import Crowded, planned_beside
 from .smoke import smoke_test
@@ -99,9 +99,7 @@ def main(channel: Connection) -> int:
         supervisor.on_close = drain
 
     listener, waited = socket.socket(fileno=orders["fd"]), supervisor.connections
-    if fault := serve_shared(
-        scorers, listener, waited, keys=Keys(file=folder.api_key), ready=ready
-    ):
+    if fault := serve_shared(scorers, listener, waited, policy=live_policy(folder), ready=ready):
         logger.error("%s", fault)
         os._exit(1)  # closing would wait for the stalled engine
     for scorer in scorers:

@@ -1,17 +1,15 @@
 """The routes of `stoker serve`, which answer from before the model has loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mlflow
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from ..errors import ClosedError, StokerError
 from ..scoring.scorer import Scorer
-from . import access
 from .guard import Guard
 from .invocations import invocation_routes
 from .keys import Keys
@@ -19,6 +17,7 @@ from .limits import HttpError
 from .metrics import Metrics
 from .openai_routes import openai_routes
 from .openapi import description
+from .policy import Policy
 from .responses import error_response, json_response
 from .service import Service
 
@@ -27,22 +26,19 @@ class App:
     def __init__(
         self,
         *,
-        api_key: Keys | str | None,
         stalled_after: float,
+        api_key: str | None = None,
         origins: Sequence[str] = (),
+        policy: Callable[[], Policy] | None = None,
         several: bool = False,
     ) -> None:
-        """Pages from `origins` may call the server from a browser. The metrics of a server that
-        will have `several` models name each."""
-        keys = api_key if isinstance(api_key, Keys) else Keys([api_key] if api_key else [])
+        """`policy` is asked at each request; `api_key` and `origins` are short for a fixed one.
+        The metrics of a server that will have `several` models name each."""
+        fixed = Policy(Keys([api_key]) if api_key else None, origins=origins)
+        self._policy = policy or (lambda: fixed)
         self.service = Service(stalled_after)
         self._metrics = Metrics(self.service, several=several)
-        self._guard: ASGIApp = Guard(self._routes(keys), self.service, self._metrics, keys)
-        if origins:  # outside the guard: a preflight has no key, and a refusal must be readable
-            readable = ["Retry-After", *access.HEADERS]
-            self._guard = CORSMiddleware(
-                self._guard, origins, ("GET", "POST"), ["*"], expose_headers=readable
-            )
+        self._guard = Guard(self._routes(), self.service, self._metrics, self._policy)
 
     def attach(self, *scorers: Scorer) -> None:
         """From here on the server is ready."""
@@ -53,7 +49,7 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._guard(scope, receive, send)
 
-    def _routes(self, keys: Keys) -> FastAPI:
+    def _routes(self) -> FastAPI:
         # FastAPI cannot describe these routes, which read their own bodies.
         api, service = FastAPI(openapi_url=None, redirect_slashes=False), self.service
         api.include_router(openai_routes(service))
@@ -61,7 +57,7 @@ class App:
 
         @api.get("/openapi.json")
         async def openapi() -> Response:
-            return json_response(description(service, keyed=keys.required))
+            return json_response(description(service, keyed=bool(self._policy().keys)))
 
         @api.get("/livez")
         async def live() -> Response:

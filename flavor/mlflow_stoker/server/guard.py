@@ -1,47 +1,66 @@
 """What stands between a client and any route that scores."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..cancellation import CancelScope, current_scope
 from ..errors import DeadlineError, OverloadedError, StokerError
 from ..logs import logger
-from .access import Visit
+from .access import HEADERS, Visit
 from .invocations import mlflow_route
-from .keys import Keys
 from .limits import HttpError, check_json, check_size
 from .metrics import Metrics
+from .policy import Policy
 from .responses import error_response
 from .served import QUEUE_FULL
 from .service import Service
 from .uploads import SMALL_BODY, Uploads, discard_body
 
-_OPEN = {"/ping", "/health", "/livez", "/readyz", "/version", "/metrics"}
+_PROBES = {"/ping", "/health", "/livez", "/readyz", "/version"}
 _CLIENT_LEFT = 499
 _GRACE = 5  # seconds past the model's own timeout, for a client that is slow to send or read
 
 
 class Guard:
-    """Checks the key, the load and the limits, in that order, before the costly work. Then it
+    """Checks the caller, the load and the limits, in that order, before the costly work. Then it
     runs the route until it ends, the client leaves or time runs out.
 
     A request takes a place only once its body is in, so a stalled upload keeps nobody out.
     """
 
-    def __init__(self, app: ASGIApp, service: Service, metrics: Metrics, keys: Keys) -> None:
+    def __init__(
+        self, app: ASGIApp, service: Service, metrics: Metrics, policy: Callable[[], Policy]
+    ) -> None:
         self._app = app
         self._service = service
         self._known = {*service.routes, "/v1/models"}
         self._metrics = metrics
-        self._keys = keys
+        self._policy = policy
         self._in_progress = 0
         self._uploads = Uploads()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        policy = self._policy()
+        app: ASGIApp = partial(self._answer, policy)
+        if policy.origins:  # first: a preflight has no key, and a refusal must be readable
+            readable = ["Retry-After", *HEADERS]
+            app = CORSMiddleware(
+                app, policy.origins, ("GET", "POST"), ["*"], expose_headers=readable
+            )
+        await app(scope, receive, send)
+
+    async def _answer(self, policy: Policy, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in _PROBES or (
+            scope["path"] == "/metrics" and not _foreign(policy, scope)
+        ):
             return await self._app(scope, receive, send)
         visit, path = Visit(scope), scope["path"]
 
@@ -52,7 +71,7 @@ class Guard:
             await send(message)
 
         try:
-            await self._admit(scope, receive, sign)
+            await self._admit(policy, scope, receive, sign)
         except Exception as error:
             if not isinstance(error, StokerError):
                 logger.exception("The request %s to %r failed.", visit.id, path)
@@ -63,36 +82,26 @@ class Guard:
         visit.log(visit.status or _CLIENT_LEFT)
         self._metrics.request(route, visit.target, visit.status or _CLIENT_LEFT, visit.seconds)
 
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
+    async def _admit(self, policy: Policy, scope: Scope, receive: Receive, send: Send) -> None:
         timeout = self._service.timeout
         try:
             async with asyncio.timeout(timeout + _GRACE if timeout else 60):
                 with ExitStack() as request:
                     try:
-                        self._check(headers)
+                        work = CancelScope(cache_salt=_caller(policy, scope))
+                        self._require_place()  # so that a body is not read only to be refused
+                        check_size(int(Headers(scope=scope).get("content-length", 0)))
                         body = await self._uploads.read(receive, request)
                     except StokerError:
                         await discard_body(receive)
                         raise
                     if body is not None:
                         self._take_place(request)
-                        await self._serve(scope, body, receive, send)
+                        await self._serve(work, scope, body, receive, send)
         except TimeoutError as error:
             if isinstance(error, DeadlineError):
                 raise
             raise DeadlineError("The request ran past the server's timeout.") from None
-
-    def _check(self, headers: Headers) -> None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        offered = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        if not self._keys.admit(offered):
-            raise HttpError(
-                401,
-                "Send this server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`.",
-            )
-        self._require_place()  # so that a body is not read only to be refused
-        check_size(int(headers.get("content-length", 0)))
 
     def _require_place(self) -> None:
         if self._in_progress >= self._service.capacity:
@@ -106,7 +115,9 @@ class Guard:
     def _leave_place(self) -> None:
         self._in_progress -= 1
 
-    async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _serve(
+        self, work: CancelScope, scope: Scope, body: bytes, receive: Receive, send: Send
+    ) -> None:
         kind = Headers(scope=scope).get("content-type", "").lower()
         form = (own := self._service.route(scope["path"])) and own.form
         if not (form or mlflow_route(scope["path"])) or "json" in kind:
@@ -116,7 +127,6 @@ class Guard:
                 await asyncio.to_thread(check_json, body)
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
-        work = CancelScope()
         current_scope.set(work)
         route = asyncio.ensure_future(self._app(scope, replay.get, send))
         # This returns when the client leaves, or once the whole response has been sent.
@@ -129,3 +139,22 @@ class Guard:
             work.cancel()
             route.cancel()
             ended.cancel()
+
+
+def _foreign(policy: Policy, scope: Scope) -> str | None:
+    headers, (address, _) = Headers(scope=scope), scope.get("server") or (None, None)
+    return policy.objection(headers.get("host"), headers.get("origin"), address)
+
+
+def _caller(policy: Policy, scope: Scope) -> bytes:
+    """What tells this caller from those with other keys. Raises if it may not call."""
+    if objection := _foreign(policy, scope):
+        raise HttpError(403, objection)
+    headers = Headers(scope=scope)
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    offered = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    if (caller := policy.keys.caller(offered) if policy.keys else b"") is None:
+        raise HttpError(
+            401, "Send this server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        )
+    return caller

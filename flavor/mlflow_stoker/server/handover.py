@@ -12,7 +12,7 @@ from ..scoring.scorer import Scorer
 from . import defaults
 from .app import App
 from .http_server import HttpServer
-from .keys import Keys
+from .policy import Policy
 
 LINGER = 5  # seconds for which a kept-alive connection may still bring one last request
 
@@ -63,7 +63,7 @@ def serve_shared(
     listener: socket.socket,
     accepted: SimpleQueue[socket.socket],
     *,
-    keys: Keys,
+    policy: Callable[[], Policy],
     ready: Callable[[Callable[[], None]], None],
 ) -> str | None:
     """`ready` is given the function that starts the drain; accepting begins when it returns.
@@ -71,7 +71,7 @@ def serve_shared(
 
     Returns None once drained, or else the fault that calls for a restart.
     """
-    app = App(api_key=keys, stalled_after=defaults.STALLED_AFTER, several=len(scorers) > 1)
+    app = App(policy=policy, stalled_after=defaults.STALLED_AFTER, several=len(scorers) > 1)
     server = _Server(app, accepted)
     server.attach(scorers)
     ready(server.drain)

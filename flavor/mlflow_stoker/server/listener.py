@@ -1,13 +1,11 @@
 """The listening socket. This module is quick to import."""
 
-import ipaddress
 import os
 import socket
 import sys
 from contextlib import suppress
 
 from ..errors import SettingsError
-from ..logs import logger
 
 _OPEN_FILES = 2**16
 
@@ -34,9 +32,3 @@ def allow_many_connections() -> None:
         if 0 <= soft < wanted:
             with suppress(ValueError, OSError):  # the system has a lower limit of its own
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def warn_if_exposed(listener: socket.socket, *, keyed: bool) -> None:
-    host = listener.getsockname()[0]
-    if not keyed and not ipaddress.ip_address(host).is_loopback:
-        logger.warning("Anyone who can reach %s can use this model. Set STOKER_API_KEY.", host)

@@ -29,6 +29,7 @@ _OPEN_ROUTES = {
 }
 _REFUSALS = {
     401: "The API key is absent or wrong.",
+    403: "The server has no key, and the Host or Origin is a foreign one.",
     429: "The queue is full. Retry soon.",
     503: "The model is loading, or its engine has died or stalled.",
 }

@@ -11,8 +11,8 @@ from ..packaging.together import Wanted, open_together
 from . import defaults
 from .app import App
 from .http_server import HttpServer
-from .keys import Keys
 from .naming import Adapters
+from .policy import Policy
 
 
 def serve(
@@ -21,14 +21,13 @@ def serve(
     shared: Mapping[str, Any],
     listener: socket.socket,
     *,
-    keys: Keys,
+    policy: Policy,
     timeout: float | str = defaults.TIMEOUT,
     stalled_after: float = defaults.STALLED_AFTER,
-    origins: Sequence[str] = (),
 ) -> None:
     """Returns once the requests in progress at SIGTERM have been answered. Raises if a model
     cannot load. `shared` are the settings that were given for all."""
-    app = App(api_key=keys, stalled_after=stalled_after, origins=origins, several=len(models) > 1)
+    app = App(policy=lambda: policy, stalled_after=stalled_after, several=len(models) > 1)
     server = HttpServer(app)
     address = listener.getsockname()[:2]
     failures: list[BaseException] = []
