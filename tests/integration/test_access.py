@@ -1,10 +1,14 @@
 """Who may call a server, and what one caller can learn of another."""
 
 import json
+import uuid
 from unittest.mock import Mock
 
 import mlflow
+import openai
 import pytest
+from anthropic.pagination import SyncPage
+from anthropic.types import ModelInfo
 from fastapi.testclient import TestClient
 
 from mlflow_stoker.cli import main
@@ -17,6 +21,8 @@ from tests.support.deployments import command
 from tests.support.engine import running
 
 ASKED = {"prompt": "Hi", "max_tokens": 1}
+SECRET = "Draft the offer for Ada. Her salary is 91,000 a year, starting in March."
+CHAT = {"messages": [{"role": "user", "content": SECRET}], "max_tokens": 1}
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +99,42 @@ def test_a_server_with_no_key_refuses_foreign_pages(serve, flags, headers, wante
     assert status(http, **headers) == wanted
     paths = ("/v1/models", "/metrics", "/health")
     assert [http.get(path, headers=headers).status_code for path in paths] == [wanted, wanted, 200]
+
+
+def test_the_list_of_models_suits_both_official_clients(serve):
+    listed = serve().get("/v1/models").json()
+    page = SyncPage[ModelInfo].model_validate(listed)
+    assert (page.has_more, page.first_id, page.last_id) == (False, *[page.data[0].id] * 2)
+    assert openai.types.Model.model_validate(listed["data"][0]).id == page.data[0].display_name
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", ASKED | {"prompt": SECRET}),
+        ("/v1/chat/completions", CHAT),
+        ("/v1/messages", CHAT | {"model": "m"}),
+        ("/v1/responses", {"input": SECRET, "max_output_tokens": 1}),
+        ("/invocations", {"inputs": {"prompt": SECRET}, "params": {"max_tokens": 1}}),
+        ("/invocations", {"inputs": {"prompt": SECRET}, "params": {"choices": ["a", "b"]}}),
+        ("/invocations/stream", {"inputs": {"prompt": SECRET}, "params": {"max_tokens": 1}}),
+    ],
+)
+def test_each_key_has_its_own_prefix_cache(serve, scorer, path, body):
+    def hits(headers, **fields):
+        before = scorer.replicas.usage()["prefix_hit_tokens"]
+        reply = http.post(path, json=body | fields, headers=headers)
+        assert reply.status_code == 200, reply.text
+        return scorer.replicas.usage()["prefix_hit_tokens"] - before
+
+    first, second = (uuid.uuid4().hex for _ in range(2))
+    http = serve("--api-key", first, "--api-key", second)
+    cold = hits({"x-api-key": first})
+    assert hits({"authorization": f"Bearer {first}"}) > cold
+    assert hits({"x-api-key": second, "authorization": "Bearer unused"}) == cold
+    if path.startswith("/v1"):
+        assert [hits({"x-api-key": first}, cache_salt="a") > 0 for _ in range(2)] == [False, True]
+        assert hits({"x-api-key": second}, cache_salt="a") == 0
 
 
 @pytest.fixture

@@ -73,6 +73,8 @@ def test_the_folder_holds_a_model_that_loads_and_a_project_for_pip(write, tiny, 
     assert '# Serves "models:/tiny/1".' in (folder / "Dockerfile").read_text()
     with stoker.load_model(folder / "model") as model:
         assert model.predict("Hi", {"max_tokens": 2}).error[0] is None
+        identity = model._scorer.identity
+        assert (identity.registered_name, identity.version) == ("tiny", "1")
     environment = folder / "environment"
     requirements = (environment / "requirements.txt").read_text().split()
     assert [line for line in requirements if "mlflow" in line] == [

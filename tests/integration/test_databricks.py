@@ -119,6 +119,45 @@ def test_an_endpoint_is_created_and_then_updated(workspace):
     assert "web is being updated" in deploy(status=2)
 
 
+def test_an_update_changes_only_what_it_names(workspace):
+    variables = {"state": "{{secrets/a/b}}", "STOKER_TIMEOUT": "{{secrets/a/c}}"}
+    live = {
+        "name": "live",
+        "entity_name": "main.nlp.tiny",
+        "entity_version": "1",
+        "workload_type": "GPU_LARGE",
+        "max_provisioned_concurrency": 8,
+        "scale_to_zero_enabled": True,
+        "instance_profile_arn": "arn:aws:iam::0:instance-profile/made-up",
+        "environment_vars": variables | {"STOKER_MAX_CONTEXT": "64", "STOKER_MAX_QUEUE": "9"},
+    }
+    other = live | {"name": "other"}
+    shares = [{"served_model_name": name, "traffic_percentage": 50} for name in ("live", "other")]
+    rest = {"traffic_config": {"routes": shares}, "auto_capture_config": {"catalog_name": "main"}}
+    workspace.endpoints["web"] = {"served_entities": [other, live], **rest}
+    second = {"uri": "models:/main.nlp.tiny/2"}
+    assert "other, live. Say which to replace" in deploy(**second, status=2)
+
+    rehearsed = deploy("--served-entity", "live", "--dry-run", **second)["config"]
+    deploy("--served-entity", "live", **second)
+    live = live | {"entity_version": "2"}
+    assert workspace.endpoints["web"] == rehearsed == {"served_entities": [other, live], **rest}
+
+    changes = "--workload-size=Large --no-scale-to-zero --max-context= --no-prefix-cache"
+    deploy(*changes.split(), **second)
+    del live["max_provisioned_concurrency"]
+    live |= {"workload_size": "Large", "scale_to_zero_enabled": False}
+    live["environment_vars"] = variables | {"STOKER_MAX_QUEUE": "9", "STOKER_PREFIX_CACHE": "false"}
+    assert workspace.endpoints["web"]["served_entities"] == [other, live]
+
+
+def test_an_update_is_planned_with_the_type_and_settings_that_it_keeps(workspace):
+    deploy("--kv-cache-memory", "3GB")
+    assert served()["workload_type"] == "GPU_SMALL"
+    assert "does not fit on CPU." in deploy("--workload-type", "CPU", status=2)
+    assert "does not fit on GPU_SMALL." in deploy("--kv-cache-memory", "20GiB", status=2)
+
+
 @pytest.mark.parametrize(
     ("arguments", "kind"),
     [
@@ -189,7 +228,7 @@ def test_an_unregistered_model_is_refused(saved, tiny):
 
 
 def test_a_version_from_another_registry_is_refused(
-    workspace, empty_store, saved, tiny, tmp_path, monkeypatch
+    workspace, empty_store, saved, tiny, tmp_path, monkeypatch, logs
 ):
     monkeypatch.setenv("MLFLOW_REGISTRY_URI", f"sqlite:///{shutil.copy(empty_store, tmp_path)}")
     client = mlflow.MlflowClient()
@@ -197,8 +236,8 @@ def test_a_version_from_another_registry_is_refused(
     client.create_model_version("main.nlp.tiny", Path(saved(tiny())).as_uri())
     uri = "models:/main.nlp.tiny/1"  # which the workspace has too
     assert "outside Databricks. Set MLFLOW_REGISTRY_URI=databricks-uc," in deploy(uri=uri, status=2)
-    rehearsal = ["deploy", uri, "--name", "web", "--target", "databricks", "--dry-run"]
-    assert "this would be refused" in CliRunner().invoke(main, rehearsal).stderr
+    deploy("--dry-run", uri=uri)
+    assert "this would be refused" in str(logs)
     assert not workspace.endpoints
 
 

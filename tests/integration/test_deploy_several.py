@@ -93,7 +93,8 @@ def followed(tracking, deployer, saved, tiny, monkeypatch):
         mlflow.register_model(f"file://{saved(tiny())}", "m")
     mlflow.MlflowClient().set_registered_model_alias("m", "live", "1")
     (folder := Folder.named("web")).path.mkdir(parents=True)
-    copy = Copy("a", "models:/m@live", "models:/m/1", None, "text-generation")
+    uuid = mlflow.models.Model.load(saved(tiny())).model_uuid
+    copy = Copy("a", "models:/m@live", "models:/m/1", uuid, "text-generation")
     folder.write(Record("web", "127.0.0.1", free_port(), Release((copy,), {})))
     folder.follow.write_text("{}")
     monkeypatch.setattr(local, "follow", Mock())
@@ -113,6 +114,21 @@ def test_a_registry_that_is_down_changes_nothing(followed, tracking, monkeypatch
     followed()
     assert local.follow.call_count == 1
     assert "!" not in command(main, "status")
+
+
+def test_a_registered_model_that_is_made_again_is_rolled_out(followed, saved, tiny):
+    def remake(seed):
+        mlflow.MlflowClient().delete_registered_model("m")
+        mlflow.register_model(f"file://{saved(tiny(seed=seed))}", "m")
+        mlflow.MlflowClient().set_registered_model_alias("m", "live", "1")
+
+    assert not followed()
+    remake(1)
+    local.follow.side_effect = stoker.DeploymentError("Its clients would break.")
+    assert [followed(), followed()] == [True, False]
+    assert "would break" in command(main, "status")
+    remake(2)
+    assert followed()
 
 
 def test_a_version_that_failed_waits_longer_before_each_retry(followed, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import mlflow
@@ -18,8 +19,8 @@ import mlflow_stoker as stoker
 from mlflow_stoker.backends.cpu.matrix import StripMatrix
 from mlflow_stoker.batch.description import describe_job
 from mlflow_stoker.cli import main
+from mlflow_stoker.deploy import databricks
 from mlflow_stoker.deploy.container import write_container
-from mlflow_stoker.deploy.databricks import endpoint_request
 from mlflow_stoker.errors import CheckpointError, InputError, SettingsError
 from mlflow_stoker.models.quantization import quantized_weight
 from mlflow_stoker.tasks.openai.completions import Completions
@@ -238,6 +239,7 @@ def test_the_command_logs_it_alone_and_the_stock_server_finds_its_base(tiny, eig
             _, body = served.call("/invocations", {"inputs": {"prompt": PROMPT}, "params": params})
             assert body["predictions"][0]["text"] == pefts_text(tiny(), adapter)
 
+    endpoint_request = partial(databricks.deploy, "databricks", dry_run=True)
     with pytest.raises(SettingsError, match=r"merge=False.*stoker log models:/mlp/1"):
         endpoint_request("web", "models:/mlp/1")
     with pytest.raises(SettingsError, match="merge=False"):

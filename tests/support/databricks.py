@@ -36,6 +36,14 @@ def _find(table, key):
     return table[key]
 
 
+def _reported(config):
+    """With the fields that only the SDK's output types have."""
+    facts = {"creator": "ada", "creation_timestamp": 1, "state": {"deployment": "DEPLOYMENT_READY"}}
+    entities = [entity | facts for entity in config["served_entities"]]
+    models = [{"model_name": entity["entity_name"]} for entity in entities]
+    return config | {"served_entities": entities, "served_models": models, "config_version": 1}
+
+
 @dataclass
 class Workspace:
     url: str = ""
@@ -146,7 +154,8 @@ class Workspace:
         if method != "POST":
             _find(self.endpoints, name)
         if method == "GET":
-            return {"name": name, "state": {"ready": "READY", "config_update": "NOT_UPDATING"}}
+            state = {"ready": "READY", "config_update": "NOT_UPDATING"}
+            return {"name": name, "state": state, "config": _reported(self.endpoints[name])}
         if method == "PUT" and self.busy:
             raise Refusal(f"{name} is being updated.", 409, "RESOURCE_CONFLICT")
         config = fields["config"] if method == "POST" else fields
@@ -157,8 +166,10 @@ class Workspace:
             raise Refusal("Unknown field or value.")
         for served in config["served_entities"]:
             _find(_find(self.models, served["entity_name"].lower()), served["entity_version"])
-            if served["workload_size"] not in ("Small", "Medium", "Large"):
+            if served.get("workload_size", "Small") not in ("Small", "Medium", "Large"):
                 raise Refusal("Unknown workload size.")
+            if ("workload_size" in served) == ("max_provisioned_concurrency" in served):
+                raise Refusal("Give a workload size or provisioned concurrency.")
         self.endpoints[name] = config
         return {"name": name, "state": {"config_update": "IN_PROGRESS"}}
 

@@ -9,9 +9,16 @@ from ..server.naming import named_sources
 from .access import access_options
 from .options import adapter_option, set_option, settings_options
 
-_LOCAL = ("host", "port", "allow_gap", "follow_alias", "adapter")
+_LOCAL = ("host", "port", "allow_gap", "allow_breaking", "follow_alias", "adapter")
 _LOCAL += ("api_key", "api_key_file", "no_api_key", "allow_host", "allow_origin")
-_DATABRICKS = ("workload_type", "workload_size", "gpus", "scale_to_zero", "dry_run")
+_DATABRICKS = (
+    "workload_type",
+    "workload_size",
+    "gpus",
+    "scale_to_zero",
+    "served_entity",
+    "dry_run",
+)
 _name = click.option("--name", required=True, help="The deployment's name.")
 _allow_gap = click.option(
     "--allow-gap",
@@ -28,6 +35,12 @@ _allow_gap = click.option(
 @click.option("--port", type=click.IntRange(0, 65535), help="5000 by default; 0 picks a free one.")
 @_allow_gap
 @click.option(
+    "--allow-breaking",
+    is_flag=True,
+    default=None,
+    help="Accept a version with other input columns, labels or vector widths.",
+)
+@click.option(
     "--follow-alias/--no-follow-alias", default=None, help="Roll out whenever an alias moves."
 )
 @access_options
@@ -40,7 +53,10 @@ _allow_gap = click.option(
 @click.option("--workload-type", help="Databricks: by default, the smallest on which it fits.")
 @click.option("--workload-size", help="Databricks: Small by default.")
 @click.option("--gpus", metavar="1x80GiB", help="Databricks: the GPUs of --workload-type.")
-@click.option("--scale-to-zero", is_flag=True, default=None, help="Databricks: stop when idle.")
+@click.option(
+    "--scale-to-zero/--no-scale-to-zero", default=None, help="Databricks: stop when idle."
+)
+@click.option("--served-entity", help="Databricks: which of an endpoint's several to update.")
 @click.option("--dry-run", is_flag=True, default=None, help="Databricks: only print the request.")
 @adapter_option
 @set_option
@@ -72,11 +88,7 @@ def deploy(
             raise click.UsageError("A Databricks endpoint takes one MODEL_URI, and no --set.")
         from ..deploy import databricks
 
-        dry_run = given.pop("dry_run", False)
-        request = databricks.endpoint_request(name, sources[None], **given)
-        if dry_run and (objection := databricks.foreign_registry(target, request)):
-            click.echo(f"Without --dry-run this would be refused. {objection}", err=True)
-        click.echo(json.dumps(request if dry_run else databricks.send(target, request), indent=2))
+        click.echo(json.dumps(databricks.deploy(target, name, sources[None], **given), indent=2))
 
 
 @click.command()

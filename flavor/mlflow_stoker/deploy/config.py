@@ -29,6 +29,7 @@ class Options(Strict):
     allow_host: str | list[str] | None = None
     allow_origin: str | list[str] | None = None
     allow_gap: bool = False
+    allow_breaking: bool = False
     rollback: bool = False
     follow_alias: bool | None = None
     adapter: str | list[str] = ""
@@ -38,6 +39,10 @@ class Options(Strict):
         if isinstance(self.adapter, list):
             return named_adapters(self.adapter)
         return named_adapters(filter(None, re.split(rf",\s*(?=(?:{NAME}/)?{NAME}=)", self.adapter)))
+
+    def permits(self) -> dict[str, bool]:
+        """What an update may do that it otherwise refuses. A rollback restores what clients had."""
+        return {"allow_gap": self.allow_gap, "allow_breaking": self.allow_breaking or self.rollback}
 
     def given_keys(self) -> list[str]:
         keys = [self.api_key] if isinstance(self.api_key, str) else self.api_key

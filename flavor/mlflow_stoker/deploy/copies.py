@@ -9,15 +9,31 @@ from pathlib import Path
 from ..errors import CheckpointError, DeploymentError
 from ..logs import phase
 from ..models.checkpoint import Checkpoint
+from ..packaging.together import Lineup, Wanted, line_up
+from ..server.defaults import TIMEOUT
+from ..server.naming import settings_of
 from ..sources import checksums, files
 from ..sources.manifest import MANIFEST, Manifest
 from ..sources.opening import open_base
 from ..sources.source import Source, stored_source
 from ..sources.unmerged import fetch_adapter
-from .state import Copy, Folder
+from .state import Copy, Folder, Release
 
 
-def opened(folder: Folder, copy: Copy) -> Source:
+def lined_up(folder: Folder, release: Release) -> Lineup:
+    wanted, sources = [], []
+    for model in release.models:
+        wanted.append(
+            Wanted(model.name, model.model_uri, settings_of(model.name, release.settings))
+        )
+        own = {
+            a.name: _opened(folder, a) for a in release.adapters if a.name and a.base == model.name
+        }
+        sources.append(replace(_opened(folder, model), adapters=own))
+    return line_up(wanted, sources, {"timeout": TIMEOUT})
+
+
+def _opened(folder: Folder, copy: Copy) -> Source:
     source = replace(_source_in(path := folder.releases / copy.id), identity=copy.identity)
     if (base := _base_of(path)).exists():
         named = {"name": source.origin.get("base_name")}

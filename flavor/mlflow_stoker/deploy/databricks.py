@@ -1,6 +1,8 @@
 """A Databricks Model Serving endpoint, sized by the memory plan."""
 
 import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +14,17 @@ from ..errors import DeploymentError, DoesNotFitError, SettingsError, describe
 from ..logs import VERBATIM, logger
 from ..planning.hardware import parse_gpus
 from ..planning.plan import Plan
-from ..settings import Settings, parse_size
+from ..settings import Settings, parse_size, variable_for
 from ..sources.logged import LoggedModel
+from .config import settings_over
 from .sizing import plan_elsewhere, settings_elsewhere
 from .state import check_name
 
 _REGISTRIES = ("databricks-uc", "databricks")  # Unity Catalog, and a workspace's own
+# What Databricks reports about a config or its parts, and does not take back.
+_REPORTED = {"state", "creator", "creation_timestamp", "foundation_model"}
+_REPORTED |= {"config_version", "start_time", "served_models"}
+Json = dict[str, Any]
 
 
 class _Workload(NamedTuple):
@@ -42,19 +49,18 @@ _WORKLOADS = {
 }
 
 
-def endpoint_request(
+def deploy(
+    target: str,
     name: str,
     model_uri: str,
     *,
-    workload_type: str | None = None,
-    workload_size: str = "Small",
-    gpus: str | None = None,
-    scale_to_zero: bool = False,
-    **settings: Any,
-) -> dict[str, Any]:
-    """The body of `POST /api/2.0/serving-endpoints`."""
+    served_entity: str | None = None,
+    dry_run: bool = False,
+    **changes: Any,
+) -> Json:
+    """Create the endpoint, or change what is named and keep the rest. Databricks builds it after
+    this returns. A dry run returns the request."""
     check_name(name)
-    given = Settings.resolve({}, settings)
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         logged = LoggedModel.of_this_flavor(model_uri, Path(scratch))
     entity, _, version = logged.uri.removeprefix("models:/").partition("/")
@@ -63,43 +69,111 @@ def endpoint_request(
             "Databricks serves registered versions. Run `stoker register`, and give a URI such as "
             "models:/catalog.schema.name@alias."
         )
-    intended = settings_elsewhere(logged, given)
-    kind, planned = _smallest(logged.uri, _candidates(workload_type, gpus, intended), intended)
-    logger.info("On %s:\n%s", kind, planned, extra=VERBATIM)
-    served = {
-        "entity_name": entity,
-        "entity_version": version,
-        "workload_type": kind,
-        "workload_size": workload_size,
-        "scale_to_zero_enabled": scale_to_zero,
-        # Nothing of the plan is pinned: the instance makes its own, from what it really has.
-        "environment_vars": given.variables(),
-    }
-    return {"name": name, "config": {"served_entities": [served]}}
+    if objection := _foreign_registry(target, entity, version):
+        if not dry_run:
+            raise SettingsError(objection)
+        logger.warning("Without --dry-run this would be refused. %s", objection)
+    with _refusals(name):
+        earlier = None if objection else _config(target, name)
+    config = earlier or {}
+    served = _replaced(config.setdefault("served_entities", []), entity, version, served_entity)
+    _revise(served, logged, **changes)
+    served |= {"entity_name": entity, "entity_version": version}
+    request = {"name": name, "config": config}
+    if dry_run:
+        return request
+    with _refusals(name):
+        if earlier is None:
+            return dict(get_deploy_client(target).create_endpoint(config=request))
+        return dict(get_deploy_client(target).update_endpoint_config(name, config))
 
 
-def send(target: str, request: dict[str, Any]) -> dict[str, Any]:
-    """Create the endpoint, or replace its config. Databricks builds it after this returns."""
-    if objection := foreign_registry(target, request):
-        raise SettingsError(objection)
-    client, name = get_deploy_client(target), request["name"]
+@contextmanager
+def _refusals(name: str) -> Iterator[None]:
     try:
-        try:
-            client.get_endpoint(name)
-        except requests.HTTPError as error:
-            if error.response is None or error.response.status_code != 404:
-                raise
-            return dict(client.create_endpoint(config=request))
-        return dict(client.update_endpoint_config(name, request["config"]))
+        yield
     except requests.HTTPError as error:
         raise DeploymentError(f"Databricks refused the endpoint {name!r}: {error}") from None
 
 
-def foreign_registry(target: str, request: dict[str, Any]) -> str | None:
-    """Why the request's version, which was read in the current registry, may be another model to
-    the workspace. Two profiles that share a metastore agree on it."""
-    (served,) = request["config"]["served_entities"]
-    name, version = served["entity_name"], served["entity_version"]
+def _config(target: str, name: str) -> Json | None:
+    """The endpoint's, as an update takes it. One whose first build failed has only that one's."""
+    try:
+        endpoint = get_deploy_client(target).get_endpoint(name)
+    except requests.HTTPError as error:
+        if error.response is None or error.response.status_code != 404:
+            raise
+        return None
+    return _as_input(endpoint.get("config") or endpoint.get("pending_config") or {})
+
+
+def _as_input(part: Any) -> Any:
+    if isinstance(part, list):
+        return [*map(_as_input, part)]
+    if not isinstance(part, Mapping):
+        return part
+    kept = {key: value for key, value in part.items() if key not in _REPORTED}
+    return {k: value if k == "environment_vars" else _as_input(value) for k, value in kept.items()}
+
+
+def _replaced(entities: list[Json], model: str, version: str, name: str | None) -> Json:
+    """The served entity that the version goes to. It keeps its name, and so its traffic."""
+    if not entities:
+        entities.append({"name": name} if name else {})
+    if name:
+        found = [each for each in entities if each.get("name") == name]
+    else:
+        same = [each for each in entities if each.get("entity_name", "").lower() == model.lower()]
+        found = [each for each in same if each.get("entity_version") == version] or same or entities
+    if len(found) != 1:
+        names = ", ".join(str(each.get("name")) for each in entities)
+        raise SettingsError(
+            f"The endpoint serves {names}. Say which to replace with --served-entity."
+        )
+    return found[0]
+
+
+def _revise(
+    served: Json,
+    logged: LoggedModel,
+    *,
+    workload_type: str | None = None,
+    workload_size: str | None = None,
+    gpus: str | None = None,
+    scale_to_zero: bool | None = None,
+    **settings: Any,
+) -> None:
+    """Nothing of the plan is pinned: the instance makes its own, from what it really has."""
+    new, variables = "entity_name" not in served, served.get("environment_vars", {})
+    earlier = {
+        name: value
+        for name in Settings.model_fields
+        if (value := variables.get(variable_for(name))) and not value.startswith("{{")  # a secret
+    }
+    chosen = Settings.of(settings_over(earlier, settings))
+    named = {*map(variable_for, {*settings, *settings_over({}, {})})}
+    served["environment_vars"] = {k: v for k, v in variables.items() if k not in named} | {
+        k: v for k, v in chosen.variables().items() if k in named
+    }
+    intended = settings_elsewhere(logged, chosen)
+    kind = workload_type or (None if new else served.get("workload_type", "CPU"))
+    if kind and kind not in _WORKLOADS and not (workload_type or gpus):
+        logger.info("It stays on %s. To plan for a GPU of that type, give --gpus.", kind)
+    else:
+        kind, planned = _smallest(logged.uri, _candidates(kind, gpus, intended), intended)
+        logger.info("On %s:\n%s", kind, planned, extra=VERBATIM)
+    served["workload_type"] = kind
+    if new or workload_size:
+        for bound in [key for key in served if key.startswith(("min_", "max_"))]:
+            del served[bound]  # the other way to give a size
+        served["workload_size"] = workload_size or "Small"
+    if new or scale_to_zero is not None:
+        served["scale_to_zero_enabled"] = bool(scale_to_zero)
+
+
+def _foreign_registry(target: str, name: str, version: str) -> str | None:
+    """Why a version, which was read in the current registry, may be another model to the
+    workspace. Two profiles that share a metastore agree on it."""
     current, profile = mlflow.get_registry_uri(), target.removeprefix("databricks")
     scheme = current.partition(":")[0]
     remedy = f"Set MLFLOW_REGISTRY_URI=databricks-uc{profile}, and register the model there."

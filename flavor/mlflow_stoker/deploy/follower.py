@@ -6,12 +6,15 @@ libraries that an update imports. The supervisor starts it again.
 
 import os
 import sys
+import tempfile
 import threading
 import time
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlflow
+import yaml
 
 from ..errors import StokerError, describe
 from ..logs import logger
@@ -20,6 +23,19 @@ from .state import Folder, read_json, write_json
 
 INTERVAL = 5  # seconds between questions to the registry
 _FIRST_RETRY = 60  # seconds after which a version that failed is tried again; then they double
+
+
+class _Version(NamedTuple):
+    uri: str
+    uuid: str | None  # a registered model that is deleted and made again repeats its numbers
+
+
+@cache
+def _uuid(uri: str, created: int) -> str | None:
+    """Read once for each time at which such a version was created."""
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        file = mlflow.artifacts.download_artifacts(f"{uri}/MLmodel", dst_path=scratch)
+        return yaml.safe_load(Path(file).read_bytes()).get("model_uuid")
 
 
 class Follower:
@@ -34,29 +50,30 @@ class Follower:
         moved = self._moved()
         # An adapter may need the base that moved with it, so they are first tried together.
         if moved and not self._roll_out(moved) and len(moved) > 1:
-            for alias, uri in moved.items():
-                self._roll_out({alias: uri})
+            for alias, version in moved.items():
+                self._roll_out({alias: version})
         found = {"unanswered": self._unanswered, "refused": self._refused}
         if found != read_json(self._folder.aliases):
             write_json(self._folder.aliases, found)
         return bool(moved)
 
-    def _moved(self) -> dict[str, str]:
+    def _moved(self) -> dict[str, _Version]:
         """The version that each alias should now bring."""
         current, moved = self._folder.read().current, {}
         for copy in current.copies if current else ():
-            if not copy.alias or not (uri := self._resolve(copy.requested_uri, *copy.alias)):
+            if not copy.alias or not (version := self._resolve(copy.requested_uri, *copy.alias)):
                 continue
-            if self._refused.get(copy.requested_uri, {}).get("uri") != uri:
-                self._refused.pop(copy.requested_uri, None)
             refusal = self._refused.get(copy.requested_uri)
-            if uri != copy.model_uri and (not refusal or time.time() >= refusal["retry_at"]):
-                moved[copy.requested_uri] = uri
+            if refusal and _Version(refusal["uri"], refusal.get("uuid", version.uuid)) != version:
+                del self._refused[copy.requested_uri]
+                refusal = None
+            if not copy.is_of(*version) and (not refusal or time.time() >= refusal["retry_at"]):
+                moved[copy.requested_uri] = version
         return moved
 
-    def _resolve(self, requested: str, name: str, alias: str) -> str | None:
+    def _resolve(self, requested: str, name: str, alias: str) -> _Version | None:
         try:
-            version = mlflow.MlflowClient().get_model_version_by_alias(name, alias).version
+            found = mlflow.MlflowClient().get_model_version_by_alias(name, alias)
         except Exception as error:  # each kind of store has its own
             problem = f"The registry did not resolve {requested}. {describe(error)}"
             if requested not in self._unanswered:
@@ -64,21 +81,25 @@ class Follower:
             self._unanswered[requested] = problem
             return None
         self._unanswered.pop(requested, None)
-        return f"models:/{name}/{version}"
+        uri = f"models:/{name}/{found.version}"
+        try:
+            return _Version(uri, _uuid(uri, found.creation_timestamp))
+        except Exception:  # if the number is a new one, its rollout will say why
+            return _Version(uri, None)
 
-    def _roll_out(self, moved: dict[str, str]) -> bool:
-        logger.info("Following %s.", ", ".join(f"{a} to {uri}" for a, uri in moved.items()))
+    def _roll_out(self, moved: dict[str, _Version]) -> bool:
+        logger.info("Following %s.", ", ".join(f"{a} to {v.uri}" for a, v in moved.items()))
         try:
             local.follow(self._folder, moved.keys())
         except Exception as error:
             problem = str(error) if isinstance(error, StokerError) else describe(error)
             logger.error("%s", problem)
             if len(moved) == 1:
-                ((alias, uri),) = moved.items()
+                ((alias, (uri, uuid)),) = moved.items()
                 wait = 2 * self._refused[alias]["wait"] if alias in self._refused else _FIRST_RETRY
                 if uri not in problem:
                     problem = f"{uri} was not deployed. {problem}"
-                refusal = {"uri": uri, "error": problem, "wait": wait}
+                refusal = {"uri": uri, "uuid": uuid, "error": problem, "wait": wait}
                 self._refused[alias] = refusal | {"retry_at": time.time() + wait}
             return False
         for alias in moved:

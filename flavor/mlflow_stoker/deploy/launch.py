@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -49,11 +50,14 @@ def await_idle(folder: Folder) -> None:
 
 
 def submit(
-    folder: Folder, release: Release, *, allow_gap: bool, listener: socket.socket | None = None
+    folder: Folder,
+    release: Release,
+    permits: Mapping[str, bool],
+    listener: socket.socket | None = None,
 ) -> str | None:
     """Returns when the release serves and the old one has drained, or else with what failed."""
     folder.reply.unlink(missing_ok=True)
-    request: dict[str, Any] = {"release": asdict(release), "allow_gap": allow_gap}
+    request: dict[str, Any] = {"release": asdict(release), **permits}
     if is_running(folder):
         if is_outdated(folder):
             wish = "name its models, or hold adapters"

@@ -51,7 +51,7 @@ def create(name: str, sources: Sources, config: Config) -> dict[str, Any]:
                 _set_following(folder, options)
                 folder.write(Record(name, options.host or host, port))
                 with phase(f"Loading {release} (log: {folder.log})"):
-                    if error := launch.submit(folder, release, allow_gap=False, listener=listener):
+                    if error := launch.submit(folder, release, options.permits(), listener):
                         raise DeploymentError(f"{release} was not deployed. {error}")
             except BaseException:
                 _remove(folder)
@@ -89,7 +89,7 @@ def update(name: str, sources: Sources, config: Config) -> dict[str, Any]:
             with _pruning(folder):
                 release = _next_release(folder, record, sources, given, options)
                 _require_an_alias(release, options)
-                _replace(folder, release, allow_gap=options.allow_gap)
+                _replace(folder, release, options.permits())
         access.write(folder, keys)
         _set_following(folder, options)
     return describe(name)
@@ -104,7 +104,7 @@ def follow(folder: Folder, aliases: Collection[str]) -> None:
         current, orders = folder.read().current, read_json(folder.follow)
         if current and orders:
             release = revised(folder, current, *_as_requested(current, aliases), {})
-            _replace(folder, release, allow_gap=orders["allow_gap"])
+            _replace(folder, release, orders)
 
 
 def stop(name: str) -> None:
@@ -166,13 +166,13 @@ def _as_requested(release: Release, uris: Collection[str]) -> tuple[Sources, Ada
     )
 
 
-def _replace(folder: Folder, release: Release, *, allow_gap: bool) -> None:
+def _replace(folder: Folder, release: Release, permits: Mapping[str, bool]) -> None:
     name, uri = folder.path.name, str(release)
     if release == folder.read().current and describe(name)["status"] == "serving":
         logger.info("%s serves %s already, with these settings.", name, uri)
         return
     with phase(f"Loading {uri} (log: {folder.log})"):
-        if error := launch.submit(folder, release, allow_gap=allow_gap):
+        if error := launch.submit(folder, release, permits):
             now = describe(name)
             state = "is serving" if now["status"] == "serving" else f"is {now['status']}, with"
             raise DeploymentError(
@@ -183,7 +183,7 @@ def _replace(folder: Folder, release: Release, *, allow_gap: bool) -> None:
 
 def _set_following(folder: Folder, options: Options) -> None:
     if options.follow_alias:
-        write_json(folder.follow, {"allow_gap": options.allow_gap})
+        write_json(folder.follow, options.permits())
     elif options.follow_alias is False:
         folder.follow.unlink(missing_ok=True)
 

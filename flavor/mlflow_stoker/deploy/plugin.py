@@ -91,7 +91,12 @@ def run_local(name: str, model_uri: str, flavor: str | None = None, config: Conf
 
     with _checked(flavor):
         options, settings = split(config)
-        for option in {"allow_gap", "rollback", "follow_alias"} & options.model_fields_set:
+        for option in {
+            "allow_gap",
+            "allow_breaking",
+            "rollback",
+            "follow_alias",
+        } & options.model_fields_set:
             raise SettingsError(f"`{option}` applies to a deployment. Leave it out.")
         naming.require_owners(settings, sources := naming.from_model_uri(model_uri))
         models = [Wanted(n, uri, naming.settings_of(n, settings)) for n, uri in sources.items()]
@@ -115,6 +120,7 @@ Config (-C NAME=VALUE) for create:
 
 For update, which resolves the deployment's aliases again if it is given no model URI:
   allow_gap=true    Stop the old version first if the two do not fit in memory together.
+  allow_breaking    true: accept other input columns, labels or vector widths.
   rollback=true     Return to the release before this one.
 
 For both:

@@ -48,6 +48,14 @@ class Copy:
         """Equal for two copies of one model, however they were asked for."""
         return replace(self, id="", requested_uri="")
 
+    def is_of(self, uri: str, uuid: str | None) -> bool:
+        """As far as is known, since either may lack a uuid."""
+        return uri == self.model_uri and len({uuid, self.model_uuid} - {None}) < 2
+
+    def replaces(self, old: "Copy") -> bool:
+        """A model that had no name passes its clients to one with the same task."""
+        return self.task == old.task and old.name in (None, self.name)
+
 
 @dataclass(frozen=True)
 class Release:
@@ -165,6 +173,9 @@ class Folder:
     def log(self) -> Path:
         """A supervisor of format 1 writes inside the folder."""
         return old if (old := self.path / "log").exists() else self.kept_log
+
+    def widths(self, copy: Copy) -> Path:
+        return self.releases / f"{copy.id}.probe" / "widths.json"
 
     def keep_log(self) -> None:
         self.kept_log.parent.mkdir(mode=0o700, exist_ok=True)

@@ -38,7 +38,9 @@ def describe(name: str) -> dict[str, Any]:
 def _model(copy: Copy, release: Release, findings: dict[str, Any]) -> dict[str, Any]:
     base = copy.base or release.models[0].identity.registered_name or release.models[0].model_uri
     refusal = findings.get("refused", {}).get(copy.requested_uri)
-    refused = refusal["error"] if refusal and refusal["uri"] != copy.model_uri else None
+    refused = (
+        None if not refusal or copy.is_of(refusal["uri"], refusal.get("uuid")) else refusal["error"]
+    )
     return {
         "name": copy.name or copy.identity.registered_name,
         "task": copy.task,

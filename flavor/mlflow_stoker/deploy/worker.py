@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
@@ -16,16 +15,17 @@ from typing import Any
 
 from ..errors import StokerError, describe
 from ..logs import logger, phase
-from ..packaging.together import Lineup, Wanted, line_up, load_all
+from ..packaging.together import load_all
 from ..planning.sharing import used
 from ..server.defaults import TIMEOUT
 from ..server.handover import LINGER, serve_shared
 from ..server.naming import settings_of
 from .access import live_policy
-from .copies import opened
+from .copies import lined_up
 from .room import Crowded, planned_beside
 from .smoke import smoke_test
 from .state import Folder, Release
+from .succession import Succession
 
 
 class _Supervisor:
@@ -55,34 +55,24 @@ class _Supervisor:
         self.on_close()
 
 
-def _line_up(folder: Folder, release: Release) -> Lineup:
-    wanted, sources = [], []
-    for model in release.models:
-        wanted.append(
-            Wanted(model.name, model.model_uri, settings_of(model.name, release.settings))
-        )
-        own = {
-            a.name: opened(folder, a) for a in release.adapters if a.name and a.base == model.name
-        }
-        sources.append(replace(opened(folder, model), adapters=own))
-    return line_up(wanted, sources, {"timeout": TIMEOUT})
-
-
 def main(channel: Connection) -> int:
     supervisor = _Supervisor(channel)
     orders = supervisor.orders
     folder, release = Folder(Path(orders["folder"])), Release.parse(orders["release"])
     try:
-        lineup, shared = _line_up(folder, release), settings_of(None, release.settings)
+        lineup, shared = lined_up(folder, release), settings_of(None, release.settings)
+        succession = Succession(folder, release, lineup)
         try:
             lineup = planned_beside(orders["beside"], lineup, shared)
         except Crowded as error:
             supervisor.ask("crowded", message=str(error))
             lineup = planned_beside({}, lineup, shared)
+        succession.probe_old()
         scorers = load_all(lineup)
         for scorer in scorers:
-            with phase(f"Smoke test of {scorer.task.model_name}"):
-                smoke_test(scorer, scorer.task.model_name if len(scorers) > 1 else "It")
+            with phase(f"Smoke test of {(model := scorer.task.model_name)}"):
+                answer = smoke_test(scorer, model if len(scorers) > 1 else "It")
+                succession.check_answer(model, answer)
                 for name in scorer.adapters:
                     smoke_test(scorer.under(name), f"The adapter {name!r}")
     except Exception as error:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import asdict
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, cast
 
@@ -37,6 +38,11 @@ def openai_routes(service: Service) -> APIRouter:
             "object": "model",
             "created": service.created,
             "owned_by": "stoker",
+            "type": "model",  # this and the next four are Anthropic's
+            "display_name": target.name,
+            "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": scorer.plan.max_context,
             "max_context": scorer.plan.max_context,
             "task": scorer.task.name,
             **({"parent": parent} if (parent := target.model.parent) else {}),
@@ -45,7 +51,9 @@ def openai_routes(service: Service) -> APIRouter:
 
     @router.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [*map(describe, service.targets.values())]})
+        data = [*map(describe, service.targets.values())]
+        page = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+        return json_response({"object": "list", "data": data, **page})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
