@@ -62,6 +62,18 @@ FAMILIES = {
         "tower": {**_QWEN_TOWER, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
         "processor": ("Qwen3VL", {}),
     },
+    "qwen3_5": {  # a hybrid, whose type also has a class for text alone
+        **_QWEN,
+        "text": {
+            "model_type": "qwen3_5_text",
+            "layer_types": ["linear_attention", "full_attention"],
+            "rope_parameters": _MROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+            **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
+            **{f"linear_{part}_head_dim": 16 for part in ("key", "value")},
+        },
+        "tower": {**_QWEN_TOWER, "num_position_embeddings": 16},
+        "processor": ("Qwen3VL", {}),
+    },
     "gemma3": {
         "text": {
             "model_type": "gemma3_text",

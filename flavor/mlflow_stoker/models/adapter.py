@@ -1,8 +1,9 @@
 """A LoRA adapter that runs beside its base, read from PEFT's files without PEFT."""
 
+import copy
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +15,16 @@ from transformers import PreTrainedModel
 
 from ..backends.low_rank import Pair
 from ..errors import CheckpointError, SettingsError
+from . import compat, generation_defaults
 from .checkpoint import Checkpoint
 from .skeleton import build_skeleton
 from .spec import ModelSpec
+from .text_side import text_prefix
 from .units import is_linear, outputs_of
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+GENERATION = "generation_config.json"
 _MERGE_IT = (
     "Log the adapter merged into its base, which `log_model` does unless it is given merge=False."
 )
@@ -46,6 +50,23 @@ def refusal(name: str, cause: str) -> CheckpointError:
     return CheckpointError(f"The adapter {name!r} cannot run unmerged: {cause}. {_MERGE_IT}")
 
 
+def current_names(model: PreTrainedModel, keys: Collection[str]) -> dict[str, str]:
+    """The model's name for each weight that it has. An adapter has those of the class that it was
+    trained through, which may be an older one, or that for the model's text alone."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    found = {key: key for key in keys if key in weights}
+    moved = compat.destinations(model, [key for key in keys if key not in found], weights)
+    found |= {key: place.name for key, place in moved if not place.steps}
+    within = {key: text_prefix(model) + key.removeprefix("model.") for key in keys}
+    return {key: name for key, name in within.items() if name in weights} | found
+
+
+def by_pattern(patterns: Mapping[str, Any] | None, layer: str, default: Any) -> Any:
+    """As PEFT reads `alpha_pattern` and `rank_pattern`."""
+    own = (value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", layer))
+    return next(own, default)
+
+
 class Adapter:
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self._files = name, Checkpoint(folder)
@@ -55,10 +76,23 @@ class Adapter:
         for option, value in config.items():
             if value and option not in _UNDERSTOOD and value not in _PLAIN.get(option, ()):
                 raise refusal(self.name, f"it sets {option}={value!r}")
+        self._layers: dict[str, str] = {}  # the model's name for each, and the adapter's own
+
+    def over(self, base: Checkpoint) -> Checkpoint:
+        """The base under this adapter's generation config, if it has one, as when it is merged."""
+        if not self._files.json(GENERATION):
+            return base
+        tuned = copy.copy(base)
+        tuned.generation_config = self._files.generation_config
+        if tuned.generation_config == base.generation_config:
+            return base
+        if rules := generation_defaults.rules(tuned):
+            raise refusal(self.name, f"its generation config sets {', '.join(rules)}")
+        return tuned
 
     @cached_property
     def _keys(self) -> dict[str, dict[str, tuple[str, list[int]]]]:
-        """By the name of a linear layer, the key and shape of its A and its B."""
+        """By its own name for a linear layer, the key and shape of its A and its B."""
         found: dict[str, dict[str, tuple[str, list[int]]]] = {}
         with self._files.reading(WEIGHTS), safe_open(self._files.path(WEIGHTS), "pt") as file:
             for key in file.keys():  # noqa: SIM118
@@ -73,13 +107,17 @@ class Adapter:
 
     @cached_property
     def ranks(self) -> dict[str, int]:
-        """By the name of each linear layer that it updates."""
-        return {layer: halves["A"][1][0] for layer, halves in self._keys.items()}
+        """By the name of each linear layer that it updates, once it is bound."""
+        return {layer: self._keys[own]["A"][1][0] for layer, own in self._layers.items()}
 
-    def sizes_in(self, skeleton: PreTrainedModel) -> dict[str, int]:
-        """How many numbers it adds to each layer. Raises unless they fit the model's own."""
+    def bind(self, skeleton: PreTrainedModel) -> dict[str, int]:
+        """Finds its layers in the model, and returns how many numbers it adds to each. Raises
+        unless they fit the model's own."""
         modules, sizes = dict(skeleton.named_modules()), {}
-        for layer, halves in self._keys.items():
+        names = current_names(skeleton, [f"{own}.weight" for own in self._keys])
+        for own, halves in self._keys.items():
+            layer = names.get(f"{own}.weight", own).removesuffix(".weight")
+            self._layers[layer] = own
             (rank, *inputs), (outputs, *again) = (halves[half][1] for half in "AB")
             if layer in modules and not is_linear(modules[layer]):
                 raise refusal(self.name, f"{layer} is not a plain linear layer")
@@ -98,13 +136,12 @@ class Adapter:
 
     def pair(self, layer: str) -> Pair:
         """In float32, scaled as PEFT scales it."""
+        own = self._layers[layer]
         with self._files.reading(WEIGHTS), safe_open(self._files.path(WEIGHTS), "pt") as file:
-            down, up = (file.get_tensor(self._keys[layer][half][0]).float() for half in "AB")
-            alpha = self._config["lora_alpha"]
-        patterns = self._config.get("alpha_pattern") or {}
-        own = (value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", layer))
+            down, up = (file.get_tensor(self._keys[own][half][0]).float() for half in "AB")
+            alpha = by_pattern(self._config.get("alpha_pattern"), own, self._config["lora_alpha"])
         rank = len(down)
-        up = up * (next(own, alpha) / (math.sqrt(rank) if self._config.get("use_rslora") else rank))
+        up = up * (alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank))
         if not (torch.isfinite(down).all() and torch.isfinite(up).all()):
             raise CheckpointError(f"The adapter {self.name!r} has NaN or infinity in {layer}.")
         return down, up
@@ -126,7 +163,7 @@ def with_adapters(
     """Each adapter's weights are counted in the units that hold its layers."""
     require_continuous(spec)
     skeleton = build_skeleton(checkpoint, "generate")
-    sizes = [each for adapter in adapters for each in adapter.sizes_in(skeleton).items()]
+    sizes = [each for adapter in adapters for each in adapter.bind(skeleton).items()]
 
     units = tuple(
         replace(unit, adapters=sum(n for at, n in sizes if f"{at}.".startswith(f"{unit.name}.")))

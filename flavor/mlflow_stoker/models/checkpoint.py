@@ -1,12 +1,14 @@
 """A Hugging Face checkpoint on disk, as far as it can be known without reading weights."""
 
+import inspect
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import transformers
@@ -50,6 +52,7 @@ FLOATS = {
     torch.float32: "float32",
     torch.float64: "float32",
 }
+_TOWER = re.compile(r"visual|vision")
 
 
 def is_generating(architecture: str) -> bool:
@@ -176,6 +179,8 @@ class Checkpoint:
             if self.config.is_encoder_decoder or self.architecture.endswith("EncoderModel"):
                 return transformers.AutoModelForTextEncoding
             return transformers.AutoModel
+        if self._has_tower_to_keep:
+            return transformers.AutoModelForImageTextToText
         text = transformers.AutoModelForCausalLM
         if self.config.is_encoder_decoder:
             text = transformers.AutoModelForSeq2SeqLM
@@ -189,6 +194,19 @@ class Checkpoint:
             f"transformers {transformers.__version__} has no language model of this type. Choose "
             "another task, or log it with `mlflow.transformers`."
         )
+
+    @cached_property
+    def _has_tower_to_keep(self) -> bool:
+        """Some types also have a class for their text alone, which would drop a vision tower that
+        could be given images. Some checkpoints of such a type are published without its weights."""
+        whole = compat.class_for(transformers.AutoModelForImageTextToText, self.config)
+        if not (
+            whole and whole.__name__ == self.architecture and hasattr(self.config, "vision_config")
+        ):
+            return False
+        if "mm_encoder_outputs" not in inspect.signature(cast(Any, whole).forward).parameters:
+            return False
+        return not self.has_weights or any(_TOWER.search(key) for key in self.tensors())
 
     @property
     def named_weights(self) -> str | None:

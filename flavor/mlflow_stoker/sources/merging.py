@@ -1,14 +1,27 @@
 """Folds the LoRA layers of a model in memory into its weights, and proves that nothing changed."""
 
+import inspect
+import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from ..devices.memory import release_unused
 from ..errors import CheckpointError
+from ..models.adapter import CONFIG, WEIGHTS, by_pattern, current_names
+from ..models.checkpoint import Checkpoint
+from ..models.processors import sound_processor
+from ..models.text_side import IMAGE_TEXT
+from ..models.vision import largest
+
+_WRAPPER = "base_model.model."
+# A module's name, and what PEFT adds to it in the name of a weight.
+_KEY = re.compile(r"(.+?)\.((?:lora_|base_layer\.|token_adapter\.).*|[^.]+)$")
 
 
 def has_adapter(model: Any) -> bool:
@@ -20,12 +33,33 @@ def without_wrapper(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def with_current_names(
+    adapter: Checkpoint, weights: dict[str, torch.Tensor], model: Any, scratch: Path
+) -> Path:
+    """A folder from which PEFT finds the adapter's layers in this model. Experts that have been
+    fused since are left to PEFT, which converts those."""
+    parts = {key: _KEY.findall(key.removeprefix(_WRAPPER))[0] for key in weights if "." in key}
+    names = current_names(model, {f"{module}.weight" for module, _ in parts.values()})
+    modules = {own.removesuffix(".weight"): n.removesuffix(".weight") for own, n in names.items()}
+    updated = {module for module, rest in parts.values() if rest.startswith("lora_")}
+    if updated - modules.keys() or all(own == name for own, name in modules.items()):
+        return adapter.folder
+    config = adapter.json(CONFIG) | dict.fromkeys(("layers_to_transform", "layers_pattern"))
+    config |= {"target_modules": [modules[own] for own in updated], "exclude_modules": None}
+    for option, usual in (("rank_pattern", config["r"]), ("alpha_pattern", config["lora_alpha"])):
+        config[option] = {modules[n]: by_pattern(config.get(option), n, usual) for n in updated}
+    (scratch / CONFIG).write_text(json.dumps(config), "utf-8")
+    keys = {key: f"{_WRAPPER}{modules.get(own, own)}.{rest}" for key, (own, rest) in parts.items()}
+    save_file({keys[key]: weights[key].clone() for key in keys}, scratch / WEIGHTS)
+    return scratch
+
+
 def write_merged(build: Callable[[], Any], target: Path, dtype: torch.dtype) -> None:
     """`build` makes a float32 model with an adapter, which is used up here and freed early.
-    A generation config in `target` is left as it is."""
+    `target` has the model's processor. A generation config there is left as it is."""
     model = build().eval()
-    inputs = _probe(without_wrapper(model))
-    expected = _answer(model, inputs)
+    inputs = _probe(without_wrapper(model), Checkpoint(target))
+    expected = _answer(without_wrapper(model), inputs)
     model = _merge(model)
     _require_same(expected, _answer(model, inputs))
 
@@ -47,15 +81,39 @@ def write_merged(build: Callable[[], Any], target: Path, dtype: torch.dtype) -> 
         release_unused()
 
 
-def _probe(model: Any) -> dict[str, torch.Tensor]:
-    """Tokens from both ends of the vocabulary, since added ones come last."""
-    size = len(model.get_input_embeddings().weight)
-    ids = torch.tensor([[*range(3, 11), *range(size - 4, size)]])
+def _probe(model: Any, files: Checkpoint) -> dict[str, torch.Tensor]:
+    """One input of each kind that the model cannot do without."""
+    taken, noise = inspect.signature(model.forward).parameters, torch.Generator().manual_seed(0)
+    inputs: dict[str, torch.Tensor] = {}
+    if model.main_input_name in ("input_features", "input_values"):
+        rate = (extractor := sound_processor(files)).sampling_rate
+        sound = torch.randn(rate, generator=noise).numpy()
+        inputs |= extractor(sound, sampling_rate=rate, return_tensors="pt")
+    elif "input_ids" in taken:
+        inputs["input_ids"] = _tokens(model)
+    if (
+        "pixel_values" in taken
+        and model.config.model_type not in IMAGE_TEXT
+        and not model.can_generate()
+    ):
+        tower = getattr(model.config, "vision_config", model.config)
+        side, channels = (
+            largest(getattr(tower, "image_size", 224)),
+            getattr(tower, "num_channels", 3),
+        )
+        inputs["pixel_values"] = torch.randn(1, channels, side, side, generator=noise)
     if getattr(model.config, "is_encoder_decoder", False):
-        if (end := getattr(model.config, "eos_token_id", None)) is not None:
-            ids[0, 7] = end  # where BART's classifier reads its answer
-        return {"input_ids": ids, "decoder_input_ids": ids}
-    return {"input_ids": ids}
+        inputs["decoder_input_ids"] = _tokens(model)
+    return inputs
+
+
+def _tokens(model: Any) -> torch.Tensor:
+    """From both ends of the vocabulary, since added ones come last."""
+    size = model.config.get_text_config().vocab_size
+    ids = torch.tensor([[*range(3, 11), *range(size - 4, size)]])
+    if isinstance(end := getattr(model.config, "eos_token_id", None), int) and end < size:
+        ids[0, 7] = end  # where BART's classifier reads its answer
+    return ids
 
 
 @torch.no_grad()
@@ -107,9 +165,10 @@ def _merge_layers(parent: Any) -> None:
 
 def _untie(model: Any) -> bool:
     """An update to the embeddings must not reach a head that shares their weights, nor back."""
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    head = model.get_output_embeddings()
     if head is None or not getattr(model.config.get_text_config(), "tie_word_embeddings", False):
         return False
+    embeddings = model.get_input_embeddings()
     if not any(type(end).__module__.startswith("peft.") for end in (embeddings, head)):
         return False
     shared = {weight.data_ptr() for weight in embeddings.parameters()}

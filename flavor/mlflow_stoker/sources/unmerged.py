@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from ..errors import CheckpointError, SettingsError
 from ..logs import logger
-from ..models.adapter import CONFIG, WEIGHTS, Adapter, refusal
+from ..models.adapter import CONFIG, GENERATION, WEIGHTS, Adapter, refusal
 from ..models.checkpoint import Checkpoint
 from ..settings import Settings
 from . import files
@@ -79,9 +79,11 @@ def _from_memory(source: Any, folder: Path) -> Source | None:
         )
     model.save_pretrained(folder)
     folder = folder if (folder / CONFIG).is_file() else folder / name
+    if (plain := without_wrapper(model)).can_generate():
+        plain.generation_config.to_json_file(folder / GENERATION)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)  # to be compared with the base's
-    return Source(folder, origin_of(type(without_wrapper(model)).__name__, None, folder))
+    return Source(folder, origin_of(type(plain).__name__, None, folder))
 
 
 def pinned(adapters: Mapping[str, str], scratch: Path) -> dict[str, str]:
@@ -222,7 +224,8 @@ def require_same_tokenizer(name: str, own: Any, base: Path, code: bool) -> None:
 
 def _usable(name: str, adapter: Source, base: Source, scratch: Path, code: bool) -> Path:
     own = Checkpoint(adapter.folder, trust_remote_code=code)
-    Adapter(name, own.folder)  # its kind is the likelier cause of a tokenizer that differs
+    # Its kind is the likelier cause of a tokenizer that differs.
+    Adapter(name, own.folder).over(Checkpoint(base.folder))
     # A plan from a config alone has no tokenizer to compare.
     if all(files.matching(files.listing(c.folder), files.VOCABULARIES) for c in (adapter, base)):
         require_same_tokenizer(name, own.tokenizer, base.folder, code)
@@ -232,8 +235,12 @@ def _usable(name: str, adapter: Source, base: Source, scratch: Path, code: bool)
     with own.reading("adapter weights"):
         pickled = own.path(files.ADAPTER_WEIGHTS[1])
         save_file(torch.load(pickled, map_location="cpu", weights_only=True), converted / WEIGHTS)
-    files.copy_files(own, [CONFIG], converted)
+    files.copy_files(own, _configs(own.folder), converted)
     return converted
+
+
+def _configs(adapter: Path) -> list[str]:
+    return [name for name in (CONFIG, GENERATION) if (adapter / name).is_file()]
 
 
 def store_adapters(settings: Settings, alone: Source | None, target: Path) -> dict[str, Any]:
@@ -242,7 +249,9 @@ def store_adapters(settings: Settings, alone: Source | None, target: Path) -> di
     stored, places = settings.given(), dict[str, str]()
     for index, (name, folder) in enumerate((stored.pop("adapters", None) or {}).items()):
         place = "." if alone and name == OWN else places.setdefault(name, f"{_STORED}/{index}")
-        files.copy_files(Checkpoint(Path(folder)), [CONFIG, WEIGHTS], target / place)
+        files.copy_files(
+            Checkpoint(Path(folder)), [*_configs(Path(folder)), WEIGHTS], target / place
+        )
     if alone and alone.base:
         own = Checkpoint(alone.folder)
         files.copy_files(own, files.matching(files.listing(own.folder), files.CARD), target)
