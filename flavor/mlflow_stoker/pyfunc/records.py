@@ -5,39 +5,22 @@ from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
-from mlflow.types import DataType
-from mlflow.types.schema import Array, Object
 
 from ..errors import InputError, StokerError
 from ..params import Params
+from ..scoring.results import arrow_type
 from ..scoring.scorer import Scorer
-from ..tasks.columns import blank
+from ..tasks.columns import Fields, blank, check_temperature
 from ..tasks.task import Row, Task
-from .signatures import output_schema
 
 Record = dict[str, Any]
 
-_ARROW_TYPES = {
-    DataType.string: pa.string(),
-    DataType.boolean: pa.bool_(),
-    DataType.long: pa.int64(),
-    DataType.float: pa.float32(),
-    DataType.double: pa.float64(),
-}
-
 
 def record_schema(task: type[Task], params: Params) -> pa.Schema:
-    columns = output_schema(task, params).inputs
-    kept = (column for column in columns if column.name not in task.unrepeatable)
-    return pa.schema([(column.name, _arrow_type(column.type)) for column in kept])
-
-
-def _arrow_type(kind: Any) -> pa.DataType:
-    if isinstance(kind, Array):
-        return pa.list_(_arrow_type(kind.dtype))
-    if isinstance(kind, Object):
-        return pa.struct([(field.name, _arrow_type(field.dtype)) for field in kind.properties])
-    return _ARROW_TYPES[kind]
+    """An object's fields are sorted, as in MLflow's signature."""
+    kinds: Fields = {**task.outputs(params), "error": "text"}
+    kept = (name for name in kinds if name not in task.unrepeatable)
+    return pa.schema([(name, arrow_type(kinds[name], sorted)) for name in kept])
 
 
 def score_records(
@@ -46,10 +29,11 @@ def score_records(
     params: Params,
     first_row: int = 0,
     on_truncation: Callable[[int], None] | None = None,
+    schema: pa.Schema | None = None,
 ) -> pa.Table:
     """All rows go to the engine in one call. One that is given as an error is recorded as such."""
     task = scorer.task
-    schema, nothing = record_schema(type(task), params), blank(task.outputs(params))
+    schema, nothing = schema or record_schema(type(task), params), blank(task.outputs(params))
     records: list[Record] = [{}] * len(rows)
 
     def put(position: int, outcome: Record | StokerError) -> None:
@@ -78,6 +62,7 @@ def score_records(
 def _unstorable(task: Task, row: Row) -> InputError | None:
     try:
         task.check_storable(row)
+        check_temperature(row)
     except InputError as error:
         return error.with_traceback(None)
     return None

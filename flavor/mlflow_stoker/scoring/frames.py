@@ -1,10 +1,11 @@
 """From what users pass to plain rows."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ..errors import InputError
 from ..inputs.cells import is_one
@@ -35,9 +36,11 @@ def as_frame(
     def is_column(value: Any) -> bool:
         return _is_list(value) and not (main in inputs.media and is_one(value))
 
+    data = _from_arrow(data)
     if isinstance(data, str) or (main in inputs.media and is_one(data)):
         data = [data]
     elif isinstance(data, Mapping):
+        data = {name: _from_arrow(value) for name, value in data.items()}
         required = map(Names(map(str, data)).find, inputs.required)
         columnar = task.tabular and any(name and is_column(data.get(name)) for name in required)
         data = _columns(data) if columnar else [data]
@@ -72,6 +75,18 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple | np.ndarray | pd.Series)
 
 
+def _from_arrow(value: Any) -> Any:
+    """A column of another library's as a list. A table of Arrow's becomes a list of dicts."""
+    if isinstance(value, pd.DataFrame | pd.Series):
+        return value
+    if hasattr(value, "__arrow_c_stream__"):
+        return pa.chunked_array(value).to_pylist()
+    if hasattr(value, "__arrow_c_array__"):
+        return pa.array(value).to_pylist()
+    columns = pd.Index | pd.api.extensions.ExtensionArray | ValuesView | range
+    return list(value) if isinstance(value, columns) else value
+
+
 def _columns(data: Mapping[str, Any]) -> pd.DataFrame:
     try:
         return pd.DataFrame(dict(data), dtype=object)
@@ -100,8 +115,7 @@ def _check_columns(frame: pd.DataFrame, task: type[Task], inputs: Inputs) -> Non
         if name not in names:
             reader = "The `template`" if name in inputs.quoted else task.name
             raise InputError(
-                f"{reader} needs a column named {name!r}, and the input has {names!s:.1000}. "
-                "If it is a CSV with a title above the header, delete the title."
+                f"{reader} needs a column named {name!r}, and the input has {names!s:.1000}."
             )
     known = inputs.names
     if repeated := [name for name in known if names.count(name) > 1]:
@@ -130,6 +144,8 @@ def plain_value(value: Any, media: bool = False) -> Any:
         value = list(value)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    elif isinstance(value, pa.Scalar):
+        value = value.as_py()
     if isinstance(value, list | tuple):
         return [plain_value(item, media) for item in value]
     if isinstance(value, Mapping):

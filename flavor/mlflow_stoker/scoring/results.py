@@ -1,15 +1,37 @@
 """What `predict` returns, filled in whatever order rows finish."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from ..errors import StokerError, error_body
-from ..tasks.columns import Fields, Sometimes, blank
+from ..tasks.columns import Fields, Kind, Sometimes, blank
 
 # Nullable, so that JSON gets null and not NaN.
 _DTYPES = {"count": "int64", "integer": "Int64", "number": "Float64", "boolean": "boolean"}
+_ARROW_TYPES = {
+    "text": pa.string(),
+    "count": pa.int64(),
+    "integer": pa.int64(),
+    "number": pa.float64(),
+    "float32": pa.float32(),
+    "boolean": pa.bool_(),
+}
+
+
+def arrow_type(
+    kind: "Kind | Sometimes", order: Callable[[Any], Iterable[str]] = list
+) -> pa.DataType:
+    """`order` arranges an object's fields."""
+    if isinstance(kind, Sometimes):
+        return arrow_type(kind.kind, order)
+    if isinstance(kind, list):
+        return pa.list_(arrow_type(kind[0], order))
+    if isinstance(kind, dict):
+        return pa.struct([(name, arrow_type(kind[name], order)) for name in order(kind)])
+    return _ARROW_TYPES[kind]
 
 
 class Table:
@@ -32,9 +54,34 @@ class Table:
         return pd.DataFrame(columns).set_axis(self._index)
 
 
-def _column(cells: Sequence[Any], kind: object) -> pd.Series:
+def _column(cells: Sequence[Any], kind: "Kind | Sometimes") -> pd.Series:
+    """Arrow guesses the type of a column of objects from its values. Where they would mislead it,
+    as when no row has an `error`, the column states its type."""
     kind = kind.kind if isinstance(kind, Sometimes) else kind
-    return pd.Series(cells, dtype=_DTYPES.get(kind, object) if isinstance(kind, str) else object)
+    if isinstance(kind, str) and kind in _DTYPES:
+        return pd.Series(cells, dtype=_DTYPES[kind])
+    if pa.infer_type(cells) == (wanted := arrow_type(kind)):
+        return pd.Series(cells, dtype=object)
+    return pd.Series(_TypedObjects(pa.array(cells, wanted)))
+
+
+class _ObjectDtype(pd.ArrowDtype):
+    """As in a column of objects, a null is None, and a Parquet file's notes call it `object`."""
+
+    na_value = None
+
+    def __str__(self) -> str:
+        return "object"
+
+    @classmethod
+    def construct_array_type(cls) -> type:
+        return _TypedObjects
+
+
+class _TypedObjects(pd.arrays.ArrowExtensionArray):
+    def __init__(self, values: pa.Array | pa.ChunkedArray) -> None:
+        super().__init__(values)
+        self._dtype = _ObjectDtype(values.type)
 
 
 class Responses:
