@@ -33,4 +33,5 @@ def test_each_batch_format_gives_the_same_table(saved, tiny):
     predictor, columns = stoker.RayPredictor(uri), {"text": np.array(TEXTS, dtype=object)}
     for batch in (columns, pd.DataFrame(columns), pa.table(columns)):
         assert_same(predictor(batch).to_pylist(), wanted)
-    assert predictor(pa.table(columns).slice(0, 0)).column_names == ["text", "embedding", "error"]
+    empty = predictor(pa.table(columns).slice(0, 0))
+    assert empty.column_names == ["text", "embedding", "truncated", "error"]

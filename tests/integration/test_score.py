@@ -73,7 +73,15 @@ def test_rows_keep_their_order_and_columns_and_failures_are_counted(generator, t
 def test_a_template_per_row_params_and_a_name_clash(generator, tmp_path):
     source, output = tmp_path / "in.csv", tmp_path / "out.parquet"
     source.write_text("Code,Text,max_tokens\n007,NA,2\n1e3,,\n")
-    result = score(generator, source, output, "--template", "{{{code}}}: {text}")
+    result = score(
+        generator,
+        source,
+        output,
+        "--template",
+        "{{{code}}}: {text}",
+        "--column-map",
+        "max_tokens=max_tokens",
+    )
     assert (result.exit_code, result.stdout) == (0, "2 rows scored, 0 failed.\n")
     found = pq.read_table(output).to_pydict()
     wanted = predicted(generator, {"prompt": ["{007}: NA", "{1e3}: "], "max_tokens": [2, None]})
@@ -98,7 +106,9 @@ def test_parquet_keeps_its_types(saved, tiny, tmp_path):
     assert found.select(table.column_names).schema == table.schema
     assert found.select(table.column_names).to_pylist() == table.to_pylist()
     assert found.schema.field("embedding").type.value_type == pa.float32()
-    assert_same(found.select(["embedding", "error"]).to_pylist(), predicted(uri, TEXTS))
+    assert_same(
+        found.select(["embedding", "truncated", "error"]).to_pylist(), predicted(uri, TEXTS)
+    )
 
 
 def test_chat_takes_messages_or_plain_text(saved, tiny, tmp_path):
@@ -212,7 +222,7 @@ def test_a_resumed_job_writes_the_same_bytes(generator, tmp_path, suffix, monkey
         pd.DataFrame({"note": ["Read me"]}).to_excel(book, sheet_name="Notes", index=False)
         pd.DataFrame({"prompt": PROMPTS}).to_excel(book, sheet_name="Data")
     whole, broken = tmp_path / f"whole.{suffix}", tmp_path / f"broken.{suffix}"
-    assert "the sheet 'Notes' of ['Notes', 'Data']" in score(generator, source, whole).stderr
+    assert "'prompt', only ['note']" in score(generator, source, whole, "--sheet", "notes").stderr
     options = ("--sheet", "data", "--limit", 7, "--checkpoint-rows", 3)
     assert score(generator, source, whole, *options).stdout == "7 rows scored, 0 failed.\n"
 
@@ -241,6 +251,7 @@ def test_it_refuses_to_resume_another_job(interrupted, source, saved, tiny, tmp_
 
     assert "params changed" in refusal(*command, "--param", "max_tokens=2")
     assert "settings changed" in refusal(*command, "--dtype", "bfloat16")
+    assert "settings changed" in refusal(*command, "--image-options", '{"size": 8}')
     assert "template changed" in refusal(*command, "--template", "{prompt}?")
     assert "limit changed" in refusal(*command, "--limit", 8)
     assert "model changed" in refusal(saved(tiny(seed=1), max_tokens=4), *command[1:])
@@ -251,8 +262,8 @@ def test_it_refuses_to_resume_another_job(interrupted, source, saved, tiny, tmp_
     assert "000000000003.arrow is damaged" in refusal(*command)
     source.write_text(source.read_text().replace("row 9", "row X"))
     assert "input changed" in refusal(*command)
-    (folder / "job.json").write_text('{"format_version": 4}')
-    assert "format version 4" in refusal(*command)
+    (folder / "job.json").write_text('{"format_version": 5}')
+    assert "format version 5" in refusal(*command)
 
 
 def test_a_full_disk_stops_the_job_and_it_resumes_with_its_counts(generator, tmp_path):

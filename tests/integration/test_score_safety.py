@@ -100,7 +100,7 @@ def test_a_mistaken_option_is_named(generator, source, output, options, cause):
 
 
 def test_a_job_keeps_the_version_that_its_alias_had_at_the_start(
-    generator, saved, tiny, tracking, source, output, monkeypatch, logs
+    generator, saved, tiny, tracking, source, output, monkeypatch
 ):
     client = mlflow.MlflowClient()
     client.create_registered_model("m")
@@ -115,9 +115,10 @@ def test_a_job_keeps_the_version_that_its_alias_had_at_the_start(
     with stoker.load_model(generator) as model:
         (first,) = model.predict("hot")["text"]
     assert column(output, "text") == [first, None, first]
-    (second,) = stoker.RayPredictor("models:/m@live")(pa.table({"prompt": ["hot"]}))["text"]
+    with pytest.raises(stoker.SettingsError, match=r"mix versions.* models:/m/2"):
+        stoker.RayPredictor("models:/m@live")
+    (second,) = stoker.RayPredictor("models:/m/2")(pa.table({"prompt": ["hot"]}))["text"]
     assert second.as_py() != first
-    assert any(line.startswith("models:/m@live is now models:/m/2") for line in logs)
 
 
 def test_a_resume_reads_the_same_columns(generator, source, output):

@@ -96,7 +96,9 @@ def test_truncation_cuts_the_longest_cell_and_keeps_the_instruction(tiny, saved,
     kept = body[-count:] if side == "left" else body[:count]
     with stoker.load_model(saved(tiny(kind)), max_context=64, truncation=side) as model:
         cut = model.predict({"subject": "Hi", "body": body}, params | template)
-        assert_same(comparable(cut), comparable(model.predict(f"Sort Hi/{kept} now.", params)))
+        whole = model.predict(f"Sort Hi/{kept} now.", params)
+        marked = whole.assign(truncated=True) if "truncated" in whole else whole
+        assert_same(comparable(cut), comparable(marked))
         wordy = model.predict("Hi", params | {"template": "x" * 70 + "{body}"})
         assert "Shorten the `template`" in wordy.error[0]
 

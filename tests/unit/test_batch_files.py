@@ -6,6 +6,7 @@ import gzip
 import json
 from contextlib import closing
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -99,6 +100,11 @@ def test_json_lines_become_parquet_only_if_each_column_has_a_type(tmp_path):
         open_reader(file(tmp_path, '{"a": 1}\n{"a": "x"}\n', "in.jsonl")).schema()
 
 
+def test_a_row_of_totals_is_not_scored_as_the_templates_own_words():
+    binding = Selection(task_named("llm/v1/chat"), None, "{a}: {b}").bind("abc", all_text=True)
+    assert "cells are blank: a, b" in str(binding.row({"a": "", "b": " ", "c": "12"}))
+
+
 def test_an_output_gives_way_to_the_input():
     assert free_names(["text", "error"], ["Text", "stoker_text"]) == ["stoker_stoker_text", "error"]
 
@@ -174,3 +180,40 @@ def test_a_folder_that_is_not_one_table_is_refused(parts):
     (parts / "_delta_log").mkdir()
     with pytest.raises(InputError, match="Delta"):
         open_reader(parts)
+
+
+def test_pandas_reads_an_output_whose_parts_differ_in_categories_and_types(tmp_path):
+    frames = [
+        pd.DataFrame({"shop": pd.Categorical([f"{part}-{n}" for n in range(100)]), "n": numbers})
+        for part, numbers in enumerate([pd.array([1] * 100, "Int64"), [0.5] * 100])
+    ]
+    for year, frame in enumerate(frames):
+        frame["year"] = pd.array([2020 + year] * 100, "Int64")
+        frame.to_parquet(tmp_path / "in", partition_cols=["year"])
+    reader, results = open_reader(tmp_path / "in"), pa.table({"text": ["a"] * 200})
+    with closing(open_writer(*[tmp_path / "out.parquet"] * 2, reader, results.schema)) as writer:
+        writer.write(next(reader.chunks(200)), results)
+    found = pd.read_parquet(tmp_path / "out.parquet")
+    assert found["shop"].tolist() == pd.concat(frames)["shop"].tolist()
+    assert found[["n", "year"]].iloc[[0, -1]].values.tolist() == [[1, "2020"], [0.5, "2021"]]
+
+
+def test_a_named_range_index_is_kept_in_every_format(tmp_path):
+    frame = pd.DataFrame({"prompt": list("abc")}, pd.RangeIndex(10, 16, 2, name="id"))
+    frame.to_parquet(source := tmp_path / "in.parquet")
+    chunks = open_reader(source, limit=2).chunks(1)
+    assert [chunk["id"].to_pylist() for chunk in chunks] == [[10], [12]]
+    for name, read in (("out.csv", pd.read_csv), ("out.parquet", pd.read_parquet)):
+        written(source, tmp_path / name, list("xyz"))
+        assert read(tmp_path / name).reset_index()["id"].tolist() == [10, 12, 14]
+    assert pd.read_parquet(tmp_path / "out.parquet").index.name == "id"
+
+
+def test_a_folder_loses_no_part_and_no_image_to_its_name(parts, tmp_path):
+    pq.write_table(pa.table({"prompt": ["h"]}), parts / "000000_0")
+    assert (open_reader(parts).rows, open_reader(parts, version=3).rows) == (8, 7)
+    (images := tmp_path / "images").mkdir()
+    for name in ("a.png", "b.svg", "labels.csv"):
+        (images / name).touch()
+    (chunk,) = open_reader(images, task_named("image-classification")).chunks(9)
+    assert chunk == [{"image": "a.png"}, {"image": "b.svg"}]

@@ -23,14 +23,16 @@ ROWS = [{"prompt": "NA", "max_tokens": "2"}, {"prompt": "Café, or\ntea; which?"
 
 
 def posted(text):
-    return list(rows_of(as_frame(read_body(text.encode(), limits), TASK, INPUTS), INPUTS))
+    return list(
+        rows_of(as_frame(read_body(text.encode(), limits, ["prompt"]), TASK, INPUTS), INPUTS)
+    )
 
 
 @pytest.fixture(params=["file", "body"])
 def read(request, tmp_path):
     def saved(text):
         (tmp_path / "in.csv").write_bytes(text.encode())
-        reader = open_reader(tmp_path / "in.csv")
+        reader = open_reader(tmp_path / "in.csv", needed=["prompt"])
         binding = Selection(TASK, None, None).bind(reader.names, all_text=True)
         return [binding.row(cells) for chunk in reader.chunks(1) for cells in chunk]
 
@@ -54,6 +56,11 @@ def read(request, tmp_path):
         'id, prompt, max_tokens,\n007, NA, 2,\n2, "Café, or\ntea; which?",,',
         'id,prompt,max_tokens,,\n007,NA,2,,\n2,"Café, or\ntea; which?",,,',
         CLEAN.replace("id", '"the\nid"'),
+        "My report\n" + CLEAN,
+        "Prompt\n\n" + CLEAN,
+        "My report,,\n,,\nDetails,,Values\n" + CLEAN,
+        '# Exported: 1 May, by Al\n"A title\nof two lines"\nPrompt,v2\n5" TV\n' + CLEAN,
+        'Sales, by day\nid;prompt;max_tokens\n007;NA;2\n2;"Café, or\ntea; which?";',
     ],
 )
 def test_a_csv_as_people_save_it_reads_as_a_clean_one(read, text):
@@ -63,6 +70,20 @@ def test_a_csv_as_people_save_it_reads_as_a_clean_one(read, text):
 def test_one_column_keeps_its_commas_and_its_places(read):
     rows = read('prompt\n\nYes, and; no\n\n\nb\n \n""\n\n\n')
     assert [row.get("prompt", "") for row in rows] == ["", "Yes, and; no", "", "", "b", " ", ""]
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("Report\nprompt\na, b\n", ["a, b"]),
+        ("Source,CRM\nExported,2026-01-31\nid,prompt\n1,a\n", ["a"]),
+        ("Report\nid,prompt\n1,prompt\n2,b\n", ["prompt", "b"]),
+        (",prompt\n0,prompt\n1,b\n", ["prompt", "b"]),
+        ("prompt\nshort, prompt\nb\n", ["short, prompt", "b"]),
+    ],
+)
+def test_a_narrow_tables_header_is_told_from_titles_and_data(read, text, prompts):
+    assert [row["prompt"] for row in read(text)] == prompts
 
 
 def test_a_row_of_empty_cells_keeps_its_place_among_a_requests_answers():
@@ -82,7 +103,9 @@ def test_a_row_of_empty_cells_keeps_its_place_among_a_requests_answers():
         ('id\tprompt\n1\t"Best TV\n2\tBroke, sadly\n3\tIt is 55"\n4\tFine', "Line 2 .* quote"),
         ('prompt;id\n"Best TV;a\nIt is 55";b\n', "Line 2 .* quote"),
         (CLEAN + CLEAN, "Line 5 .* repeats the header"),
-        ("My report\n" + CLEAN, r"\['My report'\].* title above the header"),
+        ("id,kind,body\n1,prompt,a\n2,reply,b\n", r"'prompt'.* \['id', 'kind', 'body'\]"),
+        ("id,kind\n1,prompt\n2,reply\n", r"'prompt'.* \['id', 'kind'\]"),
+        ("Report\nid,body\n1,a\n", r"'prompt'.* \['Report'\]"),
         ("prompt,prompt\na,b\n", "more than one column named 'prompt'"),
         ("Prompt,PROMPT\na,b\n", "could each be 'prompt'"),
         ("prompt,Max Tokens,max-tokens\na,1,2\n", "could each be 'max_tokens'"),

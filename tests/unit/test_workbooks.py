@@ -65,6 +65,27 @@ def test_margins_blank_rows_and_other_sheets_change_nothing(book, sheets):
     assert records(book(*sheets)) == RECORDS
 
 
+@pytest.mark.parametrize(
+    "sheets",
+    [
+        [[["Report"], [], *CLEAN]],
+        [[["Prompt"], ["Exported", date(2026, 1, 31)], *CLEAN]],
+        [[[None, None, None, "Draft"], *CLEAN]],
+        [NOTES, [], [["Report"], *CLEAN], NOTES],
+    ],
+)
+def test_the_needed_columns_find_the_header_and_the_sheet(book, sheets):
+    assert records(book(*sheets), needed=["prompt"]) == RECORDS
+
+
+def test_two_sheets_with_the_needed_columns_are_refused_unless_the_job_is_old(book):
+    path = book(CLEAN, NOTES, CLEAN[:2])
+    with pytest.raises(InputError, match=r"'S0' and 'S2' .* `--sheet`"):
+        records(path, needed=["prompt"])
+    assert records(path, needed=["prompt"], sheet="S2") == RECORDS[:1]
+    assert records(path, needed=["prompt"], version=3) == RECORDS
+
+
 def test_any_name_will_do(book, tmp_path):
     assert records(book(CLEAN).rename(tmp_path / "Mes données 表.XLSX")) == RECORDS
 
@@ -88,11 +109,11 @@ def test_merged_cells_fill_their_rows_and_a_single_column_keeps_its_gaps(book):
 @pytest.mark.parametrize(
     ("rows", "cause"),
     [
-        ([["Report"], [], *CLEAN], "Row 3 .* column 2, .* no title above"),
+        ([["Report"], [], *CLEAN], "Row 3 .* column 2, .* passed over only if"),
         ([["a", "b", "a"]], "more than one column named 'a'"),
         ([*CLEAN, *CLEAN], "Row 4 .* repeats the header"),
         ([], "no visible sheet"),
-        ([[" "]], "is empty"),
+        ([[" "]], "no visible sheet"),
     ],
 )
 def test_a_fault_is_named(book, rows, cause):

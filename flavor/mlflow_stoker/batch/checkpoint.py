@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from ..errors import SettingsError, describe
 from .output import rename_durably
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _JOB, _LOCK = "job.json", "lock"
 _TRUNCATED = b"truncated"
 
@@ -79,6 +79,34 @@ class ScoringCheckpoint:
                 f"Cannot resume: the job's {' and '.join(changed)} changed since it began. Run it "
                 f"as {self.folder / _JOB} records, or delete {self.folder} to start again."
             )
+
+    def confirm(self, loaded: Mapping[str, Any]) -> None:
+        """Record what is known only of the loaded model, or make sure that it is as recorded."""
+        record = json.loads((self.folder / _JOB).read_bytes())
+        if "loaded" not in record:
+            self._store(
+                self.folder / _JOB, json.dumps(record | {"loaded": loaded}, indent=2).encode()
+            )
+            return
+        for key, value in loaded.items():
+            if (was := record["loaded"].get(key)) != value:
+                remedy = (
+                    "Restore their files"
+                    if key == "adapters"
+                    else f"Pass --{key.replace('_', '-')} {was}"
+                )
+                raise SettingsError(
+                    f"Cannot resume: the job's {key} changed since it began. {remedy}, or delete "
+                    f"{self.folder} to start again."
+                )
+
+    def schema(self) -> pa.Schema | None:
+        """That of the results so far. The release that began the job may have had other columns."""
+        first = min(self.folder.glob("*.arrow"), default=None)
+        if first is None:
+            return None
+        with self._reading(first):
+            return pa.ipc.open_file(first.read_bytes()).schema.remove_metadata()
 
     def has(self, first_row: int) -> bool:
         return self._part(first_row).exists()

@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from ..params import Params
 from ..scoring.csv_table import plain_breaks
 from ..scoring.frames import columns_that_set, plain_value
 from ..scoring.names import ANY_CASE, ANY_SPELLING, Names, folded
-from ..scoring.prompt_registry import with_prompt_text
 from ..tasks.task import Row, Task
 from ..template import Template, parse_template
 from ..validation import nearest
@@ -25,10 +24,13 @@ class Selection:
     """The task's text comes from `column`, from `template`, or from the column of its own name.
 
     Its other inputs come from the columns of their names, unless `column_map` names another or
-    none, or the job gives `params` of those names. `effective` is those params over the logged
-    ones, whose template, unless `template` replaces it, says what the inputs are. `prefix` is what
-    the caller writes before an option's name, such as a command's `--`. `legacy` chooses columns
-    as a job did whose checkpoint has format 1.
+    none, or the job gives `params` of those names. A table that lacks the text under its own name
+    was not made for the model, so it gives only the options that `column_map` or the param
+    `option_columns` names.
+
+    `effective` is those params over the logged ones, whose template, unless `template` replaces
+    it, says what the inputs are. `prefix` is what the caller writes before an option's name, such
+    as a command's `--`. `legacy` chooses columns as a job did whose checkpoint has format 1.
     """
 
     def __init__(
@@ -50,11 +52,11 @@ class Selection:
         self._task, self._legacy, self._map = task, legacy, dict(column_map or {})
         self._template = None if template is None else _parse(template, self._template_option, task)
         effective = effective or task.Params()
-        if template is not None:
-            if "template" in params:
-                raise SettingsError(f"Give {self._template_option} or that param, not both.")
-            effective = effective.model_copy(update={"template": None})
-        self._inputs = task.inputs(effective)
+        plain = effective.model_copy(update={"template": None})
+        inputs = task.inputs(effective if template is None else plain)
+        options = [n for n in task.inputs(plain).optional if n in task.options()]
+        more = (name for name in options if name not in inputs.names)
+        self._inputs = replace(inputs, optional=(*inputs.optional, *more))
         if column is not None and len(quoted := self._inputs.quoted) > 1:
             raise SettingsError(
                 f"The template reads {list(quoted)}, so {self._column_option} is not enough. Say "
@@ -63,8 +65,19 @@ class Selection:
         self._check_map(text_is_given=column is not None or template is not None)
         if column is not None:
             self._map[self._inputs.required[-1]] = column
-        self._given = {} if legacy else columns_that_set(params)
-        self._warned: set[str] = set()
+        given = {} if legacy else columns_that_set(params)
+        self._unread = {name: f"the param `{param}` is given" for name, param in given.items()}
+        if not legacy and (template or inputs.quoted or inputs.required[-1] in self._map):
+            self._unread |= dict.fromkeys(options, "the job names the columns to score")
+        self._listed = set(getattr(effective, "option_columns", None) or ()) - set(given)
+        self._told: set[str] = set()
+
+    @property
+    def needed(self) -> list[str]:
+        """The columns without which `bind` fails."""
+        *others, main = self._inputs.required
+        asked = {name: name for name in (others if self._template else [*others, main])} | self._map
+        return [*filter(None, asked.values()), *(self._template.columns if self._template else ())]
 
     def _check_map(self, *, text_is_given: bool) -> None:
         task, inputs, option = self._task, self._inputs, self._map_option
@@ -117,11 +130,11 @@ class Selection:
                 raise InputError(f"The column {found[main]!r} holds no prompts. {remedy}")
         taken = {*found.values(), *(template.columns if template else ())}
         for name in self._inputs.optional:
-            if name in asked or (column := names.find(name)) is None or column in taken:
-                continue
-            if name in self._given:
-                self._warn_unread(name, column)
-            else:
+            if name in self._listed - {*asked, *taken} and name in names.all:
+                found[name] = name
+            elif name in self._unread and name not in asked:
+                self._tell_unread(name, set(names.alike(name)) - taken)
+            elif name not in asked and (column := names.find(name)) and column not in taken:
                 found[name] = column
         texts = (main, *self._inputs.quoted)
         return Binding(
@@ -136,14 +149,14 @@ class Selection:
             self._inputs.media,
         )
 
-    def _warn_unread(self, name: str, column: str) -> None:
-        if column not in self._warned:  # Ray binds each batch
-            self._warned.add(column)
+    def _tell_unread(self, name: str, columns: set[str]) -> None:
+        for column in columns - self._told:  # Ray binds each batch
+            self._told.add(column)
             logger.warning(
-                "The column %r is not read, since the param `%s` is given. For each row's own "
-                "value, map `%s` to it with %s.",
+                "The column %r is not read, since %s. For each row's own value, map `%s` to it "
+                "with %s.",
                 column,
-                self._given[name],
+                self._unread[name],
                 name,
                 self._map_option,
             )
@@ -187,6 +200,8 @@ class Binding:
         try:
             if template := self.template:
                 filled = template.filled({n: self._value(cells, n) for n in template.columns})
+                if filled.cells and not "".join(filled.cells.values()).strip():  # a row of totals
+                    raise InputError(f"The template's cells are blank: {', '.join(filled.cells)}.")
                 row[self.main] = filled if self.tabular else filled.text()
             if not self.tabular and isinstance(row.get("messages"), str):
                 row["messages"] = self._messages(row["messages"])
@@ -220,11 +235,8 @@ class Binding:
 def _parse(template: str, option: str, task: type[Task]) -> Template:
     if task.required[-1] in task.media:
         raise SettingsError(f"{option} makes text, and {task.name} reads none. Leave it out.")
-    found = with_prompt_text({"template": template})
-    if "system" in found:
-        raise SettingsError(f"{template} has a system message. Give it as the param `template`.")
     try:
-        return parse_template(found["template"], may_be_constant=bool(task.media))
+        return parse_template(template, may_be_constant=bool(task.media))
     except ValueError as error:
         raise SettingsError(f"{option} {error}") from None
 
@@ -234,10 +246,7 @@ def _require(wanted: str, names: Names, remedy: str) -> str:
         by_folded = {folded(name): name for name in names.all}
         if close := difflib.get_close_matches(folded(wanted), by_folded, n=1):
             remedy = f"Did you mean {by_folded[close[0]]!r}? {remedy}"
-        raise InputError(
-            f"The input has no column {wanted!r}, only {names.all}. {remedy} If the file has a "
-            "title above the header, delete it."
-        )
+        raise InputError(f"The input has no column {wanted!r}, only {names.all!s:.1000}. {remedy}")
     return found
 
 

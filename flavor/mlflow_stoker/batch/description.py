@@ -3,11 +3,14 @@
 import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError
+import mlflow
+
+from ..errors import CheckpointError, SettingsError
 from ..params import Params
 from ..scoring.prompt_registry import with_prompt_text
 from ..settings import Settings
@@ -16,6 +19,7 @@ from ..sources.manifest import CHECKPOINT, FLAVOR, MANIFEST, Manifest
 from ..sources.unmerged import pinned
 from ..tasks.catalog import task_named
 from ..tasks.task import Task
+from ..template import REGISTRY
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,10 @@ class Description:
     params: Params  # the job's, over those that were logged
     settings: Settings  # likewise, and with the versions of its adapters
     given: dict[str, Any]  # the job's own params
+    template: str | None  # the job's own, as text
+    pins: dict[str, str]  # the version for each alias or stage, of a model, adapter or prompt
     signature: Any
+    release: str  # that logged it, and whose code it carries
     compatible: bool  # its signature is that of an old flavor
 
     @property
@@ -36,9 +43,15 @@ class Description:
 
 
 def describe_job(
-    model_uri: str | os.PathLike[str], params: Mapping[str, Any] | None, settings: Mapping[str, Any]
+    model_uri: str | os.PathLike[str],
+    params: Mapping[str, Any] | None,
+    settings: Mapping[str, Any],
+    template: str | None = None,
+    pins: Mapping[str, str] | None = None,
 ) -> Description:
-    uri = os.path.expanduser(model_uri)
+    """`pins` are those of an earlier description, and hold wherever an alias has moved since."""
+    pins, named = dict(pins or {}), os.path.expanduser(model_uri)
+    uri = pins.get(named, named)
     remedy = "Log it with `stoker log` or `log_model`, and pass the URI that gives."
     if not is_logged(uri):
         raise CheckpointError(f"{uri} is not a logged model. {remedy}")
@@ -48,17 +61,50 @@ def describe_job(
             raise CheckpointError(f"{uri} does not have the flavor {FLAVOR}. {remedy}")
         manifest = Manifest.read(logged.fetch(f"{CHECKPOINT}/{MANIFEST}").parent)
         resolved = Settings.resolve(manifest.settings, settings)
-        adapters = pinned(resolved.adapters or {}, Path(scratch))
+        sources = resolved.adapters or {}
+        adapters = pinned({n: pins.get(s, s) for n, s in sources.items()}, Path(scratch))
+    for source, version in ((named, logged.uri), *((sources[n], v) for n, v in adapters.items())):
+        if source.startswith("models:/") and source.rstrip("/") != version:
+            pins[source] = version
     task = task_named(manifest.task)
-    given = task.Params.of(with_prompt_text(params)).given()
+    template, params = _with_prompt(template, params, pins)
+    given = task.Params.of(params).given()
     merged = task.Params.picked_from(manifest.params).overridden(given)
-    task.require_needs(merged)
+    task.require_needs(merged := merged.with_truncation(resolved.truncation))
     if adapters:
         merged, resolved = (
             merged.with_adapters(),
             resolved.model_copy(update={"adapters": adapters}),
         )
+    release = str(logged.flavors[FLAVOR].get("stoker_version"))
     signature, compatible = logged.model.signature, bool(manifest.compatible)
     return Description(
-        logged.uri, logged.uuid, task, merged, resolved, given, signature, compatible
+        logged.uri,
+        logged.uuid,
+        task,
+        merged,
+        resolved,
+        given,
+        template,
+        pins,
+        signature,
+        release,
+        compatible,
     )
+
+
+def _with_prompt(template: str | None, params: Any, pins: dict[str, str]) -> tuple[str | None, Any]:
+    """A registered prompt brings its system message and params, in either place that names it."""
+    if not isinstance(params := {} if params is None else params, Mapping):
+        return template, params
+    if template is not None and params.get("template") is not None:
+        raise SettingsError("Give `template` as an option or as a param, not both.")
+    text = params.get("template") if template is None else template
+    if not (isinstance(text, str) and text.startswith(REGISTRY)):
+        return template, params
+    if text not in pins:
+        with suppress(mlflow.MlflowException):  # which `with_prompt_text` explains
+            prompt = mlflow.MlflowClient().load_prompt(text, cache_ttl_seconds=0)
+            pins |= {text: prompt.uri} if prompt and prompt.uri != text else {}
+    params = with_prompt_text({**params, "template": pins.get(text, text)})
+    return None if template is None else params.pop("template"), params

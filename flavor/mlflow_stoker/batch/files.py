@@ -17,6 +17,7 @@ from ..errors import InputError, StokerError
 from ..logs import logger
 from ..packaging.load import open_any
 from ..pyfunc.records import record_schema, score_records
+from . import resuming
 from .checkpoint import FORMAT_VERSION, ScoringCheckpoint
 from .columns import Binding, Selection, free_names
 from .description import Description, describe_job
@@ -25,14 +26,12 @@ from .meter import Meter
 from .output import Output
 from .readers import Reader, cells_of
 
-# The other settings may change between runs, for instance to recover from running out of memory.
-_CHANGE_ANSWERS = {"dtype", "quantization", "int8_threshold", "max_context", "truncation"}
-
 
 @dataclass
 class Summary:
     error_column: str
     blank: int
+    titles: int
     resumed: int
     scored: int = 0
     failed: int = 0
@@ -81,21 +80,29 @@ def score_file(
             target.require_free()
         version = begun.get("format_version", FORMAT_VERSION)
         legacy = version == 1
-        job = describe_job(_as_begun(model_uri, begun), params, settings)
+        job = describe_job(model_uri, params, settings, template, resuming.pins(begun))
+        job = resuming.as_begun(job, begun, params)
         selection = Selection(
             job.task,
             column,
-            template,
-            column_map,
+            job.template,
+            resuming.options_read(job, begun) | dict(column_map),
             job.given,
             job.params,
             prefix="--",
             legacy=legacy,
         )
         reader = open_reader(
-            source, job.task, encoding=encoding, sheet=sheet, limit=limit, legacy=legacy
+            source,
+            job.task,
+            encoding=encoding,
+            sheet=sheet,
+            limit=limit,
+            needed=selection.needed,
+            version=version,
         )
         binding, digest = _bind(selection, reader), reader.digest()
+        next(reader.chunks(checkpoint_rows), None)  # what unpacks too far is refused before a load
         # With every chunk done, the output may be this job's own, if it died as it was ending.
         if not all(map(checkpoint.has, range(0, reader.rows, checkpoint_rows))):
             target.require_free()
@@ -108,19 +115,20 @@ def score_file(
                     "columns": None if legacy else binding.columns,
                     "input": digest,
                     "model": job.model_uuid,
-                    "params": job.params.given(),
-                    "settings": job.settings.model_dump(include=_CHANGE_ANSWERS),
+                    "params": resuming.compared_params(job, begun, params),
+                    "settings": resuming.compared_settings(job.settings, begun),
                     "adapters": job.settings.adapters,
                     "column": column,
-                    "template": template,
+                    "template": job.template if version > 3 else template,
                     "column_map": column_map or None,
                     "sheet": sheet,
                     "limit": limit,
                     "encoding": encoding,
                     "checkpoint_rows": checkpoint_rows,
                 },
-                notes={"model_uri": model_uri, "resolved_uri": job.uri},
+                notes={"model_uri": model_uri, "pins": job.pins},
             )
+            job = resuming.with_old_defaults(job) if version < 4 else job
             summary = _run(job, settings, reader, binding, checkpoint, output, checkpoint_rows)
             if reader.digest() != digest:
                 raise InputError(
@@ -142,15 +150,6 @@ def _bind(selection: Selection, reader: Reader) -> Binding:
     return replace(binding, folder=reader.folder)
 
 
-def _as_begun(model_uri: str, begun: Mapping[str, Any]) -> str:
-    """A job keeps the version that its alias stood for when it began."""
-    if not model_uri.startswith("models:/") or begun.get("model_uri") != model_uri:
-        return model_uri
-    if (resolved := str(begun.get("resolved_uri", model_uri))) != model_uri:
-        logger.info("%s was %s when the job began, so it goes on with that.", model_uri, resolved)
-    return resolved
-
-
 def _run(
     job: Description,
     settings: Mapping[str, Any],
@@ -161,7 +160,7 @@ def _run(
     size: int,
 ) -> Summary:
     """Write the whole output as a draft, scoring the chunks that the checkpoint lacks."""
-    schema = record_schema(job.task, job.params)
+    schema = checkpoint.schema() or record_schema(job.task, job.params)
     names = free_names(schema.names, reader.names)
     for usual, name in zip(schema.names, names, strict=True):
         if name != usual:
@@ -169,13 +168,14 @@ def _run(
     added = pa.schema([field.with_name(name) for field, name in zip(schema, names, strict=True)])
     starts = range(0, reader.rows, size)
     resumed = sum(min(size, reader.rows - start) for start in starts if checkpoint.has(start))
-    summary = Summary(names[-1], reader.blank_rows, resumed)
+    summary = Summary(names[-1], reader.blank_rows, reader.title_rows, resumed)
     if resumed:
         logger.info("Resuming, with %s rows already done.", f"{resumed:,}")
     with ExitStack() as stack:
         writer = stack.enter_context(closing(open_writer(checkpoint.draft, output, reader, added)))
         if resumed < reader.rows:
             scorer = stack.enter_context(closing(open_any(job.uri, {**settings, **job.adapters})))
+            checkpoint.confirm(resuming.as_loaded(scorer))
             params = scorer.params(job.params.given())
             observer = Meter if job.task.head == "generate" else _TrimmingMeter
             meter = stack.enter_context(closing(observer(reader.rows, resumed)))
@@ -187,7 +187,12 @@ def _run(
                 rows = [binding.row(cells) for cells in cells_of(chunk, binding.sources)]
                 cut: list[int] = []
                 results = score_records(
-                    scorer, rows, params, first_row=start + 1, on_truncation=cut.append
+                    scorer,
+                    rows,
+                    params,
+                    first_row=start + 1,
+                    on_truncation=cut.append,
+                    schema=schema,
                 )
                 checkpoint.write(start, results, truncated := sum(cut))
                 meter.advance(len(rows))

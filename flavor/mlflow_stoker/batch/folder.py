@@ -3,7 +3,9 @@
 import hashlib
 import os
 import re
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from mimetypes import MimeTypes
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -12,6 +14,7 @@ import pyarrow as pa
 from ..errors import InputError, describe
 from ..logs import logger
 from ..tasks.task import Task
+from .pandas_metadata import without_types_of
 from .readers import Cells, Parquet, Reader, in_chunks
 
 # These tables keep files whose rows have been deleted or replaced.
@@ -20,8 +23,12 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class _Folder(Reader):
-    def __init__(self, path: Path, suffixes: tuple[str, ...], remark: str = "") -> None:
-        self.path, self._suffixes = path, suffixes
+    """With `by_suffix`, as before checkpoints had format 4, only a file's name makes it a part."""
+
+    def __init__(
+        self, path: Path, suffixes: tuple[str, ...], by_suffix: bool, remark: str = ""
+    ) -> None:
+        self.path, self._suffixes, self._by_suffix = path, suffixes, by_suffix
         found = self._listing()
         self._files = self._wanted(found)
         if not self._files:
@@ -45,14 +52,24 @@ class _Folder(Reader):
         return listing(self.path)
 
     def _wanted(self, names: list[str]) -> list[str]:
-        return [name for name in names if name.lower().endswith(self._suffixes)]
+        return [
+            name
+            for name in names
+            if name.lower().endswith(self._suffixes) or (not self._by_suffix and self._is_one(name))
+        ]
+
+    @abstractmethod
+    def _is_one(self, name: str) -> bool:
+        """Whether a file with none of the suffixes belongs to the table all the same."""
 
 
 class MediaFolder(_Folder):
     """It has one column, named as the task's own, with each file's path inside the folder."""
 
-    def __init__(self, path: Path, task: type[Task], limit: int | None) -> None:
-        super().__init__(path, task.suffixes)
+    def __init__(self, path: Path, task: type[Task], limit: int | None, by_suffix: bool) -> None:
+        self._types = MimeTypes().types_map[True]  # Python's own, which are alike on every host
+        self._kinds = {self._kind(suffix) for suffix in task.suffixes} & {"image", "audio", "video"}
+        super().__init__(path, task.suffixes, by_suffix)
         self._files = self._files[:limit]
         self.names, self.rows = [task.media[0]], len(self._files)
 
@@ -63,24 +80,34 @@ class MediaFolder(_Folder):
     def schema(self) -> pa.Schema:
         return pa.schema([(self.names[0], pa.string())])
 
+    def _is_one(self, name: str) -> bool:
+        """An image or a sound in a format that cannot be read gets a row, with its error."""
+        return self._kind(Path(name).suffix) in self._kinds
+
+    def _kind(self, suffix: str) -> str:
+        return self._types.get(suffix.lower(), "").partition("/")[0]
+
 
 class ParquetFolder(_Folder):
     """As Spark, Ray and Dask write it. A folder named `key=value` gives its rows that column."""
 
-    def __init__(self, path: Path, limit: int | None) -> None:
+    def __init__(self, path: Path, limit: int | None, by_suffix: bool) -> None:
         for kind in (kind for kind, log in _TABLE_LOGS.items() if any(path.glob(log))):
             raise InputError(
                 f"{path} is a table of {kind}'s, and only its log knows which files are current. "
                 "Score it with `spark_udf`, or export it as Parquet."
             )
-        super().__init__(path, (".parquet",), ", and this model reads no images or sounds")
+        super().__init__(
+            path, (".parquet",), by_suffix, ", and this model reads no images or sounds"
+        )
         self._parts: list[tuple[Parquet, Cells]] = []
         self._schema, self.rows = pa.schema([]), 0
         for name in self._files:
             part = Parquet(path / name, None if limit is None else limit - self.rows)
             keys = {key: value for key, value in _partition(name) if key not in part.names}
             own = pa.schema(
-                [*part.schema(), *((key, pa.string()) for key in keys)], part.schema().metadata
+                [*map(_roomy, part.schema()), *((key, pa.string()) for key in keys)],
+                part.schema().metadata,
             )
             try:
                 known = [self._schema] if self._parts else []
@@ -95,7 +122,9 @@ class ParquetFolder(_Folder):
                 break
         # A part may lack a column that is required in the others.
         fields = [field.with_nullable(True) for field in self._schema]
-        self._schema = pa.schema(fields, self._schema.metadata)
+        first = {field.name: _roomy(field).type for field in self._parts[0][0].schema()}
+        changed = {field.name for field in fields if field.type != first.get(field.name)}
+        self._schema = without_types_of(pa.schema(fields, self._schema.metadata), changed)
         self.names = self._schema.names
 
     def chunks(self, size: int) -> Iterator[pa.Table]:
@@ -106,11 +135,14 @@ class ParquetFolder(_Folder):
         return self._schema
 
     def _unified(self, table: pa.Table, keys: Cells) -> pa.Table:
-        columns = [
-            table[name] if name in table.column_names else pa.repeat(keys.get(name), len(table))
-            for name in self.names
-        ]
+        own = dict(zip(table.column_names, table.columns, strict=True))
+        columns = [own[n] if n in own else pa.repeat(keys.get(n), len(table)) for n in self.names]
         return pa.Table.from_arrays(columns, schema=self._schema)
+
+    def _is_one(self, name: str) -> bool:
+        """Hive's parts have no suffix, and others end in .parq or .pq."""
+        with (self.path / name).open("rb") as file:
+            return file.read(4) == b"PAR1"
 
     def _listing(self) -> list[str]:
         """Part 2 comes before part 10. `_SUCCESS` and `_temporary` are the writer's own."""
@@ -130,6 +162,13 @@ def listing(path: Path) -> list[str]:
         shown = (Path(folder, name) for name in files if not name.startswith("."))
         found += (file.relative_to(path).as_posix() for file in shown if file.is_file())
     return sorted(found)
+
+
+def _roomy(field: pa.Field) -> pa.Field:
+    """Each part numbers its own categories, and all of them together may need more bits."""
+    if not pa.types.is_dictionary(kind := field.type):
+        return field
+    return field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
 
 
 def _partition(name: str) -> Iterable[tuple[str, str | None]]:

@@ -1,5 +1,6 @@
 """Chooses a reader or a writer by a file's name."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pyarrow as pa
 
 from ..errors import InputError, SettingsError
 from ..tasks.task import Task
+from .checkpoint import FORMAT_VERSION
 from .folder import MediaFolder, ParquetFolder, listing
 from .readers import Delimited, JsonLines, Parquet, Reader, gzipped
 from .workbook import WorkbookReader, WorkbookWriter
@@ -39,9 +41,13 @@ def open_reader(
     encoding: str | None = None,
     sheet: str | None = None,
     limit: int | None = None,
-    legacy: bool = False,
+    needed: Sequence[str] = (),
+    version: int = FORMAT_VERSION,
 ) -> Reader:
-    """`limit` is the most rows to read. `legacy` is for a job whose checkpoint has format 1."""
+    """`limit` is the most rows to read. The `needed` columns tell the header from a title, and the
+    table's sheet from others. A job finds the rows that it found under its checkpoint's `version`.
+    """
+    needed = () if (old := version < 4) else needed
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"There is no file {path}.")
     kind = "folder" if path.is_dir() else format_of(path)
@@ -51,16 +57,16 @@ def open_reader(
         raise SettingsError(f"`--sheet` is for a workbook, and {path} is none. Leave it out.")
     match kind:
         case "folder" if task.media and not _has_only_parts(path, task):
-            return MediaFolder(path, task, limit)
+            return MediaFolder(path, task, limit, old)
         case "folder":
-            return ParquetFolder(path, limit)
+            return ParquetFolder(path, limit, old)
         case "parquet":
             return Parquet(path, limit)
         case "xlsx":
-            return WorkbookReader(path, sheet, limit)
+            return WorkbookReader(path, sheet, limit, needed)
         case "jsonl":
             return JsonLines(path, encoding, limit)
-    return Delimited(path, encoding, limit, tabs=kind == "tsv", legacy=legacy)
+    return Delimited(path, encoding, limit, tabs=kind == "tsv", needed=needed, legacy=version == 1)
 
 
 def open_writer(draft: Path, output: Path, reader: Reader, results: pa.Schema) -> Writer:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ..logs import logger
+from ..errors import SettingsError
 from ..packaging.load import open_any
 from ..packaging.shares import confine_to_gpus, memory_share
 from ..pyfunc.records import score_records
@@ -25,6 +25,8 @@ class RayPredictor:
     `column`, or a `template` such as "{title}: {body}", gives the text where the input has no
     column of the task's own name for it. `column_map` says where the task's other inputs are, or
     with None that one is not to be read: {"max_tokens": "budget", "temperature": None}.
+
+    The model, adapters and prompt must be named by version, since each actor fetches its own.
     """
 
     def __init__(
@@ -37,15 +39,15 @@ class RayPredictor:
         params: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        job = describe_job(model_uri, params, settings)
-        if job.uri.startswith("models:/") and job.uri != str(model_uri).rstrip("/"):
-            logger.warning(
-                "%s is now %s. An actor that starts after it has moved will load another version, "
-                "so name the version.",
-                model_uri,
-                job.uri,
+        job = describe_job(model_uri, params, settings, template)
+        for alias, version in job.pins.items():
+            raise SettingsError(
+                f"Each actor would resolve {alias} as it starts, so one job could mix versions. "
+                f"Name the version, which at present is {version}."
             )
-        self._selection = Selection(job.task, column, template, column_map, job.given, job.params)
+        self._selection = Selection(
+            job.task, column, job.template, column_map, job.given, job.params
+        )
         share = memory_share(job.settings, per_host=1, per_gpu=_take_gpus())
         self._scorer = open_any(job.uri, settings | job.adapters, defaults={"max_memory": share})
         self._params = self._scorer.params(job.given)

@@ -6,8 +6,9 @@ import hashlib
 import json
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
@@ -16,10 +17,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import InputError, SettingsError, describe
-from ..scoring.csv_table import DELIMITERS, CsvTable
+from ..scoring.csv_table import DELIMITERS, CsvTable, check_columns, check_row, lines_of
+from .limits import TEXT_ALLOWANCE, ZIP_ALLOWANCE, check_unpacked, most_unpacked
+from .pandas_metadata import with_named_ranges
 
 Cells = dict[str, Any]
 Chunk: TypeAlias = list[Cells] | pa.Table  # Parquet stays in Arrow, which keeps its types
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
+_GZIP_SAMPLE = 64 * 2**20
+_MAX_DEPTH = 64  # of a JSON line's values
 
 
 def gzipped(path: Path) -> bool:
@@ -34,6 +40,7 @@ class Reader(ABC):
     rows: int
     all_text = False  # the model is to read each cell as text, and an empty one as empty text
     blank_rows = 0
+    title_rows = 0  # above the header
     advice = ""  # follows the message that a column is missing
 
     @property
@@ -91,8 +98,9 @@ def cell_text(value: Any) -> str:
 
 
 def require_distinct(names: list[str], where: object) -> None:
-    if repeated := [name for name in names if names.count(name) > 1]:
-        what = f"named {repeated[0]!r}" if repeated[0] else "without a name"
+    check_columns(len(names), where)
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        what = f"named {repeated[0]!r:.200}" if repeated[0] else "without a name"
         raise InputError(
             f"{where} has more than one column {what}. It should begin with a header that gives "
             "each column a name of its own."
@@ -103,6 +111,10 @@ class _TextReader(Reader):
     def __init__(self, path: Path, encoding: str | None, limit: int | None) -> None:
         self.path, self._encoding, self._limit = path, encoding or "utf-8", limit
         self._opener: Any = gzip.open if gzipped(path) else open
+        if gzipped(path):  # its start tells, and each later row has its own limits
+            with suppress(*_GZIP_ERRORS), path.open("rb") as packed, gzip.open(packed) as file:
+                size = file.seek(_GZIP_SAMPLE)
+                check_unpacked(path, size, ZIP_ALLOWANCE, "Unpack it first.", packed.tell())
 
     @abstractmethod
     def _records(self) -> Iterator[Cells]: ...
@@ -132,7 +144,7 @@ class _TextReader(Reader):
                     f"{self.path} is not {self._encoding} text. Save it as UTF-8, or name its "
                     "encoding, such as --encoding cp1252 or --encoding utf-16."
                 ) from None
-            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            except _GZIP_ERRORS as error:
                 raise InputError(f"Cannot read {self.path} as gzip: {describe(error)}") from None
 
 
@@ -140,15 +152,24 @@ class Delimited(_TextReader):
     all_text = True
 
     def __init__(
-        self, path: Path, encoding: str | None, limit: int | None, *, tabs: bool, legacy: bool
+        self,
+        path: Path,
+        encoding: str | None,
+        limit: int | None,
+        *,
+        tabs: bool,
+        needed: Sequence[str],
+        legacy: bool,
     ) -> None:
         super().__init__(path, encoding, limit)
         marks = "\t" if tabs else DELIMITERS
-        self._table = CsvTable(lambda: self._open(""), str(path), delimiters=marks, legacy=legacy)
+        self._table = CsvTable(
+            lambda: self._open(""), str(path), delimiters=marks, needed=needed, legacy=legacy
+        )
         self.names, self.delimiter = self._table.names, self._table.delimiter
         require_distinct(self.names, path)
         self.rows = sum(1 for _ in islice(self._table.rows(), limit))
-        self.blank_rows = self._table.skipped
+        self.blank_rows, self.title_rows = self._table.skipped, self._table.title_lines
         with self._opener(path, "rb") as file:
             self.has_bom = file.read(3) == codecs.BOM_UTF8
 
@@ -167,6 +188,7 @@ class JsonLines(_TextReader):
         for record in islice(self._records(), limit):
             names |= dict.fromkeys(record)
             self.rows += 1
+            check_columns(len(names), path)
         if not self.rows:
             raise InputError(f"{path} is empty. It should have a JSON object on each line.")
         self.names = list(names)
@@ -194,7 +216,9 @@ class JsonLines(_TextReader):
     def _records(self) -> Iterator[Cells]:
         self.blank_rows = 0
         with self._open(None) as file:
-            for number, line in enumerate(file, 1):
+            for number, line in enumerate(lines_of(file), 1):
+                opened = line.count("[") + line.count("{")
+                check_row(len(line), opened + line.count(","), number, self.path)
                 if not line.strip():
                     self.blank_rows += 1
                     continue
@@ -202,19 +226,30 @@ class JsonLines(_TextReader):
                     record = json.loads(line, object_pairs_hook=_without_repeats)
                     if not isinstance(record, dict):
                         raise ValueError(f"it is a {type(record).__name__}")
+                    if opened > _MAX_DEPTH and _is_too_deep(record):
+                        raise ValueError(f"it is nested past the limit of {_MAX_DEPTH} levels")
                 except (ValueError, RecursionError) as error:
                     raise InputError(
                         f"Line {number} of {self.path} is not a JSON object: "
-                        f"{getattr(error, 'msg', error)}. Each line should hold one whole object."
+                        f"{getattr(error, 'msg', error)}. It begins {line[:30].strip()!r}. Each "
+                        "line should hold one whole object, with no array or comment around it."
                     ) from None
                 yield record
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Cells:
     if len(record := dict(pairs)) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"it has the key {max(keys, key=keys.count)!r} more than once")
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it has the key {key!r:.200} more than once")
     return record
+
+
+def _is_too_deep(record: Cells) -> bool:
+    level: list[Any] = [record]
+    for _ in range(_MAX_DEPTH):
+        items = chain.from_iterable(at.values() if isinstance(at, dict) else at for at in level)
+        level = [item for item in items if isinstance(item, list | dict)]
+    return bool(level)
 
 
 class Parquet(Reader):
@@ -222,18 +257,38 @@ class Parquet(Reader):
         self.path = path
         with self._open() as file:
             self._schema, rows = file.schema_arrow, file.metadata.num_rows
+            require_distinct(self._schema.names, path)
+            self._largest = _largest_value(path, file.metadata)
+            self._schema, self._ranges = with_named_ranges(self._schema, rows)
         self.names, self.rows = self._schema.names, min(rows, limit or rows)
-        require_distinct(self.names, path)
 
     def schema(self) -> pa.Schema:
         return self._schema
 
     def chunks(self, size: int) -> Iterator[pa.Table]:
+        chunks, start = in_chunks(self._pieces(size), size), 0
+        while start < self.rows:
+            if (chunk := next(chunks, None)) is None:
+                raise InputError(f"{self.path} is damaged: it has fewer rows than it says.")
+            columns = (chunk := chunk.slice(0, self.rows - start)).columns
+            for index in self._ranges:
+                own = index[start : start + len(chunk)]
+                columns.append(pa.array(own, pa.int64()))
+            start += len(chunk)
+            yield pa.Table.from_arrays(columns, schema=self._schema)
+
+    def _pieces(self, size: int) -> Iterator[pa.Table]:
+        """A dictionary's entry is copied for each row, so a chunk is measured as it comes in."""
+        most = most_unpacked(self.path.stat().st_size, TEXT_ALLOWANCE)
+        rows, held = 0, 0
         with self._open() as file:
-            batches = file.iter_batches(size, use_threads=False)
-            chunks = in_chunks((pa.Table.from_batches([batch]) for batch in batches), size)
-            for start, chunk in zip(range(0, self.rows, size), chunks, strict=False):
-                yield chunk.slice(0, self.rows - start)
+            step = min(size, max(1, most // 4 // self._largest))
+            for batch in file.iter_batches(step, use_threads=False):
+                batch.validate(full=True)
+                rows, held = rows + len(batch), held + batch.nbytes
+                check_unpacked(self.path, held, TEXT_ALLOWANCE, "Lower `--checkpoint-rows`.")
+                rows, held = (0, 0) if rows >= size else (rows, held)
+                yield pa.Table.from_batches([batch])
 
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
@@ -241,5 +296,18 @@ class Parquet(Reader):
             # Unbuffered, or buffered ahead, it would hold a whole row group in memory.
             with pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
                 yield file
-        except pa.ArrowException as error:
+        except (pa.ArrowException, OSError, UnicodeError) as error:
             raise InputError(f"Cannot read {self.path} as Parquet: {describe(error)}") from None
+
+
+def _largest_value(path: Path, facts: pq.FileMetaData) -> int:
+    """The most bytes that one row can have, as far as the footer tells."""
+    largest = 1
+    for group in map(facts.row_group, range(facts.num_row_groups)):
+        columns = list(map(group.column, range(group.num_columns)))
+        # A list of equal numbers takes almost no room, even before it is compressed.
+        listed = sum(8 * max(0, column.num_values - group.num_rows) for column in columns)
+        size = sum(column.total_uncompressed_size for column in columns)
+        check_unpacked(path, max(size, listed), TEXT_ALLOWANCE, "Write it with smaller row groups.")
+        largest = max(largest, size, listed)
+    return largest

@@ -18,6 +18,7 @@ from ..pyfunc.records import record_schema
 from ..pyfunc.spark_model import PACKED
 from ..settings import Settings
 from ..tasks.columns import Inputs
+from ..tasks.truncation import TRUNCATED
 from .description import describe_job
 
 
@@ -55,10 +56,13 @@ def spark_udf(
         )
     # Variables, because MLflow does not pass `model_config` on when it broadcasts a model.
     variables = Settings.resolve({}, settings | job.adapters).variables()
+    fields = list(record_schema(job.task, job.params))
+    if job.release.startswith(("0.1.", "0.2.")):  # executors may run the code that it carries
+        fields = [field for field in fields if field.name != TRUNCATED]
     udf = mlflow.pyfunc.spark_udf(
         spark,
         job.uri,
-        result_type=from_arrow_type(pa.struct(record_schema(job.task, job.params))),
+        result_type=from_arrow_type(pa.struct(fields)),
         env_manager="local",
         params=given or None,
         extra_env=variables | {SLOTS_VARIABLE: json.dumps(slots(partial(_conf, spark)))},

@@ -1,19 +1,25 @@
 """Reads and writes .xlsx, with the libraries of the `excel` extra."""
 
 import math
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.parsers.expat import ExpatError
+from zipfile import BadZipFile, ZipFile
 
 import pyarrow as pa
 
 from ..errors import InputError, StokerError, describe
 from ..logs import logger
+from ..scoring.header import HEADER_ROWS, find_header
 from ..scoring.names import folded
 from .readers import Cells, Chunk, Reader, cell_text, cells_of, require_distinct
+from .sheet_sizes import Archive
 from .writers import FORMULA, Writer, as_text
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_CHARACTERS = 1_048_576, 16_384, 32_767
@@ -39,25 +45,41 @@ _ARROW_TYPES = {
 }
 
 
+# What zipfile, the XML parsers and calamine raise for a file that is damaged.
+_DAMAGE = (BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ExpatError, SyntaxError)
+_DAMAGE += (LookupError, ValueError, OverflowError)
+
+
+class _Sheet(NamedTuple):
+    name: str
+    rows: dict[int, list[Any]]  # by their numbers, without those that are empty
+    merged: list[tuple[tuple[int, int], tuple[int, int]]]
+    header: int | None  # the row that has the needed columns
+
+
 class WorkbookReader(Reader):
-    """One sheet, whose first row with anything in it is the header. The model reads each cell as
-    text, as it would in a CSV, and the output keeps its type."""
+    """The sheet that has the `needed` columns, or else the first with anything in it. The model
+    reads each cell as text, as it would in a CSV, and the output keeps its type."""
 
     all_text = True
 
-    def __init__(self, path: Path, sheet: str | None, limit: int | None) -> None:
+    def __init__(
+        self, path: Path, sheet: str | None, limit: int | None, needed: Sequence[str]
+    ) -> None:
         self.path = path
-        found = self._open(sheet)
-        self._sheet = found.name
-        grid = enumerate(found.to_python(skip_empty_area=False), 1)
-        rows = [(number, list(map(_value, row))) for number, row in grid]
-        top = next((number for number, row in rows if not _blank(row)), None)
-        if top is None:
+        self._sheet, rows, merged, header = self._open(sheet, needed)
+        start = next((number for number, row in rows.items() if not _blank(row)), None)
+        if start is None:
             raise InputError(f"The sheet {self._sheet!r} of {path} is empty.")
-        for (first, column), (last, _) in found.merged_cell_ranges or ():
-            for _, row in rows[first + 1 : last + 1] if first >= top else ():
-                row[column : column + 1] = rows[first][1][column : column + 1]
-        self._records = list(islice(self._table(rows[top - 1 :]), limit))
+        top, end, width = header or start, max(rows), len(rows[start])
+        self.title_rows, reached = top - start, dict[int, int]()
+        for (first, column), (last, _) in sorted(merged):
+            if first >= max(top, reached.get(column, 0)) and first + 1 in rows and column < width:
+                reached[column] = last + 1
+                for number in range(first + 2, min(last + 1, end) + 1):
+                    rows.setdefault(number, [None] * width)[column] = rows[first + 1][column]
+        table = sorted((number, row) for number, row in rows.items() if number >= top)
+        self._records = list(islice(self._table(table), limit))
         self.rows = len(self._records)
 
     def chunks(self, size: int) -> Iterator[list[Cells]]:
@@ -77,33 +99,57 @@ class WorkbookReader(Reader):
         rows = cells_of(chunk, self.names)
         return pa.table([[_of_type(r[f.name], f.type) for r in rows] for f in schema], schema)
 
-    def _open(self, wanted: str | None) -> Any:
+    def _open(self, wanted: str | None, needed: Sequence[str]) -> _Sheet:
         import python_calamine as calamine
 
-        try:
+        with self._reading(), ZipFile(self.path) as file:
+            archive = Archive(self.path, file)
             with calamine.CalamineWorkbook.from_path(self.path) as book:
                 sheets = {
                     each.name: each.visible == calamine.SheetVisibleEnum.Visible
                     for each in book.sheets_metadata
                     if each.typ == calamine.SheetTypeEnum.WorkSheet
                 }
-                if wanted is not None:
-                    return book.get_sheet_by_name(self._named(wanted, list(sheets)))
-                shown = [name for name, visible in sheets.items() if visible]
-                found = next((s for s in map(book.get_sheet_by_name, shown) if s.start), None)
-        except calamine.PasswordError:
-            raise InputError(f"{self.path} has a password. Save a copy without one.") from None
-        except calamine.CalamineError as error:
-            raise InputError(
-                f"Cannot read {self.path} as a workbook ({describe(error)}). Open it in a "
-                "spreadsheet, and save it as .xlsx."
-            ) from None
+            if wanted is not None:
+                return _read(archive, self._named(wanted, list(sheets)), needed)
+            shown, found = [name for name, visible in sheets.items() if visible], None
+            for sheet in (_read(archive, name, needed) for name in shown):
+                if found and found.header and sheet.header:
+                    raise InputError(
+                        f"The sheets {found.name!r} and {sheet.name!r} of {self.path} both have "
+                        "the columns to score. Choose one with `--sheet`."
+                    )
+                if sheet.header or (sheet.rows and not found):
+                    found = sheet
         if found is None:
             raise InputError(f"{self.path} has no visible sheet with anything in it.")
         if len(shown) > 1:
             self.advice = f" That is the sheet {found.name!r} of {shown}; `--sheet` names another."
-            logger.warning("Only the sheet %r of %s is read; see `--sheet`.", found.name, shown)
+            logger.info("Reading the sheet %r of %s.", found.name, shown)
         return found
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        from python_calamine import CalamineError
+
+        with self.path.open("rb") as file:  # an encrypted workbook is no zip, and nor is an .xls
+            if file.read(4) == b"\xd0\xcf\x11\xe0":
+                raise InputError(
+                    f"{self.path} has a password, or is in Excel's old format. Save a copy as "
+                    ".xlsx, without a password."
+                )
+        try:
+            yield
+        except StokerError:
+            raise
+        except BaseException as error:
+            panic = type(error).__name__ == "PanicException"  # Rust's, which cannot be imported
+            if not (panic or isinstance(error, (CalamineError, *_DAMAGE))):
+                raise
+            raise InputError(
+                f"Cannot read {self.path} as a workbook ({describe(error)}). Open it in a "
+                "spreadsheet, and save it as .xlsx."
+            ) from None
 
     def _named(self, wanted: str, names: list[str]) -> str:
         alike = (name for name in names if folded(name) == folded(wanted))
@@ -120,17 +166,23 @@ class WorkbookReader(Reader):
             raise self._fault(
                 number,
                 f"has a value in column {last + 1}, to which the header in row {top} gives no "
-                "name. Name each column, and put no title above the header.",
+                "name. Name each column. A row above the header is passed over only if the header "
+                "has the columns to score.",
             )
         self.names = [cell_text(header[at]) if not _blank([header[at]]) else "" for at in columns]
         require_distinct(self.names, f"{self.path}, from row {top} of the sheet {self._sheet!r},")
-        return self._body([(number, [row[at] for at in columns]) for number, row in body])
+        return self._body(top, [(number, [row[at] for at in columns]) for number, row in body])
 
-    def _body(self, rows: list[tuple[int, list[Any]]]) -> Iterator[list[Any]]:
+    def _body(self, above: int, rows: list[tuple[int, list[Any]]]) -> Iterator[list[Any]]:
         """With one column, a blank cell above another keeps its place, as it does in a CSV."""
         narrow = len(self.names) == 1
         end = next((number for number, row in reversed(rows) if not _blank(row)), 0)
         for number, row in rows:
+            empty, above = number - above - 1, number
+            if narrow and number <= end:
+                yield from repeat([None], empty)
+            else:
+                self.blank_rows += empty
             if _blank(row) and not (narrow and number < end):
                 self.blank_rows += 1
             elif not narrow and list(map(cell_text, row)) == self.names:
@@ -201,6 +253,22 @@ class WorkbookWriter(Writer):
             )
         style = self._quoted if FORMULA.match(text) else None
         self._sheet.write_string(self._row, column, text, style)
+
+
+def _read(archive: Archive, name: str, needed: Sequence[str]) -> _Sheet:
+    from python_calamine import CalamineWorkbook
+
+    with CalamineWorkbook.from_object(archive.with_sheet(name)) as book:
+        sheet = book.get_sheet_by_name(name)
+    rows = {}
+    if sheet.start:  # its rows begin at the top, and its columns at the first that has a cell
+        margin = [None] * sheet.start[1]
+        for number, row in enumerate(sheet.iter_rows(), 1):
+            if row.count("") < len(row):
+                rows[number] = [*margin, *map(_value, row)]
+    first = list(islice((n for n, row in rows.items() if not _blank(row)), HEADER_ROWS))
+    at = find_header([list(map(cell_text, rows[number])) for number in first], needed)
+    return _Sheet(name, rows, sheet.merged_cell_ranges or [], None if at is None else first[at])
 
 
 def _value(cell: Any) -> Any:

@@ -37,7 +37,7 @@ def _parse_map(
     help="Read one of the task's inputs from this column, such as max_tokens=Budget, or from none: "
     "temperature=. Repeat it for more.",
 )
-@click.option("--sheet", help="The sheet of a workbook to read, if not the first.")
+@click.option("--sheet", help="The sheet of a workbook to read, if several have the columns.")
 @click.option("--limit", type=click.IntRange(min=1), help="Score only this many of the first rows.")
 @click.option("--encoding", help="The input's encoding, if it is not UTF-8.")
 @click.option(
@@ -73,6 +73,7 @@ def score(model_uri: str, source: Path, output: Path, **options: Any) -> None:
 def _report(summary: "Summary", output: Path) -> None:
     notes = (
         (summary.resumed, f"{summary.resumed:,} row(s) came from an earlier run."),
+        (summary.titles, f"{summary.titles:,} row(s) above the header were skipped."),
         (summary.blank, f"{summary.blank:,} blank row(s) were skipped."),
         (
             summary.truncated,

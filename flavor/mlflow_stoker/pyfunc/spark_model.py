@@ -12,6 +12,7 @@ from ..scoring.frames import as_frame, rows_of
 from ..scoring.model import Model
 from ..scoring.scorer import Scorer
 from ..tasks.columns import Inputs
+from ..tasks.truncation import TRUNCATED
 from .compat import Nullable, Verbatim, hide_last_column, pass_verbatim_cells
 from .mlflow_errors import as_mlflow_errors
 from .old_model import OldModel, settings_in
@@ -52,6 +53,8 @@ class SparkTaskModel(StokerModel):
             inputs = task.inputs(checked)
             if task.tabular:
                 result = Model(scorer).predict(_as_sent(model_input, inputs), params)
+                if TRUNCATED not in result:  # the signature may have it, and this load cut nothing
+                    result[TRUNCATED] = False
             else:
                 frame = as_frame(model_input, task, inputs)
                 table = score_records(scorer, list(rows_of(frame, inputs)), checked)

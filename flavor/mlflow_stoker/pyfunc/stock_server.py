@@ -18,7 +18,8 @@ def mend_stock_server(task: type[Task], defaults: Params, schema: Schema) -> Non
 
     def read_csv(body: bytes) -> pd.DataFrame:
         with as_mlflow_errors():  # MLflow drops a column that is not spelt as in the signature
-            return as_frame(read_body(body), task, task.inputs(defaults), csv=True)
+            inputs = task.inputs(defaults)
+            return as_frame(read_body(body, None, inputs.required), task, inputs, csv=True)
 
     def too_deep() -> ScoringError:
         return ScoringError(InputError("The JSON is nested too deeply."))

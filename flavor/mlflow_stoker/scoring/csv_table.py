@@ -3,16 +3,21 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import islice, repeat
 from typing import Protocol, TextIO
 
 import pandas as pd
 
 from ..errors import InputError
+from .header import HEADER_ROWS, find_header
 
 DELIMITERS = ",;\t|"
+MAX_ROW_CHARACTERS = 20_000_000
+MAX_ROW_VALUES = 1_000_000  # counted by the marks between them, and in a CSV by line breaks too
+MAX_COLUMNS = 50_000
 _NO_DELIMITER = "\x1f"  # with one column, a comma in a line can only be part of the text
 _SAMPLE = 100_000  # characters in which the delimiter is looked for
 _QUOTING = "Put the whole cell in quotes, and double each quote inside it."
@@ -28,11 +33,35 @@ class Limits(Protocol):
     def check_values(self, count: int) -> None: ...
 
 
+def lines_of(file: TextIO) -> Iterator[str]:
+    """One that is past the limit comes cut, for `check_row` to refuse."""
+    return iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), "")
+
+
+def check_row(characters: int, values: int, line: int, where: object) -> None:
+    if characters > MAX_ROW_CHARACTERS or values > MAX_ROW_VALUES:
+        limit = (
+            f"{MAX_ROW_CHARACTERS:,} characters"
+            if characters > MAX_ROW_CHARACTERS
+            else f"{MAX_ROW_VALUES:,} values"
+        )
+        raise InputError(
+            f"The row on line {line} of {where} has more than the limit of {limit}. Look for an "
+            "unclosed quote or missing line breaks."
+        )
+
+
+def check_columns(count: int, where: object) -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"There are more than the limit of {MAX_COLUMNS:,} columns in {where}.")
+
+
 class CsvTable:
     """The header decides the delimiter. A fault in a row is refused with its line.
 
-    `open_text` gives the text from its start, with its line ends as they are. `legacy` finds the
-    rows as they were found for a scoring checkpoint of format 1.
+    `open_text` gives the text from its start, with its line ends as they are. The header is the
+    row that has the `needed` names, or else the first. `legacy` finds the rows as they were found
+    for a scoring checkpoint of format 1.
     """
 
     def __init__(
@@ -42,15 +71,17 @@ class CsvTable:
         *,
         delimiters: str = DELIMITERS,
         limits: Limits | None = None,
+        needed: Sequence[str] = (),
         legacy: bool = False,
     ) -> None:
         self._open, self._name, self._limits, self._legacy = open_text, name, limits, legacy
         csv.field_size_limit(2**31 - 1)  # an overlong cell is that row's error, not the table's
-        self._find_dialect(delimiters)
+        self._find_dialect(delimiters, needed)
         with self._open() as file:
             _, self.names, _ = next(self._parsed(self._as_header(file)))
         if limits:
             limits.check_table(0, len(self.names))
+        check_columns(len(self.names), name)
         while self.names and not self.names[-1].strip():
             self.names.pop()
         if not self.names:
@@ -63,7 +94,7 @@ class CsvTable:
         width, filled, waiting = len(self.names), 0, 0
         narrow, self.skipped = width == 1 and not self._legacy, 0
         with self._open() as file:
-            for number, row, lines in islice(self._parsed(file), 1, None):
+            for number, row, lines in islice(self._parsed(lines_of(file)), 1, None):
                 blank = not any(map(str.strip, row)) and not (narrow and len(row) == 1)
                 if blank:
                     self.skipped += 1
@@ -80,7 +111,7 @@ class CsvTable:
                 filled, waiting = filled + waiting + 1, 0
                 yield row[:width]
 
-    def _find_dialect(self, choices: str) -> None:
+    def _find_dialect(self, choices: str, needed: Sequence[str]) -> None:
         with self._open() as file:
             lines = enumerate(self._as_header(file))
             filled = (pair for pair in lines if pair[1].strip(f' \r\n"{DELIMITERS}'))
@@ -91,9 +122,15 @@ class CsvTable:
                 raise InputError(
                     f"Cannot read {self._name}: it is empty, and should begin with a header."
                 )
+            check_columns(max(map(line.count, choices)) + 1, self._name)
             sample = line + file.read(_SAMPLE)  # a quoted name may hold line breaks
+        lines_read = list(io.StringIO(sample, newline=""))
+        # Where several delimiters give a header, as a title of one word does, the widest is it.
+        found = (_header_in(lines_read, mark, needed) for mark in choices)
+        _, self.title_lines = max(found, key=lambda each: (each[0], -each[1]))
+        self._skip += self.title_lines
         headers = {
-            mark: next(csv.reader(islice(io.StringIO(sample, newline=""), 21), delimiter=mark))
+            mark: next(csv.reader(lines_read[self.title_lines :][:21], delimiter=mark))
             for mark in choices
         }
         # Between equals, a comma is the likeliest to be part of a name.
@@ -104,24 +141,27 @@ class CsvTable:
         named = [name for name in later if name or self._legacy]
         self._spaced = bool(named) and all(name.startswith(" ") for name in named)
 
-    def _as_header(self, lines: Iterable[str]) -> Iterator[str]:
+    def _as_header(self, file: TextIO) -> Iterator[str]:
         size = 0
-        for line in lines:
+        for number, line in enumerate(lines_of(file), 1):
             if self._limits:
                 self._limits.check_header(size := size + len(line))
+            check_row(len(line), number, number, self._name)
             yield line
 
     def _parsed(self, file: Iterable[str]) -> Iterator[tuple[int, list[str], list[str]]]:
         """Each row, between the number of its first line and the lines that it was read from."""
-        number, cells = self._skip + 1, 0
+        number, cells, size = self._skip + 1, 0, 0
         taken: list[str] = []
 
         def lines() -> Iterator[str]:
-            nonlocal cells
+            nonlocal cells, size
             for line in islice(file, self._skip, None):
-                if self._limits:  # a row is built whole, so it is measured as it comes in
-                    cells += line.count(self._mark) + 1
+                # A row is built whole, so it is measured as it comes in.
+                cells, size = cells + line.count(self._mark) + 1, size + len(line)
+                if self._limits:
                     self._limits.check_values(number + cells)
+                check_row(size, cells, number, self._name)
                 taken.append(line)
                 yield line
 
@@ -129,7 +169,7 @@ class CsvTable:
         try:
             for row in rows:
                 yield number, row, taken
-                number, cells, taken = number + len(taken), 0, []
+                number, cells, size, taken = number + len(taken), 0, 0, []
         except csv.Error as error:
             raise self._fault(
                 number, f"has a stray or unclosed quote ({error}). {_QUOTING}"
@@ -142,8 +182,8 @@ class CsvTable:
                 number,
                 f"has {len(row)} cell(s), and the header on line {self._skip + 1} has {width}: "
                 f"{self.names!s:.500}. Give each row a cell for each column, and put a cell in "
-                f"quotes if it holds {self.delimiter!r} or a line break. Nothing may stand above "
-                "the header.",
+                f"quotes if it holds {self.delimiter!r} or a line break. A row above the header "
+                "is passed over only if the header has the columns to score.",
             )
         # Data may well equal a header of one name.
         if [row[0].lstrip("\ufeff"), *row[1:width]] == self.names and len(set(self.names)) > 1:
@@ -176,12 +216,28 @@ class CsvTable:
         return InputError(f"Line {number} of {self._name} {what}")
 
 
+def _header_in(lines: list[str], mark: str, needed: Sequence[str]) -> tuple[int, int]:
+    """With this delimiter, the header's width and the lines above it, or zeros if none is found."""
+    rows, starts, start = [], [], 0
+    for row in (reader := csv.reader(lines, delimiter=mark, skipinitialspace=True)):
+        if any(map(str.strip, row)):
+            rows.append(row)
+            starts.append(start)
+        if len(rows) == HEADER_ROWS:
+            break
+        start = reader.line_num
+    at = find_header(rows, needed)
+    return (0, 0) if at is None else (len(rows[at]), starts[at])
+
+
 def plain_breaks(cell: str) -> str:
     """Which system a table was saved on must not change the answer."""
     return cell.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_body(body: bytes, limits: Limits | None = None) -> pd.DataFrame:
+def read_body(
+    body: bytes, limits: Limits | None = None, needed: Sequence[str] = ()
+) -> pd.DataFrame:
     """Every cell is text, and only an empty one is null. A caller matches answers to rows by
     their places, so a row of empty cells keeps its own."""
 
@@ -189,7 +245,7 @@ def read_body(body: bytes, limits: Limits | None = None) -> pd.DataFrame:
         return io.TextIOWrapper(io.BytesIO(body), encoding="utf-8-sig", newline="")
 
     try:
-        table = CsvTable(text, "the CSV", limits=limits)
+        table = CsvTable(text, "the CSV", limits=limits, needed=needed)
         rows = list(table.rows(keep_empty=True))
     except UnicodeDecodeError as error:
         raise InputError(f"The CSV is not UTF-8 ({error.reason}). Save it as UTF-8.") from None

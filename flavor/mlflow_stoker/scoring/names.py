@@ -1,6 +1,7 @@
 """Finds a column under the name that a person gave it."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 from ..errors import InputError
@@ -14,7 +15,9 @@ def folded(name: str) -> str:
 
 
 def _joined(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name).casefold() if len(name) <= _LONGEST else name
+    if len(name) > _LONGEST:
+        return name
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name)).casefold()
 
 
 ANY_CASE: Spellings = (str, folded)
@@ -28,16 +31,17 @@ class Names:
         self.all = list(names)
         self._spelt = [(spell, list(map(spell, self.all))) for spell in spellings]
 
-    def find(self, wanted: str) -> str | None:
+    def alike(self, wanted: str) -> list[str]:
         for spell, spelt in self._spelt:
-            key = spell(wanted)
-            alike = [name for name, other in zip(self.all, spelt, strict=True) if other == key]
-            if len(set(alike)) > 1:
-                raise InputError(
-                    f"The columns {alike!s:.500} could each be {wanted!r}. Rename all but one."
-                )
-            if len(alike) > 1:
-                raise InputError(f"The input has more than one column named {wanted!r}.")
-            if alike:
-                return alike[0]
-        return None
+            if (key := spell(wanted)) in spelt:
+                return [name for name, other in zip(self.all, spelt, strict=True) if other == key]
+        return []
+
+    def find(self, wanted: str) -> str | None:
+        if len(set(alike := self.alike(wanted))) > 1:
+            raise InputError(
+                f"The columns {alike!s:.500} could each be {wanted!r}. Rename all but one."
+            )
+        if len(alike) > 1:
+            raise InputError(f"The input has more than one column named {wanted!r}.")
+        return alike[0] if alike else None
