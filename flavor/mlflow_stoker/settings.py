@@ -161,7 +161,9 @@ class Settings(Strict):
         "record", description="For a bad row: record it in the error column, or raise."
     )
     tracing: bool = Field(False, description="Record each call as an MLflow span.")
-    trust_remote_code: bool = Field(False, description="Run Python code from the checkpoint.")
+    trust_remote_code: bool = Field(
+        False, description="Run Python code from the checkpoint. Each load must give it again."
+    )
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Settings":

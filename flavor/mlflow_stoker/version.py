@@ -1,3 +1,3 @@
 """The release's version, which any layer may import."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -1,7 +1,9 @@
 """Damage that keeps a file's size."""
 
 import json
+import re
 import shutil
+import sys
 import threading
 import zlib
 from pathlib import Path
@@ -13,10 +15,12 @@ import pytest
 import mlflow_stoker as stoker
 from mlflow_stoker.deploy.releases import stage
 from mlflow_stoker.deploy.state import Folder
-from mlflow_stoker.packaging import spark_worker
+from mlflow_stoker.packaging import entry, spark_worker
 from mlflow_stoker.packaging.load import open_any
 from mlflow_stoker.sources import checksums
 from mlflow_stoker.sources.logged import LoggedModel
+from mlflow_stoker.sources.manifest import Manifest
+from tests.support.sources import answer, as_format
 
 CHECKPOINT = "artifacts/checkpoint"
 WEIGHTS = "model.safetensors"
@@ -78,6 +82,83 @@ def test_one_changed_bit_in_any_file_is_named(model):
         path.write_bytes(data)
 
 
+def test_no_changed_bit_in_the_manifest_is_obeyed(saved, tiny, tmp_path):
+    folder = Path(saved(tiny(), template="Rate from 1 to 5: {body}", max_context=64), CHECKPOINT)
+    data, logged = (folder / "stoker.json").read_bytes(), Manifest.read(folder)
+    head = data.index(b'"carried"') + 200  # the rest is more of the same
+    for at in (*range(0, head, 3), *range(len(data) - 40, len(data))):
+        changed = data[:at] + bytes([data[at] ^ (1 << at % 8)]) + data[at + 1 :]
+        (tmp_path / "stoker.json").write_bytes(changed)
+        with pytest.raises(stoker.CheckpointError):
+            Manifest.read(tmp_path)
+    (tmp_path / "stoker.json").write_bytes(data.replace(b"\n", b"\r\n"))
+    assert Manifest.read(tmp_path) == logged
+
+
+@pytest.mark.parametrize("version", [1, 4])
+@pytest.mark.parametrize("name", ["added_tokens.json", "additional_chat_templates/default.jinja"])
+def test_a_file_that_was_added_is_refused(model, name, version):
+    if version < 4:
+        as_format(model, version)
+    (model / CHECKPOINT / name).parent.mkdir(exist_ok=True)
+    (model / CHECKPOINT / name).write_text("{}")
+    with pytest.raises(stoker.CheckpointError, match=f"{name} was added"):
+        stoker.load_model(model)
+
+
+def test_what_stores_and_tools_leave_behind_does_no_harm(model, monkeypatch):
+    litter = [
+        ".config.json.crc",
+        "._a.py",
+        "__pycache__/a.pyc",
+        "registered_model_meta",
+        "_SUCCESS",
+    ]
+    expected = answer(model)
+    for folder in (model, model / CHECKPOINT, *model.glob("code/*"), model / "code"):
+        for name in litter:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text("left")
+    assert answer(model) == expected
+    monkeypatch.setattr(entry, "FORMAT_VERSION", 3)  # so the copy runs
+    assert mlflow.pyfunc.load_model(model).predict({"prompt": "a"}, {"max_tokens": 1}).text[0]
+
+
+@pytest.mark.parametrize("pattern", ["stoker_model.py", "code/*/errors.py", "code/*/*/cpu/*.so"])
+def test_a_pyfunc_checks_the_code_and_the_library_that_it_carries(model, pattern):
+    (path,) = model.glob(pattern)
+    data = path.read_bytes()
+    path.write_bytes(data[:9] + bytes([data[9] ^ 1]) + data[10:])
+    with pytest.raises(stoker.CheckpointError, match=f"{path.name} is damaged"):
+        mlflow.pyfunc.load_model(model)
+
+
+def test_a_damaged_copy_of_the_package_is_never_imported(model, monkeypatch):
+    (path,) = model.glob("code/*/__init__.py")
+    path.write_text("raise SystemExit")
+    monkeypatch.setattr(entry, "FORMAT_VERSION", 3)
+    monkeypatch.delitem(sys.modules, path.parent.name, raising=False)
+    with pytest.raises(mlflow.MlflowException) as caught:
+        mlflow.pyfunc.load_model(model)
+    assert "is damaged or altered" in str(caught.value.__cause__)
+
+
+def test_a_default_that_changed_in_mlmodel_is_refused(saved, tiny, tmp_path):
+    source = saved(tiny(), template="Rate from 1 to 5: {body}", max_context=64)
+    described = shutil.copytree(source, tmp_path / "model") / Path("MLmodel")
+    text, count = re.subn(r"(to\s+)5", r"\g<1>7", described.read_text())
+    assert count == 1
+    described.write_text(text)
+    with pytest.raises(stoker.CheckpointError, match=r"MLmodel is damaged.*`template`"):
+        mlflow.pyfunc.load_model(tmp_path / "model")
+
+
+def test_a_cut_off_that_an_earlier_format_logged_alone_stays_greedy(model):
+    expected = answer(model)
+    as_format(model, 3, params={"top_p": 0.9})
+    assert answer(model) == expected
+
+
 def test_damage_is_named_in_place_of_the_failure_that_it_causes(model):
     with (
         pytest.raises(stoker.CheckpointError, match="is damaged"),
@@ -95,6 +176,7 @@ def test_damage_is_named_in_place_of_the_failure_that_it_causes(model):
     ],
 )
 def test_a_checksum_that_was_lost_is_not_a_pass(model, change, words):
+    as_format(model, 3)
     edit_manifest(model, change)
     with pytest.raises(stoker.CheckpointError, match=words):
         stoker.load_model(model)
@@ -120,7 +202,7 @@ def test_a_release_is_copied_again_if_its_bytes_would_change(
     model, tmp_path, monkeypatch, version, remote
 ):
     if version == 1:
-        edit_manifest(model, lambda c: (c.update(format_version=1), c.pop("checksums")))
+        as_format(model, 1)
     fetched, fetch = [], LoggedModel.fetch
     monkeypatch.setattr(LoggedModel, "fetch", lambda *a: (fetched.append(a[1]), fetch(*a))[1])
     if remote:

@@ -204,7 +204,7 @@ def test_each_layout_is_served_and_saved_without_a_listing(mirror, saved, tiny, 
     stoker.save_model("org/odd", tmp_path / "model", **settings)
     with Model(open_any("org/odd", settings)) as served:
         text = served.predict("Hello", {"max_tokens": 8, "ignore_eos": True}).text[0]
-    assert text == answer(tmp_path / "model") == answer(saved(tiny()))
+    assert text == answer(tmp_path / "model", **settings) == answer(saved(tiny()))
     assert "adapter_model.bin" not in mirror.downloads
 
 

@@ -17,6 +17,7 @@ from mlflow_stoker.packaging import store
 from mlflow_stoker.packaging.load import open_any
 from mlflow_stoker.sources import files
 from tests.support.names import SMOL
+from tests.support.sources import as_format
 from tests.support.tiny import byte_tokenizer, tiny_model
 
 CHECKPOINT = "artifacts/checkpoint"
@@ -36,7 +37,7 @@ def test_a_hub_model_is_an_ordinary_mlflow_model_made_without_loading(tmp_path, 
     stoker.save_model(SMOL, path := tmp_path / "model", input_example="Hi", metadata={"team": "a"})
     model = mlflow.models.Model.load(path)
     flavor = model.flavors["stoker"]
-    assert (flavor["format_version"], flavor["task"]) == (3, "text-generation")
+    assert (flavor["format_version"], flavor["task"]) == (4, "text-generation")
     assert (flavor["source"]["name"], flavor["source"]["license"]) == (SMOL, "apache-2.0")
     assert len(flavor["source"]["revision"]) == 40
     assert model.signature.inputs.required_input_names() == ["prompt"]
@@ -160,12 +161,13 @@ def test_no_weight_is_ever_randomly_initialised(tiny, tmp_path, fault):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format_version": 4}, "format version 4"),
+        ({"format_version": 5}, "format version 5"),
         ({"files": {"../../MLmodel": 1}}, "outside its folder"),
     ],
 )
 def test_a_manifest_that_cannot_be_trusted_is_refused(saved, tiny, tmp_path, change, words):
     model = copy_of(saved(tiny()), tmp_path)
+    as_format(model, 3)  # which has no checksum of its own to fail first
     manifest = model / CHECKPOINT / "stoker.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(stoker.CheckpointError, match=words):
@@ -198,9 +200,9 @@ def test_a_checkpoints_code_runs_only_when_trusted(tiny, tmp_path):
         stoker.save_model(source, tmp_path / "model")
     assert not mark.exists()
     stoker.save_model(source, tmp_path / "model", trust_remote_code=True)
-    assert answer(tmp_path / "model")
+    stoker.load_model(tmp_path / "model", trust_remote_code=True).close()
     with pytest.raises(stoker.SettingsError, match="trust_remote_code=True"):
-        stoker.load_model(tmp_path / "model", trust_remote_code=False)
+        stoker.load_model(tmp_path / "model")
 
 
 @pytest.mark.parametrize(

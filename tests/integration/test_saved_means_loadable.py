@@ -59,13 +59,16 @@ def test_what_a_checkpoints_code_imports_and_reads_goes_with_it(source, tmp_path
     (source / "train.py").write_text("import pyspark\n")
     (source / "table.yaml").write_text("a: 1\n")
     edit(source / "config.json", auto_map={"AutoModelForCausalLM": "net.Net"})
-    stoker.save_model(source, tmp_path / "model", trust_remote_code=True)
+    with pytest.raises(stoker.SettingsError, match=r"include=\['table\.yaml'\]"):
+        stoker.save_model(source, tmp_path / "model", trust_remote_code=True)
+    stoker.save_model(source, tmp_path / "model", trust_remote_code=True, include=["table.yaml"])
     listed = (tmp_path / "model/requirements.txt").read_text().lower()
     assert f"pyyaml=={metadata.version('pyyaml')}" in listed.split()
     assert "pyspark" not in listed
     assert (tmp_path / "model" / CHECKPOINT / "table.yaml").is_file()
 
-    stoker.save_model(source, tmp_path / "own", trust_remote_code=True, pip_requirements=["six"])
+    options = {"trust_remote_code": True, "include": [], "pip_requirements": ["six"]}
+    stoker.save_model(source, tmp_path / "own", **options)
     assert "yaml" not in (tmp_path / "own/requirements.txt").read_text().lower()
     assert any("needs pyyaml==" in line for line in logs)
 
@@ -117,7 +120,7 @@ def test_a_trainers_output_folder_names_its_checkpoints(tiny, tmp_path):
             attempt(tmp_path / "run")
 
 
-def test_a_conversion_names_all_that_it_leaves_behind(tiny, tmp_path, logs):
+def test_a_conversion_leaves_behind_only_what_it_is_told_to(tiny, tmp_path):
     # Not inferred: that imports pyspark, which exits in a test worker, whose main has no file.
     text = Schema([ColSpec("string")])
     params = ParamSchema([ParamSpec("temperature", "double", 0.5)])
@@ -129,11 +132,12 @@ def test_a_conversion_names_all_that_it_leaves_behind(tiny, tmp_path, logs):
         signature=mlflow.models.ModelSignature(text, text, params),
         pip_requirements=[],
     )
-    stoker.save_model(tmp_path / "old", tmp_path / "model")
-    said = "\n".join(logs)
-    assert "no such param: typical_p=0.3. Answers" in said and "dtype='bfloat16'" in said
-    carried = Manifest.read(tmp_path / "model" / CHECKPOINT).params
-    assert carried == {"template": "Be brief: {prompt}", "raw": True, "temperature": 0.5}
+    with pytest.raises(stoker.SettingsError, match=r"typical_p=0\.3.*--drop typical_p"):
+        stoker.save_model(tmp_path / "old", tmp_path / "model")
+    stoker.save_model(tmp_path / "old", tmp_path / "model", drop=["typical_p"])
+    carried = Manifest.read(tmp_path / "model" / CHECKPOINT)
+    assert carried.settings == {"dtype": "bfloat16"}
+    assert carried.params == {"template": "Be brief: {prompt}", "raw": True, "temperature": 0.5}
 
 
 @pytest.mark.parametrize("name", ["sentence_xlnet_config.json", "quantize_config.json"])

@@ -49,6 +49,7 @@ def held_model(source, folder):
 
 def test_each_server_loads_once_and_becomes_ready(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("STOKER_TRUST_REMOTE_CODE", "true")
     uri, client = held_model(tiny(), tmp_path), get_deploy_client("stoker")
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         stack.callback(client.delete_deployment, "web")

@@ -10,7 +10,8 @@ import torch
 import yaml
 
 import mlflow_stoker as stoker
-from mlflow_stoker.sources import checksums
+from mlflow_stoker.sources.manifest import FORMAT_VERSION
+from tests.support.sources import edit, edit_stored
 
 CHECKPOINT = "artifacts/checkpoint"
 
@@ -23,21 +24,6 @@ def model(saved, tiny, tmp_path):
 @pytest.fixture
 def source(tiny, tmp_path):
     return Path(shutil.copytree(tiny(), tmp_path / "source"))
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_stored(model, name, **changes):
-    """With the manifest brought into line, as whoever altered it would."""
-    edit(path := model / CHECKPOINT / name, **changes)
-    content = json.loads((manifest := path.with_name("stoker.json")).read_text())
-    edit(
-        manifest,
-        files=content["files"] | {name: path.stat().st_size},
-        checksums=content["checksums"] | checksums.compute(path.parent, [name]),
-    )
 
 
 def answer(uri):
@@ -71,11 +57,11 @@ def test_a_manifest_of_the_wrong_shape_is_named(model, change):
 
 
 def test_a_newer_format_is_refused_at_every_door(model, tmp_path):
-    edit(model / CHECKPOINT / "stoker.json", format_version=4, added={"in": "version 4"})
+    edit(model / CHECKPOINT / "stoker.json", format_version=FORMAT_VERSION + 1, added={"a": 1})
     for attempt in (stoker.load_model, stoker.plan, stoker.RayPredictor):
-        with pytest.raises(stoker.CheckpointError, match=r"format version 4.*Upgrade"):
+        with pytest.raises(stoker.CheckpointError, match=rf"version {FORMAT_VERSION + 1}.*Upgrade"):
             attempt(model)
-    with pytest.raises(stoker.CheckpointError, match="format version 4"):
+    with pytest.raises(stoker.CheckpointError, match=f"format version {FORMAT_VERSION + 1}"):
         stoker.save_model(model, tmp_path / "again")
 
 
@@ -117,6 +103,7 @@ def test_no_code_runs_without_trust(source, tmp_path, where):
         else:
             assert not list((tmp_path / "model" / CHECKPOINT).rglob("*.py"))
             shutil.copytree(source, tmp_path / "model" / CHECKPOINT, dirs_exist_ok=True)
+            edit_stored(tmp_path / "model")
             assert answer(tmp_path / "model")
     assert not mark.exists()
 
@@ -155,14 +142,14 @@ def test_a_name_that_leads_outside_is_refused(model, source, tmp_path, where, ab
         index = {"metadata": {}, "weight_map": {"lm_head.weight": f"{outside}/model.safetensors"}}
         (folder / "model.safetensors").rename(folder / "unused")
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-        edit(folder / "stoker.json", files={})
+        edit_stored(model)
     elif where == "module":
         kinds = {"": "Transformer", outside: "Pooling"}
         listed = [
             {"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in kinds.items()
         ]
         (folder / "modules.json").write_text(json.dumps(listed))
-        edit(folder / "stoker.json", task="feature-extraction")
+        edit_stored(model, task="feature-extraction")
     elif where == "tokenizer":
         shutil.copy(source / "tokenizer.json", source / "tokenizer.1.0.json")
         names = [f"{outside}/tokenizer.1.0.json"]

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
 
 import mlflow_stoker as stoker
+from mlflow_stoker.sources import checksums
+from mlflow_stoker.sources.manifest import CHECKPOINT, MANIFEST, Manifest
 
 TEXTS = ["Hello there", "a much longer row, " * 4]
 
@@ -16,8 +19,28 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def answer(uri, prompt="Hello"):
-    with stoker.load_model(uri) as model:
+def edit_stored(model, name=None, **changes):
+    """Changes a file, or else the manifest, and mends the checksums as whoever meant it would."""
+    manifest = Manifest.read(folder := model / CHECKPOINT)
+    if name:
+        edit(folder / name, **changes)
+    sizes = checksums.sizes_in(folder)
+    del sizes[MANIFEST]
+    manifest = replace(manifest, files=sizes, checksums=checksums.compute(folder, sizes))
+    replace(manifest, **{} if name else changes).write(folder)
+
+
+def as_format(model, version, **changes):
+    """Leaves in the manifest only what a format before 4 had."""
+    content = json.loads((path := model / CHECKPOINT / MANIFEST).read_text())
+    known = ["task", "settings", "params", "source", "files", *["checksums"] * (version > 1)]
+    path.write_text(
+        json.dumps({k: content[k] for k in known} | changes | {"format_version": version})
+    )
+
+
+def answer(uri, prompt="Hello", **settings):
+    with stoker.load_model(uri, **settings) as model:
         return model.predict(prompt, {"max_tokens": 8, "ignore_eos": True}).text[0]
 
 

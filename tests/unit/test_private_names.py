@@ -47,6 +47,7 @@ def test_only_the_compat_modules_use_them():
 def test_transformers_still_has(name):
     model = tiny_model("mixtral")
     owners = (model, model.config, transformers.AutoModel, model.model.layers[0].mlp.experts)
+    owners += (transformers.TextGenerationPipeline(model), transformers.GenerationConfig)
     assert any(hasattr(owner, name) for owner in (*owners, transformers.WhisperTokenizer))
 
 

@@ -22,6 +22,14 @@ from .options import params_option, settings_options, source_options
     help="Keep the inputs and outputs of a model of mlflow.transformers or "
     "mlflow.sentence_transformers.",
 )
+@click.option("--label", "labels", multiple=True, help="A class's name. Repeat it, in order of id.")
+@click.option("--pooling", help="An embedder's pooling, such as mean, cls or lasttoken.")
+@click.option(
+    "--drop", multiple=True, help="An old model's or a prompt's option to leave behind. Repeatable."
+)
+@click.option(
+    "--include", multiple=True, help="Another file of SOURCE to store, or a pattern. Repeatable."
+)
 @params_option
 @settings_options
 def log(
@@ -31,12 +39,13 @@ def log(
 
     SOURCE is a Hub id, a folder or a model URI. MLFLOW_TRACKING_URI chooses the store.
     """
-    if alias and not register:
+    if alias and register is None:
         raise click.UsageError("--alias needs --register NAME.")
     import mlflow
 
     from ..packaging.save import log_model
 
+    options = {name: None if value == () else value for name, value in options.items()}
     info = log_model(source, registered_model_name=register, alias=alias, **options | params)
     if (store := mlflow.get_tracking_uri()).startswith("sqlite:"):  # by default, one in each folder
         click.echo(f"It is in {store}; MLFLOW_TRACKING_URI chooses the store.", err=True)

@@ -5,15 +5,23 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.base import get_keys_to_not_convert
+
+if TYPE_CHECKING:
+    from transformers import Pipeline
 
 
 def attention_of(model: PreTrainedModel) -> str:
@@ -106,6 +114,18 @@ def class_for(auto_class: type, config: PreTrainedConfig) -> type | None:
 def commit_of(config: PreTrainedConfig) -> str | None:
     """The commit on the Hub that it was read from, in the versions that keep one."""
     return getattr(config, "_commit_hash", None)
+
+
+def pipeline_arguments(pipeline: "Pipeline") -> dict[str, object]:
+    """What it was made with, as it keeps them: some are renamed, and some grouped in a dict."""
+    generation = getattr(pipeline, "_generate_kwargs", {})
+    if config := vars(pipeline).get("generation_config"):  # earlier versions merge them into this
+        known = GenerationConfig._get_default_generation_params()
+        for defaults in (pipeline._default_generation_config, pipeline.model.generation_config):
+            known |= defaults.to_diff_dict() if defaults else {}
+        generation = {n: v for n, v in config.to_diff_dict().items() if known.get(n) != v}
+    steps = pipeline._preprocess_params | pipeline._forward_params | pipeline._postprocess_params
+    return {name: value for name, value in (generation | steps).items() if name[0] != "_"}
 
 
 def decode_speech(

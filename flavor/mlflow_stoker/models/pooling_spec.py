@@ -9,7 +9,7 @@ from ..errors import CheckpointError
 from .checkpoint import Checkpoint
 from .sentence_config import read_sentence_config, require_known, unsupported_module
 
-_MODES = {  # the older spelling of each mode, in the order in which modes are joined
+MODES = {  # the older spelling of each mode, in the order in which modes are joined
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -20,7 +20,7 @@ _MODES = {  # the older spelling of each mode, in the order in which modes are j
 _ACTIVATIONS = ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU")
 _KEYS = {
     "Pooling": {
-        *_MODES,
+        *MODES,
         "pooling_mode",
         "include_prompt",
         "embedding_dimension",
@@ -103,8 +103,8 @@ def read_pooling_spec(checkpoint: Checkpoint) -> PoolingSpec:
 
 
 def _modes(config: dict[str, Any]) -> list[str]:
-    declared = config.get("pooling_mode") or [_MODES[key] for key in _MODES if config.get(key)]
+    declared = config.get("pooling_mode") or [MODES[key] for key in MODES if config.get(key)]
     modes = [declared] if isinstance(declared, str) else declared or ["mean"]
-    if unknown := set(modes) - set(_MODES.values()):
+    if unknown := set(modes) - set(MODES.values()):
         raise CheckpointError(f"The pooling mode {unknown.pop()!r} is not supported.")
     return modes

@@ -41,8 +41,8 @@ def with_draft(
             merge=True,
         )
         opened.check_weights()
-        draft = Checkpoint(folder := opened.folder, trust_remote_code=code)
-        _require_same_tokens(Checkpoint(model.folder, trust_remote_code=code), draft)
+        draft, folder = opened.checkpoint(code), opened.folder
+        _require_same_tokens(model.checkpoint(code), draft)
         if not config_only and any(files.PICKLED in name for name in files.model_weights(draft)):
             store_checkpoint(draft, "generate", "none", folder := own / "safetensors")
     name = "@".join(filter(None, (opened.origin.get("name"), opened.origin.get("revision"))))

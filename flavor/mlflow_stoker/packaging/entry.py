@@ -12,9 +12,8 @@ with naming_companions():
     from ..pyfunc.spark_model import SparkTaskModel
     from ..scoring.model import Model
     from ..sources.manifest import FORMAT_VERSION
-    from ..sources.source import stored_source
     from . import spark_worker
-    from .load import start
+    from .load import start_pyfunc
 
 __all__ = ["FORMAT_VERSION", "python_model"]
 
@@ -28,4 +27,4 @@ def python_model() -> StokerModel:
 def _open(folder: Path, settings: Mapping[str, Any]) -> Model:
     # MLflow's server gives up on a request after this long, but would leave its work running.
     server_timeout = os.environ.get("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT")
-    return Model(start(stored_source(folder), settings, defaults={"timeout": server_timeout}))
+    return Model(start_pyfunc(folder, settings, {"timeout": server_timeout}))

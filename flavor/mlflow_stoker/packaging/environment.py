@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 import mlflow
-from transformers.dynamic_module_utils import get_imports, get_relative_import_files
+from transformers.dynamic_module_utils import get_imports
 
 from ..backends.cpu import library
 from ..models.checkpoint import Checkpoint
@@ -36,10 +36,15 @@ _REQUIRED = (
     "tqdm",
     "transformers",
 )
+_CAPPED = ("numpy", "pandas", "pyarrow")  # by the whole of MLflow, and not by mlflow-skinny
+_MODULES = "[!.]*.py"  # which the script checks before they run. They then check all the rest
 _LOADER = '''\
 """Loads this model with the installed mlflow-stoker, or else with the copy under code/."""
 
+import hashlib
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
 import mlflow
 
@@ -50,6 +55,10 @@ except ModuleNotFoundError as error:
         raise
     entry = None
 if entry is None or entry.FORMAT_VERSION < {version}:
+    copy = Path(find_spec("{carried}").origin).parent
+    modules = b"".join(map(Path.read_bytes, sorted(copy.rglob("{modules}"))))
+    if hashlib.sha256(modules).hexdigest() != "{digest}":
+        raise ImportError(f"The model's code in {{copy}} is damaged or altered. Fetch it again.")
     entry = import_module("{carried}.packaging.entry")
 mlflow.models.set_model(entry.python_model())
 '''
@@ -57,6 +66,9 @@ mlflow.models.set_model(entry.python_model())
 
 def default_requirements() -> list[str]:
     pins = [_pinned(name) for name in _REQUIRED]
+    # Without that very release here, its caps are unknown, so pip may go lower to meet them.
+    if mlflow.__version__ not in {each.version for each in metadata.distributions(name="mlflow")}:
+        pins = [p.replace("==", "<=") if p.partition("==")[0] in _CAPPED else p for p in pins]
     # Before 3.11, MLflow's scoring server calls `app.route`, which Starlette 1.0 removed.
     old = tuple(map(int, mlflow.__version__.split(".")[:2])) < (3, 11)
     return [*pins, "starlette==0.52.1"] if old else pins
@@ -69,11 +81,8 @@ def checkpoint_requirements(stored: Checkpoint) -> list[str]:
     needed |= media_packages(stored)
     if files.matching(names, files.NEED_A_LIBRARY):  # stored only if tokenizer.json would not do
         needed |= {name for name in ("sentencepiece", "protobuf", "tiktoken") if _installed(name)}
-    if modules := {name.rpartition(".")[0] for name in files.own_classes(stored)}:
-        paths = [str(stored.path(f"{m}.py")) for m in modules if f"{m}.py" in names]
-        paths += [other for path in paths for other in get_relative_import_files(path)]
-        imported = {name for path in paths for name in get_imports(path)}
-        providers = metadata.packages_distributions() if imported else {}
+    if imported := {n for file in files.own_code(stored) for n in get_imports(stored.path(file))}:
+        providers = metadata.packages_distributions()
         needed |= {provider for name in imported for provider in providers.get(name, ())}
     needed = {re.sub(r"[-_.]+", "-", name).lower() for name in needed}
     needed -= {*_REQUIRED, "mlflow-skinny", "mlflow-tracing", "mlflow-stoker"}
@@ -104,6 +113,9 @@ def carry_code(scratch: Path) -> tuple[Path, Path]:
     files = sorted(path for path in copy.rglob("*") if path.is_file())
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     copy = copy.rename(scratch / f"mlflow_stoker_{digest[:12]}")
-    loader = scratch / "stoker_model.py"
-    loader.write_text(_LOADER.format(version=FORMAT_VERSION, carried=copy.name), encoding="utf-8")
+    modules = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(copy.rglob(_MODULES)))))
+    script = _LOADER.format(
+        version=FORMAT_VERSION, carried=copy.name, modules=_MODULES, digest=modules.hexdigest()
+    )
+    (loader := scratch / "stoker_model.py").write_text(script, encoding="utf-8")
     return loader, copy

@@ -10,16 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import mlflow
+
 from ..logs import phase
 from ..models.blueprint import Blueprint, draw_up
-from ..models.checkpoint import Checkpoint
 from ..scoring.model import Model
 from ..scoring.scorer import Scorer
 from ..settings import Settings
 from ..sources import files
-from ..sources.checksums import checking
+from ..sources.checksums import checking, damaged
 from ..sources.logged import LoggedModel
-from ..sources.manifest import CHECKPOINT
+from ..sources.manifest import CHECKPOINT, CONSENT, Manifest, require_consent
 from ..sources.opening import open_source
 from ..sources.source import Source, stored_source
 from ..sources.unmerged import attached
@@ -65,7 +66,7 @@ def fetch_any(
     opened = open_source(
         source, scratch, revision=revision, config_only=False, given=given, task=task
     )
-    checkpoint = Checkpoint(opened.folder, trust_remote_code=given.trust_remote_code)
+    checkpoint = opened.checkpoint(given.trust_remote_code)
     weights = (*files.model_weights(checkpoint), *files.companions(checkpoint))
     if not any(files.PICKLED in name for name in weights):
         return opened
@@ -113,13 +114,14 @@ def plan_source(
         return Settings.resolve({**(defaults or {}), **logged}, arguments)
 
     settings, downloads = resolve(source.settings), None
+    require_consent(source.remote_code, settings.trust_remote_code)
     if source.unmerged or source.adapters or settings.adapters or settings.draft_model != "none":
         downloads = tempfile.TemporaryDirectory(prefix="stoker-", ignore_cleanup_errors=True)
         with phase("Fetching any base, adapters and draft model"):
             source, settings = attached(source, resolve, Path(downloads.name))
             source, settings = with_draft(source, settings, Path(downloads.name))
     with phase("Planning"):
-        checkpoint = Checkpoint(source.folder, trust_remote_code=settings.trust_remote_code)
+        checkpoint = source.checkpoint(settings.trust_remote_code)
         kind = choose_task(task or source.task, checkpoint)
         kind.check(checkpoint)
         return Planned(source, kind, draw_up(checkpoint, kind.head, settings), downloads)
@@ -127,6 +129,19 @@ def plan_source(
 
 def start(source: Source, arguments: Values, **options: Any) -> Scorer:
     return plan_source(source, arguments, **options).load()
+
+
+def start_pyfunc(folder: Path, arguments: Values, defaults: Values) -> Scorer:
+    """MLflow has run the model's script already, so whoever loads it has consented to its code."""
+    manifest, root = Manifest.read(folder), folder.parents[1]
+    manifest.verify_carried(root)
+    if manifest.carried and not manifest.compatible:
+        # MLflow rewrites this file, so it has no checksum. Each call gets these defaults from it.
+        for param in mlflow.models.Model.load(root / "MLmodel").get_params_schema() or ():
+            if (param.default or None) != (manifest.params.get(param.name) or None):
+                raise damaged("MLmodel", f"its default for `{param.name}` is not the logged one")
+    consent = {CONSENT: manifest.remote_code}
+    return start(stored_source(folder), arguments, defaults={**defaults, **consent})
 
 
 def _start_in_scratch(fetch: Callable[[Path], Source], arguments: Values, **options: Any) -> Scorer:

@@ -7,7 +7,6 @@ from typing import Any
 
 from ..devices.host import inspect_host
 from ..models.blueprint import draw_up
-from ..models.checkpoint import Checkpoint
 from ..planning.plan import Plan
 from ..settings import Settings
 from ..sources.opening import open_source
@@ -37,7 +36,7 @@ def plan(
         resolve = partial(Settings.resolve, arguments=settings)
         opened, resolved = attached(opened, resolve, Path(scratch), config_only=True)
         opened, resolved = with_draft(opened, resolved, Path(scratch), config_only=True)
-        checkpoint = Checkpoint(opened.folder, trust_remote_code=resolved.trust_remote_code)
+        checkpoint = opened.checkpoint(resolved.trust_remote_code)
         head = choose_task(task or opened.task, checkpoint).head
         host = inspect_host(with_gpus=gpus is None and resolved.device_map != "cpu")
         return draw_up(checkpoint, head, resolved, host.described_by(gpus, resolved)).plan

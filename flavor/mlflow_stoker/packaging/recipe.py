@@ -1,6 +1,6 @@
 """Everything that can be checked about a model before anything is written."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,10 @@ from ..planning.hardware import Gpu, Hardware
 from ..scoring.old_interface import OldInterface
 from ..scoring.prompt_registry import with_prompt_text
 from ..settings import Settings
-from ..sources.conversions import is_bare_model, read_tokenizer, with_tokenizer
+from ..sources import files
+from ..sources.conversions import arguments_of, is_bare_model, read_tokenizer, with_tokenizer
 from ..sources.opening import open_source
+from ..sources.overrides import Labels, with_labels
 from ..sources.source import Source
 from ..sources.unmerged import OWN, attached, open_adapter, require_same_tokenizer
 from ..tasks.catalog import all_param_names, choose_task, task_named
@@ -36,6 +38,7 @@ class Recipe:
     quantization: str
     adapter: Source | None = None  # what merge=False stores, in place of `checkpoint`
     compatible: OldInterface | None = None
+    included: tuple[str, ...] = ()  # the files of `checkpoint` that the user named
 
 
 def prepare(
@@ -49,6 +52,10 @@ def prepare(
     base: Any = None,
     merge: bool = True,
     compatible: bool | None = None,
+    labels: Labels | None = None,
+    pooling: str | None = None,
+    drop: Collection[str] | None = None,
+    include: Collection[str] | None = None,
 ) -> Recipe:
     """`options` holds settings and default params together. The environment is not read: it
     belongs to the host that loads."""
@@ -58,6 +65,7 @@ def prepare(
         raise SettingsError(unknown("setting", name, choices))
     params = {name: value for name, value in options.items() if name in param_names}
     given = Settings.of({name: value for name, value in options.items() if name not in params})
+    drop, include = ([each] if isinstance(each, str) else each for each in (drop, include))
     if task:
         task_named(task)  # a wrong name is refused before a download
     with phase("Fetching the source"):
@@ -75,9 +83,16 @@ def prepare(
                 base=base,
                 merge=True,
                 compatible=compatible,
+                pooling=pooling,
+                drop=drop or (),
             )
         elif compatible:
             raise SettingsError("compatible=True cannot be combined with merge=False.")
+        elif lost := [name for name in arguments_of(source) if name not in (drop or ())]:
+            raise SettingsError(
+                f"merge=False cannot carry over the pipeline's arguments. Pass drop={lost}, and "
+                "give those that you need again as params."
+            )
         else:
             opened = open_adapter(source, base, scratch, revision, given.trust_remote_code)
         # Or damage would be logged again, with checksums that fit it.
@@ -95,14 +110,22 @@ def prepare(
             f"A compatible model keeps its old defaults, and cannot take {', '.join(params)}. "
             "Leave that out, or pass compatible=False."
         )
-    checkpoint = Checkpoint(opened.folder, trust_remote_code=settings.trust_remote_code)
+    checkpoint = opened.checkpoint(settings.trust_remote_code)
     kind = choose_task(task or opened.task, checkpoint)
+    if pooling is not None and kind.head != "embed":
+        raise SettingsError("`pooling` applies only to an embedder of text. Leave it out.")
+    labelled = with_labels(opened, checkpoint, kind.head, labels, scratch / "labelled")
+    if labelled is not opened:
+        checkpoint = labelled.checkpoint(settings.trust_remote_code)
     kind.check(checkpoint)
+    included = _included(opened, checkpoint, include)
 
     # A plan on a boundless host refuses just those settings that no host could obey.
     blueprint = draw_up(checkpoint, kind.head, settings, _boundless_host(settings), this_host=False)
     try:
-        defaults = kind.Params.picked_from(opened.params).overridden(with_prompt_text(params))
+        params = with_prompt_text(dict.fromkeys(drop or ()) | params, kind.Params.model_fields)
+        defaults = kind.Params.picked_from(opened.params).overridden(params)
+        defaults = defaults.with_truncation(settings.truncation)
         kind(blueprint, "").check_params(defaults)
     except InputError as error:
         raise SettingsError(f"For the task {kind.name}: {error}") from None
@@ -117,7 +140,27 @@ def prepare(
         quantization,
         opened.adapter,
         opened.compatible,
+        included,
     )
+
+
+def _included(
+    opened: Source, checkpoint: Checkpoint, include: Collection[str] | None
+) -> tuple[str, ...]:
+    """Nothing else of the source's folder is stored, since that may hold data and secrets."""
+    if opened.adapter:
+        if include:
+            raise SettingsError("merge=False stores the adapter alone. Leave out `include`.")
+        return ()
+    if include is not None:
+        return tuple(files.included(checkpoint, include))
+    mentioned = files.mentioned_data(checkpoint) if checkpoint.trust_remote_code else []
+    if unnamed := [name for name in mentioned if name not in opened.included]:
+        raise SettingsError(
+            f"The checkpoint's code names {', '.join(unnamed)}, which would not be stored. If it "
+            f"needs that, pass include={mentioned}, and otherwise include=[] or --include ''."
+        )
+    return opened.included
 
 
 def _boundless_host(settings: Settings) -> Hardware:

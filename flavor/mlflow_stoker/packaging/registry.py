@@ -14,7 +14,7 @@ from mlflow.entities.model_registry import ModelVersion
 from ..errors import SettingsError, describe
 from ..logs import logger
 from ..sources.logged import LoggedModel
-from ..sources.manifest import FLAVOR
+from ..sources.manifest import CONSENT, FLAVOR
 from .preview import plan
 
 
@@ -24,22 +24,25 @@ def register_model(
     *,
     alias: str | None = None,
     gpus: str | None = None,
+    trust_remote_code: bool | None = None,
 ) -> ModelVersion:
     """Make a new version of `name`, tag it, attach its memory plan, and point `alias` at it.
 
-    The plan is for this host, or for the GPUs that `gpus` describes, such as "4x15GiB".
+    The plan is for this host, or for the GPUs that `gpus` describes, such as "4x15GiB". A model
+    that runs code of its own gets one only with `trust_remote_code`.
     """
+    check_name(name)
     check_alias(alias)
-    uri, tags, description = _facts(os.path.expanduser(model_uri), gpus)
+    uri, tags, description = _facts(os.path.expanduser(model_uri), gpus, trust_remote_code)
     version = mlflow.register_model(uri, name).version
     _attach(name, version, tags, description)
     _point(alias, name, version)
     return mlflow.MlflowClient().get_model_version(name, version)
 
 
-def annotate(model_uri: str, name: str, version: str, alias: str | None) -> None:
+def annotate(model_uri: str, name: str, version: str, alias: str | None, consent: bool) -> None:
     """For a version that MLflow registered as it logged the model."""
-    _, tags, description = _facts(model_uri, None)
+    _, tags, description = _facts(model_uri, None, consent)
     _attach(name, version, tags, description)
     _point(alias, name, version)
 
@@ -74,6 +77,19 @@ def _attach(name: str, version: str, tags: dict[str, str], description: str) -> 
         )
 
 
+def check_name(name: str) -> None:
+    """MLflow would refuse it only after the model had been logged."""
+    if mlflow.get_registry_uri().startswith("databricks-uc"):
+        # MLflow takes a missing catalog and schema from the Spark session.
+        pattern = r"[^\s./]{1,255}(\.[^\s./]{1,255}){0,2}"
+        rule = "In Unity Catalog a name is catalog.schema.model, with no spaces or '/'"
+    else:
+        pattern = r"(?!\s*$|\.$|\.\.)[^/:]{1,256}"
+        rule = "A name has 1 to 256 characters, no '/' or ':', and does not begin with '..'"
+    if not (isinstance(name, str) and re.fullmatch(pattern, name)):
+        raise SettingsError(f"{name!r:.300} cannot name a registered model. {rule}.")
+
+
 def check_alias(alias: str | None) -> None:
     """MLflow would refuse it only after the version had been made."""
     if alias is not None and not re.fullmatch(r"(?!(?i:latest|v\d+)$)[\w-]{1,255}", alias):
@@ -83,7 +99,9 @@ def check_alias(alias: str | None) -> None:
         )
 
 
-def _facts(model_uri: str, gpus: str | None) -> tuple[str, dict[str, str], str]:
+def _facts(
+    model_uri: str, gpus: str | None, consent: bool | None
+) -> tuple[str, dict[str, str], str]:
     """A fixed URI, the tags and the description. Unity Catalog allows no dots in a tag's key."""
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         logged = LoggedModel.of_this_flavor(model_uri, Path(scratch))
@@ -98,11 +116,12 @@ def _facts(model_uri: str, gpus: str | None) -> tuple[str, dict[str, str], str]:
         "quantization": flavor["quantization"],
     }
     try:
-        planned = plan(logged.uri, gpus=gpus)
-    except SettingsError as error:  # its settings name devices that this host lacks
+        planned = plan(logged.uri, gpus=gpus, trust_remote_code=consent)
+    except SettingsError as error:  # its settings name devices that this host lacks, or it has code
         if gpus is not None:
             raise
-        description = f"No memory plan: register it with `--gpus` to get one. {error}"
+        flag = "--trust-remote-code" if CONSENT in str(error) else "--gpus"
+        description = f"No memory plan: register it with `{flag}` to get one. {error}"
         logger.warning("%s", description)
     else:
         summary = {

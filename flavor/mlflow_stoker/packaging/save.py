@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,15 @@ from ..pyfunc.old_model import model_config
 from ..pyfunc.python_model import ARTIFACT
 from ..pyfunc.signatures import signature_of
 from ..scoring.frames import as_frame
-from ..sources import checksums
-from ..sources.manifest import CHECKPOINT, FLAVOR, FORMAT_VERSION, Manifest
+from ..sources import checksums, files
+from ..sources.logged import require_client
+from ..sources.manifest import CHECKPOINT, CONSENT, FLAVOR, FORMAT_VERSION, Manifest, code_in
 from ..sources.unmerged import store_adapters
 from ..version import __version__
 from .draft import store_draft
 from .environment import carry_code, checkpoint_requirements, default_requirements
 from .recipe import Recipe, prepare
-from .registry import annotate, check_alias
+from .registry import annotate, check_alias, check_name
 from .rehearsal import rehearse_load
 from .store import store_checkpoint
 
@@ -44,6 +45,10 @@ def save_model(
     base: Any = None,
     merge: bool = True,
     compatible: bool | None = None,
+    labels: Sequence[str] | Mapping[int, str] | None = None,
+    pooling: str | None = None,
+    drop: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     metadata: dict[str, Any] | None = None,
     input_example: Any = None,
     pip_requirements: list[str] | str | None = None,
@@ -62,6 +67,11 @@ def save_model(
 
     `compatible=True` keeps the inputs and outputs of a model of `mlflow.transformers` or
     `mlflow.sentence_transformers`.
+
+    `labels` names a classifier's classes, in the order of their ids. `pooling` is an embedder's,
+    such as "mean" or "cls". `drop` names the arguments of a pipeline, an old model or a registered
+    prompt that are to be left behind. `include` names more files of the source's folder to store,
+    such as those that its own code reads, and takes patterns.
     """
     target = Path(path).expanduser().absolute()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -78,6 +88,10 @@ def save_model(
             base=base,
             merge=merge,
             compatible=compatible,
+            labels=labels,
+            pooling=pooling,
+            drop=drop,
+            include=include,
         )
         target.parent.mkdir(parents=True, exist_ok=True)
         # Built beside its place and then renamed, so that a half-written model never looks whole.
@@ -98,6 +112,10 @@ def log_model(
     base: Any = None,
     merge: bool = True,
     compatible: bool | None = None,
+    labels: Sequence[str] | Mapping[int, str] | None = None,
+    pooling: str | None = None,
+    drop: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     registered_model_name: str | None = None,
     alias: str | None = None,
     metadata: dict[str, Any] | None = None,
@@ -117,9 +135,12 @@ def log_model(
     records. The other arguments are those of `save_model`.
     """
     check_alias(alias)
+    if registered_model_name is not None:
+        check_name(registered_model_name)
     if alias and registered_model_name is None:
         raise SettingsError("`alias` names a registered version. Give `registered_model_name` too.")
     environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
+    require_client(compat.artifact_location())
     with _writing("the artifact store"), tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         recipe = prepare(
             source,
@@ -131,6 +152,10 @@ def log_model(
             base=base,
             merge=merge,
             compatible=compatible,
+            labels=labels,
+            pooling=pooling,
+            drop=drop,
+            include=include,
         )
         if mistaken := sorted({*(params or ())} & {*recipe.task.Params.model_fields} - {*settings}):
             logger.warning(
@@ -155,7 +180,8 @@ def log_model(
                 prompts=prompts,
             )
     if registered_model_name is not None:
-        annotate(info.model_uri, registered_model_name, info.registered_model_version, alias)
+        version, consent = info.registered_model_version, recipe.settings.trust_remote_code
+        annotate(info.model_uri, registered_model_name, version, alias, consent)
     return info
 
 
@@ -229,18 +255,34 @@ def _write(
         if recipe.adapter:
             (folder / "config.json").unlink()  # the placeholder
         else:
+            files.copy_files(stored, list(recipe.included), folder)
             store_checkpoint(stored, task.head, recipe.quantization, folder)
             stored = Checkpoint(folder, trust_remote_code=stored.trust_remote_code)
         rehearse_load(stored, task)
         settings = store_adapters(recipe.settings, recipe.adapter, folder)
         base = recipe.checkpoint.folder if recipe.adapter else None
         settings, draft = store_draft(settings, folder, base)
-        sizes = checksums.sizes_in(folder)
+        settings.pop(CONSENT, None)
+        sizes = {
+            n: size for n, size in checksums.sizes_in(folder).items() if not checksums.is_litter(n)
+        }
         sums = checksums.compute(folder, sizes)
-    needed = {line for each in (stored, draft) if each for line in checkpoint_requirements(each)}
+    checkpoints = [stored, draft] if draft else [stored]
+    needed = {line for each in checkpoints for line in checkpoint_requirements(each)}
     _add_requirements(path, sorted(needed), extras)
-    params = recipe.params.given()
-    Manifest(task.name, settings, params, recipe.origin, sizes, sums, old).write(folder)
+    remote_code = any(each.trust_remote_code and files.own_code(each) for each in checkpoints)
+    Manifest(
+        task.name,
+        settings,
+        recipe.params.given(),
+        recipe.origin,
+        sizes,
+        sums,
+        old,
+        remote_code=remote_code,
+        included=list(recipe.included),
+        carried=checksums.compute(path, [loader.name, *code_in(path)]),
+    ).write(folder)
     compat.forget_temporary_paths(model, loader.name, {ARTIFACT: CHECKPOINT})
     model.add_flavor(
         FLAVOR,
@@ -252,6 +294,7 @@ def _write(
         quantization=recipe.quantization,
         settings=settings,
         compatible=bool(old),
+        remote_code=remote_code,
     )
     model.model_size_bytes = sum(sizes.values())
     model.save(path / "MLmodel")

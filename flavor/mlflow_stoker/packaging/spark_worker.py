@@ -13,8 +13,7 @@ import mlflow
 from ..scoring.scorer import Scorer
 from ..settings import Settings
 from ..sources.manifest import Manifest
-from ..sources.source import stored_source
-from .load import start
+from .load import start_pyfunc
 from .shares import confine_to_gpus, memory_share
 
 # How `spark_udf` tells a worker how many others run beside it. The models' own copies of this
@@ -36,7 +35,10 @@ def lender(folder: Path, arguments: Mapping[str, Any]) -> Callable[[], Scorer]:
     settings = Settings.resolve(Manifest.read(folder).settings, arguments)
     # Not the folder: each call of `spark_udf` makes another copy of the model.
     identity = mlflow.models.Model.load(folder.parents[1] / "MLmodel").model_uuid
-    key = json.dumps([identity, settings.given()], sort_keys=True)
+    # An adapter's folder may have been saved again since this worker read it.
+    adapters = (Path(source) for source in (settings.adapters or {}).values())
+    saved = [file.stat().st_mtime_ns for at in adapters for file in sorted(at.glob("adapter_*"))]
+    key = json.dumps([identity, settings.given(), saved], sort_keys=True)
 
     def borrow() -> Scorer:
         task = current_task()
@@ -50,7 +52,7 @@ def lender(folder: Path, arguments: Mapping[str, Any]) -> Callable[[], Scorer]:
             scorer = _loaded[key][0]
         else:
             _make_room(task.stageId())
-            scorer = start(stored_source(folder), arguments, defaults=_share(settings, task))
+            scorer = start_pyfunc(folder, arguments, _share(settings, task))
         _loaded[key] = scorer, task.stageId()
         return scorer
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from ..devices.host import inspect_host
 from ..errors import SettingsError
 from ..logs import VERBATIM, logger, phase
-from ..models.checkpoint import Checkpoint
 from ..planning import sharing
 from ..planning.hardware import Hardware
 from ..planning.plan import Plan
@@ -89,7 +88,7 @@ def placed(
 
 def _generates(model: Wanted, source: Source) -> bool:
     code = Settings.resolve(source.settings, model.settings).trust_remote_code
-    checkpoint = Checkpoint(source.folder, trust_remote_code=code)
+    checkpoint = source.checkpoint(code)
     return source.unmerged or choose_task(model.task or source.task, checkpoint).head == "generate"
 
 

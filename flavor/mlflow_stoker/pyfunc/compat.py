@@ -4,6 +4,7 @@ A patch is made once in a process, and passes on to MLflow's own code for any sc
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from pkgutil import resolve_name
@@ -41,6 +42,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "mlflow.pyfunc.model:CONFIG_KEY_ARTIFACT_URI": (),
     "mlflow.models.model:MODEL_CODE_PATH": (),
     "mlflow.models:Model.log": ("validate_serving_input", "flavor.save_model("),
+    "mlflow.tracking.fluent:_get_experiment_id": (),
     "mlflow.types:Schema.input_names": (),
     "mlflow.pyfunc:_validate_prediction_input": ("params, input_schema, params_schema",),
     _PIPELINE_WRAPPER: ("pipeline, flavor_config=None, model_config=None, prompt_template=None",),
@@ -82,6 +84,15 @@ def log(flavor: str, save: Callable[[Path, Model], None], **arguments: Any) -> M
 
     module = SimpleNamespace(__name__=flavor, save_model=save_model)
     return Model.log(artifact_path=None, flavor=module, validate_serving_input=False, **arguments)
+
+
+def artifact_location() -> str:
+    """That of the experiment which `log` would log to. Empty if that cannot be told."""
+    with suppress(MlflowException):  # `log` says what is wrong
+        run = mlflow.active_run()
+        id = run.info.experiment_id if run else find("mlflow.tracking.fluent:_get_experiment_id")()
+        return mlflow.get_experiment(id or "0").artifact_location or ""
+    return ""
 
 
 def forget_temporary_paths(model: Model, script: str, artifacts: dict[str, str]) -> None:

@@ -23,18 +23,21 @@ _RENAMED = {
     "candidate_labels": "choices",
     "doc_stride": "stride",
     "normalize_embeddings": "normalize",
+    "return_timestamps": "timestamps",
 }
 _IDLE = {  # they tune speed, or have become a setting
     *("batch_size", "num_workers", "padding", "pad_token_id", "show_progress_bar", "use_cache"),
-    "truncation",
+    *("truncation", "assistant_model", "assistant_tokenizer", "timeout"),
 }
 _NEUTRAL = {
     "convert_to_numpy": True,
     "ignore_labels": ["O"],
+    "is_split_into_words": False,
     "n": 1,
     "num_return_sequences": 1,
     "precision": "float32",
     "stream": False,
+    "task": "transcribe",
     "top_k": 1,
 }
 

@@ -1,20 +1,26 @@
 """A `template` that is a prompt of MLflow's registry."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import mlflow
 
 from ..errors import InputError, describe
 from ..logs import logger
+from ..params import GenerationParams
 from ..template import REGISTRY
 
 _VARIABLE = re.compile(r"\{\{\s*([a-zA-Z_]\w*(?:\.[a-zA-Z_]\w*)*)\s*\}\}", re.ASCII)
+_FOR_A_GATEWAY = ("provider", "model_name", "model")  # they say which model to call
+_RENAMED = {"stop_sequences": "stop"} | dict.fromkeys(
+    ("max_new_tokens", "max_completion_tokens", "max_output_tokens"), "max_tokens"
+)
 
 
-def with_prompt_text(params: Any) -> Any:
-    """The params, with the text of the prompt in place of its URI."""
+def with_prompt_text(params: Any, known: Collection[str] = GenerationParams.model_fields) -> Any:
+    """The params, with the text of the prompt in place of its URI, over the prompt's own.
+    `known` are the names of the task's params."""
     uri = params.get("template") if isinstance(params, Mapping) else None
     if not (isinstance(uri, str) and uri.startswith(REGISTRY)):
         return params
@@ -26,16 +32,34 @@ def with_prompt_text(params: Any) -> Any:
         raise InputError(f"Cannot read the `template` {uri}: there is no such prompt.")
     if uri != prompt.uri:
         logger.info("%s is %s.", uri, prompt.uri)
-    if unread := [key for key in ("response_format", "model_config") if getattr(prompt, key, None)]:
-        logger.warning(
-            "Only the text of %s is read, and not its %s. Give params, such as `schema`, for that.",
-            uri,
-            " or ".join(unread),
+    defaults = _defaults(prompt, params)
+    if unknown := [name for name in defaults if name not in known]:
+        raise InputError(
+            f"The `template` {uri} sets {', '.join(unknown)}, which this task cannot obey. To do "
+            f"without, log the model with drop={unknown}, or give each as a param of None."
         )
     text, system = _text_and_system(prompt.template, uri)
     if system is not None and params.get("system") is not None:
         raise InputError(f"The `template` {uri} has a system message, so leave out `system`.")
-    return {**params, "template": _respelt(text), **({} if system is None else {"system": system})}
+    params = {**defaults, **params, "template": _respelt(text)}
+    return params | ({} if system is None else {"system": system})
+
+
+def _defaults(prompt: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+    """Its `model_config` and `response_format`, except where `params` has a say."""
+    config = {"response_format": prompt.response_format, **(prompt.model_config or {})}
+    config |= config.pop("extra_params", None) or {}
+    config = {
+        n: v for n, v in config.items() if v is not None and n not in (*_FOR_A_GATEWAY, *params)
+    }
+    form = config.pop("response_format", {"type": "text"})
+    constrained = any(params.get(name) for name in ("choices", "schema", "json_schema", "regex"))
+    if form.get("type") != "text" and not constrained:
+        if form.get("type") == "json_schema":  # as OpenAI's requests wrap it
+            form = form.get("json_schema", form).get("schema", {})
+        config["json_schema"] = {"type": "object"} if form.get("type") == "json_object" else form
+    renamed = {_RENAMED.get(name, name): value for name, value in config.items()}
+    return {name: value for name, value in renamed.items() if name not in params}
 
 
 def _text_and_system(template: str | list[dict[str, Any]], uri: str) -> tuple[str, str | None]:

@@ -36,6 +36,11 @@ def read_config(adapter: Checkpoint) -> dict[str, Any]:
         )
     if (task := config.get("task_type")) and task not in HEADS:
         raise CheckpointError(f"The adapter's task is {task}. These work: {', '.join(HEADS)}.")
+    if config.get("megatron_config"):  # PEFT would import whatever module `megatron_core` names
+        raise CheckpointError(
+            "An adapter with a `megatron_config` is not supported. Log the result of "
+            "`merge_and_unload()`."
+        )
     return config
 
 

@@ -1,13 +1,12 @@
 """Carries over what an old flavor put around its checkpoint: a template, defaults and, if asked,
 the whole of its interface."""
 
-import json
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import SettingsError
-from ..logs import logger
 from ..models.checkpoint import Checkpoint
 from ..pyfunc.old_options import (
     GENERATION_RULES,
@@ -22,6 +21,7 @@ from ..tasks.catalog import choose_task
 from ..tasks.task import Task
 from ..tasks.unsupported import our_name
 from . import files
+from .overrides import pooling_files
 from .source import Source
 
 _GENERATION = "generation_config.json"
@@ -32,22 +32,22 @@ _DECLARED = (*_DECODER, "num_beams", "max_new_tokens", "max_length")
 # Those of a pipeline's defaults that say what it is to do.
 _OF_A_SEQ2SEQ = ("prefix", "num_beams", "max_length", "max_new_tokens", *GENERATION_RULES)
 _ANSWER_WINDOW = 384
-_FIRST_TOKEN = {  # the files of an embedder that pools as `llm/v1/embeddings` did
-    "modules.json": [
-        {"path": "", "type": "sentence_transformers.models.Transformer"},
-        {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
-    ],
-    "1_Pooling/config.json": {"pooling_mode": "cls"},
-}
 
 
 def carried_over(
-    opened: Source, task: str | None, target: Path, *, compatible: bool | None, code: bool
+    opened: Source,
+    task: str | None,
+    target: Path,
+    *,
+    compatible: bool | None,
+    code: bool,
+    drop: Collection[str] | None,
 ) -> Source:
     """`task` is the one that the user named. `target` is a new folder. A model that is compatible
-    already stays so, unless `compatible` is False."""
-    if opened.old:
-        opened = _converted(opened, opened.old, task, target, bool(compatible), code)
+    already stays so, unless `compatible` is False. `drop` names the options to leave behind, and
+    None stands for all that have no place."""
+    if opened.old and (opened.address or not compatible):  # a pipeline in memory has no callers
+        opened = _converted(opened, opened.old, task, target, bool(compatible), code, drop)
     elif compatible is False:
         opened = replace(opened, compatible=None)
     elif compatible and not opened.compatible:
@@ -61,25 +61,35 @@ def carried_over(
 
 
 def _converted(
-    opened: Source, old: OldInterface, task: str | None, target: Path, compatible: bool, code: bool
+    opened: Source,
+    old: OldInterface,
+    task: str | None,
+    target: Path,
+    compatible: bool,
+    code: bool,
+    drop: Collection[str] | None,
 ) -> Source:
+    if compatible and drop:
+        raise SettingsError("A compatible model keeps all its options. Leave out `drop`.")
     source = Checkpoint(opened.folder, trust_remote_code=code)
     kind = choose_task(_own_task(old) if compatible else task or opened.task, source)
     defaults = _pipeline_defaults(source, old) if kind.head == "generate" else {}
     kept = _OF_A_SEQ2SEQ if source.config.is_encoder_decoder else ("prefix",)
     options = {name: value for name, value in defaults.items() if name in kept} | old.options
+    options = {name: value for name, value in options.items() if name not in (drop or ())}
+    if "prompt_template" in (drop or ()):
+        old = replace(old, prompt_template=None)
     checkpoint = _rewritten(source, target, kind, options, old if compatible else None)
-    settings = _settings(options, kind)
+    settings = opened.settings | _settings(options, kind)
     params, others = _params(options, defaults, old, kind, checkpoint, settings)
     opened = replace(opened, folder=target, task=kind.name, params=params, settings=settings)
     if compatible:
         return _compatible(opened, replace(old, defaults=defaults), checkpoint)
-    if others:
-        logger.warning(
-            "Not carried over, since %s has no such param: %s. Answers may differ from the old "
-            "model's.",
-            kind.name,
-            listed(others),
+    if others and drop is not None:
+        raise SettingsError(
+            f"The source was given {listed(others)}, which {kind.name} cannot obey, so its answers "
+            f"would change. To accept that, log it with drop={list(others)}, or "
+            f"--drop {' --drop '.join(others)}."
         )
     return replace(opened, old=None)
 
@@ -111,11 +121,8 @@ def _rewritten(
         written[_GENERATION].pop("_from_model_config", None)
     pipeline = kept and kept.pipeline != SENTENCES  # which read no file of sentence-transformers
     if pipeline and kind.head == "embed":
-        written |= _FIRST_TOKEN
-    for name, content in written.items():
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (target / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
-    files.link_files(source.folder, target, files.companions(source) if pipeline else [])
+        written |= pooling_files("cls")  # as `llm/v1/embeddings` did
+    files.overlay(source.folder, target, written, files.companions(source) if pipeline else [])
     return Checkpoint(target, trust_remote_code=source.trust_remote_code)
 
 
@@ -146,12 +153,15 @@ def _params(
         del options["return_full_text"]  # which is how we answer
     if kind.head == "generate" and checkpoint.config.is_encoder_decoder and "max_length" in options:
         options.setdefault("max_new_tokens", options.pop("max_length") - 1)  # less the start token
+    if kind.head == "generate" and "max_new_tokens" in options:
+        options.pop("max_length", None)  # which yields to it
     prefix = options.pop("prefix", "")
     params, others = translated(options, kind, checkpoint, settings.get("max_context"))
     if prefix or old.prompt_template:
         template = _template(prefix, old.prompt_template or "{prompt}", kind.required[-1])
         if "template" not in kind.Params.model_fields or not template:
-            return params, others | {"prompt_template": prefix + (old.prompt_template or "")}
+            lost = {"prefix": prefix, "prompt_template": old.prompt_template}
+            return params, others | {name: text for name, text in lost.items() if text}
         # The pipeline applied no chat template, so any markup of turns is in this one.
         params |= {"template": template} | ({"raw": True} if kind.head == "generate" else {})
     return params, others
@@ -182,4 +192,4 @@ def _compatible(opened: Source, old: OldInterface, checkpoint: Checkpoint) -> So
         raise SettingsError(
             f"compatible=True cannot keep the old model's {listed(others)}. {remedy}"
         )
-    return replace(opened, settings=settings, old=None, compatible=old)
+    return replace(opened, settings=settings, old=None, compatible=old, unknown_pooling=None)

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 
 from ..errors import CheckpointError, DoesNotFitError, SettingsError
@@ -16,6 +17,11 @@ from ..errors import CheckpointError, DoesNotFitError, SettingsError
 PIECE = 64 * 2**20  # bytes; part of the stored format
 _BLOCK = 2**20  # read at once, so that it is hashed from the processor's cache
 _THREADS = 8  # more would outrun any disk
+# What Python, Hadoop, object stores, MLflow and desktops leave in a folder. No load reads these.
+_LITTER = (
+    *(".*", "__pycache__", "_SUCCESS", "_committed_*", "_started_*", "*$folder$"),
+    *("registered_model_meta", "__MACOSX", "Thumbs.db", "desktop.ini", "*:Zone.Identifier"),
+)
 
 Checksums = Mapping[str, list[str]]  # by the file's name
 
@@ -24,6 +30,10 @@ def sizes_in(folder: Path) -> dict[str, int]:
     """Every file under `folder`, by name."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+
+
+def is_litter(name: str) -> bool:
+    return any(fnmatch(part, pattern) for part in name.split("/") for pattern in _LITTER)
 
 
 def compute(folder: Path, names: Iterable[str]) -> Checksums:
@@ -52,10 +62,14 @@ def checking(folder: Path, recorded: Checksums) -> Iterator[None]:
 def _compare(found: Checksums, recorded: Checksums) -> None:
     for name, checksum in recorded.items():
         if found[name] != checksum:
-            raise CheckpointError(
-                f"The model's file {name} is damaged or altered: its checksum is not the one that "
-                "was logged. Fetch or copy the model again, or log it again from its source."
-            )
+            raise damaged(name)
+
+
+def damaged(name: str, how: str = "its checksum is not the one that was logged") -> CheckpointError:
+    return CheckpointError(
+        f"The model's file {name} is damaged or altered: {how}. Fetch or copy the model again, or "
+        "log it again from its source."
+    )
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import copy
 import os
 from dataclasses import replace
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..logs import logger
 from ..models import compat
 from ..models.checkpoint import Checkpoint, Head
 from ..models.loading import building
+from ..scoring.old_interface import OldInterface
 from ..tasks.catalog import TASKS
 from ..tasks.unsupported import our_name
 from . import files, hub
@@ -23,6 +25,12 @@ from .source import Source, origin_of
 
 # What may prepare a pipeline's inputs. A processor holds the others.
 PREPARERS = ("processor", "tokenizer", "image_processor", "feature_extractor")
+_GROUPS = ("generate_kwargs", "generation_config", "tokenizer_kwargs", "tokenizer_params")
+# What a pipeline derives from its other arguments, and what only shapes its result.
+_DERIVED = (
+    *("tokenizer", "prefix_length", "return_overflowing_tokens", "transformers_version"),
+    "return_tensors",
+)
 
 
 def from_memory(source: Any, scratch: Path, head: Head | None, *, config_only: bool) -> Source:
@@ -52,11 +60,6 @@ def from_memory(source: Any, scratch: Path, head: Head | None, *, config_only: b
             "pipeline, a SentenceTransformer, a CrossEncoder, or a pair of a model and its "
             "tokenizer or processor."
         )
-    if isinstance(source, transformers.Pipeline):
-        logger.warning(
-            "Only the pipeline's model, tokenizer and task are used. If it was given arguments, "
-            "such as max_new_tokens or top_k, give them again as settings or params."
-        )
     (target := scratch / "checkpoint").mkdir()
     if config_only:
         described = {**model.config.to_dict(), "architectures": [type(model).__name__]}
@@ -65,7 +68,27 @@ def from_memory(source: Any, scratch: Path, head: Head | None, *, config_only: b
         _write_with_adapter(given, target) if has_adapter(given) else model.save_pretrained(target)
         for each in preparers:
             each.save_pretrained(target)
-    return _with_origin(model, target, task, head or head_of(task))
+    opened = _with_origin(model, target, task, head or head_of(task))
+    if options := arguments_of(source):
+        return replace(opened, old=OldInterface(source.task, None, "", None, config=options))
+    return opened
+
+
+def arguments_of(source: Any) -> dict[str, Any]:
+    """Those that a pipeline was made with, as its caller would spell them."""
+    if not isinstance(source, transformers.Pipeline):
+        return {}
+    found: dict[str, Any] = compat.pipeline_arguments(source)
+    for group in [found.pop(name) or {} for name in _GROUPS if name in found]:
+        found = (group if isinstance(group, dict) else group.to_diff_dict()) | found
+    found = {n: v.name.lower() if isinstance(v, Enum) else v for n, v in found.items()}
+    if found.get("return_type") in ("new_text", "full_text"):
+        found["return_full_text"] = found.pop("return_type") == "full_text"
+    if (ids := found.pop("target_ids", None)) is not None:
+        found["targets"] = source.tokenizer.convert_ids_to_tokens(ids.tolist())
+    if found.get("top_k", 0) is None and not source.model.can_generate():
+        found["top_k"] = source.model.config.num_labels
+    return {name: value for name, value in found.items() if name not in _DERIVED}
 
 
 def is_bare_model(source: Any) -> bool:
@@ -89,10 +112,10 @@ def _from_sentence_model(source: Any, target: Path) -> Source:
 def _with_origin(model: Any, target: Path, task: str | None, head: Head | None) -> Source:
     # Newer releases of transformers do not say which commit a model was loaded from.
     name, commit = model.name_or_path, compat.commit_of(model.config)
-    if name:
-        add_companions(name, commit, target, head)
+    unknown = add_companions(name, commit, target, head) if name else None
     name = Path(name).name if Path(name).is_absolute() else name
-    return Source(target, origin_of(name or type(model).__name__, commit, target), task)
+    origin = origin_of(name or type(model).__name__, commit, target)
+    return Source(target, origin, task, unknown_pooling=unknown)
 
 
 def read_tokenizer(tokenizer: Any, *, code: bool) -> Any:
@@ -131,26 +154,27 @@ def _write_with_adapter(model: Any, target: Path) -> None:
         write_merged(lambda: copy.deepcopy(model).float(), target, torch.float32)
 
 
-def add_companions(name: str, commit: str | None, target: Path, head: Head | None) -> None:
+def add_companions(name: str, commit: str | None, target: Path, head: Head | None) -> str | None:
     """Copy the card and the pooling modules, which a model in memory does not carry, from where it
-    was loaded."""
+    was loaded. If an embedder's pooling stays unknown, returns why."""
     head = head or hub.likely_head(Checkpoint(target))
     origin = Checkpoint(Path(name) if Path(name).is_dir() else target.with_name("companions"))
     try:
         if not origin.folder.is_dir():
             hub.fetch_companions(name, commit, origin.folder, head)
-    except UnknownFileError:
-        raise
     except CheckpointError as error:
-        logger.warning(
-            "The model's licence, and any pooling that it declares, are unknown: %s", error
-        )
-        return
+        if head == "embed":
+            return str(error)
+        if isinstance(error, UnknownFileError):
+            raise
+        logger.warning("The model's card and licence are unknown: %s", error)
+        return None
     names = files.matching(files.listing(origin.folder), files.CARD)
     if files.companions_suit(origin, head):
         names += files.companions(origin)
     # A file that is there already may be a link into the old model, which is never written to.
     files.copy_files(origin, [name for name in names if not (target / name).exists()], target)
+    return None
 
 
 def head_of(task: str | None) -> Head | None:

@@ -1,19 +1,24 @@
 """Which files of a checkpoint are needed, and copying them."""
 
+import ast
+import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatch
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import transformers
+from transformers.dynamic_module_utils import get_relative_imports
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, SettingsError
 from ..logs import progress
 from ..models.checkpoint import WEIGHTS, WEIGHTS_INDEX, Checkpoint, Head, tuned_head
 from ..models.processors import CONFIGS as PROCESSOR
 from ..models.sentence_config import TRANSFORMER_CONFIGS
+from .checksums import is_litter
 
 PICKLED = "pytorch_model.bin"
 PICKLED_INDEX = f"{PICKLED}.index.json"
@@ -35,7 +40,6 @@ _DESCRIPTIONS = (
     *PROCESSOR,
     *SENTENCE_TRANSFORMERS,
     *QUANTIZATION,
-    "[0-9]*_*/config.json",  # a sentence-transformers module
 )
 NEED_A_LIBRARY = ("*.model", "*.spm", "*.tiktoken")  # sentencepiece or tiktoken reads these
 VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab*.json", "vocab*.txt", *NEED_A_LIBRARY)
@@ -74,7 +78,8 @@ def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
 
 
 def small_files(names: Iterable[str], *, config_only: bool, code: bool) -> list[str]:
-    """The files that are needed besides the weights."""
+    """The files that are needed besides the weights and the `companions`. With `code`, also all
+    that a checkpoint's code might be or read: those are for fetching, and never for storing."""
     names = list(names)
     patterns = [*_DESCRIPTIONS, *(["*.py", CUSTOM_GENERATE] if code else [])]
     if not config_only:
@@ -141,13 +146,81 @@ def companions_suit(origin: Checkpoint, head: Head) -> bool:
 
 def own_classes(checkpoint: Checkpoint) -> list[str]:
     """The classes, as "module.Class", that the checkpoint's own code provides."""
-    found: list[str | None] = []
+    found: list[str] = []
     for name in ("config.json", "tokenizer_config.json", *PROCESSOR):
         with checkpoint.reading(name):
-            declared = (checkpoint.json(name) or {}).get("auto_map") or {}
-            for entry in declared.values() if isinstance(declared, dict) else declared:
-                found += entry if isinstance(entry, list) else [entry]
-    return [name for name in found if name]
+            for key, declared in _items(checkpoint.json(name)):
+                if key == "auto_map" and declared:
+                    for entry in declared.values() if isinstance(declared, dict) else declared:
+                        found += filter(None, entry if isinstance(entry, list) else [entry])
+    return found
+
+
+def _items(content: Any) -> Iterator[tuple[str, Any]]:
+    """At every depth, since the parts of a model or a processor have configs within its own."""
+    for key, value in content.items() if isinstance(content, dict) else ():
+        yield key, value
+        yield from _items(value)
+
+
+def refuse_reaching_out(checkpoint: Checkpoint) -> None:
+    """transformers would fetch and run a kernel that a config names, and read any file of this
+    host as a vocabulary."""
+    for key, value in _items(checkpoint.json("config.json")):
+        if key.endswith("_implementation") and "/" in str(value):
+            raise CheckpointError(
+                f"`{key}` in config.json would run code from the Hub: {value!r:.200}. Remove it "
+                "from a copy of the checkpoint."
+            )
+    for key, value in _items(checkpoint.json("tokenizer_config.json")):
+        if key in ("vocab", "merges") and isinstance(value, str):
+            raise CheckpointError(
+                f"`{key}` in tokenizer_config.json names a file outside its folder: {value!r:.200}."
+            )
+
+
+def own_code(checkpoint: Checkpoint, fetch: Callable[[str], object] = str) -> list[str]:
+    """The files of those classes, and all that they import from beside them. Each is given to
+    `fetch` before it is looked for."""
+    modules = (name.rpartition(".")[0] for name in own_classes(checkpoint) if "--" not in name)
+    waiting, found = [f"{module}.py" for module in modules], []
+    while waiting:
+        fetch(name := waiting.pop())
+        if name not in found and checkpoint.path(name).is_file():
+            found.append(name)
+            with checkpoint.reading(name):
+                imported = get_relative_imports(checkpoint.path(name))
+            waiting += ((Path(name).parent / f"{module}.py").as_posix() for module in imported)
+    return sorted(found)
+
+
+def included(checkpoint: Checkpoint, patterns: Iterable[str]) -> list[str]:
+    """The files that the user names, to be stored with the checkpoint."""
+    names: set[str] = set()
+    for pattern in filter(None, patterns):
+        exact = checkpoint.path(pattern)
+        paths = exact.rglob("*") if exact.is_dir() else checkpoint.folder.glob(pattern)
+        found = {
+            p.relative_to(checkpoint.folder).as_posix() for p in (exact, *paths) if p.is_file()
+        }
+        if not (found := {name for name in found if not is_litter(name)}):
+            raise SettingsError(
+                f"`include` names {pattern}, which is no visible file of the source."
+            )
+        names |= found
+    return sorted(names - {"stoker.json"})
+
+
+def mentioned_data(checkpoint: Checkpoint) -> list[str]:
+    """The files that would not be stored, though its code spells out their names."""
+    spelt = set()
+    for name in own_code(checkpoint):
+        with checkpoint.reading(name):
+            nodes = ast.walk(ast.parse(checkpoint.path(name).read_bytes()))
+        spelt |= {str(n.value).split("/")[-1] for n in nodes if isinstance(n, ast.Constant)}
+    names = listing(checkpoint.folder)
+    stored = {*small_files(names, config_only=False, code=False), *_NOT_DATA}
+    return [n for n in matching(names, _DATA) if n in spelt and not matching([n], stored)]
 
 
 def _present(checkpoint: Checkpoint, names: list[str]) -> list[str]:
@@ -176,6 +249,16 @@ def link_files(source: Path, target: Path, without: Iterable[str]) -> None:
     for name in {*listing(source)} - {*without, *listing(target)}:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (target / name).symlink_to((source / name).absolute())
+
+
+def overlay(
+    source: Path, target: Path, written: Mapping[str, Any], without: Iterable[str] = ()
+) -> None:
+    """Makes `target` a view of `source`, in which the `written` JSON files have new contents."""
+    for name, content in written.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
+    link_files(source, target, without)
 
 
 def copy_files(source: Checkpoint, names: list[str], target: Path) -> None:

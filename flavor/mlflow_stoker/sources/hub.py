@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from transformers.dynamic_module_utils import get_relative_imports
-
 from ..models.checkpoint import IMAGES_ONLY, WEIGHTS, Checkpoint, Head, is_generating, tuned_head
 from ..models.processors import declared_for_images, declared_for_sound
 from ..models.sentence_config import TRANSFORMER_CONFIGS
@@ -28,8 +26,9 @@ def fetch(
     files.refuse_gguf(hub.repository.listed)
     names = [*files.USUAL, *sorted(hub.repository.listed)]
     hub.get(files.small_files(names, config_only=config_only, code=code))
-    if code:
-        hub.get_code()
+    hub.get(files.matching(names, ["[0-9]*_*/config.json"]))  # sentence-transformers' modules
+    if code:  # without a listing, the modules are found from `auto_map` and from their imports
+        files.own_code(hub.checkpoint, lambda name: hub.get_first([name]))
     head = head or likely_head(hub.checkpoint)
     hub.get_modules(head, weights=not config_only)
     if not config_only:
@@ -90,15 +89,6 @@ class _Fetch:
         if found is None:
             self.repository.require_known(options)
         return found
-
-    def get_code(self) -> None:
-        """Without a listing, the modules are found from `auto_map` and from their imports."""
-        modules = [name.rpartition(".")[0] for name in files.own_classes(self.checkpoint)]
-        seen = set()
-        while modules:
-            seen.add(module := modules.pop())
-            if "--" not in module and (name := self.get_first([f"{module}.py"])):
-                modules += set(get_relative_imports(self.checkpoint.path(name))) - seen
 
     def get_modules(self, head: Head, *, weights: bool) -> None:
         labels = (self.checkpoint.json("config.json") or {}).get("id2label") or ()

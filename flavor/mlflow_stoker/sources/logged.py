@@ -1,7 +1,8 @@
 """Reaches logged models by URI."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlparse
@@ -12,7 +13,34 @@ import mlflow
 from ..errors import CheckpointError, describe
 from ..scoring.identity import Identity
 from .files import require_inside
-from .manifest import FLAVOR
+from .manifest import CONSENT, FLAVOR
+
+_CLIENTS = {  # by a store's scheme: each module that MLflow imports to reach it, and its package
+    **{scheme: {"boto3": "boto3"} for scheme in ("s3", "r2", "b2")},
+    "gs": {"google.cloud.storage": "google-cloud-storage"},
+    "wasbs": {"azure.storage.blob": "azure-storage-blob"},
+    "abfss": {
+        "azure.storage.filedatalake": "azure-storage-file-datalake",
+        "azure.identity": "azure-identity",
+    },
+    "sftp": {"pysftp": "pysftp", "paramiko": "paramiko"},
+}
+
+
+def require_client(location: str) -> None:
+    """MLflow imports it only as it moves the first file."""
+    scheme = urlparse(location).scheme
+    if missing := [name for module, name in _CLIENTS.get(scheme, {}).items() if not _has(module)]:
+        raise CheckpointError(
+            f"The artifact store is at a {scheme}:// address, and reaching that needs a package "
+            f"that is not installed. Run `pip install {' '.join(missing)}`."
+        )
+
+
+def _has(module: str) -> bool:
+    with suppress(ImportError):  # of its parent
+        return find_spec(module) is not None
+    return False
 
 
 def is_logged(source: str) -> bool:
@@ -23,9 +51,10 @@ class LoggedModel:
     """An alias is resolved once, and a model on a local disk is used where it lies."""
 
     def __init__(self, uri: str, scratch: Path) -> None:
-        self._given = uri
+        self._given = self._location = uri
         with self._reading():
             self.uri, location = _resolve(uri)
+            self._location = location
             # In models:/ID/FILE, MLflow would read the id as a name and the file as a stage.
             by_id = self.uri.startswith("models:/") and self.uri.count("/") == 1
             self._root = location if by_id else self.uri
@@ -41,8 +70,12 @@ class LoggedModel:
         with self._reading(Exception):  # what MLflow raises depends on how the file is damaged
             self.model = model = mlflow.models.Model.load(self.fetch("MLmodel"))
             self.flavors: dict[str, Any] = dict(model.flavors)
+            ours = self.flavors.get(FLAVOR, {})
+            ours.get("settings", {}).pop(CONSENT, None)  # a model cannot vouch for itself
         self.uuid: str | None = model.model_uuid
-        self.identity = Identity.of(self.uri, self.uuid)
+        # The copy in a container says which version it was made from.
+        copied = None if ":/" in self.uri else ours.get("registered_as")
+        self.identity = Identity.of(str(copied or self.uri), self.uuid)
         self.size: int | None = model.model_size_bytes
 
     @classmethod
@@ -74,7 +107,9 @@ class LoggedModel:
             yield
         except CheckpointError:
             raise
-        except (mlflow.MlflowException, OSError, *also) as error:
+        except (mlflow.MlflowException, OSError, ImportError, *also) as error:
+            if isinstance(error, ImportError) or "ModuleNotFoundError" in str(error):
+                require_client(self._location)
             raise CheckpointError(
                 f"Cannot read the model {self._given}: {describe(error)}{_which_store(self._given)}"
             ) from error
@@ -95,7 +130,7 @@ def _resolve(uri: str) -> tuple[str, str]:
         return uri, uri
     client, reference = mlflow.MlflowClient(), uri.removeprefix("models:/")
     name, _, version = reference.partition("/")
-    if "@" in reference:
+    if "@" in name and not version:
         name, _, alias = reference.rpartition("@")
         version = str(client.get_model_version_by_alias(name, alias).version)
     elif not version:

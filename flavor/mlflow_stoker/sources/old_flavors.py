@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError
-from ..logs import logger
 from ..models.checkpoint import Checkpoint, Head
 from ..scoring.old_interface import SENTENCES, OldInterface
 from ..tasks.unsupported import our_name
@@ -34,16 +33,13 @@ def from_transformers_flavor(
             f"This model refers to {name} for its weights and to {tokenizer} for its tokenizer. "
             "Load it with `mlflow.transformers.load_model`, and log that pipeline."
         )
-    if (dtype := flavor.get("torch_dtype") or "").endswith("16"):
-        logger.warning(
-            "The old model's torch_dtype is not carried over. To compute as it did, set dtype=%r.",
-            dtype.removeprefix("torch."),
-        )
+    dtype = (flavor.get("torch_dtype") or "").removeprefix("torch.")
+    settings = {"dtype": dtype} if dtype.endswith("16") else {}
     head, stored = head or head_of(task), flavor.get("model_binary")
     weights = logged.fetch(stored) if stored else None
     # A model that was logged as a reference to the Hub stores no tokenizer.
     parts = [logged.fetch("components")] if stored or "local_base_model_path" in flavor else []
-    opened = Source(target, {}, task, old=_interface(logged, name, parts))
+    opened = Source(target, {}, task, settings, old=_interface(logged, name, parts))
     parts = [part / name for part in parts for name in PREPARERS if (part / name).is_dir()]
     if adapter := flavor.get("peft_adaptor"):
         base = str(weights) if weights else flavor.get("local_base_model_path") or name
@@ -54,7 +50,7 @@ def from_transformers_flavor(
     else:
         _link([weights, *parts], target)
         if name and not (target / "modules.json").exists():
-            add_companions(name, commit, target, head)
+            opened = replace(opened, unknown_pooling=add_companions(name, commit, target, head))
     return replace(opened, origin=origin_of(_label(name), commit, target))
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,12 @@ from . import adapters, files, hub
 from .carrying import carried_over
 from .conversions import from_memory
 from .logged import LoggedModel, is_logged
-from .manifest import CHECKPOINT, DRAFT, FLAVOR, MANIFEST, Manifest
+from .manifest import CHECKPOINT, DRAFT, FLAVOR, MANIFEST, Manifest, require_consent
 from .old_flavors import from_sentence_flavor, from_transformers_flavor
+from .overrides import with_pooling
 from .source import Source, origin_of, stored_source
 
-_ALSO_PLANNED_FROM = ("*/config.json", files.ADAPTER_WEIGHTS[0], "adapters/*/*")
+_ALSO_PLANNED_FROM = ("*/config.json", "*/*.py", files.ADAPTER_WEIGHTS[0], "adapters/*/*")
 
 
 def open_source(
@@ -33,12 +35,14 @@ def open_source(
     compatible: bool | None = None,
     base: Any = None,
     merge: bool = False,
+    pooling: str | None = None,
+    drop: Collection[str] = (),
 ) -> Source:
     """`scratch` is an empty folder that outlives the result. An adapter is merged into its `base`,
     but one that was logged unmerged only with `merge`."""
     code, head = given.trust_remote_code, task_named(task).head if task else None
     opened = open_as_it_is(source, scratch, revision, config_only, code, head)
-    if not (opened.folder / files.ADAPTER_CONFIG).is_file():
+    if opened.checkpoint(code).json(files.ADAPTER_CONFIG) is None:
         if base is not None:
             raise SettingsError("`base` applies only to the files of an adapter. Leave it out.")
     elif merge or not opened.unmerged:
@@ -48,7 +52,19 @@ def open_source(
             f"The checkpoint replaces generation with {files.CUSTOM_GENERATE}, which is not "
             "supported. To decode in the usual way, remove that folder from a copy of it."
         )
-    return carried_over(opened, task, scratch / "carried", compatible=compatible, code=code)
+    dropped = None if config_only else drop  # a plan gives no answers
+    opened = carried_over(
+        opened, task, scratch / "carried", compatible=compatible, code=code, drop=dropped
+    )
+    if pooling is not None:
+        opened = with_pooling(opened, pooling, scratch / "pooled")
+    if opened.unknown_pooling and not config_only:
+        raise CheckpointError(
+            "The embedder's pooling is unknown, since it is declared where the model came from. "
+            f"{opened.unknown_pooling} Or log it with `pooling`, such as 'mean' or 'cls', and with "
+            "normalize=True if its vectors should have unit length."
+        )
+    return opened
 
 
 def open_base(adapter: Source, given: Any, scratch: Path, config_only: bool, code: bool) -> Source:
@@ -84,7 +100,8 @@ def _merged(
     for each in (opened, base):
         each.check_weights()
     (scratch / "merged").mkdir()
-    checkpoint = Checkpoint(base.folder, trust_remote_code=code)
+    files.copy_files(Checkpoint(base.folder), list(base.included), scratch / "merged")
+    checkpoint = base.checkpoint(code)
     adapters.merge(adapter, checkpoint, scratch / "merged", given.dtype, config_only=config_only)
     origin = {
         "name": opened.origin["name"],
@@ -93,7 +110,9 @@ def _merged(
         "base": "@".join(filter(None, (base.origin["name"], base.origin["revision"]))),
     }
     merged = replace(opened, folder=scratch / "merged", origin=origin, unchecked={}, unmerged=False)
-    return replace(merged, params={n: v for n, v in opened.params.items() if n != "adapter"})
+    params = {name: value for name, value in opened.params.items() if name != "adapter"}
+    merged = replace(merged, params=params, remote_code=base.remote_code, included=base.included)
+    return replace(merged, lacks_labels=adapter.json("config.json") is None)
 
 
 def open_as_it_is(
@@ -117,6 +136,7 @@ def open_as_it_is(
     if is_logged(text):
         logged = LoggedModel(text, scratch)
         opened = _from_logged(logged, scratch, config_only, code, head)
+        require_consent(opened.remote_code, code)
         return replace(opened, identity=logged.identity, address=(logged.uri, None))
     path = Path(text).absolute()
     files.refuse_gguf(files.listing(path) if path.is_dir() else [path.name])
@@ -137,11 +157,11 @@ def _from_logged(
         return stored_source(logged.fetch(CHECKPOINT))
     if FLAVOR in logged.flavors:
         folder = logged.fetch(f"{CHECKPOINT}/{MANIFEST}").parent
-        names = Manifest.read(folder).files
+        names = (manifest := Manifest.read(folder)).files
         small = files.small_files(names, config_only=True, code=True)
         drafts = (name.removeprefix(f"{DRAFT}/") for name in names if name.startswith(f"{DRAFT}/"))
         small += (f"{DRAFT}/{n}" for n in files.small_files(drafts, config_only=True, code=True))
-        for name in {*small, *files.matching(names, _ALSO_PLANNED_FROM)}:
+        for name in {*small, *manifest.included, *files.matching(names, _ALSO_PLANNED_FROM)}:
             logged.fetch(f"{CHECKPOINT}/{name}")
         return stored_source(folder, verify=False)
     if "transformers" in logged.flavors:

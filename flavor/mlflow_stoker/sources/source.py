@@ -6,11 +6,12 @@ from typing import Any
 
 import huggingface_hub
 
+from ..models.checkpoint import Checkpoint
 from ..scoring.identity import Identity
 from ..scoring.old_interface import OldInterface
 from . import checksums
-from .files import ADAPTER_CONFIG
-from .manifest import DRAFT, Manifest
+from .files import ADAPTER_CONFIG, refuse_reaching_out
+from .manifest import DRAFT, Manifest, require_consent
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,17 @@ class Source:
     base_name: str | None = None
     fetched_base: "Source | None" = None  # a copy of such an adapter's base, to be used for it
     adapters: "dict[str, Source]" = field(default_factory=dict)  # held beside it, by name
+    remote_code: bool | None = None  # whether it was logged to run its own code; None if unlogged
+    included: tuple[str, ...] = ()  # the files that the user named when it was logged
+    unknown_pooling: str | None = None  # why an embedder's origin could not be asked for it
+    lacks_labels: bool = False  # it was merged from an adapter that has no config.json
+
+    def checkpoint(self, consent: bool) -> Checkpoint:
+        """`consent` is the caller's `trust_remote_code`. A logged model runs as it was logged."""
+        require_consent(self.remote_code, consent)
+        for folder in () if consent else (self.folder, self.folder / DRAFT):
+            refuse_reaching_out(Checkpoint(folder))
+        return Checkpoint(self.folder, trust_remote_code=consent and self.remote_code is not False)
 
     def check_weights(self) -> None:
         checksums.check(self.folder, self.unchecked)
@@ -46,7 +58,11 @@ def stored_source(folder: Path, *, verify: bool = True) -> Source:
         settings["draft_model"] = str(folder.absolute() / DRAFT)
     source = Source(folder, manifest.source, manifest.task, settings, manifest.params)
     source = replace(
-        source, unmerged=ADAPTER_CONFIG in manifest.files, compatible=manifest.compatible
+        source,
+        unmerged=ADAPTER_CONFIG in manifest.files,
+        compatible=manifest.compatible,
+        remote_code=manifest.remote_code,
+        included=tuple(manifest.included),
     )
     if not verify:
         return source
