@@ -1,6 +1,8 @@
 """Merges a PEFT adapter into its base, so that the result is an ordinary checkpoint."""
 
 import copy
+import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ from ..logs import logger, phase
 from ..models import compat
 from ..models.checkpoint import Checkpoint, Head, tuned_head
 from ..models.loading import building
+from ..models.processors import declared_for_sound
 from . import files
-from .merging import write_merged
+from .merging import with_current_names, write_merged
 
 HEADS: dict[str, Head] = {
     "CAUSAL_LM": "generate",
@@ -25,6 +28,7 @@ HEADS: dict[str, Head] = {
 }
 # Where PEFT puts a module's own weight, by the way in which it wrapped the module.
 _WRAPPED = (".token_adapter.base_layer.", ".base_layer.", ".original_module.", ".modules_to_save.")
+_UNREAD = re.compile(r"^pooler\.|masked_spec_embed$")  # only training would miss these
 
 
 def read_config(adapter: Checkpoint) -> dict[str, Any]:
@@ -57,7 +61,7 @@ def merge(
         )
     own_config = adapter.json("config.json") is not None  # it names a classifier's labels
     config = copy.deepcopy((adapter if own_config else base).config)
-    head = _head(adapter)
+    head = _head(adapter, base)
     auto = base.auto_class(head) if head else getattr(transformers, base.architecture, None)
     auto = auto or base.auto_class("generate")
     stored = getattr(torch, "float32" if dtype == "auto" else dtype)
@@ -72,14 +76,21 @@ def merge(
         write_merged(lambda: _attach(adapter, base, auto, config), target, stored)
 
 
-def _head(adapter: Checkpoint) -> Head | None:
+def _head(adapter: Checkpoint, base: Checkpoint) -> Head | None:
     """None stands for the base's own."""
     if "Pooling" in files.modules(adapter).values():
         return "embed"
-    if task := read_config(adapter).get("task_type"):
-        return HEADS[task]
-    trained = (read_config(adapter).get("auto_mapping") or {}).get("base_model_class", "")
-    return tuned_head(trained)
+    config = read_config(adapter)
+    trained = (config.get("auto_mapping") or {}).get("base_model_class", "")
+    head = HEADS.get(config.get("task_type") or "") or tuned_head(trained)
+    # PEFT has no task for sound or images, so some who train those name the nearest one for text.
+    writes = head == "generate" and base.config.is_encoder_decoder
+    if trained.endswith("ForCTC") or (writes and declared_for_sound(base)):
+        return "transcribe"
+    if head != "classify" or compat.class_for(base.auto_class(head), base.config):
+        return head
+    sees = compat.class_for(base.auto_class("classify_image"), base.config)
+    return "classify_image" if sees else head
 
 
 def _copy_small_files(
@@ -115,12 +126,14 @@ def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> An
             f"already, remove {files.ADAPTER_CONFIG}."
         )
     weights = peft.load_peft_weights(str(adapter.folder), device="cpu")
-    rows = {_plain(key): len(tensor) for key, tensor in weights.items() if tensor.ndim}
+    rows = _rows(weights)
     for key in ("score.weight", "classifier.weight", "classifier.out_proj.weight"):
         if key in rows and rows[key] != config.num_labels:
             config.num_labels = rows[key]
     if adapter.json("config.json") and hasattr(base.config, "vocab_size"):
         config.vocab_size = base.config.vocab_size  # it grows below, once the base is read
+    if auto is transformers.AutoModelForCTC:  # its letters are the adapter's own
+        config.vocab_size = rows.get("lm_head.weight", config.vocab_size)
     with base.reading("base model"):
         model, report = auto.from_pretrained(
             base.folder,
@@ -131,12 +144,15 @@ def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> An
             key_mapping={r"\.base_layer\.": "."},  # as `mlflow.transformers` stores a base
             **base.options,
         )
-    _add_tokens(model, adapter, rows)
-
-    attached = peft.PeftModel.from_pretrained(model, str(adapter.folder), torch_device="cpu")
-    loaded = attached.load_adapter(str(adapter.folder), "default", torch_device="cpu")
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        folder = str(with_current_names(adapter, weights, model, Path(scratch)))
+        rows = _rows(peft.load_peft_weights(folder, device="cpu"))
+        if model.main_input_name == "input_ids" or model.config.is_encoder_decoder:
+            _add_tokens(model, adapter, rows)
+        attached = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        loaded = attached.load_adapter(folder, "default", torch_device="cpu")
     unset = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
-    unset = {key for key in unset - rows.keys() if not key.startswith("pooler.")}
+    unset = {key for key in unset - rows.keys() if not _UNREAD.search(key)}
     # PEFT saves copies that it never reads: of `modules_to_save`, and of a tied head's tokens.
     copies = {
         _plain(key).removesuffix(".default")
@@ -150,6 +166,10 @@ def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> An
             f"`base_model_name_or_path` and `task_type` in {files.ADAPTER_CONFIG}."
         )
     return attached
+
+
+def _rows(weights: dict[str, torch.Tensor]) -> dict[str, int]:
+    return {_plain(key): len(tensor) for key, tensor in weights.items() if tensor.ndim}
 
 
 def _plain(key: str) -> str:

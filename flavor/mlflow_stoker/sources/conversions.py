@@ -65,9 +65,9 @@ def from_memory(source: Any, scratch: Path, head: Head | None, *, config_only: b
         described = {**model.config.to_dict(), "architectures": [type(model).__name__]}
         type(model.config).from_dict({**described, "dtype": model.dtype}).save_pretrained(target)
     else:
-        _write_with_adapter(given, target) if has_adapter(given) else model.save_pretrained(target)
-        for each in preparers:
+        for each in preparers:  # first, since a merge is tried on what they prepare
             each.save_pretrained(target)
+        _write_with_adapter(given, target) if has_adapter(given) else model.save_pretrained(target)
     opened = _with_origin(model, target, task, head or head_of(task))
     if options := arguments_of(source):
         return replace(opened, old=OldInterface(source.task, None, "", None, config=options))
