@@ -8,7 +8,7 @@ from mlflow_stoker.errors import InputError
 from mlflow_stoker.tasks.openai.requests import CompletionRequest
 from mlflow_stoker.text.grammar import schema_grammar
 from mlflow_stoker.text.stops import StopStrings
-from mlflow_stoker.text.tool_grammar import call_grammar
+from mlflow_stoker.text.tool_grammar import CallGrammar
 
 
 def test_text_that_is_held_for_a_stop_is_not_searched_again_for_each_token():
@@ -29,7 +29,7 @@ def test_a_schema_that_would_fail_slowly_in_each_row_is_refused_once():
     with pytest.raises(InputError, match="500 optional properties"):
         schema_grammar(json.dumps({"type": "array", "items": wide}))
     with pytest.raises(InputError, match="500 optional properties"):
-        call_grammar({"f": wide})
+        CallGrammar({"f": wide}, {}).reply((), None, ("", ""))
     assert "k500" in schema_grammar(json.dumps(wide | {"required": ["k250"]}))
 
 

@@ -7,36 +7,33 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlflow_stoker.tasks.openai.calls import CallReader
-from mlflow_stoker.text.thoughts import Thinking, ThoughtSplitter
+from mlflow_stoker.text.format_probe import format_of
+from mlflow_stoker.text.reply_format import ReplyFormat, Thinking
+from mlflow_stoker.text.tool_parser import FormatParser
 from mlflow_stoker.text.tool_schemas import closed
+from tests.support.reply_formats import FAMILIES
 
 CALL = '{"name": "f", "arguments": {"a": ["}\\"\\\\"]}}'
 BITS = [CALL, CALL[:30], '{"arguments": {}, "name": "f"}', '{"name": "g"}', *"[],\n a{<"]
 BITS += ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>"]
-TEXTS = st.lists(st.sampled_from(BITS), max_size=7).map("".join)
+BITS += ["<tool_call>\n<function=f>", "<parameter=a>", "</parameter>", "</function>", "f", "'\\x"]
+BITS += ["<|tool_call_start|>[f(", "a=", ")", "<|tool_call>call:f{a:", '<|"|>', "}"]
+TEXTS = st.lists(st.sampled_from(BITS), max_size=9).map("".join)
+FORMATS = [format_of(FAMILIES[name].tokenizer()) for name in ("Qwen3.5", "LFM2.5", "Gemma 4")]
+FORMATS += [ReplyFormat(("<think>", "</think>"))]
 
 
-def calls(pieces):
-    reader = CallReader({"f"})
-    found = [each for piece in pieces for each in reader.push(piece)]
-    found = [each for each in [*found, *reader.push("", last=True)] if each.text]
+def read(pieces, format, opened):
+    parser = FormatParser(Thinking(format, format.reasoning, opened), {"f": {}})
+    found = [each for piece in pieces for each in parser.push(piece)]
+    found = [each for each in [*found, *parser.push("", last=True)] if each.text]
     return [(k, "".join(f.text for f in run)) for k, run in groupby(found, lambda f: f.kind)]
 
 
-@settings(max_examples=500)
-@given(TEXTS)
-def test_calls_do_not_depend_on_the_pieces(text):
-    assert calls(list(text)) == calls([text])
-
-
-@given(TEXTS, st.booleans())
-def test_thoughts_do_not_depend_on_the_pieces(text, opened):
-    thinking = Thinking("<think>", "</think>", opened)
-    splitter = ThoughtSplitter(thinking)
-    parts = [*map(splitter.push, text), splitter.push("", last=True)]
-    whole = ThoughtSplitter(thinking).push(text, last=True)
-    assert tuple(map("".join, zip(*parts, strict=True))) == whole
+@settings(max_examples=500, deadline=None)
+@given(TEXTS, st.sampled_from(FORMATS), st.booleans())
+def test_what_is_read_does_not_depend_on_the_pieces(text, format, opened):
+    assert read(list(text), format, opened) == read([text], format, opened)
 
 
 def having(*names, **more):

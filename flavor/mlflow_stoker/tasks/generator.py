@@ -3,9 +3,9 @@
 import hashlib
 import reprlib
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from ..cancellation import current_scope
@@ -17,12 +17,16 @@ from ..models import generation_defaults
 from ..models.blueprint import Blueprint
 from ..models.checkpoint import Checkpoint, is_generating
 from ..params import CompletionParams, SamplingParams
-from ..scheduling.request import Bias, Request, Sampling
+from ..scheduling.request import Bias, Constraint, Request, Sampling
+from ..text.format_probe import end_tokens, format_of
 from ..text.grammar import Grammars, schema_grammar
 from ..text.image_prompts import prompter_for
 from ..text.prompts import DEFAULT_MAX_TOKENS, Prompt
-from ..text.templates import end_tokens, reads, variables_of
-from ..text.thoughts import AfterThoughts, Thinking, thought_tags
+from ..text.reasoning import AfterReasoning
+from ..text.reply_format import ReplyFormat, Thinking
+from ..text.templates import reads, variables_of
+from ..text.tool_grammar import CallGrammar
+from ..text.tool_parser import Schemas
 from ..text.writer import TextWriter
 from ..validation import nearest
 from .beams import beam_search
@@ -68,12 +72,6 @@ class Generator:
         self._rules = generation_defaults.rules(checkpoint)
         self.grammars = Grammars(self.prompter.backend, self._vocabulary, self.turn_ends)
         self._stops = generation_defaults.stop_strings(checkpoint)
-        self._thought_tags = thought_tags(checkpoint.tokenizer)
-        self._special_thought_tags = [
-            token.content
-            for token in checkpoint.tokenizer.added_tokens_decoder.values()
-            if token.special and any(token.content in tag for tag in self._thought_tags or ())
-        ]
         self._warned_of_variables = False
 
     def check_adapter(self, params: CompletionParams) -> None:
@@ -107,34 +105,32 @@ class Generator:
             logger.warning("The chat template does not read %s (`chat_template_kwargs`).", unread)
         return variables
 
+    @property
+    def format(self) -> ReplyFormat:
+        return format_of(self.prompter.tokenizer)
+
     def effort_options(self, effort: str | None) -> dict[str, Any]:
         """`reasoning_effort`, as the variables that this template has for it."""
         if effort is None:
             return {}
         meant = {"reasoning_effort": effort} | dict.fromkeys(_THINKING_SWITCHES, effort != "none")
-        options = {name: meant[name] for name in meant if reads(self.prompter.tokenizer, name)}
-        if not options and bool(self._thought_tags) == (effort == "none"):
-            why = (
-                "has no switch for thinking" if self._thought_tags else "is not a thinking model's"
-            )
-            raise InputError(
-                "Thinking cannot be set by `reasoning_effort` or `thinking`: the chat template "
-                f"{why}. Leave it out of the request."
-            )
-        return options
+        return {name: meant[name] for name in meant if reads(self.prompter.tokenizer, name)}
 
     @cached_property
     def without_thinking(self) -> dict[str, Any]:
         """The variables by which this template switches thinking off."""
         return {name: False for name in _THINKING_SWITCHES if reads(self.prompter.tokenizer, name)}
 
-    def thinking(self, prompt: Prompt) -> Thinking | None:
-        """How the answer to a chat's prompt may begin with thoughts."""
-        if not self._thought_tags:
-            return None
+    def thinking(self, prompt: Prompt) -> Thinking:
+        """Where a chat's prompt leaves the reply."""
         end = self.prompter.backend.decode(list(prompt.tokens[-_PROMPT_END:]), False)
-        thinking = Thinking.after(end, self._thought_tags)
-        return thinking if thinking and (thinking.opened or not prompt.continued) else None
+        return Thinking.after(end, self.format, continued=prompt.continued)
+
+    def call_grammar(self, schemas: Schemas) -> CallGrammar:
+        tags = {tag: self.prompter.backend.token_to_id(tag) for tag in self.format.tokens}
+        return CallGrammar(
+            schemas, {t: id for t, id in tags.items() if self.grammars.is_control(id)}
+        )
 
     def jobs(
         self,
@@ -147,14 +143,15 @@ class Generator:
         logit_bias: Mapping[int, float] | None = None,
         logprobs: int | None = None,
         grammar: str | None = None,
-        shown: Collection[str] = (),
         thinking: Thinking | None = None,
+        constrain: Callable[[], Constraint] | None = None,
         cache_salt: str | None = None,
     ) -> list[Job]:
         """`choices` jobs for each prompt, with keys that count from 0. They share one `logit_bias`.
 
-        `grammar` takes the place of `json_schema`. `shown` are special tokens to keep in the text.
-        With `thinking`, the text keeps the tags around thoughts, and a grammar binds what follows.
+        `grammar` takes the place of `json_schema`. `constrain` makes each row's constraint, if that
+        is more than the grammar. With `thinking`, the text keeps the special tokens of the reply's
+        format, and a constraint binds what follows the reasoning.
         """
         self.check_params(params)
         if grammar and params.ignore_eos:
@@ -162,11 +159,16 @@ class Generator:
                 "`ignore_eos` cannot be combined with a `json_schema`, a forced `tool_choice` or "
                 "any other constraint on the output."
             )
-        shown = [*shown, *self._special_thought_tags] if thinking else shown
+        shown = thinking.format.special if thinking else ()
         if grammar is None and params.json_schema is not None:
             grammar = schema_grammar(params.json_schema)
+        if grammar and not constrain:
+            if thinking and any(thinking.marks):
+                grammar = self.call_grammar({}).reply((), grammar, thinking.marks)
+            constrain = partial(self.grammars.constraint, grammar)
         shared = self._sampling(params, logit_bias or {}, logprobs)
-        beams = self._beams(params, shared, plain=choices == 1 and not grammar)
+        budgeted = thinking and thinking.tags and thinking.budget is not None
+        beams = self._beams(params, shared, plain=choices == 1 and not (constrain or budgeted))
         # As in `generate`, the caller's stops replace the checkpoint's, which may not cut JSON.
         # An empty list replaces nothing, since MLflow sends one for a `stop` that is not given.
         stops = params.stop or (() if grammar else self._stops)
@@ -186,9 +188,7 @@ class Generator:
             for choice in range(choices):
                 # Choices get seeds far apart, so as not to repeat those of seed + 1.
                 seed = secrets.randbits(63) if params.seed is None else params.seed + (choice << 48)
-                constraint = self.grammars.constraint(grammar) if grammar else None
-                if constraint and thinking:
-                    constraint = AfterThoughts(constraint, thinking, self.prompter.backend, ends)
+                constraint = self._constraint(constrain, thinking, ends)
                 sampling = replace(shared, seed=seed, constraint=constraint)
                 request = Request(
                     prompt.tokens,
@@ -222,6 +222,15 @@ class Generator:
             return replace(job, request=replace(job.request, sampling=sampling))
         tuning = generation_defaults.beam_tuning(self._checkpoint)
         return replace(job, search=Search(beam_search(job.request, width, **tuning)))
+
+    def _constraint(
+        self, make: Callable[[], Constraint] | None, thinking: Thinking | None, ends: frozenset[int]
+    ) -> Constraint | None:
+        if not (thinking and thinking.tags and (make or thinking.budget is not None)):
+            return make and make()
+        anything = self.grammars.anything
+        make = make or (lambda: lambda generated: anything)
+        return AfterReasoning(make, thinking, self.prompter.backend, ends, anything)
 
     def _sampling(
         self, params: SamplingParams, logit_bias: Mapping[int, float], logprobs: int | None

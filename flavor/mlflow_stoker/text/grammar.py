@@ -126,6 +126,14 @@ class Grammars:
         compiled = self._compiled(grammar)
         return Cursor(compiled, compiled.matcher)
 
+    @cached_property
+    def anything(self) -> np.ndarray:
+        """The mask that allows every token."""
+        return np.full_like(self.constraint('start: "a"')([]), 255)
+
+    def tokens_of(self, text: str) -> list[int]:
+        return self._tokenizer.tokenize_str(text)
+
     def is_control(self, token: int) -> bool:
         """Whether a grammar must name this token by its id, since no text matches it."""
         return self._tokenizer.is_special_token(token)

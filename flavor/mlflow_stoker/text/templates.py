@@ -43,21 +43,25 @@ def has_system_turn(tokenizer: Any) -> bool:
     return _MARK in try_rendering(tokenizer, [{"role": "system", "content": _MARK}, _QUESTION])
 
 
+def keeps_later_system(tokenizer: Any) -> bool:
+    """Whether system messages after the first turn all reach the prompt."""
+    system, answer = {"role": "system", "content": _MARK}, {"role": "assistant", "content": "a"}
+    turns = [system, system, _QUESTION, answer, system, _QUESTION]
+    return try_rendering(tokenizer, turns).count(_MARK) >= 3
+
+
+def shows_images_in_results(tokenizer: Any) -> bool:
+    def rendered(*parts: dict[str, str]) -> str:
+        result = {"role": "tool", "content": [{"type": "text", "text": _MARK}, *parts]}
+        return try_rendering(tokenizer, [_QUESTION, {"role": "assistant", "content": "a"}, result])
+
+    shown = rendered({"type": "image"})
+    return _MARK in shown and shown != rendered() and not re.search(r"""['"]type['"]""", shown)
+
+
 def before_answer(tokenizer: Any) -> str:
     """The white space that the template puts between its prompt and an answer."""
     prompt = try_rendering(tokenizer, [_QUESTION], add_generation_prompt=True)
     whole = try_rendering(tokenizer, [_QUESTION, {"role": "assistant", "content": _MARK}])
     between = whole.partition(_MARK)[0].removeprefix(prompt)
     return between if between.isspace() else ""
-
-
-def end_tokens(tokenizer: Any) -> dict[int, str]:
-    """The token that follows an answer in the template, and the tokenizer's own end of text."""
-    turns = [_QUESTION, {"role": "assistant", "content": _MARK}, _QUESTION]
-    after = try_rendering(tokenizer, turns).partition(_MARK)[2].lstrip()
-    added = {id: token.content for id, token in tokenizer.added_tokens_decoder.items()}
-    following = [id for id, text in added.items() if after.startswith(text)]
-    ends = {id: added[id] for id in sorted(following, key=lambda id: len(added[id]))[-1:]}
-    if tokenizer.eos_token_id is not None:
-        ends[tokenizer.eos_token_id] = tokenizer.eos_token
-    return ends

@@ -1,4 +1,4 @@
-"""A tool's parameters, as the schema that its arguments are held to."""
+"""A tool's parameters: the schema that its arguments are held to, and their types."""
 
 from typing import Any
 
@@ -6,6 +6,11 @@ _SAYS_SO = {"additionalProperties", "patternProperties", "unevaluatedProperties"
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _DIRECT = ("items", "prefixItems", "additionalProperties")
 _COMBINING = ("allOf", "anyOf", "oneOf")
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_TYPES |= {list: "array", dict: "object", type(None): "null"}
+# A grammar can hold a string to these only as JSON, so it has quotes even in a form that has none.
+_NEEDS_QUOTES = {"pattern", "format", "allOf", "oneOf"}
+QUOTED = "quoted"  # it stands among the types of such a parameter
 
 
 def closed(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -33,11 +38,9 @@ def closed(parameters: dict[str, Any]) -> dict[str, Any]:
             elif key in _DIRECT or key in _COMBINING:
                 result[key] = close(value, "", part and key in _COMBINING)
         # Empty `properties` mean no arguments at the top, and any object further down.
-        names, required = schema.get("properties"), schema.get("required")
+        names, required = schema.get("properties"), listed(schema.get("required"))
         if isinstance(names, dict) and (names or path == "#") and not part:
-            unlisted = (
-                [n for n in required if str(n) not in names] if type(required) is list else []
-            )
+            unlisted = [name for name in required if str(name) not in names]
             if not _SAYS_SO & schema.keys():
                 result["properties"] |= {str(name): {} for name in unlisted}
                 result["additionalProperties"] = False
@@ -59,3 +62,44 @@ def _descriptions(schema: Any) -> int:
             described = [min(_descriptions(member), 1) for member in members]
             count += sum(described) if key == "allOf" else max(described, default=0)
     return count
+
+
+def type_of(value: Any) -> str:
+    return _TYPES[type(value)]
+
+
+def resolved(reference: Any, root: dict[str, Any]) -> Any:
+    """What a `$ref` points to within its own schema, or None."""
+    target: Any = root if str(reference).startswith("#") else None
+    for step in str(reference).split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
+
+
+def types_of(root: dict[str, Any], key: str) -> set[str]:
+    """The JSON types that a parameter may have. It is empty if the schema does not say."""
+    types: set[str] = set()
+    waiting: list[tuple[Any, bool]] = [(root, False)]  # each says if it describes the parameter
+    seen: set[tuple[int, bool]] = set()
+    while waiting:
+        schema, own = waiting.pop()
+        if not isinstance(schema, dict) or (id(schema), own) in seen:
+            continue
+        seen.add((id(schema), own))
+        parts = [part for name in _COMBINING for part in listed(schema.get(name))]
+        waiting += [(part, own) for part in (*parts, resolved(schema.get("$ref"), root))]
+        if not own:
+            names = schema.get("properties")
+            other = schema.get("additionalProperties")
+            waiting.append((names.get(key, other) if isinstance(names, dict) else other, True))
+            continue
+        values = [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+        types |= {*map(type_of, values)} or {*map(str, listed(schema.get("type")))}
+        types |= {"null"} if schema.get("nullable") else set()
+        mixed = {*map(type_of, values)} - {"null"} > {"string"}  # "7" must differ from 7
+        types |= {QUOTED} if mixed or _NEEDS_QUOTES & schema.keys() else set()
+    return types
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,25 +1,29 @@
 """The `llm/v1/chat` task. The other chat protocols are translated to its requests."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from ...engine.events import Delta, Finished
 from ...engine.job import Job
 from ...errors import CheckpointError, InputError
-from ...models.blueprint import Blueprint
 from ...models.checkpoint import Checkpoint
 from ...params import ChatParams
 from ...scheduling.batch import Token
 from ...text.cells import require_text
+from ...text.image_prompts import ImagePrompter
 from ...text.prompts import Message, Prompt, Prompter
+from ...text.reply_format import Thinking
+from ...text.templates import shows_images_in_results
+from ...text.tool_parser import FormatParser, Parser, TemplateParser
 from ..columns import Fields, Sometimes
 from ..task import Exchange, Route, Row
 from .conversation import Conversation
 from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiExchange, OpenAiGeneration
 from .reply import Part, Piece, Reading, Reply
-from .requests import ChatRequest
-from .tools import Toolbox, special_tags
+from .requests import MAX_MESSAGES, ChatRequest
+from .tools import Toolbox
 
 _CALL: Fields = {"id": "text", "type": "text", "function": {"name": "text", "arguments": "text"}}
 
@@ -44,11 +48,6 @@ class Chat(OpenAiGeneration):
     route = Route("/v1/chat/completions", ChatRequest, RESPONSE_KEYS)
     span_type = "CHAT_MODEL"
     span_attributes: ClassVar[Mapping[str, str]] = {"mlflow.message.format": "openai"}
-
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        self._tags = special_tags(self.generator.prompter.tokenizer)
-        self._added_tokens = self.generator.prompter.tokenizer.get_added_vocab()
 
     @classmethod
     def answer(cls, params: ChatParams) -> Fields:
@@ -80,38 +79,77 @@ class Chat(OpenAiGeneration):
         return result
 
     def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> Exchange:
-        request = ChatRequest.parse(row)
+        request, generator = ChatRequest.parse(row), self.generator
+        effort = request.reasoning_effort
+        thinks = generator.format.reasoning or generator.effort_options(effort)
+        if effort not in (None, "none") and not thinks:
+            raise InputError(
+                "`reasoning_effort` cannot be obeyed: the chat template is not a thinking model's. "
+                "Leave it out of the request."
+            )
         return _Chat(self, request, self.turn(request, params, stream=stream), stream)
 
     def turn(
-        self, request: ChatRequest, params: ChatParams, *, stream: bool, limit: str = "max_tokens"
+        self,
+        request: ChatRequest,
+        params: ChatParams,
+        *,
+        stream: bool,
+        limit: str = "max_tokens",
+        budget: int | None = None,
+        shows_reasoning: bool = True,
     ) -> Turn:
-        """`limit` is the name that a translated request had for `max_tokens`."""
+        """`limit` is the name that a translated request had for `max_tokens`, and `budget` is
+        the most tokens that the reasoning may have."""
         params = params.overridden(request.sampling()).overridden(_renamed(request))
         if request.top_logprobs is not None and not request.logprobs:
             raise InputError("`top_logprobs` needs `logprobs` to be true.")
         limit = "max_completion_tokens" if request.max_completion_tokens else limit
         prompter, toolbox = self.prompter(request).naming(limit), Toolbox.of(request)
-        grammar = request.grammar(params.json_schema)
-        if toolbox:
-            grammar = toolbox.grammar(grammar, self._added_tokens)
         prompt, conversation = self._prompt(request, params, prompter)
-        thinking, tags = self.generator.thinking(prompt), self._tags if toolbox else ()
+        generator, grammar = self.generator, request.grammar(params.json_schema)
+        budget = 0 if request.reasoning_effort == "none" else budget
+        thinking = replace(generator.thinking(prompt), budget=budget)
+        constrain = None
+        if toolbox and (grammar := toolbox.grammar(generator, thinking, grammar)):
+            constrain = partial(generator.grammars.constraint, grammar)
+        elif toolbox:
+            constrain = toolbox.strict_calls(generator, thinking)
         jobs = self.jobs(
             request,
             [prompt],
             params,
             stream=stream,
-            deltas=bool(toolbox or thinking),
+            deltas=bool(toolbox or thinking.tags),
             logprobs=(request.top_logprobs or 0) if request.logprobs else None,
             default_max_tokens=None,
             grammar=grammar,
-            shown=tags,
             thinking=thinking,
+            constrain=constrain,
         )
+        parser = self._parser(prompt, thinking, toolbox, grammar, held=bool(constrain))
         new_id = conversation.new_call_id
-        reading = Reading(prompter.tokenizer, thinking, toolbox, tags, new_id, streamed=stream)
+        reading = Reading(parser, toolbox, new_id, bool(grammar), stream, shows_reasoning)
         return Turn(prompt, jobs, [Reply(reading, job) for job in jobs])
+
+    def _parser(
+        self,
+        prompt: Prompt,
+        thinking: Thinking,
+        toolbox: Toolbox | None,
+        grammar: str | None,
+        *,
+        held: bool,
+    ) -> Callable[[], Parser]:
+        """The tokenizer's own, unless it knows no calls or the output is `held` to our format."""
+        schemas, format = toolbox.schemas if toolbox else {}, thinking.format
+        template = format.response_template
+        ours = grammar or (held and format.calls)
+        if not template or ours or (schemas and "tool_calls" not in template["fields"]):
+            return partial(FormatParser, thinking, schemas, only_at_start=bool(grammar))
+        prompter = self.generator.prompter
+        text = prompter.backend.decode(list(prompt.tokens), False)
+        return partial(TemplateParser, prompter.tokenizer, thinking, schemas, text)
 
     def tokens(self, request: ChatRequest, params: ChatParams) -> tuple[int, ...]:
         """The request's prompt, whether or not it fits."""
@@ -131,6 +169,7 @@ class Chat(OpenAiGeneration):
             | _ending(request)
         )
         turns = _turns(request, params.system)
+        turns = _with_images_placed(turns, prompter)
         return prompter.chat(turns, params.max_tokens, conversation.forms, **options), conversation
 
 
@@ -166,15 +205,45 @@ def _turns(request: ChatRequest, system: str | None) -> list[Message]:
             )
         if turn["role"] == "function":
             turn |= {"role": "tool", "tool_call_id": id}
+        if "content" not in turn and isinstance(turn.get("refusal"), str):
+            turn["content"] = turn["refusal"]
         if "content" not in turn and not (turn["role"] == "assistant" and turn.get("tool_calls")):
             raise InputError(f"A {turn['role']} message has no `content`.")
         if not turn.get("tool_calls"):  # templates take the key itself to mean that there are calls
             turn.pop("tool_calls", None)
+    if sum(len(turn.get("tool_calls", ())) for turn in turns) > MAX_MESSAGES:
+        raise InputError(f"`messages` may have {MAX_MESSAGES:,} `tool_calls` in all.")
     if turns[-1]["role"] == "user" and isinstance(turns[-1]["content"], str):
         require_text(turns[-1]["content"], "content")
     if system is not None and turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": system})
     return turns
+
+
+def _with_images_placed(turns: list[Message], prompter: Prompter) -> list[Message]:
+    """An agent cannot choose what its tools return, so an image in a result is never refused. If
+    the template shows none there, it moves to a user's turn after the results."""
+    sees = isinstance(prompter, ImagePrompter)
+    illustrated = (turn["role"] == "tool" and isinstance(turn["content"], list) for turn in turns)
+    if not any(illustrated) or (sees and shows_images_in_results(prompter.tokenizer)):
+        return turns
+    note = "[An image, which follows.]" if sees else "[An image, which you cannot see.]"
+    placed: list[Message] = []
+    images: list[Any] = []
+    for turn in [*turns, {"role": ""}]:
+        content = turn.get("content")
+        parts = content if isinstance(content, list) else [content]
+        if turn["role"] == "tool":
+            images += [part for part in parts if sees and not isinstance(part, str)]
+            placed.append(
+                turn | {"content": "\n".join(p if isinstance(p, str) else note for p in parts)}
+            )
+        elif images and turn["role"] == "user":
+            placed.append(turn | {"content": images + parts})
+        else:
+            placed += [{"role": "user", "content": images}, turn] if images else [turn]
+        images = images if turn["role"] == "tool" else []
+    return placed[:-1]
 
 
 class _Chat(OpenAiExchange):
@@ -198,7 +267,7 @@ class _Chat(OpenAiExchange):
         message = {"role": "assistant", "content": text or (None if calls else ""), "refusal": None}
         more: dict[str, Any] = {}
         if thoughts := reply.of_kind("reasoning"):
-            more["reasoning"] = thoughts[0].text
+            more["reasoning"] = "".join(part.text for part in thoughts)
         if calls and self._older:
             more["function_call"] = _call(calls[0], calls[0].text)["function"]
         elif calls:
@@ -221,18 +290,18 @@ class _Chat(OpenAiExchange):
         self._unopened.discard(key)
         for piece in pieces:
             logprobs = self._logprobs(piece.tokens) if piece.part.kind == "content" else None
-            choices.append(_chunk(self._delta(reply, piece), logprobs))
+            choices.append(_chunk(self._delta(piece), logprobs))
         if isinstance(event, Finished):
             choices.append(_chunk({}) | {"finish_reason": self._reason(reply)})
         return choices
 
-    def _delta(self, reply: Reply, piece: Piece) -> dict[str, Any]:
+    def _delta(self, piece: Piece) -> dict[str, Any]:
         if piece.part.kind != "call":
             return {piece.part.kind: piece.text}
         call = _call(piece.part, "") if piece.opens else {"function": {"arguments": piece.text}}
         if self._older:
             return {"function_call": call["function"]}
-        return {"tool_calls": [{"index": reply.of_kind("call").index(piece.part), **call}]}
+        return {"tool_calls": [{"index": piece.part.number, **call}]}
 
     def _reason(self, reply: Reply) -> str:
         return "function_call" if self._older and reply.reason == "tool_calls" else reply.reason

@@ -4,15 +4,19 @@ Only what we added, or what OpenAI's format leaves open, is adapted. If the temp
 of the caller's own, that is the caller's error.
 """
 
-import json
 import re
 import uuid
 from collections.abc import Iterator
+from functools import cached_property
+from itertools import count
 from typing import Any
 
 from ...errors import InputError
+from ...text.format_probe import format_of
 from ...text.prompts import Message
-from ...text.templates import has_system_turn, try_rendering
+from ...text.scanner import dumps, parsed
+from ...text.templates import has_system_turn, keeps_later_system, try_rendering
+from ...text.tool_parser import REASONING_FIELDS
 
 _INSTRUCTIONS = """\
 You can call these functions:
@@ -26,7 +30,7 @@ _SHORT_ID = 9  # letters and digits, which is all that Mistral's templates accep
 class Conversation:
     def __init__(self, tokenizer: Any, tools: list[dict[str, Any]]) -> None:
         self._tokenizer = tokenizer
-        self._tools = tools
+        self._tools, self._format = tools, format_of(tokenizer)
         self._knows_tools = bool(re.search(r"\btools\b", str(tokenizer.chat_template)))
 
     @property
@@ -35,38 +39,65 @@ class Conversation:
         return {"tools": self._tools} if self._tools and self._knows_tools else {}
 
     def forms(self, turns: list[Message]) -> Iterator[list[Message]]:
-        """Ways to give the template these turns, the most faithful first.
-
-        A template that knows nothing of tools would drop them, and earlier calls too, without a
-        word. For such a template they are written into the text of the turns.
-        """
+        """Ways to give the template these turns, the most faithful first."""
         turns = [_with_parsed_arguments(turn) for turn in turns]
-        if self._knows_tools:
+        later_system = any(turn["role"] == "system" for turn in turns[1:])
+        if later_system and not keeps_later_system(self._tokenizer):
+            turns = _with_one_system_turn(turns)
+        key = self._format.reasoning_key
+        if key and (reasoned := [_with_reasoning_as(key, turn) for turn in turns]) != turns:
+            yield from self._forms_of_calls(reasoned)
+        yield from self._forms_of_calls(turns)
+
+    def _forms_of_calls(self, turns: list[Message]) -> Iterator[list[Message]]:
+        """A template that knows nothing of tools would drop them, and earlier calls too, without a
+        word. For such a template they are written into the text of the turns."""
+        has_calls = any("tool_calls" in turn for turn in turns)
+        if self._knows_tools and has_calls and self._ignores_calls:
+            yield list(map(_with_calls_as_text, turns))
+        elif self._knows_tools:
             yield from self._native_forms(turns)
             if (shortened := [_with_short_ids(turn) for turn in turns]) != turns:
                 yield from self._native_forms(shortened)
-            return
-        has_calls = any("tool_calls" in turn for turn in turns)
-        if has_calls and not self._tools and _PROBE in self._render_call():
-            yield turns
-        yield self._instructed(_as_text(turns))
+        else:
+            if has_calls and not self._tools and _PROBE in self._render_call():
+                yield turns
+            yield self._instructed(_as_text(turns))
 
     def new_call_id(self) -> str:
         """An id that the template will accept when the call comes back in the next request."""
         usual = f"call_{uuid.uuid4().hex[-24:]}"
-        refused = not self._render_call(usual, content="")
-        return _short(usual) if refused and self._render_call(content="") else usual
+        return _short(usual) if self._needs_short_ids else usual
+
+    @cached_property
+    def _needs_short_ids(self) -> bool:
+        refused = not self._render_call("call_" + "a" * 24, content="")
+        return refused and bool(self._render_call(content=""))
+
+    @cached_property
+    def _ignores_calls(self) -> bool:
+        without = self._render_call(content="", tool_calls=[])
+        shown = without and self._render_call(content="") != without
+        return bool(without and not shown and _PROBE not in self._render_call())
 
     def _native_forms(self, turns: list[Message]) -> Iterator[list[Message]]:
         """Many templates fail on calls with no content. Of those, some would skip the calls if
         the content were empty."""
-        yield turns
+        format, native = self._format, turns
+        if format.calls and format.calls[0].between is None:
+            native = _one_call_each(native)
+        if format.ids_name_calls:
+            native = _with_named_ids(native)
+        if format.arguments_as_text:
+            native = list(map(_with_written_arguments, native))
+        yield native
         if any("content" not in turn for turn in turns):
             rendered = self._render_call(content="")
             skipped = rendered and _PROBE not in rendered and not self._render_call()
-            yield _as_text(turns) if skipped else [{"content": "", **turn} for turn in turns]
+            skipped = skipped and not format.ids_name_calls
+            yield _as_text(turns) if skipped else [{"content": "", **turn} for turn in native]
 
-    def _render_call(self, id: str = "a" * _SHORT_ID, **content: str) -> str:
+    def _render_call(self, id: str = "a" * _SHORT_ID, **content: Any) -> str:
         call = {"id": id, "type": "function", "function": {"name": _PROBE, "arguments": {}}}
         turns: list[Message] = [
             {"role": "user", "content": "a"},
@@ -79,7 +110,7 @@ class Conversation:
         """The turns with the tools described: in the system turn, or else in the first question."""
         if not self._tools:
             return turns
-        text = _INSTRUCTIONS.format(tools=json.dumps(self._tools, ensure_ascii=False))
+        text = _INSTRUCTIONS.format(tools=dumps(self._tools))
         first, *rest = turns
         if has_system_turn(self._tokenizer):
             if first["role"] == "system":
@@ -96,14 +127,66 @@ def _with_parsed_arguments(turn: Message) -> Message:
     """OpenAI sends arguments as JSON text, and templates expect an object."""
     calls = []
     for call in turn.get("tool_calls", []):
-        try:
-            arguments = json.loads(call["function"]["arguments"] or "{}")
-        except (ValueError, RecursionError):
-            arguments = None
+        arguments = parsed(call["function"]["arguments"] or "{}")
         if not isinstance(arguments, dict):
             raise InputError("The `arguments` of each of the `tool_calls` must be a JSON object.")
         calls.append({**call, "function": {**call["function"], "arguments": arguments}})
     return {**turn, "tool_calls": calls} if calls else turn
+
+
+def _with_written_arguments(turn: Message) -> Message:
+    calls = [
+        call | {"function": call["function"] | {"arguments": dumps(call["function"]["arguments"])}}
+        for call in turn.get("tool_calls", [])
+    ]
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def _with_one_system_turn(turns: list[Message]) -> list[Message]:
+    text = "\n\n".join(turn["content"] for turn in turns if turn["role"] == "system")
+    return [{"role": "system", "content": text}, *(t for t in turns if t["role"] != "system")]
+
+
+def _with_reasoning_as(key: str, turn: Message) -> Message:
+    """Clients and templates each have their own name for it."""
+    given = next(filter(None, map(turn.get, REASONING_FIELDS)), None)
+    return {key: given} | turn if isinstance(given, str) else turn
+
+
+def _one_call_each(turns: list[Message]) -> list[Message]:
+    """Each call gets a turn of its own, just before its result."""
+    written: list[Message] = []
+    waiting: dict[str, Message] = {}
+    first: list[Message] = []  # the turn whose text goes with the next call
+    answered = {str(turn.get("tool_call_id")) for turn in turns}
+    for turn in turns:
+        calls = turn.get("tool_calls", [])
+        ids = [str(call.get("id")) for call in calls]
+        if len(calls) == len(set(ids)) > 1 and answered.issuperset(ids):
+            waiting |= dict(zip(ids, calls, strict=True))
+            first = [turn]
+        elif call := waiting.pop(str(turn.get("tool_call_id")), None):
+            written += [
+                (first.pop() if first else {"role": "assistant"}) | {"tool_calls": [call]},
+                turn,
+            ]
+        else:
+            written.append(turn)
+    return turns if waiting else written
+
+
+def _with_named_ids(turns: list[Message]) -> list[Message]:
+    written, ids, numbers = [], {}, count()
+    for turn in turns:
+        calls = []
+        for call in turn.get("tool_calls", []):
+            ids[call.get("id")] = id = f"functions.{call['function']['name']}:{next(numbers)}"
+            calls.append(call | {"id": id})
+        result = ids.get(str(turn.get("tool_call_id")))
+        written.append(
+            turn | ({"tool_calls": calls} if calls else {"tool_call_id": result} if result else {})
+        )
+    return written
 
 
 def _short(id: Any) -> Any:
@@ -118,20 +201,23 @@ def _with_short_ids(turn: Message) -> Message:
     return turn | {"tool_calls": calls} if calls else turn
 
 
+def _with_calls_as_text(turn: Message) -> Message:
+    calls = (f"<tool_call>{dumps(c['function'])}</tool_call>" for c in turn.get("tool_calls", []))
+    text = (turn.get("content") or "") + "".join(calls)
+    return {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": text}
+
+
 def _as_text(turns: list[Message]) -> list[Message]:
     """Results become a user's turn. Those in a row share it with the question that follows them,
     so that roles still alternate."""
-    written: list[Message] = []
+    written: list[tuple[Message, list[str]]] = []
     after_result = False
-    for given in turns:
-        turn = dict(given)
-        calls = (json.dumps(c["function"], ensure_ascii=False) for c in turn.pop("tool_calls", []))
-        text = (turn.get("content") or "") + "".join(f"<tool_call>{c}</tool_call>" for c in calls)
-        if given["role"] == "tool":
-            turn, text = {"role": "user"}, f"<tool_response>{text}</tool_response>"
-        if after_result and turn["role"] == "user":
-            written[-1]["content"] += f"\n{text}"
-        else:
-            written.append(turn | {"content": text})
-        after_result = given["role"] == "tool"
-    return written
+    for turn in map(_with_calls_as_text, turns):
+        text, is_result = turn["content"], turn["role"] == "tool"
+        if is_result:
+            text = f"<tool_response>{text}</tool_response>"
+        if not (after_result and turn["role"] in ("user", "tool")):
+            written.append(({"role": "user"} if is_result else turn, []))
+        written[-1][1].append(text)
+        after_result = is_result
+    return [turn | {"content": "\n".join(texts)} for turn, texts in written]

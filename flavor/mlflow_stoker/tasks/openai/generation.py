@@ -120,7 +120,7 @@ class OpenAiExchange(Exchange):
         jobs: list[Job],
     ) -> None:
         unasked = request.truncate_prompt_tokens is None
-        super().__init__(jobs, truncated=unasked and any(prompt.truncated for prompt in prompts))
+        super().__init__(jobs, truncated=unasked * sum(prompt.truncated for prompt in prompts))
         self._choices = request.n
         self.token_bytes = task.token_bytes
         self.with_logprobs = jobs[0].request.sampling.logprobs is not None

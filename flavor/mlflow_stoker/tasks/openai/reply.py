@@ -1,16 +1,17 @@
-"""One answer of a chat, as thoughts, content and calls. Each protocol has its form for them."""
+"""One answer of a chat, as reasoning, content and calls. Each protocol has its form for them."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import groupby
+from typing import Literal
 
 from ...engine.events import Delta, Finished
 from ...engine.job import Job
 from ...errors import EngineError
 from ...scheduling.batch import Token
-from ...text.thoughts import Thinking, ThoughtSplitter
-from .calls import CallReader, Found, as_calls, parsed, whole_calls
+from ...text.scanner import parsed
+from ...text.tool_parser import Found, Parser
 from .tools import ENFORCE, Toolbox
 
 Kind = Literal["reasoning", "content", "call"]
@@ -19,10 +20,17 @@ Kind = Literal["reasoning", "content", "call"]
 @dataclass(eq=False)
 class Part:
     kind: Kind
-    text: str = ""  # for a call, its arguments as JSON
+    index: int  # among the reply's parts
+    texts: list[str] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)  # those that content was written with
     name: str = ""
     id: str = ""
+    number: int = 0  # among the reply's calls
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments as JSON."""
+        return "".join(self.texts)
 
 
 @dataclass(frozen=True)
@@ -39,12 +47,12 @@ class Piece:
 class Reading:
     """How the outputs of one request are to be read."""
 
-    tokenizer: Any
-    thinking: Thinking | None
+    new_parser: Callable[[], Parser]
     toolbox: Toolbox | None
-    tags: tuple[str, ...]  # special tokens that are in the text only so that calls can be found
     new_call_id: Callable[[], str]
+    constrained: bool  # the whole answer is held to a grammar
     streamed: bool
+    shows_reasoning: bool
 
 
 class Reply:
@@ -54,135 +62,94 @@ class Reply:
         self.stop_string: str | None = None
         self.thought_tokens = 0
         self.error: EngineError | None = None  # the consumer raises it, where that is expected
-        self._reading, self._job = reading, job
-        self._constrained = job.request.sampling.constraint is not None
-        self._thoughts = ThoughtSplitter(reading.thinking)
-        self._names = reading.toolbox.functions if reading.toolbox else {}
-        forced = bool(reading.toolbox and reading.toolbox.forced)
-        self._calls = CallReader(self._names, only_at_start=self._constrained, forced=forced)
-        self._declared = bool(self._names) and not self._constrained and _has_parser(reading)
-        self._deltas: list[Delta] = []
+        self._reading, self._job, self._parser = reading, job, reading.new_parser()
+        self._offsets: list[int] = []  # of each token in the text
         self._unplaced: deque[Delta] = deque()
-        self._length = 0  # of the text so far
-        self._answer = ""  # its end, after any thoughts
-        self._blank: list[Found] = []  # white space that counts only if content follows
+        self._length = self._calls = 0
+        self._answer_at: int | None = None
         self._surplus = False  # the latest call is one more than is allowed
 
     def feed(self, event: Delta | Finished) -> list[Piece]:
         if isinstance(event, Delta):
-            self._deltas.append(event)
+            self._offsets.append(event.offset)
             self._unplaced.append(event)
-            return self._read(event.text, last=False)
-        pieces = self._read(event.value[self._length :], last=True)
+            self._length += len(event.text)
+            return self._place(self._parser.push(event.text))
         self.stop_string = getattr(self._job.writer, "stop_string", None)
-        self._conclude(event.reason)
-        if self._blank and not self.of_kind("call"):
-            pieces += self._content(None)
+        cut = event.reason == "length" or self.stop_string is not None
+        pieces = self._place(self._parser.push(event.value[self._length :], last=True, cut=cut))
+        self._conclude(event.reason, cut)
         if self.of_kind("reasoning"):
-            start = self._length - len(self._answer)
-            before = sum(delta.offset < start for delta in self._deltas)
-            self.thought_tokens = before if self._answer else event.completion_tokens
+            start = self._answer_at
+            before = sum(offset < start for offset in self._offsets) if start else 0
+            self.thought_tokens = before or event.completion_tokens
         return pieces
 
     def of_kind(self, kind: Kind) -> list[Part]:
         return [part for part in self.parts if part.kind == kind]
 
-    def _read(self, text: str, *, last: bool) -> list[Piece]:
-        thoughts, answer = self._thoughts.push(text, last=last)
-        pieces = [self._add("reasoning", thoughts)] if thoughts else []
-        found: Iterable[Found] = [Found("content", answer, len(self._answer))]
-        self._length, self._answer = self._length + len(text), self._answer + answer
-        if self._declared:
-            found = self._as_declared() if last else []
-        elif self._names:
-            found = self._calls.push(answer, last=last)
-        return pieces + self._place(found)
-
-    def _place(self, found: Iterable[Found]) -> list[Piece]:
+    def _place(self, found: list[Found]) -> list[Piece]:
         pieces, toolbox = [], self._reading.toolbox
-        for each in (each for each in found if each.text):
-            if each.kind == "content":
-                pieces += self._content(each)
-            elif each.kind == "name":
-                self._blank = []
-                self._surplus = bool(toolbox and not toolbox.parallel and self.of_kind("call"))
-                if not self._surplus:
-                    self.parts.append(Part("call", name=each.text, id=self._reading.new_call_id()))
-                    pieces.append(Piece(self.parts[-1], "", [], opens=True))
-            elif not self._surplus:
-                pieces.append(self._add("call", each.text))
+        for _, run in groupby(found, lambda each: each.at if each.kind == "name" else each.kind):
+            spans = list(run)
+            kind, text = spans[0].kind, "".join(span.text for span in spans)
+            if kind != "reasoning" and self._answer_at is None:
+                self._answer_at = spans[0].at
+            if kind == "reasoning":
+                pieces.append(self._add(kind, text if self._reading.shows_reasoning else ""))
+            elif kind == "content" and not (toolbox and toolbox.forced):
+                pieces.append(self._add(kind, text, self._tokens_of(spans)))
+            elif kind == "name":
+                self._surplus = bool(toolbox and not toolbox.parallel and self._calls)
+                pieces += [] if self._surplus else [self._open_call(text)]
+            elif kind == "arguments" and text and not self._surplus:
+                pieces.append(self._add("call", text))
+            elif kind == "broken" and not self._surplus:
+                self._take_back(spans)
         return pieces
 
-    def _content(self, found: Found | None) -> list[Piece]:
-        self._blank += [found] if found else []
-        begun = self.parts and self.parts[-1].kind == "content"
-        if found and self._names and not begun and not self._untagged(found.text).strip():
-            return []
-        spans, self._blank = self._blank, []
-        text = self._untagged("".join(span.text for span in spans))
-        tokens = [token for span in spans for token in self._tokens_of(span)]
-        return [self._add("content", text, tokens)] if text else []
+    def _open_call(self, name: str) -> Piece:
+        id = self._reading.new_call_id()
+        self.parts.append(Part("call", len(self.parts), name=name, id=id, number=self._calls))
+        self._calls += 1
+        return Piece(self.parts[-1], "", [], opens=True)
 
-    def _untagged(self, text: str) -> str:
-        for tag in self._reading.tags:
-            text = text.replace(tag, "")
-        return text
+    def _take_back(self, spans: list[Found]) -> None:
+        if self._reading.streamed:  # it has been sent
+            message = f"The model's call of {self.parts[-1].name} is not valid JSON. {ENFORCE}"
+            self.error = self.error or EngineError(message)
+        self.parts.pop()
+        self._calls -= 1
+        self._add("content", spans[0].text, self._tokens_of(spans))
 
-    def _tokens_of(self, span: Found) -> list[Token]:
-        start, tokens = self._length - len(self._answer) + span.at, []
-        while self._unplaced and self._unplaced[0].offset < start + len(span.text):
-            delta = self._unplaced.popleft()
-            if delta.offset >= start:
-                tokens.append(delta.token)
+    def _tokens_of(self, spans: list[Found]) -> list[Token]:
+        tokens = []
+        for span in spans:
+            while self._unplaced and self._unplaced[0].offset < span.at + len(span.text):
+                if (delta := self._unplaced.popleft()).offset >= span.at:
+                    tokens.append(delta.token)
         return tokens
 
     def _add(self, kind: Kind, text: str, tokens: Iterable[Token] = ()) -> Piece:
         if opens := not self.parts or self.parts[-1].kind != kind:
-            self.parts.append(Part(kind))
+            self.parts.append(Part(kind, len(self.parts)))
         piece = Piece(self.parts[-1], text, list(tokens), opens)
-        piece.part.text += text
+        piece.part.texts.append(text)
         piece.part.tokens += piece.tokens
         return piece
 
-    def _as_declared(self) -> list[Found]:
-        """By the tokenizer's own parser, which needs the whole output."""
-        tokens, toolbox = [delta.token.id for delta in self._deltas], self._reading.toolbox
-        try:
-            message = self._reading.tokenizer.parse_response(
-                tokens, prefix=list(self._job.request.tokens), tools=toolbox and toolbox.described
-            )
-        except ValueError:
-            message = {}
-        listed = [call.get("function", call) for call in message.get("tool_calls") or []]
-        if not (calls := as_calls(listed, self._names)):
-            return [Found("content", self._answer)]
-        content = message.get("content") or ""
-        return [Found("content", content, max(self._answer.find(content), 0)), *calls]
-
-    def _conclude(self, reason: str) -> None:
+    def _conclude(self, reason: str, cut: bool) -> None:
         """`length` is what says that an output was cut short, by a limit or by a stop string."""
-        cut = reason == "length" or self.stop_string is not None
-        calls = self.of_kind("call")
-        broken = [call for call in calls if parsed(call.text) is None]
-        if broken and not (cut and broken == self.parts[-1:]):
-            if self._reading.streamed:  # what has been sent cannot be taken back
-                message = f"The model's call of {broken[0].name} is not valid JSON. {ENFORCE}"
-                self.error = EngineError(message)
-            else:
-                self.parts, self._unplaced = self.of_kind("reasoning"), deque(self._deltas)
-                self._blank = []
-                self._place(whole_calls(self._answer, self._names))
-                calls, broken = self.of_kind("call"), []
-        for call in calls:
-            if self._reading.toolbox and call not in broken:
-                self.error = self.error or self._reading.toolbox.misfit(
-                    call.name, parsed(call.text)
-                )
-        if reason == "length" or broken or (cut and self._constrained and not calls):
+        calls = [(call.name, parsed(call.text)) for call in self.of_kind("call")]
+        whole = [(name, arguments) for name, arguments in calls if arguments is not None]
+        if (toolbox := self._reading.toolbox) and not self._reading.constrained:
+            for name, arguments in whole:
+                self.error = self.error or toolbox.misfit(name, arguments)
+        if (
+            reason == "length"
+            or whole != calls
+            or (cut and self._reading.constrained and not calls)
+        ):
             self.reason = "length"
         else:
             self.reason = "tool_calls" if calls else "stop"
-
-
-def _has_parser(reading: Reading) -> bool:
-    return bool(getattr(reading.tokenizer, "response_template", None))

@@ -19,6 +19,8 @@ MAX_INPUTS = 2048
 MAX_MESSAGES = 4096
 MAX_LOGPROBS = 20
 MAX_TOOLS = 128
+MAX_TOOLS_LENGTH = 1_000_000  # characters of all their schemas
+MAX_DEPTH = 64  # of a schema
 MAX_ECHOED = 2_000_000  # log-probabilities of prompts in one answer
 
 # They steer OpenAI's own service, and cannot change an answer.
@@ -95,7 +97,7 @@ class Nested(Strict):
 
 class StreamOptions(Nested):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # padding, which clients discard
 
 
 class StructuredOutputs(Nested):
@@ -177,8 +179,8 @@ def _content_of(content: Any) -> str | list[Any] | None:
     for kind, run in groupby(
         parts, lambda p: p.get("type") if isinstance(p, dict) else type(p).__name__
     ):
-        if kind == "text":
-            texts = (require_text(part.get("text"), "content", allow_blank=True) for part in run)
+        if kind in ("text", "refusal"):
+            texts = (require_text(part.get(kind), "content", allow_blank=True) for part in run)
             found.append("\n".join(texts))
         elif kind == "image_url":
             found += map(_image_of, run)
@@ -194,10 +196,10 @@ def _image_of(part: dict[str, Any]) -> Image:
     image = given if isinstance(given, dict) else {"url": given}
     if not isinstance(image.get("url"), str):
         raise ValueError("an `image_url` needs a `url`, which is a base64 `data:` URL")
-    if image.get("detail") not in (None, "auto", "high"):
+    if image.get("detail") not in (None, "auto", "high", "original"):
         raise ValueError(
-            "an `image_url`'s `detail` can be only 'auto' or 'high'. For less, shrink the image, "
-            "or load the model with `image_options`"
+            "an `image_url`'s `detail` can be only 'auto', 'high' or 'original'. For less, shrink "
+            "the image, or load the model with `image_options`"
         )
     return Image(image["url"], "image_url")
 
@@ -207,7 +209,15 @@ def _no_parameters() -> dict[str, Any]:
 
 
 def _small(schema: dict[str, Any]) -> dict[str, Any]:
-    if len(json.dumps(schema)) > MAX_SCHEMA_LENGTH:
+    level: list[Any] = [schema]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+        if len(level) > MAX_SCHEMA_LENGTH:
+            break
+    if 0 < len(level) <= MAX_SCHEMA_LENGTH:
+        raise ValueError(f"a schema may be nested at most {MAX_DEPTH} levels deep")
+    if level or len(json.dumps(schema)) > MAX_SCHEMA_LENGTH:
         raise ValueError(f"a schema may have at most {MAX_SCHEMA_LENGTH} characters")
     return schema
 
@@ -260,6 +270,7 @@ class Message(BaseModel):
     content: Annotated[Any, AfterValidator(_content_of), WithJsonSchema(_CONTENT)] = None
     tool_calls: list[ToolCall] | None = None
     function_call: CalledFunction | None = None
+    audio: None = None  # no earlier reply is stored
 
 
 class NamedSchema(Nested):
@@ -295,14 +306,14 @@ class ChatRequest(GenerationRequest):
     inert: ClassVar[tuple[str, ...]] = (
         *OpenAiRequest.inert,
         "metadata",
+        "prediction",  # it only speeds an answer up
         *SERVICE_FIELDS,
     )
     refused: ClassVar[dict[str, Any]] = {
         "audio": None,
         "modalities": ["text"],
         "moderation": None,
-        "prediction": None,
-        "verbosity": None,
+        "verbosity": "medium",
         "web_search_options": None,
     }
 

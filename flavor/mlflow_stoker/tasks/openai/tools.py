@@ -1,19 +1,24 @@
 """Which tools a request lets the model call."""
 
-import re
-from dataclasses import dataclass
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import count, zip_longest
 from typing import Any
 
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, ValidationError, validators
+from pydantic_core import SchemaValidator, core_schema
 from referencing import Registry
 
 from ...errors import EngineError, InputError, describe
-from ...text.tool_grammar import call_grammar
+from ...scheduling.request import Constraint
+from ...text.reply_format import JSON_CALLS, JSON_CLOSINGS, JSON_OPENINGS, CallFormat, Thinking
+from ...text.tool_grammar import StrictCalls
+from ...text.tool_parser import FormatParser, Schemas
+from ...text.writer import TextWriter
 from ...validation import nearest
-from .requests import AllowedTools, ChatRequest, Function, Tool
-
-OPENINGS = ("<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>")
-CLOSINGS = ("</tool_call>", "<|/tool_call|>")
+from ..generator import Generator
+from .requests import MAX_TOOLS_LENGTH, AllowedTools, ChatRequest, Function, Tool
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,10 @@ class Toolbox:
         functions = {function.name: function for function in offered}
         if len(functions) < len(offered):
             raise InputError("Two of the `tools` have the same name.")
+        if sum(len(json.dumps(f.parameters)) for f in offered) > MAX_TOOLS_LENGTH:
+            raise InputError(
+                f"The schemas of `tools` may have {MAX_TOOLS_LENGTH:,} characters in all."
+            )
         if not isinstance(choice, str):
             names, choice = _named(choice)
             for name in names:
@@ -50,25 +59,54 @@ class Toolbox:
             for f in self.functions.values()
         ]
 
-    def grammar(self, answer: str | None, added_tokens: dict[str, int]) -> str | None:
+    @property
+    def schemas(self) -> Schemas:
+        return {name: function.parameters for name, function in self.functions.items()}
+
+    def grammar(self, generator: Generator, thinking: Thinking, answer: str | None) -> str | None:
         """What the output is held to, given the grammar of an answer that is not a call."""
-        schemas = {name: function.parameters for name, function in self.functions.items()}
-        if self.forced or answer is None:
-            return call_grammar(schemas) if self.forced else None
-        # The choice is the model's, so it may open a call in the way that it was trained to.
-        openings, closings = (
-            [added_tokens.get(tag, tag) for tag in tags if tag in added_tokens or tag == tags[0]]
-            for tags in (OPENINGS, CLOSINGS)
-        )
-        return call_grammar(schemas, otherwise=answer, tags=(openings, closings))
+        format = thinking.format
+        if self.forced:
+            return generator.call_grammar(self.schemas).reply(format.calls, None, thinking.marks)
+        if answer is None and format.unreadable:
+            raise InputError(
+                "`tools` cannot be left to this model's choice: its calls could not be read, since "
+                f"its chat template writes them as {format.unreadable!r:.300}. Set `tool_choice` "
+                "to 'required' or a name, which holds the call to JSON."
+            )
+        forms = format.calls or _json_forms(format.tokens)
+        return answer and generator.call_grammar(self.schemas).reply(forms, answer, thinking.marks)
+
+    def strict_calls(
+        self, generator: Generator, thinking: Thinking
+    ) -> Callable[[], Constraint] | None:
+        """What holds the calls of strict tools to their schemas, when the choice is the model's."""
+        strict = {name for name, function in self.functions.items() if function.strict}
+        if not strict:
+            return None
+        forms, grammars = [*thinking.format.calls, *JSON_CALLS], generator.grammars
+        grammar = generator.call_grammar(self.schemas).from_name(forms, strict)
+        try:
+            start = grammars.constraint(grammar)
+        except InputError:  # llguidance lacks one of its keywords, so `misfit` alone checks it
+            if any('"pattern' in json.dumps(self.schemas[name]) for name in strict):
+                raise
+            return None
+
+        def make() -> Constraint:
+            writer = TextWriter(generator.prompter.backend, (), (), thinking.format.special)
+            parser = FormatParser(replace(thinking, opened=False), self.schemas)
+            return StrictCalls(grammars, start, strict, parser, writer)
+
+        return make
 
     def misfit(self, name: str, arguments: dict[str, Any]) -> EngineError | None:
         """The error that these arguments are, if they are a strict tool's and do not fit it."""
         function = self.functions[name]
-        if self.forced or not function.strict:
+        if not function.strict:
             return None
-        try:  # with an empty registry, a `$ref` cannot make us fetch anything
-            Draft202012Validator(function.parameters, registry=Registry()).validate(arguments)
+        try:
+            _validate(arguments, function.parameters)
         except Exception as error:
             return EngineError(
                 f"The model's call of the strict tool {name} does not fit its schema "
@@ -78,16 +116,44 @@ class Toolbox:
 
 
 ENFORCE = "Set `tool_choice` to 'required' or a name, which enforces it."
+_MOST_CHECKS = 20_000  # of keywords, for one call
 
 
-def special_tags(tokenizer: Any) -> tuple[str, ...]:
-    """The tags around calls that are special tokens, which decoding would leave out."""
-    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-    return tuple(text for text in special if text in OPENINGS + CLOSINGS)
+def _validate(arguments: dict[str, Any], schema: dict[str, Any]) -> None:
+    """In bounded time, which neither `re` nor a chain of `anyOf`s would keep to."""
+    checks = count()
+
+    def counted(name: str, check: Callable[..., Any]) -> Callable[..., Any]:
+        def checked(validator: Any, rule: Any, value: Any, part: dict[str, Any]) -> Any:
+            if next(checks) > _MOST_CHECKS:
+                raise InputError(f"checking it passed the limit of {_MOST_CHECKS:,} steps")
+            if name == "pattern" and isinstance(value, str):
+                fits = SchemaValidator(core_schema.str_schema(pattern=rule)).isinstance_python(
+                    value
+                )
+                return [] if fits else [ValidationError(f"{value!r} does not match {rule!r}")]
+            of_keys = name.endswith("Properties") and "patternProperties" in part
+            return [] if of_keys else check(validator, rule, value, part)  # the grammar held those
+
+        return checked
+
+    keywords = {name: counted(name, f) for name, f in Draft202012Validator.VALIDATORS.items()}
+    # With an empty registry, a `$ref` cannot make us fetch anything.
+    validator = validators.extend(Draft202012Validator, keywords)
+    validator({k: v for k, v in schema.items() if k != "$schema"}, registry=Registry()).validate(
+        arguments
+    )
 
 
-def any_of(tags: tuple[str, ...]) -> str:
-    return "|".join(map(re.escape, tags))
+def _json_forms(tokens: tuple[str, ...]) -> list[CallFormat]:
+    """For a model whose template shows no call, the tags that it may have been trained to."""
+    bare = JSON_CALLS[0]
+    return [bare] + [
+        replace(bare, start=opening + gap + bare.start, end=bare.end + (closing and gap + closing))
+        for opening, closing in zip_longest(JSON_OPENINGS, JSON_CLOSINGS, fillvalue="")
+        if opening in tokens or opening == JSON_OPENINGS[0]
+        for gap in ("", "\n")
+    ]
 
 
 def _offered(request: ChatRequest) -> tuple[list[Function], str | Tool | AllowedTools]:

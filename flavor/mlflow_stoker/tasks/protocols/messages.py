@@ -1,13 +1,15 @@
 """Anthropic's Messages API."""
 
 import uuid
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import from_json
 
+from ...engine.events import Delta, Finished
 from ...errors import StokerError
 from ...params import ChatParams
-from ..openai.calls import parsed
+from ...text.scanner import parsed
 from ..openai.chat import Turn
 from ..openai.reply import Part, Piece
 from ..task import Exchange, Route, Row
@@ -49,9 +51,18 @@ class Messages(ChatTranslation):
     streams = True
 
     def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> Exchange:
-        request = MessagesRequest.parse(row).chat_request()
-        turn = self.chat.turn(request, params, stream=stream)
-        return _Message(turn, self.model_name, request.stop or [], stream)
+        asked = MessagesRequest.parse(row)
+        request, thinking = asked.chat_request(), asked.thinking
+        turn = self.chat.turn(
+            request,
+            params,
+            stream=stream,
+            budget=thinking.budget_tokens if thinking else None,
+            shows_reasoning=not thinking or thinking.display != "omitted",
+        )
+        asked.check_context(len(turn.prompt.tokens))
+        kind = _Message if asked.max_tokens else _Prewarming
+        return kind(turn, self.model_name, request.stop or [], stream)
 
 
 class CountTokens(ChatTranslation):
@@ -118,6 +129,15 @@ class _Message(PartStream):
     def _usage(self) -> dict[str, int]:
         written = sum(end.completion_tokens for end in self.finished)
         return {"input_tokens": self.prompt_tokens, "output_tokens": written}
+
+
+class _Prewarming(_Message):
+    """The engine writes one token to compute the prompt, and the reply leaves it out."""
+
+    def feed(self, key: int, event: Delta | Finished) -> list[Event]:
+        if isinstance(event, Delta):
+            return []
+        return super().feed(key, replace(event, value="", completion_tokens=0, reason="length"))
 
 
 def _block(part: Part, text: str) -> dict[str, Any]:

@@ -7,9 +7,17 @@ from pydantic import BeforeValidator, Field
 
 from ...errors import InputError
 from ...params import StopStrings
-from ...validation import Count
+from ...validation import NOT_BOOLEAN, Count
 from ..openai.requests import MAX_TOOLS, ChatRequest, Effort, Name, Nested, SmallSchema
-from .translation import AS_MESSAGES, Echoed, TranslatedRequest, assistant_turn, for_chat
+from .translation import (
+    AS_MESSAGES,
+    Callers,
+    Echoed,
+    TranslatedRequest,
+    assistant_turn,
+    for_chat,
+    refuse_editing,
+)
 
 
 class TextBlock(Echoed):
@@ -32,6 +40,23 @@ class ImageSource(Echoed):
 class ImageBlock(Echoed):
     type: Literal["image"]
     source: ImageSource
+    transformations: dict[Literal["oversized_image"], Literal["downsize"]] | None = None
+
+
+class TextSource(Echoed):
+    type: Literal["text"]
+    data: str
+
+
+class DocumentBlock(Echoed):
+    type: Literal["document"]
+    source: TextSource
+    title: str | None = None
+    context: str | None = None
+    citations: dict[Literal["enabled"], Literal[False]] | None = None
+
+
+Shown = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="type")]
 
 
 class ThinkingBlock(Echoed):
@@ -49,12 +74,12 @@ class ToolUseBlock(Echoed):
 class ToolResultBlock(Echoed):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts | None = None
+    content: Annotated[list[Shown], BeforeValidator(_as_blocks, str | list[Shown])] | None = None
     is_error: bool | None = None
 
 
 Block = Annotated[
-    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    TextBlock | ImageBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
     Field(discriminator="type"),
 ]
 
@@ -62,6 +87,8 @@ Block = Annotated[
 class BlockMessage(Echoed):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], BeforeValidator(_as_blocks, str | list[Block])]
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: dict[Literal["effort"], Effort | None] | None = None
 
 
 class ClientTool(Nested):
@@ -72,9 +99,15 @@ class ClientTool(Nested):
     strict: bool | None = None
     cache_control: Any = None  # every prefix is cached
     eager_input_streaming: bool | None = None  # arguments always stream
+    defer_loading: bool = False  # there is no search for tools, so each is in the prompt
+    allowed_callers: Callers | None = None
+    input_examples: list[SmallSchema] | None = None
 
     def as_chat(self) -> dict[str, Any]:
         function = self.model_dump(include={"name", "description", "strict"})
+        if self.input_examples:
+            examples = f"Examples of input: {json.dumps(self.input_examples, ensure_ascii=False)}"
+            function["description"] = "\n\n".join(filter(None, [self.description, examples]))
         return {"type": "function", "function": function | {"parameters": self.input_schema}}
 
 
@@ -93,10 +126,24 @@ class ClientToolChoice(Nested):
 
 class ThinkingOptions(Nested):
     type: Literal["enabled", "disabled", "adaptive"]
-    budget_tokens: Count | None = (
-        None  # a target, as it is for Anthropic; `max_tokens` is the limit
-    )
-    display: Literal["summarized"] | None = None
+    budget_tokens: Count | None = None
+    display: Literal["summarized", "omitted"] | None = None  # the reasoning is its own summary
+    block_binding: Any = None  # no block is signed
+
+
+class Amount(Nested):
+    type: str
+    value: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = None  # none for the type "all"
+
+
+class ContextEdit(Echoed):
+    type: Annotated[str, Field(pattern=r"^(clear_thinking|clear_tool_uses|compact)_\d+$")]
+    keep: Amount | Literal["all"] = Amount(type="thinking_turns", value=1)
+    trigger: Amount | None = None
+
+
+class ContextManagement(Nested):
+    edits: Annotated[list[ContextEdit], Field(max_length=16)] = Field(default_factory=list)
 
 
 class OutputFormat(Nested):
@@ -112,13 +159,27 @@ class OutputConfig(Nested):
 class CountTokensRequest(TranslatedRequest):
     inert: ClassVar[tuple[str, ...]] = (
         "model",
+        "betas",
+        "billing_policy",
         "cache_control",
+        "diagnostics",
+        "fallback_credit_token",
+        "fallbacks",  # they are for refusals by policy
         "inference_geo",
         "metadata",
+        "server_timeout_minutes",
         "service_tier",
         "speed",
+        "user_profile_id",
+        "workspace_id",
     )
-    refused: ClassVar[dict[str, Any]] = {"container": None, "mcp_servers": []}
+    refused: ClassVar[dict[str, Any]] = {
+        "compaction": None,
+        "container": None,
+        "mcp_servers": [],
+        "resumption": {"type": "disabled"},
+        "thread": None,
+    }
 
     messages: Annotated[list[BlockMessage], Field(min_length=1), AS_MESSAGES]
     system: Texts | None = None
@@ -127,6 +188,18 @@ class CountTokensRequest(TranslatedRequest):
     tool_choice: ClientToolChoice = ClientToolChoice()
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig = OutputConfig()
+    context_management: ContextManagement = ContextManagement()
+
+    def check_context(self, tokens: int) -> None:
+        uses = sum(
+            isinstance(b, ToolUseBlock) for message in self.messages for b in message.content
+        )
+        for edit in self.context_management.edits:
+            usual = 150_000 if edit.type.startswith("compact") else 100_000
+            trigger = edit.trigger or Amount(type="input_tokens", value=usual)
+            if not edit.type.startswith("clear_thinking"):
+                count = uses if trigger.type == "tool_uses" else tokens
+                refuse_editing(count, trigger.value or 0, trigger.type)
 
     def chat_request(self) -> ChatRequest:
         if self.stop and self.stop_sequences:
@@ -138,6 +211,7 @@ class CountTokensRequest(TranslatedRequest):
         fields = self.as_chat(
             messages=turns,
             continue_final_message=prefilled,
+            max_tokens=1 if self.max_tokens == 0 else None,
             stop=self.stop_sequences,
             tools=[tool.as_chat() for tool in self.tools],
             tool_choice=self.tool_choice.as_chat(),
@@ -152,38 +226,52 @@ class CountTokensRequest(TranslatedRequest):
         kind = self.thinking.type if self.thinking else "adaptive"
         if kind == "disabled":
             return "none"
-        return self.output_config.effort or ("medium" if kind == "enabled" else None)
+        later = (m.output_config.get("effort") for m in self.messages[::-1] if m.output_config)
+        effort = next(filter(None, later), self.output_config.effort)
+        return effort or ("medium" if kind == "enabled" else None)
 
     def _turns(self) -> list[dict[str, Any]]:
         turns: list[dict[str, Any]] = []
         for text in self.system or ():
             _add_part(turns, "system", {"type": "text", "text": text.text})
         names: dict[str, str] = {}  # by call: some templates ask whose result a result is
-        for message in self.messages:
+        asked = max((at for at, m in enumerate(self.messages) if m.role == "user"), default=0)
+        for at, message in enumerate(self.messages):
+            cleared = message.clear_at == "next_user_message" and at < asked
+            if cleared or (message.output_config and not message.content):
+                continue
             if not message.content and message.role != "assistant":
                 raise InputError(f"A {message.role} message has no `content`.")
             for block in message.content or [TextBlock(type="text", text="")]:
                 _add(turns, message.role, block, names)
+        for edit in self.context_management.edits:
+            if edit.type.startswith("clear_thinking") and (kept := getattr(edit.keep, "value", 0)):
+                for turn in [turn for turn in turns if "reasoning_content" in turn][:-kept]:
+                    del turn["reasoning_content"]
+        if not turns:
+            raise InputError("None of the `messages` has any `content`.")
         return for_chat(turns)
 
 
 class MessagesRequest(CountTokensRequest):
-    max_tokens: Count
+    max_tokens: Annotated[int, Field(ge=0), NOT_BOOLEAN]  # 0 only fills the cache
 
 
 def _add(turns: list[dict[str, Any]], role: str, block: Block, names: dict[str, str]) -> None:
     """Messages of one role in a row are one turn, as they are for Anthropic."""
-    if isinstance(block, TextBlock):
-        if role == "assistant":
-            assistant_turn(turns)["content"] += block.text
-        else:
-            _add_part(turns, role, {"type": "text", "text": block.text})
-    elif role != ("user" if isinstance(block, ToolResultBlock | ImageBlock) else "assistant"):
+    if isinstance(block, TextBlock) and role == "assistant":
+        assistant_turn(turns)["content"].append(block.text)
+    elif not isinstance(block, TextBlock) and role != (
+        "assistant" if isinstance(block, ToolUseBlock | ThinkingBlock) else "user"
+    ):
         raise InputError(f"A {block.type} block cannot be in the `content` of a {role} message.")
-    elif isinstance(block, ImageBlock):
-        _add_part(turns, role, {"type": "image_url", "image_url": {"url": block.source.data}})
+    elif isinstance(block, TextBlock | ImageBlock | DocumentBlock):
+        _add_part(turns, role, _part(block))
     elif isinstance(block, ToolResultBlock):
-        content = ("Error: " if block.is_error else "") + _text(block.content or [])
+        content = list(map(_part, block.content or []))
+        if block.is_error:
+            first = content.pop(0)["text"] if content and "text" in content[0] else ""
+            content.insert(0, {"type": "text", "text": f"Error: {first}"})
         about = {"tool_call_id": block.tool_use_id, "name": names.get(block.tool_use_id)}
         turns.append({"role": "tool", "content": content, **about})
     elif isinstance(block, ToolUseBlock):
@@ -200,5 +288,10 @@ def _add_part(turns: list[dict[str, Any]], role: str, part: dict[str, Any]) -> N
     turns[-1]["content"].append(part)
 
 
-def _text(blocks: list[TextBlock]) -> str:
-    return "\n".join(block.text for block in blocks)
+def _part(block: TextBlock | ImageBlock | DocumentBlock) -> dict[str, Any]:
+    if isinstance(block, ImageBlock):
+        return {"type": "image_url", "image_url": {"url": block.source.data}}
+    if isinstance(block, TextBlock):
+        return {"type": "text", "text": block.text}
+    texts = block.title, block.context, block.source.data
+    return {"type": "text", "text": "\n\n".join(filter(None, texts))}

@@ -36,6 +36,7 @@ class Responses(ChatTranslation):
         request = ResponsesRequest.parse(row)
         limit = "max_tokens" if request.max_tokens else "max_output_tokens"
         turn = self.chat.turn(request.chat_request(), params, stream=stream, limit=limit)
+        request.check_context(len(turn.prompt.tokens))
         return _Response(request, turn, self.model_name, stream)
 
 
@@ -46,6 +47,10 @@ class _Response(PartStream):
         truncated = turn.prompt.truncated and request.truncation != "auto"
         super().__init__(turn, stream=stream, truncated=truncated)
         self._id = uuid.uuid4().hex
+        self._names = {
+            name: {"name": tool.name} | ({"namespace": namespace.name} if namespace else {})
+            for name, namespace, tool in request.functions()
+        }
         self._begun = {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -97,7 +102,11 @@ class _Response(PartStream):
     def closed(self, index: int, part: Part) -> list[Event]:
         done = f"{_EVENTS[part.kind]}.done"
         if part.kind == "call":
-            events = [self._about(index, part, done, name=part.name, arguments=part.text)]
+            events = [
+                self._about(
+                    index, part, done, name=self._names[part.name]["name"], arguments=part.text
+                )
+            ]
         else:
             events = [
                 self._about(index, part, done, text=part.text),
@@ -123,7 +132,7 @@ class _Response(PartStream):
         cut = self.reply.reason == "length" and part is self.reply.parts[-1]
         item = {"id": self._item_id(index, part), "status": "incomplete" if cut else "completed"}
         if part.kind == "call":
-            call = {"call_id": part.id, "name": part.name, "arguments": part.text}
+            call = {"call_id": part.id, **self._names[part.name], "arguments": part.text}
             return {"type": "function_call", **item, **call}
         content = [_text(part, part.text)]
         if part.kind == "reasoning":

@@ -1,9 +1,9 @@
 """The request of OpenAI's Responses API, and the chat request that it amounts to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field_validator
 
 from ...errors import InputError
 from ...text.cells import require_text
@@ -20,14 +20,22 @@ from ..openai.requests import (
     OpenAiRequest,
     StreamOptions,
 )
-from .translation import AS_MESSAGES, Echoed, TranslatedRequest, assistant_turn, for_chat
+from .translation import (
+    AS_MESSAGES,
+    Callers,
+    Echoed,
+    TranslatedRequest,
+    assistant_turn,
+    for_chat,
+    refuse_editing,
+)
 
 _HISTORY = "Nothing is stored here: send the earlier items in `input`."
 
 
 class TextPart(Echoed):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
-    text: str
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 def _as_parts(content: Any) -> Any:
@@ -44,12 +52,13 @@ class ImagePart(Echoed):
 
 
 _Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+Parts = Annotated[list[_Part], BeforeValidator(_as_parts, str | list[_Part])]
 
 
 class InputMessage(Echoed):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[_Part], BeforeValidator(_as_parts, str | list[_Part])]
+    content: Parts
 
 
 class InputCall(Echoed):
@@ -57,12 +66,13 @@ class InputCall(Echoed):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
 
 
 class InputResult(Echoed):
     type: Literal["function_call_output"]
     call_id: str
-    output: Content
+    output: Parts
 
 
 class InputThoughts(Echoed):
@@ -93,6 +103,19 @@ Items = Annotated[
 class FunctionTool(Function):
     type: Literal["function"]
     output_schema: dict[str, Any] | None = None  # of what the caller's own function returns
+    defer_loading: bool | None = None  # there is no search for tools, so each is in the prompt
+    allowed_callers: Callers | None = None
+    asynchronous: bool | None = Field(None, alias="async")  # the model never waits for a call
+
+
+class Namespace(Nested):
+    type: Literal["namespace"]
+    name: Name
+    description: str | None = None
+    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)]
+
+
+AnyTool = Annotated[FunctionTool | Namespace, Field(discriminator="type")]
 
 
 class NamedFunction(Nested):
@@ -135,18 +158,45 @@ class TextOptions(Nested):
 
 class Reasoning(Nested):
     effort: Effort | None = None
-    summary: Literal["auto", "concise", "detailed"] | None = None  # the thoughts come whole
+    summary: Literal["auto", "concise", "detailed"] | None = None  # the reasoning comes whole
+    generate_summary: Literal["auto", "concise", "detailed"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: Literal["standard"] | None = None
+    experimental: Annotated[dict[str, Any], Field(max_length=0)] | None = None
+
+
+class Compaction(Nested):
+    type: Literal["compaction"]
+    compact_threshold: Count | None = None  # with none, it is for what would not fit
+
+
+class ImageOptions(Nested):
+    context_compression: Literal["auto", "disabled"] = "auto"
+
+
+class CacheOptions(Echoed):
+    prewarm: Literal[False] | None = None
+
+
+def _not_logprobs(name: str) -> str:
+    """The rest are outputs that no reply has here."""
+    if name.endswith("logprobs"):
+        raise ValueError("/v1/chat/completions has log-probabilities")
+    return name
 
 
 class ResponsesRequest(TranslatedRequest):
     inert: ClassVar[tuple[str, ...]] = (
         *OpenAiRequest.inert,
         "max_tool_calls",  # it limits OpenAI's built-in tools
-        *SERVICE_FIELDS,
+        "access_programs",
+        "background_options",
+        "client_metadata",
+        "storage_routing",
+        *(name for name in SERVICE_FIELDS if name != "prompt_cache_options"),
     )
     refused: ClassVar[dict[str, Any]] = {
         "background": False,
-        "context_management": [],
         "conversation": None,
         "moderation": None,
         "previous_response_id": None,
@@ -162,13 +212,16 @@ class ResponsesRequest(TranslatedRequest):
     input: Items
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tools: Annotated[list[AnyTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
     truncation: Literal["auto", "disabled"] = "disabled"
-    include: list[Literal["reasoning.encrypted_content"]] = Field(default_factory=list)
+    include: list[Annotated[str, AfterValidator(_not_logprobs)]] = Field(default_factory=list)
+    context_management: list[Compaction] = Field(default_factory=list)
+    image: ImageOptions | None = None
+    prompt_cache_options: CacheOptions | None = None
     metadata: dict[str, str] = Field(default_factory=dict)
     stream_options: StreamOptions = StreamOptions()
 
@@ -176,14 +229,30 @@ class ResponsesRequest(TranslatedRequest):
     @classmethod
     def _only_functions(cls, tools: Any) -> Any:
         for tool in tools if isinstance(tools, list) else ():
-            if isinstance(tool, dict) and tool.get("type", "function") != "function":
-                raise ValueError("only tools of type 'function' are supported")
+            if isinstance(tool, dict) and tool.get("type") not in (None, "function", "namespace"):
+                raise ValueError(f"only 'function' is supported, and not {tool['type']!r:.80}")
         return tools
+
+    def functions(self) -> Iterator[tuple[str, Namespace | None, FunctionTool]]:
+        """Each with the name that the model knows it by."""
+        for tool in self.tools:
+            if isinstance(tool, Namespace):
+                yield from ((f"{tool.name}.{inner.name}", tool, inner) for inner in tool.tools)
+            else:
+                yield tool.name, None, tool
+
+    def check_context(self, tokens: int) -> None:
+        for entry in self.context_management:
+            refuse_editing(tokens, entry.compact_threshold or tokens, "tokens")
 
     def chat_request(self) -> ChatRequest:
         if self.max_tokens and self.max_output_tokens not in (None, self.max_tokens):
             raise InputError("`max_tokens` and `max_output_tokens` disagree. Send only one.")
-        functions = (tool.model_dump(include=set(Function.model_fields)) for tool in self.tools)
+        functions = []
+        for name, namespace, tool in self.functions():
+            about = filter(None, [namespace and namespace.description, tool.description])
+            named = {"name": name, "description": "\n\n".join(map(str, about)) or None}
+            functions.append(tool.model_dump(include=set(Function.model_fields)) | named)
         choice = self.tool_choice
         fields = self.as_chat(
             messages=self._turns(),
@@ -200,17 +269,23 @@ class ResponsesRequest(TranslatedRequest):
     def _turns(self) -> list[dict[str, Any]]:
         turns: list[dict[str, Any]] = []
         names: dict[str, str] = {}  # by call: some templates ask whose result a result is
-        for item in self.input:
+        asked = [at for at, item in enumerate(self.input) if getattr(item, "role", "") == "user"]
+        kept_from = asked[-1] if asked and self.reasoning.context == "current_turn" else 0
+        for at, item in enumerate(self.input):
+            if isinstance(item, InputThoughts) and at < kept_from:
+                continue
             if isinstance(item, InputCall):
-                names[item.call_id] = item.name
+                names[item.call_id] = name = ".".join(filter(None, [item.namespace, item.name]))
                 call = {
                     "id": item.call_id,
-                    "function": item.model_dump(include={"name", "arguments"}),
+                    "function": {"name": name, "arguments": item.arguments},
                 }
                 assistant_turn(turns)["tool_calls"].append(call)
             elif isinstance(item, InputResult):
                 about = {"tool_call_id": item.call_id, "name": names.get(item.call_id)}
-                turns.append({"role": "tool", "content": _text(item.output), **about})
+                turns.append(
+                    {"role": "tool", "content": list(map(_chat_part, item.output)), **about}
+                )
             elif isinstance(item, InputThoughts):
                 assistant_turn(turns)["reasoning_content"] = _text(
                     item.content or item.summary or []
@@ -218,7 +293,7 @@ class ResponsesRequest(TranslatedRequest):
             elif item.role == "user" and any(isinstance(p, ImagePart) for p in item.content):
                 turns.append({"role": "user", "content": list(map(_chat_part, item.content))})
             elif item.role == "assistant":
-                assistant_turn(turns)["content"] += _text(item.content)
+                assistant_turn(turns)["content"].append(_text(item.content))
             else:
                 turns.append({"role": item.role, "content": _text(item.content)})
         if turns[-1]["role"] == "user" and isinstance(turns[-1]["content"], str):
@@ -238,5 +313,5 @@ def _chat_part(part: TextPart | ImagePart) -> dict[str, Any]:
 def _text(parts: Sequence[TextPart | ImagePart]) -> str:
     texts = [part.text for part in parts if isinstance(part, TextPart)]
     if len(texts) < len(parts):
-        raise InputError("An `input_image` can be only in a user's message.")
+        raise InputError("An `input_image` can be only in a user's message or a function's output.")
     return "\n".join(texts)

@@ -1,12 +1,12 @@
 """What the translated protocols share."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from ...engine.events import Delta, Finished
-from ...errors import CheckpointError
+from ...errors import CheckpointError, InputError
 from ...models.blueprint import Blueprint
 from ...params import JsonObject
 from ..columns import Fields
@@ -18,6 +18,24 @@ from ..task import Exchange, Task
 
 Event = dict[str, Any]
 AS_MESSAGES = Field(max_length=MAX_MESSAGES)
+
+
+def _has_direct(callers: list[str]) -> list[str]:
+    if "direct" not in callers:
+        raise ValueError("should have 'direct', since no code is run here")
+    return callers
+
+
+Callers = Annotated[list[str], AfterValidator(_has_direct)]
+
+
+def refuse_editing(count: int, trigger: int, unit: str) -> None:
+    """Until its trigger, an edit of the context asks for nothing."""
+    if count > trigger:
+        raise InputError(
+            f"`context_management` asks to shorten a conversation of more than {trigger:,} {unit}, "
+            f"which is not supported, and this one has {count:,}. Shorten it, or leave that out."
+        )
 
 
 class Translation(Task):
@@ -63,13 +81,15 @@ class Echoed(BaseModel):
 def assistant_turn(turns: list[dict[str, Any]]) -> dict[str, Any]:
     """The turn to which the assistant's next thoughts, text or call belong."""
     if not turns or turns[-1]["role"] != "assistant":
-        turns.append({"role": "assistant", "content": "", "tool_calls": []})
+        turns.append({"role": "assistant", "content": [], "tool_calls": []})
     return turns[-1]
 
 
 def for_chat(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """In chat's own form, a turn of calls alone has no content."""
-    return [t | {"content": t["content"] or None} if t.get("tool_calls") else t for t in turns]
+    """Joins the texts of each assistant's turn. One of calls alone has no content."""
+    for turn in (turn for turn in turns if turn["role"] == "assistant"):
+        turn["content"] = "".join(turn["content"]) or (None if turn["tool_calls"] else "")
+    return turns
 
 
 class Immediate(Exchange):
@@ -123,7 +143,7 @@ class PartStream(Exchange):
             raise self.reply.error
         events = [] if self._sent else self.begun()
         for piece in pieces:
-            index = self.reply.parts.index(piece.part)
+            index = piece.part.index
             if piece.opens:
                 events += [*self._close(), *self.opened(index, piece.part)]
                 self._open = index, piece.part
