@@ -1,10 +1,12 @@
 """The params of each kind of task. None means that the next source of defaults decides."""
 
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -16,6 +18,7 @@ from .validation import NOT_BOOLEAN, Count, Integer, Strict, validate
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_SCHEMA_LENGTH = 100_000
+MAX_SCHEMA_DEPTH = 127
 MAX_CHOICES = 1024
 MAX_BEAMS = 32
 _HUGE = 1e30  # logits that are scaled by more than this overflow float32
@@ -63,7 +66,19 @@ def _schema_text(value: Any) -> Any:
         for part in (value, *value.get("$defs", {}).values()):
             if "properties" in part:
                 part.setdefault("additionalProperties", False)
-    return json.dumps(value) if isinstance(value, Mapping) else value
+    try:
+        return json.dumps(value) if isinstance(value, Mapping) else value
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError("should hold only what JSON can") from None
+
+
+def _shallow(text: str) -> str:
+    """The depth is counted without parsing, which takes a stack as deep."""
+    outside = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    steps = (1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", outside))
+    if max(accumulate(steps), default=0) > MAX_SCHEMA_DEPTH:
+        raise ValueError(f"is nested past the limit of {MAX_SCHEMA_DEPTH} levels")
+    return text
 
 
 def _object_text(value: Any) -> Any:
@@ -103,7 +118,11 @@ _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS)]
 _SchemaText = Annotated[str, Field(max_length=MAX_SCHEMA_LENGTH)]
 StopStrings = Annotated[_Stops, BeforeValidator(_listed, _Stop | _Stops)]
-Schema = Annotated[_SchemaText, BeforeValidator(_schema_text, _SchemaText | dict[str, Any])]
+Schema = Annotated[
+    _SchemaText,
+    BeforeValidator(_schema_text, _SchemaText | dict[str, Any]),
+    AfterValidator(_shallow),
+]
 JsonObject = Annotated[_SchemaText, BeforeValidator(_object_text, dict[str, Any])]
 # An empty list counts as not given, since MLflow sends one for a list that has no default.
 Choices = Annotated[

@@ -1,9 +1,11 @@
 """Each part of `make soak`, in short."""
 
+from unittest.mock import Mock
+
 import jsonschema
 import pytest
 
-from tests.soak import limits, traffic
+from tests.soak import fuzz_params, inputs, limits, scaling, traffic
 from tests.soak.cycles import load_and_close
 from tests.soak.fuzz import fuzz
 from tests.soak.report import failures
@@ -33,6 +35,29 @@ def test_loading_and_closing_leaves_nothing_behind(saved, tiny, tmp_path):
 def test_schemathesis_gets_no_500(running):
     found = fuzz(running, "generation", 20, phases="fuzzing")
     assert found.holds, found.figure
+
+
+def test_fuzzed_schemas_regexes_and_templates_raise_only_our_errors(tmp_path):
+    outcomes = fuzz_params.run_on_tiny_models(0, 250, tmp_path)
+    assert outcomes["answered"] > 20 and outcomes["refused"] > 20
+
+
+def test_every_field_that_can_grow_is_scaled():
+    groups = {(subject, field): found for subject, field, found, _ in scaling.requests_of(Mock())}
+    for subject, field in [("/v1/responses", "input"), ("text-generation", "choices")]:
+        assert all(each.make(3) != each.make(30) for each in groups[subject, field])
+    for kind in inputs.routed_tasks():
+        schema = inputs.Schema(kind.route.request)
+        for field, part in schema.root["properties"].items():
+            forms = (form for form in schema.forms(part) if not {"enum", "const"} & form.keys())
+            grows = any(form["type"] in ("string", "array", "integer") for form in forms)
+            assert groups.get((kind.route.path, field)) or not grows or field in ("model", "file")
+
+
+@pytest.mark.slow
+def test_every_field_is_taken_at_its_usual_size(tmp_path):
+    with scaling.serving(scaling.write_models(tmp_path)) as running:
+        assert failures(scaling.findings(running, usual_only=True)) == []
 
 
 @pytest.mark.parametrize("name", limits.PAST_A_LIMIT)
