@@ -140,6 +140,11 @@ class TextParams(Params):
     template: Annotated[_SchemaText, AfterValidator(_template_text)] | None = None
     _truncates: bool = False  # it follows from a setting, so no caller gives it
 
+    def with_truncation(self, truncation: str | None) -> Self:
+        params = self.model_copy()
+        params._truncates = truncation in ("left", "right")
+        return params
+
     @property
     def truncates(self) -> bool:
         return self._truncates

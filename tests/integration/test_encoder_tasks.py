@@ -13,7 +13,8 @@ from mlflow_stoker.deploy.smoke import smoke_test
 from mlflow_stoker.packaging.load import open_any
 from mlflow_stoker.pyfunc.records import score_records
 from mlflow_stoker.scoring.model import Model
-from tests.support.words import LENGTH, write_encoder
+from tests.support.tiny import tiny_model
+from tests.support.words import HEADS, LENGTH, write_encoder
 
 SHORT = ["Anna is in Rome.", "  Zoë 🙂 met the\u200b éminence, 北 there"]
 LONG = " ".join(f"Then {name} went 🙂 to Rome," for name in ("Zoë", "Ann", "Peter", "Bo", "Li"))
@@ -54,8 +55,8 @@ def assert_entities(model, pipeline, texts, **params):
         assert entities == [
             {
                 "label": entity.get("entity_group") or entity["entity"],
-                "text": text[entity["start"] : entity["end"]],
-                "start": entity["start"],
+                "text": (word := text[entity["start"] : entity["end"]].lstrip()),
+                "start": entity["end"] - len(word),
                 "end": entity["end"],
                 "score": close(entity["score"]),
             }
@@ -118,6 +119,22 @@ def test_words_of_a_tokenizer_that_marks_none(ours, tiny):
         assert_entities(ours(NER, source=source), pipeline, SHORT, aggregation_strategy="first")
 
 
+def test_no_entity_or_answer_begins_with_the_space_in_its_token(ours, tmp_path):
+    pieces = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", "▁", "▁Rome", "▁Oslo"]
+    tokenizer = transformers.DebertaV2Tokenizer(vocab=[(piece, -1.0) for piece in pieces])
+    for task, config in {NER: {"id2label": {0: "B-LOC", 1: "B-ORG"}}, QA: {}}.items():
+        for part in (tokenizer, tiny_model("deberta-v2", **HEADS[task] | config)):
+            part.save_pretrained(tmp_path / task)
+    text, source = "Rome Oslo Rome", str(tmp_path / NER)
+    words = transformers.pipeline(NER, source, aggregation_strategy="simple")(text)
+    entities = ours(NER, source=source).predict(text).entities[0]
+    assert [e["text"] for e in entities] == [word["word"] for word in words] == text.split()
+    assert [text[e["start"] : e["end"]] for e in entities] == text.split()
+    rows = {"question": ["Rome", "Oslo"], "context": [f" {text}", f" {text}"]}
+    for row in ours(QA, source=str(tmp_path / QA)).predict(rows).itertuples():
+        assert row.answer == f" {text}"[row.start : row.end] and row.answer[0] in "RO"
+
+
 def test_a_long_text_is_read_whole_unless_truncation_is_set(ours, folder, logs):
     every = {"aggregation_strategy": "none"}
     entities = ours(NER).predict(LONG, every).entities[0]
@@ -156,6 +173,27 @@ def test_labels_are_the_pipelines(ours, folder, choices, params):
     assert_labels(ours(NLI, truncation="right"), pipeline, [LONG], choices, **params)
 
 
+def test_entailment_may_be_named_only_in_label2id(ours, tmp_path):
+    names = {"entailment": 0, "neutral": 1, "contradiction": 2}
+    unnamed = {id: f"LABEL_{id}" for id in range(3)}
+    source = write_encoder(tmp_path, NLI, id2label=unnamed, label2id=names)
+    for params in ({}, {"multi_label": True}):
+        pipeline = transformers.pipeline(NLI, source)
+        assert_labels(ours(NLI, source=source), pipeline, SHORT[:1], CHOICES, **params)
+
+
+def test_a_model_with_no_entailment_needs_its_id(ours, tmp_path):
+    labels = {"id2label": dict(enumerate("abc")), "label2id": {"a": 0, "b": 1, "c": 2}}
+    source, choices = write_encoder(tmp_path / "source", NLI, **labels), {"choices": CHOICES}
+    with pytest.raises(stoker.SettingsError, match="`entailment_id`"):
+        stoker.save_model(source, tmp_path / "model", task=NLI)
+    model = ours(NLI, source=source)
+    with pytest.raises(stoker.InputError, match="entailment_id=3 is none of"):
+        model.predict(SHORT, choices | {"entailment_id": 3})
+    found = model.predict(SHORT, choices | {"entailment_id": 2})
+    assert found.equals(ours(NLI).predict(SHORT, choices))
+
+
 def test_a_choice_is_judged_by_its_best_window(ours):
     halves = [
         "a b c d " * 7,
@@ -166,7 +204,9 @@ def test_a_choice_is_judged_by_its_best_window(ours):
     assert whole == close(list(map(max, *each)))
 
 
-@pytest.mark.parametrize("template", ["nothing", "{label}", "{} {}", "{0.__class__}", "{:>9}", "{"])
+@pytest.mark.parametrize(
+    "template", ["nothing", "{label}", "{} {}", "{0.__class__}", "{:>9}", "{", "{0}" * 9]
+)
 def test_a_hypothesis_needs_a_place_for_the_choice(ours, template):
     with pytest.raises(stoker.InputError, match="hypothesis_template"):
         ours(NLI).predict("a", {"choices": CHOICES, "hypothesis_template": template})

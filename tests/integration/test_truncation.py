@@ -8,8 +8,11 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from click.testing import CliRunner
 from starlette.testclient import TestClient
 
+import mlflow_stoker as stoker
+from mlflow_stoker.cli import main
 from mlflow_stoker.packaging.load import open_any
 from mlflow_stoker.scoring.model import Model, scorer_of
 from mlflow_stoker.server.app import App
@@ -62,6 +65,38 @@ def test_a_mask_that_is_read_in_one_window_is_marked(folder):
     assert result.truncated.tolist() == MARKS[:2]
 
 
+@pytest.mark.parametrize(
+    ("task", "row", "params"),
+    [
+        ("token-classification", {}, {}),
+        ("zero-shot-classification", {}, {"choices": ["a", "b"]}),
+        ("question-answering", {"question": "me"}, {}),
+    ],
+)
+def test_a_task_that_reads_windows_has_the_mark_if_it_may_cut(folder, logs, task, row, params):
+    rows = [row | {"context" if row else "text": text} for text in TEXTS]
+    with loaded(folder(task), task) as model:
+        assert "truncated" not in model.predict(rows, params)
+    with loaded(folder(task), task, truncation="left") as model:
+        assert model.predict(rows, params).truncated.tolist() == MARKS
+    assert sum("1 row(s) were truncated" in message for message in logs) == 1
+
+
+def test_a_generator_has_the_mark_if_it_may_cut(tiny, saved, tmp_path):
+    uri = saved(tiny(), truncation="left", max_context=64, max_tokens=2, pip_requirements=[])
+    with stoker.load_model(uri) as model:
+        assert model.predict(TEXTS).truncated.tolist() == MARKS
+        *_, last = model.predict_stream(TEXTS[1])
+        assert last["truncated"] and last["finish_reason"]
+        schema = {"type": "object", "properties": {"truncated": {"type": "boolean"}}}
+        with pytest.raises(stoker.InputError, match="property named 'truncated'"):
+            model.predict(TEXTS, {"schema": schema})
+    pd.DataFrame({"prompt": TEXTS[:2]}).to_csv(source := tmp_path / "in.csv", index=False)
+    done = CliRunner().invoke(main, ["score", uri, str(source), str(tmp_path / "out.parquet")])
+    assert done.exit_code == 0, done.stderr
+    assert pd.read_parquet(tmp_path / "out.parquet").truncated.tolist() == MARKS[:2]
+
+
 def test_mlflow_declares_and_returns_the_mark(ranker, saved):
     model = mlflow.pyfunc.load_model(saved(ranker, pip_requirements=[]))
     with closing(model.unwrap_python_model()):
@@ -89,6 +124,19 @@ def test_the_embeddings_route_refuses_a_long_input_unless_it_may_cut(folder, tas
         first, second = client.post("/v1/embeddings", json=request).json()["data"]
     assert "truncated" not in first and second.pop("truncated")
     assert asked.json()["data"][1]["embedding"] == pytest.approx(second["embedding"], abs=1e-5)
+
+
+def test_a_request_has_a_limit_on_all_of_its_inputs(folder, ranker, monkeypatch):
+    monkeypatch.setattr("mlflow_stoker.text.encoder_input.MOST_IN_REQUEST", 100)
+    many = ["a b c d e f g h"] * 2048
+    with served(folder(EMBED)) as client:
+        assert client.post("/v1/embeddings", json={"input": many[:10]}).status_code == 200
+        refused = client.post("/v1/embeddings", json={"input": many})
+        assert "first 11 of `input` come to more than 100" in refused.text
+    with served(ranker) as client:
+        for query, cause in {"a": "`documents` come to more", "a" * 4096: "4,194,304"}.items():
+            refused = client.post("/v1/rerank", json={"query": query, "documents": many})
+            assert refused.status_code == 400 and cause in refused.text
 
 
 def test_rerank_scores_from_0_to_1_and_marks_a_cut_document(ranker):

@@ -233,5 +233,7 @@ class _Window:
         exchange.feed(job.key, event)
         try:
             return (index, exchange.result()) if exchange.done else None
+        except (ClosedError, DeadlineError):
+            raise
         except StokerError as error:
             return index, error

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..errors import InputError
 from ..models.blueprint import Blueprint
 from ..models.checkpoint import Checkpoint, tuned_head
-from ..text.windows import Passage
+from ..text.windows import BEGINS_WORD, END, START, Passage, excerpt
 from ..validation import Count
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
@@ -61,9 +61,8 @@ class QuestionAnswering(Windowed):
 
     def begin(self, row: Row, params: AnswerParams, *, stream: bool = False) -> Exchange:
         question, context = self._text(row, "question"), self._text(row, "context")
-        texts = [question, context] if self._context else [context, question]
-        passage = self._windows.cover(texts, params.stride, long=self._context)
-        if not passage.body:
+        (passage,) = self._windows.cover(context, params.stride, [question], long=self._context)
+        if not len(passage.tokens):
             raise InputError("`context` has no tokens.")
         return Encoding(passage.inputs, partial(self._answer, context, passage, params))
 
@@ -73,31 +72,28 @@ class QuestionAnswering(Windowed):
         """A span's score is the probability of its start times that of its end, in its window."""
         best, none = (-1.0, 0, 0), 1.0
         for window, encoded, own in zip(passage.windows, passage.inputs, logits, strict=True):
-            ours = own[passage.inside(window)]
+            size = len(ours := own[passage.inside(window)])
             if self._no_answer in encoded.tokens:
                 ours = np.vstack([ours, own[encoded.tokens.index(self._no_answer)]])
             starts, ends = softmax(ours.T)
-            none = min(none, float(starts[len(window) :].sum() * ends[len(window) :].sum()))
+            none = min(none, float(starts[size:].sum() * ends[size:].sum()))
             longest = params.max_answer_len or _ANSWER_TOKENS
-            score, first, last = _likeliest(starts[: len(window)], ends[: len(window)], longest)
+            score, first, last = _likeliest(starts[:size], ends[:size], longest)
             if score > best[0]:
-                best = score, window[first], window[last]
+                best = score, window.start + first, window.start + last
         if params.handle_impossible_answer and none > best[0]:
             return {"answer": "", "start": 0, "end": 0, "score": none}
-        words = params.align_to_words is not False
-        start, end = self._span(passage, best[1], words)[0], self._span(passage, best[2], words)[1]
-        return {"answer": context[start:end], "start": start, "end": end, "score": best[0]}
-
-    def _span(self, passage: Passage, token: int, whole_word: bool) -> tuple[int, int]:
-        encoding: Any = passage.encoding
-        if whole_word and (word := encoding.token_to_word(token)) is not None:
-            return encoding.word_to_chars(word, self._context)
-        return encoding.token_to_chars(token)
+        (score, first, last), tokens = best, passage.tokens
+        if params.align_to_words is not False:
+            edges = np.append(np.flatnonzero(tokens[:, BEGINS_WORD]), len(tokens))
+            first, last = edges[edges <= first][-1], edges[edges > last][0] - 1
+        answer, start, end = excerpt(context, int(tokens[first, START]), int(tokens[last, END]))
+        return {"answer": answer, "start": start, "end": end, "score": score}
 
 
 def _likeliest(starts: np.ndarray, ends: np.ndarray, longest: int) -> tuple[float, int, int]:
     """The best span's score, and its first and last token."""
     longest = min(longest, len(ends))
-    scores = starts[:, None] * sliding_window_view(np.pad(ends, (0, longest - 1)), longest)
-    first, more = divmod(int(scores.argmax()), longest)
-    return float(scores[first, more]), first, first + more
+    reach = sliding_window_view(np.pad(ends, (0, longest - 1)), longest)
+    first = int((scores := starts * reach.max(1)).argmax())
+    return float(scores[first]), first, first + int(reach[first].argmax())

@@ -1,6 +1,7 @@
 """What the tasks that run an encoder share."""
 
 from collections.abc import Callable
+from contextvars import copy_context
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -102,7 +103,7 @@ class Encoding(Exchange):
         requests = (Request(e.tokens, segments=e.segments, unpooled=unpooled) for e in inputs)
         jobs = [Job(key, request) for key, request in enumerate(requests)]
         super().__init__(jobs, truncated=sum(encoded.truncated for encoded in inputs))
-        self._finish = finish
+        self._finish, self._context = finish, copy_context()  # which has the call's deadline
 
     def result(self) -> dict[str, Any]:
-        return self._finish([end.value for end in self.finished])
+        return self._context.run(self._finish, [end.value for end in self.finished])

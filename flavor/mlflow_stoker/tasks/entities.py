@@ -6,9 +6,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from ..cancellation import raise_if_stopped
 from ..models.blueprint import Blueprint
 from ..models.checkpoint import Checkpoint, tuned_head
-from ..text.windows import Passage
+from ..text.windows import END, START, Passage, excerpt
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
 from .task import Exchange, Row
@@ -26,6 +27,10 @@ class _Entity(NamedTuple):
     end: int
     score: float
 
+    def described(self, text: str) -> dict[str, Any]:
+        text, start, end = excerpt(text, self.start, self.end)
+        return {"label": self.label, "text": text, "start": start, "end": end, "score": self.score}
+
 
 class TokenClassification(Windowed):
     name = "token-classification"
@@ -38,7 +43,7 @@ class TokenClassification(Windowed):
         super().__init__(blueprint, model_name)
         tokenizer: Any = blueprint.checkpoint.tokenizer
         self._labels = blueprint.checkpoint.config.id2label
-        self._unknown = tokenizer.unk_token
+        self._unknown, self._piece = tokenizer.unk_token, tokenizer.backend_tokenizer.id_to_token
         self._marks_subwords = getattr(
             tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None
         )
@@ -58,38 +63,34 @@ class TokenClassification(Windowed):
 
     def begin(self, row: Row, params: EntityParams, *, stream: bool = False) -> Exchange:
         text, strategy = self._text(row, "text"), params.aggregation_strategy or "simple"
-        passage = self._windows.cover([text], params.stride)
+        (passage,) = self._windows.cover(text, params.stride)
         return Encoding(passage.inputs, partial(self._entities, text, passage, strategy))
 
     def _entities(
         self, text: str, passage: Passage, strategy: str, logits: list[np.ndarray]
     ) -> dict[str, Any]:
-        offsets, pieces, found = passage.encoding.offsets, passage.encoding.tokens, []
+        found = []
         for window, own in zip(passage.windows, logits, strict=True):
+            raise_if_stopped()
+            tokens = passage.tokens[window, : END + 1].tolist()
             scores, words = softmax(own[passage.inside(window)]), []
             starts = [
                 at
-                for at, place in enumerate(window)
-                if strategy in ("none", "simple")
-                or not (at and self._continues(text, pieces[place], *offsets[place]))
+                for at, token in enumerate(tokens)
+                if strategy in ("none", "simple") or not (at and self._continues(text, *token))
             ]
-            for start, stop in zip(starts, [*starts[1:], len(window)], strict=False):
+            for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=False):
                 chances = _of_word(scores[start:stop], strategy)
-                best, first, last = int(chances.argmax()), window[start], window[stop - 1]
-                span = offsets[first][0], offsets[last][1]
+                best, span = int(chances.argmax()), (tokens[start][START], tokens[stop - 1][END])
                 words.append(_Entity(self._labels[best], *span, float(chances[best])))
             entities = words if strategy == "none" else _grouped(words)
             found += [entity for entity in entities if entity.label != _OUTSIDE]
-        return {
-            "entities": [
-                {"label": label, "text": text[start:end], "start": start, "end": end, "score": p}
-                for label, start, end, p in (_distinct(found) if len(logits) > 1 else found)
-            ]
-        }
+        kept = _distinct(found) if len(logits) > 1 else found
+        return {"entities": [entity.described(text) for entity in kept]}
 
-    def _continues(self, text: str, piece: str, start: int, end: int) -> bool:
+    def _continues(self, text: str, id: int, start: int, end: int) -> bool:
         """Whether a token is part of the word before it."""
-        if piece == self._unknown:
+        if (piece := self._piece(id)) == self._unknown:
             return False
         if self._marks_subwords:
             return len(piece) != end - start

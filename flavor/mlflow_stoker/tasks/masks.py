@@ -11,6 +11,7 @@ from ..errors import CheckpointError, InputError
 from ..models.blueprint import Blueprint
 from ..models.checkpoint import Checkpoint
 from ..params import ClassificationParams
+from ..text.windows import ID
 from .columns import Fields
 from .encoding import EncoderTask, Encoding, windows_of
 from .task import Exchange, Row
@@ -57,7 +58,7 @@ class FillMask(EncoderTask):
 
     def begin(self, row: Row, params: ClassificationParams, *, stream: bool = False) -> Exchange:
         passage = self._windows.around(self._text(row, "text"), self._mask)
-        if (count := passage.encoding.ids.count(self._mask)) != 1:
+        if (count := int((passage.tokens[:, ID] == self._mask).sum())) != 1:
             raise InputError(f"`text` should have one {self._spelt}, and has {count}.")
         (encoded,) = passage.inputs
         if self._mask not in encoded.tokens:

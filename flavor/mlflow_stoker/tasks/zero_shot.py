@@ -5,32 +5,40 @@ from string import Formatter
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
-from ..errors import CheckpointError
-from ..logs import logger
+from ..errors import CheckpointError, InputError
 from ..models.blueprint import Blueprint
 from ..models.checkpoint import Checkpoint
 from ..params import Choices
 from ..text.cells import require_text
+from ..validation import NOT_BOOLEAN
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
 from .task import Exchange, Row
 
 _HYPOTHESIS = "This example is {}."
+_LONGEST_HYPOTHESIS = 4096  # characters of the template
+_MOST_REPEATS = 8
 
 
 def _has_a_place(template: str) -> str:
     fields = [field for _, *field in Formatter().parse(template) if field[0] is not None]
     if fields not in ([["", "", None]], [["0", "", None]] * max(1, len(fields))):
         raise ValueError("should have one {} for the choice. Write other braces twice")
+    if len(fields) > _MOST_REPEATS:
+        raise ValueError(f"names the choice {len(fields)} times, and the limit is {_MOST_REPEATS}")
     return template
+
+
+_Hypothesis = Annotated[str, Field(max_length=_LONGEST_HYPOTHESIS), AfterValidator(_has_a_place)]
 
 
 class ZeroShotParams(WindowParams):
     choices: Choices | None = None
-    hypothesis_template: Annotated[str, AfterValidator(_has_a_place)] | None = None
+    hypothesis_template: _Hypothesis | None = None
     multi_label: bool | None = None
+    entailment_id: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = None
 
 
 class ZeroShotClassification(Windowed):
@@ -47,16 +55,10 @@ class ZeroShotClassification(Windowed):
 
     def __init__(self, blueprint: Blueprint, model_name: str) -> None:
         super().__init__(blueprint, model_name)
-        labels = blueprint.checkpoint.config.id2label
-        named = [id for id, label in labels.items() if label.lower().startswith("entail")]
-        if not named:
-            logger.warning(
-                "None of the model's labels is `entailment`, so its last, %r, is taken for that. "
-                "Unless it was trained for natural language inference, its scores mean nothing.",
-                labels[max(labels)],
-            )
-        self._entailment = named[0] if named else -1
-        self._contradiction = -1 if self._entailment == 0 else 0
+        config = blueprint.checkpoint.config
+        self._labels = config.id2label
+        ids = [*(config.label2id or {}).items(), *((n, id) for id, n in self._labels.items())]
+        self._named = next((int(id) for n, id in ids if n.lower().startswith("entail")), None)
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
@@ -76,25 +78,43 @@ class ZeroShotClassification(Windowed):
         for choice in params.choices or ():
             require_text(choice, "choices")
         require_text(params.hypothesis_template or _HYPOTHESIS, "hypothesis_template")
+        self._entailment(params)
+
+    def _entailment(self, params: ZeroShotParams) -> int:
+        """The callers of an old flavor get the pipeline's guess, which is the last label."""
+        found = self._named if params.entailment_id is None else params.entailment_id
+        if found is None and self.takes_blanks:
+            return len(self._labels) - 1
+        if found is None:
+            raise InputError(
+                f"None of the model's labels is `entailment`: they are {self._labels!r:.300}. Use "
+                "a model that was trained for natural language inference. If this one was, give "
+                "the number of that label as `entailment_id`."
+            )
+        if found not in self._labels:
+            raise InputError(f"entailment_id={found} is none of {self._labels!r:.300}.")
+        return found
 
     def begin(self, row: Row, params: ZeroShotParams, *, stream: bool = False) -> Exchange:
         choices = params.choices or []
         text, hypothesis = self._text(row, "text"), params.hypothesis_template or _HYPOTHESIS
-        pairs = ([text, hypothesis.format(choice)] for choice in choices)
-        inputs = [
-            self._windows.cover(pair, params.stride, passes=len(choices)).inputs for pair in pairs
-        ]
-        alone = params.multi_label or len(choices) == 1
-        finish = partial(self._label, choices, list(map(len, inputs)), alone)
+        passages = self._windows.cover(text, params.stride, list(map(hypothesis.format, choices)))
+        inputs = [passage.inputs for passage in passages]
+        finish = partial(self._label, params, list(map(len, inputs)))
         return Encoding([window for own in inputs for window in own], finish)
 
     def _label(
-        self, choices: list[str], counts: list[int], alone: bool, logits: list[np.ndarray]
+        self, params: ZeroShotParams, counts: list[int], logits: list[np.ndarray]
     ) -> dict[str, Any]:
         """Each choice is judged by the window that supports it best. Choices are weighed against
         one another, or each `alone` against its contradiction."""
-        table = np.stack(logits)
-        support = table[:, self._entailment] - (table[:, self._contradiction] if alone else 0)
+        table, choices, entailment = (
+            np.stack(logits),
+            params.choices or [],
+            self._entailment(params),
+        )
+        alone = params.multi_label or len(choices) == 1
+        support = table[:, entailment] - (table[:, 0 if entailment else -1] if alone else 0)
         best = np.maximum.reduceat(support, np.cumsum([0, *counts[:-1]]))
         scores = softmax(np.stack([best, 0 * best], axis=1))[:, 0] if alone else softmax(best)
         label = choices[int(best.argmax())]

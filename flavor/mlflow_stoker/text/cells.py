@@ -55,11 +55,17 @@ def too_many_characters(characters: int, max_tokens: int) -> TooLongError:
 
 
 def encode_texts(
-    backend: Tokenizer, texts: Sequence[str], *, special: bool = False, offsets: bool = False
+    backend: Tokenizer,
+    texts: Sequence[str | tuple[str, ...]],
+    *,
+    special: bool = False,
+    offsets: bool = False,
 ) -> list[Encoding]:
-    """Within the shared budget. Unlike `encode`, the batch forms leave other threads running."""
+    """Texts or pairs, within the shared budget. Unlike `encode`, the batch forms leave other
+    threads running."""
     encode = backend.encode_batch if offsets else backend.encode_batch_fast
-    nbytes = _BYTES_PER_CHARACTER * sum(map(len, texts))
+    sizes = (len(text) if isinstance(text, str) else sum(map(len, text)) for text in texts)
+    nbytes = _BYTES_PER_CHARACTER * sum(sizes)
     return run_within_budget(nbytes, partial(encode, texts, add_special_tokens=special))
 
 

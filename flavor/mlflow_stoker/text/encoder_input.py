@@ -1,13 +1,16 @@
 """Tokens for an encoder: one text or a pair, cut to the model's length."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import normalizers
+from tokenizers import Encoding, normalizers
 
 from ..errors import InputError, TooLongError
-from .cells import CHARACTERS_PER_TOKEN, TOO_LONG, TRUNCATION_REMEDY, backend_of, clip
+from .cells import CHARACTERS_PER_TOKEN, TOO_LONG, TRUNCATION_REMEDY, backend_of, clip, encode_texts
 from .encoder_chat import EncoderChat
+
+MOST_IN_REQUEST = 2**20  # tokens, over all of its inputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +20,7 @@ class Encoded:
     truncated: bool
 
 
-def require_readable(tokens: list[int], vocabulary: int) -> None:
+def require_readable(tokens: Sequence[int], vocabulary: int) -> None:
     if not tokens:
         raise InputError("The input has no tokens.")
     if (highest := max(tokens)) >= vocabulary:
@@ -25,6 +28,19 @@ def require_readable(tokens: list[int], vocabulary: int) -> None:
             f"The input has token {highest}, and the model has only {vocabulary}. Is this the "
             "model's own tokenizer?"
         )
+
+
+def within_limit(inputs: Iterable[Encoded], name: str) -> list[Encoded]:
+    """The inputs of one request, of which none is made once there are too many tokens."""
+    made, tokens = [], 0
+    for encoded in inputs:
+        made.append(encoded)
+        if (tokens := tokens + len(encoded.tokens)) > MOST_IN_REQUEST:
+            raise InputError(
+                f"The first {len(made):,} of `{name}` come to more than {MOST_IN_REQUEST:,} "
+                "tokens, which is the limit for one request. Send fewer in each."
+            )
+    return made
 
 
 class EncoderInput:
@@ -46,13 +62,9 @@ class EncoderInput:
         self._max_length = max_length
         self._truncation = truncation
         self._whole: Any = backend_of(tokenizer)
-        self._cutting: Any = backend_of(tokenizer)
-        self._cutting.enable_truncation(
-            max_length, direction="left" if truncation == "left" else "right"
-        )
-        for backend in (self._whole, self._cutting) if lower_case else ():
-            own = [] if backend.normalizer is None else [backend.normalizer]
-            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+        if lower_case:
+            own = [] if self._whole.normalizer is None else [self._whole.normalizer]
+            self._whole.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
         self._has_segments = "token_type_ids" in tokenizer.model_input_names
         self._special = frozenset(tokenizer.all_special_ids)
 
@@ -60,29 +72,46 @@ class EncoderInput:
         """`prompt` is a system message if there is a chat template, and otherwise a prefix."""
         given = [text if self._chat else prompt + text, *([] if pair is None else [pair])]
         texts = [clip(part, self._max_length, self._truncation) for part in given]
-        inputs = [self._chat.render(texts, prompt)] if self._chat else texts
-        special = not self._chat  # a template writes its own special tokens
-        encoding = self._whole.encode(*inputs, add_special_tokens=special)
+        if self._chat:  # a template writes its own special tokens
+            encoding = self._encoding(self._chat.render(texts, prompt))
+        else:
+            encoding = self._encoding(texts[0] if pair is None else tuple(texts), special=True)
         overlong = len(encoding) > self._max_length
         if overlong and self._truncation == "error":
             raise TooLongError(
                 f"{TOO_LONG} It has {len(encoding)} tokens, and max_context={self._max_length}. "
                 f"{TRUNCATION_REMEDY}"
             )
-        if overlong:
-            encoding = self._cutting.encode(*inputs, add_special_tokens=special)
-        tokens = encoding.ids
+        tokens, segments = encoding.ids, encoding.type_ids if self._has_segments else []
+        for excess in self._excess(encoding) if overlong else ():
+            del tokens[excess], segments[excess]
         if self._chat and self._restore_suffix and len(tokens) == self._max_length:
             suffix = self._suffix(self._chat, len(texts), prompt)[-len(tokens) :]
             tokens[len(tokens) - len(suffix) :] = suffix
         require_readable(tokens, self._vocabulary)
-        segments = tuple(encoding.type_ids) if self._has_segments else ()
-        return Encoded(tuple(tokens), segments, overlong or texts != given)
+        return Encoded(tuple(tokens), tuple(segments), overlong or texts != given)
+
+    def _encoding(self, text: str | tuple[str, ...], **options: bool) -> Encoding:
+        return encode_texts(self._whole, [text], **options)[0]
+
+    def _excess(self, encoding: Encoding) -> list[slice]:
+        """What the tokenizer's `longest_first` would cut, from back to front. Its own truncation
+        also builds every pairing of what overflows from the two texts."""
+        owners = encoding.sequence_ids
+        lengths = [owners.count(0), owners.count(1)]
+        room = max(0, self._max_length - len(owners) + sum(lengths))
+        shorter = min(*lengths, room // 2)
+        kept = [shorter, room - shorter][:: 1 if lengths[0] <= lengths[1] else -1]
+        excess = []
+        for text in (text for text in (0, 1) if lengths[text] > kept[text]):
+            start = owners.index(text) + (0 if self._truncation == "left" else kept[text])
+            excess.append(slice(start, start + lengths[text] - kept[text]))
+        return sorted(excess, key=lambda part: -part.start)
 
     def head(self, text: str, count: int) -> str:
         """The text of the first `count` tokens."""
         text = clip(text, min(count, self._max_length) + 1, "right")
-        offsets = self._whole.encode(text, add_special_tokens=False).offsets
+        offsets = self._encoding(text, offsets=True).offsets
         return text[: offsets[count][0]] if count < len(offsets) else text
 
     def fitted(self, texts: list[str], count: int, prompt: str) -> list[str]:
@@ -108,10 +137,10 @@ class EncoderInput:
         added = self._whole.encode("a").special_tokens_mask
         inner = tokens[added.index(0) : len(tokens) - added[::-1].index(0)]
         text = self._whole.decode(inner, skip_special_tokens=False)
-        return text if self._whole.encode(text).ids == tokens else None
+        return text if self._encoding(text, special=True).ids == tokens else None
 
     def _length(self, text: str) -> int:
-        return len(self._whole.encode(text, add_special_tokens=False))
+        return len(self._encoding(text))
 
     def prefix_length(self, prompt: str) -> int:
         """How many leading tokens a prefix accounts for, the opening special ones included."""

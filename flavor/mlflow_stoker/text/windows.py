@@ -1,33 +1,56 @@
 """Tokens for an encoder that reads a text of any length, in overlapping windows."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from tokenizers import Encoding
 
 from ..errors import InputError, TooLongError
-from .cells import TOO_LONG, backend_of
+from .cells import CHARACTERS_PER_TOKEN, CHUNK, TOO_LONG, backend_of, encode_texts
 from .encoder_input import Encoded, require_readable
 
 STRIDE = 128  # tokens that a window shares with the one before, as in transformers' pipelines
 # One row may not take unbounded memory. Its windows overlap, so they hold more than its text.
 _MOST_CHARACTERS = 2**22
 _MOST_TOKENS = 2**21
+_MARGIN = 1024  # characters that a chunk is read beyond the tokens that are taken from it
+
+ID, START, END, BEGINS_WORD = range(4)  # the columns of a table of tokens
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A tokenized input. Each window has some of the `body`, and all that lies around it: the
+    """A tokenized text. Each input has one window of it, and all that lies around that: the
     special tokens, and a question or a hypothesis."""
 
-    encoding: Encoding
-    body: range
-    windows: list[range]  # like `body`, places in `encoding`
-    inputs: list[Encoded]  # one for each window
+    tokens: np.ndarray
+    windows: list[slice]  # of `tokens`
+    inputs: list[Encoded]
+    opening: int  # how many tokens an input has before its window
 
-    def inside(self, window: range) -> slice:
-        """Where the window's part of the body lies in its input."""
-        return slice(self.body.start, self.body.start + len(window))
+    def inside(self, window: slice) -> slice:
+        """Where the window lies in its input."""
+        return slice(self.opening, self.opening + window.stop - window.start)
+
+
+class _Frame:
+    """What the tokenizer puts around a text, learnt from a short one in its place."""
+
+    def __init__(self, encoding: Encoding, long: int, max_length: int) -> None:
+        places = [at for at, text in enumerate(encoding.sequence_ids) if text == long]
+        self.opening, self._closing = (places[0], places[-1] + 1) if places else (0, 0)
+        self._ids, self._types = encoding.ids, encoding.type_ids
+        self.length = len(encoding) - len(places)
+        self.room = max_length - self.length
+
+    def tokens(self, window: list[int]) -> tuple[int, ...]:
+        return *self._ids[: self.opening], *window, *self._ids[self._closing :]
+
+    def segments(self, count: int) -> tuple[int, ...]:
+        types, at = self._types, self.opening
+        return *types[:at], *types[at : at + 1] * count, *types[self._closing :]
 
 
 class Windows:
@@ -51,66 +74,110 @@ class Windows:
             raise InputError(f"stride={stride} must be less than max_context={self._max_length}.")
 
     def cover(
-        self, texts: list[str], stride: int | None, *, long: int = 0, passes: int = 1
-    ) -> Passage:
-        """Windows over all of `texts[long]`. `passes` counts the calls that one row makes."""
-        encoding, body, room = self._read(texts, long, passes)
-        if len(body) <= room or self._truncation:
-            return self._passage(encoding, body, [self._kept(body, room)])
+        self, text: str, stride: int | None, beside: Sequence[str] = (), *, long: int = 0
+    ) -> list[Passage]:
+        """Windows over all of `text`: alone, or paired with each of `beside`. `long` is its place
+        in a pair."""
+        frames, chunks, count = self._frames(text, beside, long), [], 0
+        for chunk in self._chunks(text):  # so that a refusal need not wait for the text's end
+            chunks.append(chunk)
+            count += len(chunk)
+            starts = [self._starts(frame, count, stride) for frame in frames]
+            sizes = (min(count + frame.length, self._max_length) for frame in frames)
+            if sum(len(own) * size for own, size in zip(starts, sizes, strict=True)) > _MOST_TOKENS:
+                raise TooLongError(
+                    f"{TOO_LONG} Its windows have more than {_MOST_TOKENS:,} tokens. Split it into "
+                    "several rows, lower `stride`, or give fewer `choices`."
+                )
+        tokens = np.concatenate(chunks)
+        return [self._passage(tokens, *each) for each in zip(frames, starts, strict=True)]
+
+    def around(self, text: str, token: int) -> Passage:
+        """One window, with the first such token as near to its middle as can be."""
+        (frame,), tokens = self._frames(text, (), 0), np.concatenate(list(self._chunks(text)))
+        if self._truncation:
+            return self._passage(tokens, frame, self._starts(frame, len(tokens), None))
+        place = int((tokens[:, ID] == token).argmax()) if len(tokens) else 0
+        start = max(0, min(place - frame.room // 2, len(tokens) - frame.room))
+        return self._passage(tokens, frame, [start])
+
+    def _frames(self, text: str, beside: Sequence[str], long: int) -> list[_Frame]:
+        passes, longest = len(beside) or 1, max(map(len, beside), default=0)
+        if (size := len(text) + longest) > (most := _MOST_CHARACTERS // passes):
+            each = f" for each of {passes:,} `choices`" if passes > 1 else ""
+            raise TooLongError(
+                f"{TOO_LONG} It has {size:,} characters, and the limit is {most:,}{each}. Split it "
+                "into several rows."
+            )
+        short, frames = f"a {text[:8]}", []
+        for inputs in [(other, short) if long else (short, other) for other in beside] or [short]:
+            if longest <= self._max_length * CHARACTERS_PER_TOKEN:
+                (encoding,) = encode_texts(self._backend, [inputs], special=True)
+                frames.append(_Frame(encoding, long, self._max_length))
+            if not frames or frames[-1].room < 1:
+                raise TooLongError(
+                    f"{TOO_LONG} The question or hypothesis alone fills max_context="
+                    f"{self._max_length} tokens. Shorten it."
+                )
+        return frames
+
+    def _chunks(self, text: str) -> Iterator[np.ndarray]:
+        """The text's tokens, found a part at a time, so that this takes little memory and can be
+        stopped. Two parts overlap, and are joined where they agree that a word begins."""
+        origin, taken, end = 0, 0, CHUNK
+        own = self._table(text, origin, end)
+        while end < len(text):
+            following = self._table(text, end - 2 * _MARGIN, end + CHUNK)
+            here, there = (_next_word(table, end - _MARGIN) for table in (own, following))
+            if here and there and np.array_equal(own[here], following[there]):
+                yield own[taken:here]
+                own, origin, taken, end = following, end - 2 * _MARGIN, there, end + CHUNK
+            else:  # as in the middle of a very long word
+                end += end - origin
+                own = self._table(text, origin, end)
+        yield own[taken:]
+
+    def _table(self, text: str, start: int, end: int) -> np.ndarray:
+        (encoding,) = encode_texts(self._backend, [text[start:end]], offsets=True)
+        table, words = np.ones((len(encoding), 4), np.int32), np.array(encoding.word_ids)
+        table[:, ID] = encoding.ids
+        table[:, START : END + 1] = np.reshape(encoding.offsets, (-1, 2)) + start
+        table[1:, BEGINS_WORD] = words[1:] != words[:-1]
+        return table
+
+    def _starts(self, frame: _Frame, count: int, stride: int | None) -> Sequence[int]:
+        """Of the windows over so many tokens."""
+        if count > (room := frame.room) and self._truncation == "error":
+            raise TooLongError(
+                f"{TOO_LONG} It has at least {count + frame.length:,} tokens, and max_context="
+                f"{self._max_length}. Shorten it, or load without `truncation` to read it in "
+                "windows."
+            )
+        if count <= room or self._truncation:
+            return [max(0, count - room) if self._truncation == "left" else 0]
         if (stride := min(STRIDE, room // 2) if stride is None else stride) >= room:
             raise InputError(
                 f"stride={stride} must be less than the {room} tokens that a window has for this "
                 "text. Lower it."
             )
-        starts = range(0, len(body) - stride, room - stride)
-        if len(starts) * self._max_length * passes > _MOST_TOKENS:
-            raise TooLongError(
-                f"{TOO_LONG} Its {len(starts) * passes:,} windows have more than {_MOST_TOKENS:,} "
-                "tokens. Split it into several rows, or lower `stride`."
-            )
-        return self._passage(encoding, body, [body[start : start + room] for start in starts])
+        return range(0, count - stride, room - stride)
 
-    def around(self, text: str, token: int) -> Passage:
-        """One window, with the first such token as near to its middle as can be."""
-        encoding, body, room = self._read([text], 0, 1)
-        ids = encoding.ids[body.start : body.stop]
-        if self._truncation or token not in ids:
-            return self._passage(encoding, body, [self._kept(body, room)])
-        start = max(0, min(ids.index(token) - room // 2, len(body) - room))
-        return self._passage(encoding, body, [body[start : start + room]])
+    def _passage(self, tokens: np.ndarray, frame: _Frame, starts: Sequence[int]) -> Passage:
+        windows = [slice(start, min(start + frame.room, len(tokens))) for start in starts]
+        truncated, inputs = len(windows) == 1 and frame.room < len(tokens), []
+        for window in windows:
+            require_readable(ids := frame.tokens(tokens[window, ID].tolist()), self._vocabulary)
+            segments = frame.segments(window.stop - window.start) if self._has_segments else ()
+            inputs.append(Encoded(ids, segments, truncated))
+        return Passage(tokens, windows, inputs, frame.opening)
 
-    def _read(self, texts: list[str], long: int, passes: int) -> tuple[Encoding, range, int]:
-        """Also the places of the long text, and how many of its tokens a window has room for."""
-        if (size := sum(map(len, texts))) > (most := _MOST_CHARACTERS // passes):
-            raise TooLongError(
-                f"{TOO_LONG} It has {size:,} characters, and the limit is {most:,}. Split it into "
-                "several rows."
-            )
-        encoding = self._backend.encode(*texts)
-        require_readable(encoding.ids, self._vocabulary)
-        places = [place for place, text in enumerate(encoding.sequence_ids) if text == long]
-        body = range(places[0], places[-1] + 1) if places else range(0)
-        if (room := self._max_length - len(encoding) + len(body)) < 1:
-            raise TooLongError(
-                f"{TOO_LONG} The question or hypothesis alone fills max_context="
-                f"{self._max_length} tokens. Shorten it."
-            )
-        if len(body) > room and self._truncation == "error":
-            raise TooLongError(
-                f"{TOO_LONG} It has {len(encoding)} tokens, and max_context={self._max_length}. "
-                "Shorten it, or load without `truncation` to read it in windows."
-            )
-        return encoding, body, room
 
-    def _kept(self, body: range, room: int) -> range:
-        return body[-room:] if self._truncation == "left" else body[:room]
+def _next_word(table: np.ndarray, place: int) -> int:
+    """The first token that begins a word from this character on, or else 0."""
+    return int(np.append((table[:, START] >= place) & (table[:, BEGINS_WORD] > 0), False).argmax())
 
-    def _passage(self, encoding: Encoding, body: range, windows: list[range]) -> Passage:
-        tokens, segments = encoding.ids, encoding.type_ids if self._has_segments else []
-        truncated = len(windows) == 1 and len(windows[0]) < len(body)
 
-        def part(values: list[int], window: range) -> tuple[int, ...]:
-            return *values[: body.start], *values[window.start : window.stop], *values[body.stop :]
-
-        inputs = [Encoded(part(tokens, each), part(segments, each), truncated) for each in windows]
-        return Passage(encoding, body, windows, inputs)
+def excerpt(text: str, start: int, end: int) -> tuple[str, int, int]:
+    """Without the space that some tokenizers count as part of the token after it."""
+    found = text[start:end].lstrip()
+    return found, end - len(found), end

@@ -1,6 +1,7 @@
 """The `llm/v1/embeddings` task."""
 
 import base64
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from ...errors import InputError, TooLongError
 from ...params import EmbeddingParams
 from ...text.cells import TOO_LONG
+from ...text.encoder_input import Encoded, within_limit
 from ..columns import Fields, Sometimes
 from ..embed import FeatureExtraction
 from ..task import Exchange, Route, Row
@@ -44,20 +46,7 @@ class Embeddings(FeatureExtraction):
         request = EmbeddingRequest.parse(row)
         params = params.overridden(request.model_dump(include=set(EmbeddingParams.model_fields)))
         self.check_params(params)
-        inputs = []
-        for item in texts_or_tokens(request.input, "input", some_blank=True):
-            text = item if isinstance(item, str) else self._input.text_of(item)
-            if text is None:
-                raise InputError(
-                    "`input` has token ids that this model's tokenizer would not write, with its "
-                    "special tokens, for any text. Send text, or ids from /tokenize. LangChain "
-                    "sends OpenAI's ids unless you set check_embedding_ctx_length=False."
-                )
-            if count := request.truncate_prompt_tokens:
-                (text,) = self._input.fitted([text], count, self._prompt(params))
-            inputs.append(self._encode(text, params))
-            if inputs[-1].truncated and not request.truncate_prompt_tokens:
-                self._check_cut(len(inputs) - 1)
+        inputs = within_limit(self._inputs(request, params), "input")
         tokens = sum(len(encoded.tokens) for encoded in inputs)
 
         def respond(vectors: list[np.ndarray]) -> dict[str, Any]:
@@ -70,6 +59,21 @@ class Embeddings(FeatureExtraction):
             return {"object": "list", "data": data, "model": self.model_name, "usage": usage}
 
         return self._embed(inputs, params, respond)
+
+    def _inputs(self, request: EmbeddingRequest, params: EmbeddingParams) -> Iterator[Encoded]:
+        for index, item in enumerate(texts_or_tokens(request.input, "input", some_blank=True)):
+            text = item if isinstance(item, str) else self._input.text_of(item)
+            if text is None:
+                raise InputError(
+                    "`input` has token ids that this model's tokenizer would not write, with its "
+                    "special tokens, for any text. Send text, or ids from /tokenize. LangChain "
+                    "sends OpenAI's ids unless you set check_embedding_ctx_length=False."
+                )
+            if count := request.truncate_prompt_tokens:
+                (text,) = self._input.fitted([text], count, self._prompt(params))
+            if (encoded := self._encode(text, params)).truncated and not count:
+                self._check_cut(index)
+            yield encoded
 
     def _check_cut(self, index: int) -> None:
         """MLflow's callers get the mark, which the signature declares."""

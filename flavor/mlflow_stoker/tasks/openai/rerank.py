@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from pydantic import Field, WithJsonSchema
 
+from ...errors import InputError
 from ...params import Params
 from ...text.cells import require_text
+from ...text.encoder_input import within_limit
 from ...validation import Count
 from ..classify import TextRanking
 from ..encoding import Encoding
@@ -16,6 +18,7 @@ from ..task import Exchange, Route, Row
 from ..truncation import mark_if_truncated
 from .requests import MAX_INPUTS, Kept, OpenAiRequest
 
+_MOST_REPEATED = 2**22  # characters of the query, which is read with each document
 _TEXT = {"type": "string"}
 _WRAPPED = {"type": "object", "required": ["text"], "properties": {"text": _TEXT}}
 Document = Annotated[Any, WithJsonSchema({"anyOf": [_TEXT, _WRAPPED]})]
@@ -55,7 +58,13 @@ class Rerank(TextRanking):
         ]
         if not any(text.strip() for text in texts):
             require_text(texts[0], "documents[0]")
-        inputs = [self._encode(*self._cut(request, query, text)) for text in texts]
+        if (repeated := len(query) * (len(texts) - 1)) > _MOST_REPEATED:
+            raise InputError(
+                f"The `query` is repeated for each document, which makes {repeated:,} characters, "
+                f"and the limit is {_MOST_REPEATED:,}. Shorten it, or send fewer `documents`."
+            )
+        pairs = (self._cut(request, query, text) for text in texts)
+        inputs = within_limit((self._encode(*pair) for pair in pairs), "documents")
         tokens = sum(len(encoded.tokens) for encoded in inputs)
 
         def respond(outputs: list[np.ndarray]) -> dict[str, Any]:
