@@ -40,7 +40,7 @@ def findings(part, folder, arguments):
         seed, cases = arguments.seed, arguments.cases
         yield Finding("params", str(fuzz_params.run_on_tiny_models(seed, cases, folder)))
         yield Finding("tables", str(fuzz_files.run(seed, cases)))
-        yield Finding("images and audio", str(fuzz_media.run(seed, cases)))
+        yield fuzz_media.run(seed, cases)
     else:
         ranker = {"auto": "AutoModelForSequenceClassification", "num_labels": 1}
         for subject, source in (

@@ -76,10 +76,6 @@ def beam_tuning(checkpoint: Checkpoint) -> dict[str, Any]:
     return _declared(checkpoint, {"length_penalty": 1.0, "early_stopping": False})
 
 
-def num_beams(checkpoint: Checkpoint) -> int:
-    return checkpoint.generation_config.num_beams or 1
-
-
 def max_new_tokens(checkpoint: Checkpoint, prompt: int, max_context: int) -> int | None:
     """A decoder's `max_length` counts the prompt, and is often only the size of its context. Older
     files spell out transformers' own default of 20."""

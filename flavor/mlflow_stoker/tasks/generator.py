@@ -1,7 +1,6 @@
 """Turns prompts and params into jobs, for all the tasks that generate."""
 
 import hashlib
-import reprlib
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -10,15 +9,14 @@ from typing import Any
 
 from ..cancellation import current_scope
 from ..engine.job import Job
-from ..engine.search import Search
 from ..errors import CheckpointError, InputError
 from ..logs import logger
 from ..models import generation_defaults
 from ..models.blueprint import Blueprint
 from ..models.checkpoint import Checkpoint, is_generating
-from ..params import CompletionParams, SamplingParams
-from ..scheduling.request import Bias, Constraint, Request, Sampling
-from ..text.format_probe import end_tokens, format_of
+from ..params import CompletionParams
+from ..scheduling.request import Bias, Constraint, Request
+from ..text.format_probe import format_of
 from ..text.grammar import Grammars, schema_grammar
 from ..text.image_prompts import prompter_for
 from ..text.prompts import DEFAULT_MAX_TOKENS, Prompt
@@ -29,17 +27,8 @@ from ..text.tool_grammar import CallGrammar
 from ..text.tool_parser import Schemas
 from ..text.writer import TextWriter
 from ..validation import nearest
-from .beams import beam_search
+from .decoding import Decoding
 
-_PASSED_ON = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-)
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _PROMPT_END = 32  # tokens: enough to hold a tag and the line breaks after it
 
@@ -57,22 +46,22 @@ def require_language_model(checkpoint: Checkpoint) -> None:
 
 class Generator:
     def __init__(self, blueprint: Blueprint, *, may_sample: bool) -> None:
-        """With `may_sample`, a checkpoint or a `top_p` that asks for sampling gets it."""
-        self._checkpoint = checkpoint = blueprint.checkpoint
-        self._may_sample, self._max_context = may_sample, blueprint.plan.max_context
+        checkpoint, self._max_context = blueprint.checkpoint, blueprint.plan.max_context
         self._paged = blueprint.footprint.path == "continuous"
         self.prompter = prompter_for(blueprint)
         self._vocabulary = checkpoint.config.get_text_config().vocab_size
-        self._ends = generation_defaults.end_of_text(checkpoint)
-        self._defaults = generation_defaults.default_params(checkpoint, may_sample=may_sample)
-        self._unsupported = generation_defaults.unsupported(checkpoint)
-        of_turns = (id for id in end_tokens(checkpoint.tokenizer) if id < self._vocabulary)
-        self.turn_ends = list(dict.fromkeys([*self._ends, *of_turns]))
         self._adapters = {adapter.name: at for at, adapter in enumerate(blueprint.adapters)}
-        self._rules = generation_defaults.rules(checkpoint)
-        self.grammars = Grammars(self.prompter.backend, self._vocabulary, self.turn_ends)
-        self._stops = generation_defaults.stop_strings(checkpoint)
+        configured = {"": checkpoint} | {a.name: a.over(checkpoint) for a in blueprint.adapters}
+        self._decodings = {n: Decoding(c, may_sample=may_sample) for n, c in configured.items()}
+        # The adapters share their grammars, so any one's end token ends a constrained output.
+        ends = (id for decoding in self._decodings.values() for id in decoding.turn_ends)
+        self._grammar_ends = list(dict.fromkeys(ends))
+        self.grammars = Grammars(self.prompter.backend, self._vocabulary, self._grammar_ends)
         self._warned_of_variables = False
+
+    def decoding(self, params: CompletionParams) -> Decoding:
+        self.check_adapter(params)
+        return self._decodings[params.adapter or ""]
 
     def check_adapter(self, params: CompletionParams) -> None:
         if params.adapter and params.adapter not in self._adapters:
@@ -81,12 +70,12 @@ class Generator:
             raise InputError(f"Unknown adapter {params.adapter!r:.200}. {remedy}")
 
     def check_params(self, params: CompletionParams) -> None:
-        self.check_adapter(params)
+        rules = self.decoding(params).rules
         self.prompter.check_reserve(params.max_tokens)
-        if params.ignore_eos and self._rules:
+        if params.ignore_eos and rules:
             raise InputError(
                 "`ignore_eos` cannot be used with this checkpoint, whose generation config sets "
-                f"{', '.join(self._rules)}."
+                f"{', '.join(rules)}."
             )
         if params.json_schema is not None:
             if params.ignore_eos or params.stop:
@@ -166,12 +155,14 @@ class Generator:
             if thinking and any(thinking.marks):
                 grammar = self.call_grammar({}).reply((), grammar, thinking.marks)
             constrain = partial(self.grammars.constraint, grammar)
-        shared = self._sampling(params, logit_bias or {}, logprobs)
+        self.require_known("logit_bias", logit_bias or ())
+        decoding, bias = self.decoding(params), Bias.of(logit_bias) if logit_bias else None
+        shared = replace(decoding.sampling(params), logit_bias=bias, logprobs=logprobs)
         budgeted = thinking and thinking.tags and thinking.budget is not None
-        beams = self._beams(params, shared, plain=choices == 1 and not (constrain or budgeted))
+        beams = decoding.beams(params, shared, plain=choices == 1 and not (constrain or budgeted))
         # As in `generate`, the caller's stops replace the checkpoint's, which may not cut JSON.
         # An empty list replaces nothing, since MLflow sends one for a `stop` that is not given.
-        stops = params.stop or (() if grammar else self._stops)
+        stops = params.stop or (() if grammar else decoding.stops)
         adapter = self._adapters.get(params.adapter or "", -1)
         salt = _salt(adapter, cache_salt)
         jobs: list[Job] = []
@@ -179,10 +170,11 @@ class Generator:
             self.require_known("prompt", prompt.tokens)
             room = self.prompter.room_after(prompt)
             declared = generation_defaults.max_new_tokens(
-                self._checkpoint, len(prompt.tokens), self._max_context
+                decoding.checkpoint, len(prompt.tokens), self._max_context
             )
             max_tokens = params.max_tokens or min(room, declared or default_max_tokens or room)
-            known_ends = self.turn_ends if prompt.templated or grammar else self._ends
+            own_ends = decoding.turn_ends if prompt.templated else decoding.ends
+            known_ends = self._grammar_ends if constrain else own_ends
             ends = frozenset(() if params.ignore_eos else known_ends)
             context = prompt.tokens if prompt.continued else ()
             for choice in range(choices):
@@ -201,27 +193,12 @@ class Generator:
                     cache_salt=salt,
                 )
                 writer = TextWriter(self.prompter.backend, context, stops, shown)
-                forced_end = "forced_eos_token_id" in self._rules
+                forced_end = "forced_eos_token_id" in decoding.rules
                 job = Job(len(jobs), request, writer, deltas, forced_end=forced_end)
-                jobs.append(self._with_beams(job, beams) if beams > 1 else job)
+                jobs.append(
+                    decoding.with_beams(job, beams, paged=self._paged) if beams > 1 else job
+                )
         return jobs
-
-    def _beams(self, params: CompletionParams, sampling: Sampling, *, plain: bool) -> int:
-        """The checkpoint's number gives way to any param that a beam search cannot obey."""
-        if given := getattr(params, "num_beams", None):
-            return given
-        penalized = sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias
-        if not plain or penalized or sampling.temperature or sampling.logprobs or params.ignore_eos:
-            return 1
-        return generation_defaults.num_beams(self._checkpoint)
-
-    def _with_beams(self, job: Job, width: int) -> Job:
-        """`generate` has a search of its own, which spares it a new start for each probe."""
-        if not self._paged:
-            sampling = replace(job.request.sampling, beams=width)
-            return replace(job, request=replace(job.request, sampling=sampling))
-        tuning = generation_defaults.beam_tuning(self._checkpoint)
-        return replace(job, search=Search(beam_search(job.request, width, **tuning)))
 
     def _constraint(
         self, make: Callable[[], Constraint] | None, thinking: Thinking | None, ends: frozenset[int]
@@ -232,37 +209,11 @@ class Generator:
         make = make or (lambda: lambda generated: anything)
         return AfterReasoning(make, thinking, self.prompter.backend, ends, anything)
 
-    def _sampling(
-        self, params: SamplingParams, logit_bias: Mapping[int, float], logprobs: int | None
-    ) -> Sampling:
-        self.require_known("logit_bias", logit_bias)
-        given: dict[str, Any] = {name: getattr(params, name) for name in _PASSED_ON}
-        implied = {"temperature": 1.0} if self._may_sample and params.filters else {}
-        values = implied | self._defaults | {n: v for n, v in given.items() if v is not None}
-        bias = Bias.of(logit_bias) if logit_bias else None
-        sampling = Sampling(**values, logit_bias=bias, logprobs=logprobs)
-        self._refuse_unsupported(params, sampled=sampling.temperature > 0)
-        return sampling
-
     def require_known(self, name: str, tokens: Collection[int]) -> None:
         if (highest := max(tokens, default=0)) >= self._vocabulary:
             raise InputError(
                 f"`{name}` has token {highest}, and the model has only {self._vocabulary}."
             )
-
-    def _refuse_unsupported(self, params: SamplingParams, *, sampled: bool) -> None:
-        """A caller who says how to decode has no need of the checkpoint's way."""
-        for name, value in self._unsupported.items():
-            if name in generation_defaults.FILTERS:
-                filters = params.top_p, params.top_k, params.min_p
-                settled, remedy = not sampled or filters != (None,) * 3, "`top_p` (1 for none)"
-            else:
-                settled, remedy = params.temperature is not None, "`temperature` (0 for greedy)"
-            if not settled:
-                raise InputError(
-                    f"The checkpoint's generation config asks for {name}={reprlib.repr(value)}, "
-                    f"which is not supported. To answer without it, give or log a {remedy}."
-                )
 
 
 def _salt(adapter: int, given: str | None) -> bytes:

@@ -42,7 +42,7 @@ class Searches:
 
     def choices(self, params: GenerationParams, *, templated: bool) -> Choices:
         labels, latest = params.choices or [], self._latest
-        key = labels, params.stop, templated
+        key = labels, params.stop, templated, self._generator.decoding(params).turn_ends
         if latest is None or latest[0] != key:
             if len(labels) < 2:
                 raise InputError(f"`choices` should be a list of two or more, and not {labels}.")
@@ -52,7 +52,7 @@ class Searches:
                 spelt.append(opening + self._spelt(lead + require_text(text, "choices")))
                 self._check_length(len(spelt[-1]), params)
                 self._generator.require_known("choices", spelt[-1])
-            latest = self._latest = key, Choices(labels, spelt, self._ends(params.stop or []))
+            latest = self._latest = key, Choices(labels, spelt, self._ends(params))
         return latest[1]
 
     def choosing(self, job: Job, choices: Choices, columns: dict[str, Any]) -> Job:
@@ -81,9 +81,9 @@ class Searches:
         opening = sample.ids[: sample.special_tokens_mask.index(0)]
         return tuple(id for id in opening if id != declared.decoder_start_token_id)
 
-    def _ends(self, stops: list[str]) -> set[int]:
-        ends = set(self._generator.turn_ends)
-        for stop in stops:
+    def _ends(self, params: GenerationParams) -> set[int]:
+        ends = set(self._generator.decoding(params).turn_ends)
+        for stop in params.stop or ():
             if len(spelt := self._spelt(require_text(stop, "stop", allow_blank=True))) != 1:
                 raise InputError(
                     f"With `choices`, each `stop` must be one token, and {stop!r} is {len(spelt)}."
