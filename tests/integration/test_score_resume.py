@@ -83,6 +83,14 @@ def test_a_temperature_in_degrees_is_its_rows_error(saved, tiny, tmp_path, task)
     assert "Row 2: The row's `temperature` is 31.5" in result.stderr
 
 
+def test_files_and_ray_mark_the_rows_that_were_cut(saved, tiny, tmp_path):
+    uri, table = saved(tiny("bert")), pd.DataFrame({"text": ["cat", "a " * 600]})
+    table.to_csv(tmp_path / "in.csv", index=False)
+    score(uri, tmp_path / "in.csv", tmp_path / "out.jsonl")
+    assert column(tmp_path / "out.jsonl", "truncated") == [False, True]
+    assert stoker.RayPredictor(uri)(table)["truncated"].to_pylist() == [False, True]
+
+
 def test_a_new_setting_counts_as_changing_answers():
     class Later(Settings):
         flavour: str = "plain"

@@ -237,6 +237,17 @@ def test_encoders(spark, saved, tiny, task):
 
 
 @pytest.mark.parametrize("spark", ["local"], indirect=True)
+def test_a_row_that_is_cut_is_marked_if_the_models_own_code_can(spark, saved, tiny, tmp_path):
+    uri, frame = saved(tiny("bert")), table(spark, [("cat",), ("a " * 600,)], "text string", ())
+    rows = collect(frame, stoker.spark_udf(spark, uri)("text"))
+    assert [row["truncated"] for row in rows] == [False, True]
+    model = mlflow.models.Model.load(old := shutil.copytree(uri, tmp_path / "old"))
+    model.flavors["stoker"]["stoker_version"] = "0.2.0"
+    model.save(old / "MLmodel")
+    assert list(collect(frame, stoker.spark_udf(spark, old)("text"))[0]) == ["embedding", "error"]
+
+
+@pytest.mark.parametrize("spark", ["local"], indirect=True)
 def test_the_other_tasks(spark, saved, tiny):
     ranker = tiny("bert", auto="AutoModelForSequenceClassification", num_labels=1)
     frame = table(spark, [("why", text) for text in TEXTS], "query string, text string", (1,))

@@ -78,4 +78,4 @@ def test_a_column_with_no_value_behaves_as_any_other():
     assert clean.to_json(orient="records") == '[{"label":"a","error":null}]'
     assert clean["error"].fillna("").str.len().tolist() == [0]
     assert failed[failed["label"] == "a"].empty
-    assert pd.concat([clean, failed])["error"].tolist() == [None, "No."]
+    assert pd.concat([clean, failed])["error"].fillna("").tolist() == ["", "No."]

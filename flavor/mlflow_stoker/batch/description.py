@@ -15,7 +15,7 @@ from ..params import Params
 from ..scoring.prompt_registry import with_prompt_text
 from ..settings import Settings
 from ..sources.logged import LoggedModel, is_logged
-from ..sources.manifest import CHECKPOINT, FLAVOR, MANIFEST, Manifest
+from ..sources.manifest import CHECKPOINT, FLAVOR, MANIFEST, Manifest, require_consent
 from ..sources.unmerged import pinned
 from ..tasks.catalog import task_named
 from ..tasks.task import Task
@@ -61,13 +61,14 @@ def describe_job(
             raise CheckpointError(f"{uri} does not have the flavor {FLAVOR}. {remedy}")
         manifest = Manifest.read(logged.fetch(f"{CHECKPOINT}/{MANIFEST}").parent)
         resolved = Settings.resolve(manifest.settings, settings)
+        require_consent(manifest.remote_code, resolved.trust_remote_code)
         sources = resolved.adapters or {}
         adapters = pinned({n: pins.get(s, s) for n, s in sources.items()}, Path(scratch))
     for source, version in ((named, logged.uri), *((sources[n], v) for n, v in adapters.items())):
         if source.startswith("models:/") and source.rstrip("/") != version:
             pins[source] = version
     task = task_named(manifest.task)
-    template, params = _with_prompt(template, params, pins)
+    template, params = _with_prompt(task, template, params, pins)
     given = task.Params.of(params).given()
     merged = task.Params.picked_from(manifest.params).overridden(given)
     task.require_needs(merged := merged.with_truncation(resolved.truncation))
@@ -93,7 +94,9 @@ def describe_job(
     )
 
 
-def _with_prompt(template: str | None, params: Any, pins: dict[str, str]) -> tuple[str | None, Any]:
+def _with_prompt(
+    task: type[Task], template: str | None, params: Any, pins: dict[str, str]
+) -> tuple[str | None, Any]:
     """A registered prompt brings its system message and params, in either place that names it."""
     if not isinstance(params := {} if params is None else params, Mapping):
         return template, params
@@ -106,5 +109,7 @@ def _with_prompt(template: str | None, params: Any, pins: dict[str, str]) -> tup
         with suppress(mlflow.MlflowException):  # which `with_prompt_text` explains
             prompt = mlflow.MlflowClient().load_prompt(text, cache_ttl_seconds=0)
             pins |= {text: prompt.uri} if prompt and prompt.uri != text else {}
-    params = with_prompt_text({**params, "template": pins.get(text, text)})
+    params = with_prompt_text(
+        {**params, "template": pins.get(text, text)}, task.Params.model_fields
+    )
     return None if template is None else params.pop("template"), params

@@ -51,7 +51,8 @@ class Model:
 
     def _params(self, given: Mapping[str, Any] | None) -> Params:
         """Only in the caller's own process is a registered prompt fetched."""
-        return self._scorer.params(with_prompt_text(given) if self._reads_paths else given)
+        known = self._scorer.task.Params.model_fields
+        return self._scorer.params(with_prompt_text(given, known) if self._reads_paths else given)
 
     def _predict(self, scorer: Scorer, data: Any, params: Mapping[str, Any] | None) -> Any:
         task, checked = type(self._scorer.task), self._params(params)
