@@ -121,12 +121,13 @@ def test_a_bad_image_is_its_rows_error(llava):
         ("What?", [good, claiming(50_000, 50_000)], "`image[1]` is too large"),
         ("What?", [good] * 17, "max_images=16"),
         ("What?", "https://example.invalid/cat.jpg", "none is ever fetched"),
-        ("An <image> too many", good, "marker"),
     ]
-    rows = [{"prompt": prompt, "image": cell} for prompt, cell, _ in [*bad, ("What?", good, "")]]
+    rows = [
+        {"prompt": prompt, "image": cell} for prompt, cell, _ in [*bad, ("An <image>?", good, "")]
+    ]
     *errors, last = llava.predict(rows, SIX).error
-    assert [words in error for error, (*_, words) in zip(errors, bad, strict=True)] == [True] * 5
-    assert last is None
+    assert [words in error for error, (*_, words) in zip(errors, bad, strict=True)] == [True] * 4
+    assert last is None  # the marker in a cell stays text
 
 
 def test_the_plan_counts_the_tower_and_the_model_requires_pillow(saved, family):

@@ -92,6 +92,20 @@ def test_a_damaged_file_is_an_error(name):
             read(content[:at] + filler + content[at + size :])
 
 
+def test_a_damaged_index_is_an_error():
+    fragments = FILES["fragments.mp4"]
+    at = fragments.index(b"moof", fragments.index(b"mdat"))
+    for content in (
+        patched(FILES["plain.m4a"], b"stsz", 16 + 4 * 30, b"\x7f"),
+        patched(fragments, b"trun", 40, b"\x7f" * 4),
+        fragments[:at] + fragments[at:].replace(b"traf", b"free", 1).replace(b"trun", b"free", 1),
+        fragments[:at] + b"free" + fragments[at + 4 :],
+        patched(FILES["browser.webm"], b"\x81\x00\x15\x80", 0, b"\x99"),
+    ):
+        with pytest.raises(InputError, match="damaged"):
+            read(content)
+
+
 def test_a_length_that_is_too_short_hides_nothing():
     for content in (
         patched(FILES["plain.mp3"], b"Info", 8, struct.pack(">I", 20)),
@@ -105,6 +119,11 @@ def test_a_length_that_is_too_short_hides_nothing():
     for content in (wav_claiming(8000), FILES["plain.flac"] + FILES["bare.mp3"]):
         with pytest.raises(InputError, match="damaged"):
             read(content)
+
+
+def test_an_edit_list_trims_as_in_a_player():
+    trimmed = patched(FILES["plain.m4a"], b"elst", 12, struct.pack(">I", 1000))
+    assert len(read(trimmed)) / RATE == pytest.approx(1, abs=0.05)
 
 
 def test_a_broadcast_may_begin_and_end_within_a_frame():

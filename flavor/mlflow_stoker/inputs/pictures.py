@@ -98,7 +98,7 @@ class Pictures:
             raise InputError(
                 f"There are {len(pictures)} image(s), and the prompt has {len(rest)} of the "
                 f"model's marker {self.marker!r}. A raw prompt needs one for each image. A chat "
-                "template adds them, in users' messages, and the text may not hold any more."
+                "template adds them, in users' messages."
             )
         return first + "".join(p.text + after for p, after in zip(pictures, rest, strict=True))
 

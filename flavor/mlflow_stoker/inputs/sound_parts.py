@@ -22,6 +22,7 @@ _TAGS = (_ID3, re.compile(rb"APETAGEX"), re.compile(rb"LYRICSBEGIN"))
 _REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _BIG_ENDIAN = (b"FORM", b"RIFX")
 _EBML, _SEGMENT, _CLUSTER = b"\x1aE\xdf\xa3", b"\x18S\x80g", b"\x1fC\xb6u"
+_BLOCKS = (b"\xa0", b"\xa3")
 # The ids of Matroska's two top levels, and of what a cluster holds.
 _ELEMENT = re.compile(rb"[\x10-\x1f].{3}|XT|[\xa0\xa3\xa7\xab\xaf\xbf\xe7\xec]", re.DOTALL)
 _INTRODUCTION = re.compile(  # with the number of frames that follow
@@ -50,6 +51,7 @@ class Part:
     held: float = 1  # the share of what its header declares that is there
     seconds: float = 0  # if its frames were counted
     unsized: bool = False  # the size in its header is a placeholder
+    packets: int = 0  # of all its tracks, if they were counted
     indexed: int = 0  # packets, for each of which FFmpeg takes memory as it opens it
 
 
@@ -193,8 +195,8 @@ def _is_placeholder(size: int) -> bool:
 
 
 def _boxes(file: Bytes, format: str, start: int) -> Part:
-    """MP4 and its kin."""
-    at, announced, indexed = start, False, 0
+    """MP4 and its kin. `order` has a bracket for each fragment's index, and one for its samples."""
+    at, indexed, order = start, 0, bytearray()
     while re.match(rb".{4}[ -~]{4}", head := file.peek(at, 16), re.DOTALL):
         name, size = head[4:8], int.from_bytes(head[:4])
         if at > start and _begins_other(file, at):
@@ -205,9 +207,12 @@ def _boxes(file: Bytes, format: str, start: int) -> Part:
         if not 8 <= size <= file.size - at:
             raise DamagedError(at, file.size)
         if name != b"mdat":
-            indexed += _indexed(file.peek(at, min(size, 64 * _CHUNK)), file.size)
-        at, announced = at + size, name == b"moof"
-    if announced:  # a fragment, whose samples are not there
+            indexed += _indexed(box := file.peek(at, min(size, 64 * _CHUNK)), file.size)
+            order += b"(" * (name == b"moof" and b"trun" in box)
+        elif size > 8 or order.endswith(b"("):
+            order += b")"
+        at += size
+    if order.endswith(b"(") or b"((" in order or b"())" in order:  # an index or samples alone
         raise DamagedError(at, file.size)
     if indexed > _MOST_PACKETS:
         raise ValueError(f"its index is compressed, or has over {_MOST_PACKETS:,} packets")
@@ -250,7 +255,7 @@ def _pages(file: Bytes, format: str, start: int) -> Part:
 
 def _elements(file: Bytes, format: str, start: int) -> Part:
     """WebM and Matroska. A browser gives no size for the segment or for its clusters."""
-    at, declared = start, start
+    at, declared, packets = start, start, 0
     while match := _ELEMENT.match(head := file.peek(at, 13)):
         name, rest = match[0], head[match.end() :]
         if not rest or (name == _EBML and at > start):
@@ -263,10 +268,10 @@ def _elements(file: Bytes, format: str, start: int) -> Part:
             size = 0
         if width > 8 or body + size > file.size:
             raise DamagedError(at, file.size)
-        at = body + size
+        at, packets = body + size, packets + (name in _BLOCKS and size > 4)
     if at < declared or at == start:
         raise DamagedError(at, file.size)
-    return Part(format, start, at)
+    return Part(format, start, at, packets=packets)
 
 
 @dataclass(frozen=True)

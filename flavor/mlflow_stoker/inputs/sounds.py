@@ -17,7 +17,7 @@ from .cells import opened
 from .sound_parts import SLACK, Bytes, DamagedError, Part, parts_of
 
 if TYPE_CHECKING:
-    from av import AudioFrame, AudioStream
+    from av import AudioStream, Packet
 
 SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".mp2", ".mpga", ".ogg", ".oga", ".opus", ".aac", ".wma", ".amr"),
@@ -90,7 +90,7 @@ class _Recording:
         for part, claimed in zip(self._parts, self._claims, strict=True):
             seconds = 0.0
             with _refusing(name), self._stream(part) as stream:
-                for rate, block in _decoded(stream, name):
+                for rate, block in _decoded(stream, part, name):
                     seconds += len(block) / rate
                     yield rate, block
             counted = part.format in _COUNTED
@@ -180,15 +180,10 @@ def _refusing(name: str) -> Iterator[None]:
         ) from None
 
 
-def _decoded(stream: "AudioStream", name: str) -> Iterator[Block]:
+def _decoded(stream: "AudioStream", part: Part, name: str) -> Iterator[Block]:
     from av import AudioResampler
 
-    def frames() -> Iterator["AudioFrame"]:
-        for packet in stream.container.demux(stream):
-            raise_if_stopped()
-            yield from packet.decode()
-
-    decoded = _checked_flac(stream) if stream.container.format.name == "flac" else frames()
+    decoded = (frame for packet in _packets(stream, part) for frame in stream.decode(packet))
     for (rate, *_), alike in groupby(decoded, lambda f: (f.rate, f.layout.name, f.format.name)):
         _check_rate(rate, name)
         as_floats = AudioResampler("flt", frame_size=_BLOCK)
@@ -199,24 +194,32 @@ def _decoded(stream: "AudioStream", name: str) -> Iterator[Block]:
                 yield rate, block.to_ndarray().reshape(block.samples, -1)
 
 
-def _checked_flac(stream: "AudioStream") -> Iterator["AudioFrame"]:
-    """FFmpeg puts what it cannot read at the end of the packet before, and there passes over it."""
+def _packets(stream: "AudioStream", part: Part) -> Iterator["Packet | None"]:
+    """FFmpeg passes over what it cannot read, so that only the packets that are left show it."""
+    count, last, due = 0, None, 0
+    for packet in stream.container.demux(*([] if part.packets else [stream])):
+        raise_if_stopped()
+        count += bool(packet.size)
+        if packet.size and packet.stream.index == stream.index:
+            if part.format == "flac" and last is not None and packet.pts != due:
+                raise ValueError("frames are missing")
+            last, due = packet, (packet.pts or 0) + (packet.duration or 0)
+            yield packet
+    early = ((stream.duration or 0) - due) * (stream.time_base or 0) > _PADDING
+    if count < part.packets or (part.format == "mov" and early):
+        raise ValueError("packets are missing")
+    if part.format == "flac" and last is not None and _hides_more(stream, bytes(last)):
+        raise ValueError("its last frame is followed by something else")
+    yield None  # which empties the decoder
+
+
+def _hides_more(stream: "AudioStream", packet: bytes) -> bool:
     from av import FFmpegError, Packet
 
-    last, due = b"", None
-    for packet in stream.container.demux(stream):
-        raise_if_stopped()
-        if packet.size:
-            if due not in (None, packet.pts):
-                raise ValueError("frames are missing")
-            last, due = bytes(packet), (packet.pts or 0) + (packet.duration or 0)
-            yield from packet.decode()
     try:
-        whole = (shorter := last.rstrip(b"\0")[:-SLACK]) and stream.decode(Packet(shorter))
+        return bool((shorter := packet.rstrip(b"\0")[:-SLACK]) and stream.decode(Packet(shorter)))
     except FFmpegError:
-        return
-    if whole:
-        raise ValueError("its last frame is followed by something else")
+        return False
 
 
 def _check_rate(rate: Any, name: str) -> None:
