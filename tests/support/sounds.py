@@ -48,8 +48,8 @@ def muxed(seconds, format, codec, rate=48_000, channels=1, *, piped=False, video
         for second in range(seconds + 2 if video else 0):
             black = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))
             container.mux(pictures.encode(black if second <= seconds else None))
-        samples = np.tile(tune(seconds, rate=rate), (channels, 1))
-        frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
+        samples = tune(seconds, rate=rate).repeat(channels)[None]
+        frame = av.AudioFrame.from_ndarray(samples, "flt", layout)
         frame.rate, frame.pts = rate, 0
         container.mux([*sound.encode(frame), *sound.encode(None)])
     return file.getvalue()

@@ -24,8 +24,9 @@ class ImageInputs:
         if getattr(config, "num_channels", 3) == 1:
             self._mode, self._options = "L", {"do_convert_rgb": False}
             for name in ("image_mean", "image_std"):  # which are often left at three equal values
-                if len(values := set(np.ravel(getattr(processor, name, None)).tolist())) == 1:
-                    self._options[name] = values.pop()
+                values = getattr(processor, name, None)
+                if isinstance(values, list | tuple) and len(set(values)) == 1:
+                    self._options[name] = values[0]
         self._resizes = False
         with suppress(Exception):  # it has a way of its own
             samples = made_up(0, (61, 97)), made_up(1, (83, 47))
@@ -42,7 +43,7 @@ class ImageInputs:
 
     def _resized(self, image: "Image") -> "Image":
         processor: Any = self._processor
-        size = processor.size.get("width"), processor.size.get("height")
+        size: Any = processor.size.get("width"), processor.size.get("height")
         if edge := processor.size.get("shortest_edge"):
             edge = int(edge / (getattr(processor, "crop_pct", None) or 1))
             size = tuple(int(edge * side / min(image.size)) for side in image.size)

@@ -118,7 +118,9 @@ def _check_frames(image: "Image", name: str) -> None:
     image to a later frame, or has closed its file, has chosen one."""
     several = False
     with suppress(ValueError):
-        several = image.format != "MPO" and not image.tell() and getattr(image, "is_animated", 0)
+        several = (
+            image.format != "MPO" and not image.tell() and getattr(image, "is_animated", False)
+        )
         if several and image.format == "TIFF":
             several = _has_more_pages(image)
     if several:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain, groupby, islice
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from .sound_parts import SLACK, Bytes, DamagedError, Part, parts_of
 
 if TYPE_CHECKING:
     from av import AudioStream, Packet
+    from av.container import InputContainer
 
 SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".mp2", ".mpga", ".ogg", ".oga", ".opus", ".aac", ".wma", ".amr"),
@@ -108,7 +109,7 @@ class _Recording:
                 return 0
             if stream.duration and stream.time_base:
                 return float(stream.duration * stream.time_base)
-            return (stream.container.duration or 0) / 1e6
+            return (cast("InputContainer", stream.container).duration or 0) / 1e6
 
     @contextmanager
     def _stream(self, part: Part) -> Iterator["AudioStream"]:
@@ -197,7 +198,8 @@ def _decoded(stream: "AudioStream", part: Part, name: str) -> Iterator[Block]:
 def _packets(stream: "AudioStream", part: Part) -> Iterator["Packet | None"]:
     """FFmpeg passes over what it cannot read, so that only the packets that are left show it."""
     count, last, due = 0, None, 0
-    for packet in stream.container.demux(*([] if part.packets else [stream])):
+    container = cast("InputContainer", stream.container)
+    for packet in container.demux(*([] if part.packets else [stream])):
         raise_if_stopped()
         count += bool(packet.size)
         if packet.size and packet.stream.index == stream.index:

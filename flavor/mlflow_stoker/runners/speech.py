@@ -163,7 +163,7 @@ class WindowRunner:
             if options.scored:
                 after = self.logits(passed, prompts[:, : options.context + 1]).float().softmax(-1)
                 scores[:, 1] = after[:, config.no_timestamps_token_id - 1].cpu()
-                for row in np.flatnonzero(~spoiled.cpu().numpy()):
+                for row in np.flatnonzero(~spoiled.cpu().numpy()).tolist():
                     scores[row, 0] = likelihoods.mean(row, tokens[row].cpu().numpy(), start, ends)
         results = torch.cat([scores.clamp(min=_LEAST_LOGPROB), tokens.float().cpu()], 1)
         return results.masked_fill(spoiled[:, None].cpu(), torch.nan)
