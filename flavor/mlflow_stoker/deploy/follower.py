@@ -4,6 +4,7 @@ It makes the same update that a command would, and then ends, to give back the m
 libraries that an update imports. The supervisor starts it again.
 """
 
+import errno
 import os
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from .state import Folder, read_json, write_json
 
 INTERVAL = 5  # seconds between questions to the registry
 _FIRST_RETRY = 60  # seconds after which a version that failed is tried again; then they double
+_NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))  # MLflow keeps only the words
 
 
 class _Version(NamedTuple):
@@ -46,15 +48,17 @@ class Follower:
         self._refused: dict[str, dict[str, Any]] = found.get("refused", {})
 
     def check(self) -> bool:
-        """True if it tried a rollout."""
+        """True if it tried a rollout, and has left its findings for the next follower."""
         moved = self._moved()
         # An adapter may need the base that moved with it, so they are first tried together.
         if moved and not self._roll_out(moved) and len(moved) > 1:
             for alias, version in moved.items():
                 self._roll_out({alias: version})
         found = {"unanswered": self._unanswered, "refused": self._refused}
-        if found != read_json(self._folder.aliases):
+        try:
             write_json(self._folder.aliases, found)
+        except OSError:
+            return False
         return bool(moved)
 
     def _moved(self) -> dict[str, _Version]:
@@ -96,7 +100,9 @@ class Follower:
             logger.error("%s", problem)
             if len(moved) == 1:
                 ((alias, (uri, uuid)),) = moved.items()
-                wait = 2 * self._refused[alias]["wait"] if alias in self._refused else _FIRST_RETRY
+                # Only a fault of the version itself is a reason to wait longer.
+                again = alias in self._refused and not any(words in problem for words in _NO_ROOM)
+                wait = 2 * self._refused[alias]["wait"] if again else _FIRST_RETRY
                 if uri not in problem:
                     problem = f"{uri} was not deployed. {problem}"
                 refusal = {"uri": uri, "uuid": uuid, "error": problem, "wait": wait}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -68,20 +69,30 @@ def submit(
         record = folder.read()
         with listener or listen(record.host, record.port) as bound:
             folder.stop.unlink(missing_ok=True)
-            folder.write(replace(record, registry=registry()))
+            folder.write(replace(record, registry=registry(), status="starting"))
             folder.keep_log()
             write_json(folder.request, request)
-            _launch(folder, bound)
+            try:
+                _launch(folder, bound)
+            except (OSError, DeploymentError):
+                folder.request.unlink()
+                raise
     await_idle(folder)
-    if not folder.reply.exists():
-        folder.request.unlink(missing_ok=True)
-        return f"The supervisor stopped. Its log ends:\n{_tail(folder)}"
-    return json.loads(folder.reply.read_bytes())["error"]
+    if folder.reply.exists():
+        return json.loads(folder.reply.read_bytes())["error"]
+    folder.request.unlink(missing_ok=True)
+    record, running = folder.read(), is_running(folder)
+    if running and (record.status, record.current) == ("serving", release):
+        return None
+    full = not shutil.disk_usage(folder.path).free
+    cause = "The disk is full" if full or running else "The supervisor stopped"
+    return f"{cause}. The log ends:\n{_tail(folder)}"
 
 
 def stop(folder: Folder) -> None:
     """Returns once the requests in progress have been answered and every process has ended."""
-    folder.stop.touch()
+    if is_locked(folder.processes_lock) and not folder.stop.exists():
+        folder.ask_to_stop()
     _await_exit(folder)
 
 

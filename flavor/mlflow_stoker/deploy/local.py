@@ -110,7 +110,8 @@ def follow(folder: Folder, aliases: Collection[str]) -> None:
 def stop(name: str) -> None:
     folder = Folder.named(name)
     folder.read()
-    folder.stop.touch()  # ends a load that another command is waiting for
+    with suppress(OSError):
+        folder.ask_to_stop()  # ends a load that another command is waiting for
     with _turn(folder):
         if folder.path.exists():
             launch.stop(folder)
@@ -121,8 +122,8 @@ def delete(name: str) -> None:
     folder = Folder.named(name)
     with suppress(NoSuchDeployment, DamagedRecord):
         folder.read()  # refuses a newer format, whose processes may stop in another way
-    with suppress(FileNotFoundError):
-        folder.stop.touch()  # ends a load that another command is waiting for
+    with suppress(OSError):
+        folder.ask_to_stop()  # ends a load that another command is waiting for
     with _turn(folder):
         _remove(folder)
 
@@ -243,8 +244,10 @@ def _pruning(folder: Folder) -> Iterator[None]:
 def _turn(folder: Folder) -> Iterator[None]:
     try:
         folder.path.parent.mkdir(parents=True, exist_ok=True)
-        held = lock(folder.command_lock)
+        with lock(folder.command_lock):
+            yield
     except OSError as error:
-        raise DeploymentError(f"Cannot keep deployments: {error}. Set STOKER_HOME.") from error
-    with held:
-        yield
+        raise DeploymentError(
+            f"Cannot keep deployments in {folder.path.parent}: {error}. Make room there, or set "
+            "STOKER_HOME."
+        ) from error

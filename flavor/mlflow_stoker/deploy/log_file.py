@@ -1,6 +1,7 @@
 """A deployment's log: two files of bounded size, which several processes append to."""
 
 import os
+import shutil
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -17,15 +18,11 @@ def older(log: Path) -> Path:
 
 def rotate(log: Path) -> None:
     """The file is copied and then emptied, since its writers hold it open."""
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         if log.stat().st_size > MAX_BYTES:
-            with log.open("r+b", buffering=0) as full, older(log).open("wb", buffering=0) as copy:
-                try:
-                    while piece := full.read(2**20):
-                        copy.write(piece)
-                except OSError:  # the disk is full, and emptying the file is what will help
-                    pass
-                full.truncate(0)
+            with suppress(OSError):  # the disk is full, and emptying the file is what will help
+                shutil.copyfile(log, older(log))
+            os.truncate(log, 0)
 
 
 def read(log: Path, lines: int | None = None, *, follow: bool = False) -> Iterator[bytes]:

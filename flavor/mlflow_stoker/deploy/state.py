@@ -214,10 +214,13 @@ class Folder:
             return []
 
     def write_keys(self, keys: Sequence[str]) -> None:
-        draft = self.api_key.with_suffix(".draft")
-        draft.touch(mode=0o600)
-        draft.write_text("\n".join(keys), encoding="utf-8")
-        draft.replace(self.api_key)
+        _write(self.api_key, "\n".join(keys).encode())
+
+    def ask_to_stop(self) -> None:
+        try:
+            self.stop.touch()
+        except OSError:  # a disk with no room for another file can still rename one
+            self.reply.replace(self.stop)
 
 
 class NoSuchDeployment(DeploymentError):
@@ -237,13 +240,23 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """A reader sees the old content or the new, even after a power cut."""
+    _write(path, json.dumps(content, indent=2).encode())
+
+
+def _write(path: Path, content: bytes) -> None:
+    """A reader sees the old content or the new, even after a power cut or on a full disk."""
+    if path.exists() and path.read_bytes() == content:
+        return
     draft = path.with_suffix(".draft")
-    with draft.open("w", encoding="utf-8") as file:
-        json.dump(content, file, indent=2)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        draft.touch(mode=0o600)
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def lock(path: Path) -> IO[bytes]:

@@ -12,6 +12,8 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +46,7 @@ class Supervisor:
         self._backoff = self._restart_at = self._up_since = 0.0
         self._follower: subprocess.Popen | None = None
         self._follow_at = 0.0
-        self._signalled = False
+        self._signalled = self._unsaved = False
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -80,10 +82,12 @@ class Supervisor:
             except DeploymentError as error:
                 self._restart_later(f"The restart failed. {error}")
         if self._reply is not None and not self._draining:
-            write_json(self._folder.reply, self._reply)
+            with suppress(OSError):  # the record also tells the command whether it worked
+                write_json(self._folder.reply, self._reply)
             self._folder.request.unlink()
             self._reply = None
-        self._tend_follower()
+        with suppress(OSError):  # it could not be started, and is tried again
+            self._tend_follower()
 
     def _tend_follower(self) -> None:
         if not self._folder.follow.exists() or not self._record.current:
@@ -108,27 +112,41 @@ class Supervisor:
             self._follower = None
 
     def _obey(self, request: dict[str, Any]) -> dict[str, Any]:
-        release, record = Release.parse(request["release"]), self._record
+        release = Release.parse(request["release"])
         if self._serving:
             self._note(status="updating")
         try:
             child = self._start(release, allow_gap=request["allow_gap"])
+            self._commit(release, child)
         except DeploymentError as error:
             _log.error("%s was not deployed. %s", release, error)
             self._restart_at = 0
             self._note(status="serving" if self._serving else "restarting")
             return {"error": str(error)}
-        if not release.is_copy_of(record.current):  # nobody wants to roll back a repair
-            record.previous = record.current
-        record.current = release
         self._switch(child)
         return {"error": None}
+
+    def _commit(self, release: Release, child: Child) -> None:
+        """A release serves only once it is on record, or a restart would undo the update."""
+        current, previous = self._record.current, self._record.previous
+        if not release.is_copy_of(current):  # nobody wants to roll back a repair
+            previous = current
+        record = replace(self._record, current=release, previous=previous, status="serving")
+        try:
+            self._folder.write(record)
+        except OSError as error:
+            child.kill()
+            raise DeploymentError(f"It could not be recorded: {error}") from None
+        self._record = record
 
     def _start(self, release: Release, *, allow_gap: bool) -> Child:
         """A worker that has loaded and passed its smoke test, and does not yet accept."""
         _log.info("Loading %s.", release)
         beside = self._serving.memory if self._serving else {}
-        child = Child(self._folder, release, beside, *self._inherited)
+        try:
+            child = Child(self._folder, release, beside, *self._inherited)
+        except OSError as error:
+            raise DeploymentError(f"Its process could not be started: {error}") from None
         try:
             while True:
                 self._check_for_stop()
@@ -161,6 +179,8 @@ class Supervisor:
     def _cover(self) -> None:
         """What must go on whatever else is awaited."""
         log_file.rotate(self._folder.log)
+        if self._unsaved:
+            self._note()
         if not self._serving or self._serving.exit_status() is not None:
             self._stand_in.tend()
 
@@ -187,8 +207,12 @@ class Supervisor:
             raise _Stopping
 
     def _note(self, **changes: Any) -> None:
+        """On a full disk the record falls behind, and catches up once there is room."""
         vars(self._record).update(changes)
-        self._folder.write(self._record)
+        self._unsaved = True
+        with suppress(OSError):
+            self._folder.write(self._record)
+            self._unsaved = False
 
 
 if __name__ == "__main__":
