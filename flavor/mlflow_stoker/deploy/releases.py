@@ -117,7 +117,8 @@ def stage(
                 else:
                     shutil.copytree(checkpoint, target)
             except OSError as error:
-                raise DeploymentError(f"Cannot copy {uri} to {target}: {error}") from error
+                cause = error.args[0][0][-1] if isinstance(error, shutil.Error) else error
+                raise DeploymentError(f"Cannot copy {uri} to {target}: {cause}") from error
     return copy
 
 

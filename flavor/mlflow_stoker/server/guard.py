@@ -24,6 +24,7 @@ from .uploads import SMALL_BODY, Uploads, discard_body
 
 _PROBES = {"/ping", "/health", "/livez", "/readyz", "/version"}
 _CLIENT_LEFT = 499
+_SLICE = 2**20  # bytes
 _GRACE = 5  # seconds past the model's own timeout, for a client that is slow to send or read
 
 
@@ -68,7 +69,7 @@ class Guard:
             if message["type"] == "http.response.start":
                 visit.status = message["status"]
                 message["headers"] = [*message.get("headers", []), *visit.headers()]
-            await send(message)
+            await _send_in_slices(message, send)
 
         try:
             await self._admit(policy, scope, receive, sign)
@@ -139,6 +140,16 @@ class Guard:
             work.cancel()
             route.cancel()
             ended.cancel()
+
+
+async def _send_in_slices(message: Message, send: Send) -> None:
+    """The transport would copy a large body whole, on the event loop."""
+    body, start = message.get("body", b""), 0
+    while len(body) - start > _SLICE:
+        await send({**message, "body": body[start : start + _SLICE], "more_body": True})
+        start += _SLICE
+        await asyncio.sleep(0)
+    await send({**message, "body": body[start:]} if start else message)
 
 
 def _foreign(policy: Policy, scope: Scope) -> str | None:

@@ -5,18 +5,15 @@ before its size can be checked, and drops the params and fields that a signature
 """
 
 import asyncio
-import json
 import re
 from collections.abc import AsyncIterator, Iterator
-from io import StringIO
+from io import BytesIO, TextIOWrapper
 from typing import Any
 
 import mlflow
-import pyarrow as pa
-import pyarrow.parquet as pq
 from fastapi import APIRouter, Request, Response
 
-from ..errors import InputError, describe, error_body
+from ..errors import InputError, error_body
 from ..pyfunc import compat
 from ..pyfunc.old_model import OldModel
 from ..pyfunc.signatures import param_names
@@ -25,16 +22,16 @@ from ..scoring.frames import as_frame
 from ..scoring.model import Model
 from ..scoring.scorer import Scorer
 from ..tasks.task import Task
-from . import limits
+from . import large_json, limits
 from .access import Visit
 from .defaults import FORMS
 from .events import Chunk, event_stream
 from .limits import HttpError
+from .parquet import read_parquet
 from .served import Target
 from .service import Service
 
 JSON, CSV, PARQUET = "application/json", "text/csv", "application/vnd.apache.parquet"
-_PIECE = 2**23  # bytes of Parquet to unpack at once, were every row as large as the file's data
 
 
 def mlflow_route(path: str) -> str | None:
@@ -73,14 +70,15 @@ def invocation_routes(service: Service) -> APIRouter:
     return router
 
 
-def invoke(scorer: Scorer, body: bytes, content_type: str) -> str:
+def invoke(scorer: Scorer, body: bytes, content_type: str) -> bytes:
     """The JSON of the response."""
     data, params, bare = _parse(scorer, body, content_type)
     if old := OldModel.of(scorer):  # the body is within the limits, so MLflow may read it
-        return old.invoke(body, _media_type(content_type))
-    response = StringIO()
+        return old.invoke(body, _media_type(content_type)).encode()
+    response = TextIOWrapper(written := BytesIO(), "utf-8")
     compat.predictions_writer(bare=bare)(Model(scorer).predict(data, params), response)
-    return response.getvalue()
+    response.flush()
+    return written.getvalue()
 
 
 def _predict_stream(target: Target, body: bytes, content_type: str) -> Iterator[Chunk]:
@@ -95,7 +93,8 @@ def _parse(scorer: Scorer, body: bytes, content_type: str) -> tuple[Any, Any, bo
     task, kind = type(scorer.task), _media_type(content_type)
     bare, params = False, None
     if kind != JSON:
-        data = read_body(body, limits) if kind == CSV else _from_parquet(body)
+        needed = () if scorer.compatible else task.inputs(scorer.defaults).required
+        data = read_body(body, limits, needed) if kind == CSV else read_parquet(body)
         if kind == CSV and not scorer.compatible:
             data = as_frame(data, task, task.inputs(scorer.defaults), csv=True)
     elif bare := compat.is_bare_request(fields := json_object(body)):
@@ -115,11 +114,14 @@ def _media_type(header: str) -> str:
 
 def json_object(body: bytes) -> dict[str, Any]:
     try:
-        fields = json.loads(body)
+        fields = large_json.loads(body)
+    except InputError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"The body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InputError("The body should be a JSON object.")
+    limits.check_fields(len(fields))
     return fields
 
 
@@ -161,24 +163,3 @@ def _shape(data: Any) -> tuple[int, int]:
 
 def _length(value: Any) -> int:
     return len(value) if isinstance(value, list | dict) else 1
-
-
-def _from_parquet(body: bytes) -> Any:
-    """A few bytes can stand for any amount of data, so it is unpacked a little at a time."""
-    try:
-        file = pq.ParquetFile(pa.BufferReader(body))
-        facts = file.metadata
-        limits.check_table(facts.num_rows, facts.num_columns)
-        groups = map(facts.row_group, range(facts.num_row_groups))
-        chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
-        limits.check_values(sum(chunk.num_values for chunk in chunks))
-        limits.check_unpacked(encoded := sum(chunk.total_uncompressed_size for chunk in chunks))
-        batches, size = [], 0
-        for batch in file.iter_batches(_PIECE // (encoded + 1) or 1):
-            limits.check_unpacked(size := size + batch.nbytes)
-            batches.append(batch)
-        return pa.Table.from_batches(batches, file.schema_arrow).to_pandas()
-    except InputError:
-        raise
-    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-        raise InputError(f"The body is not valid Parquet: {describe(error)}") from None

@@ -1,5 +1,6 @@
 """Limits on a request as a whole, each checked before the work that it bounds."""
 
+import json
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,7 @@ MAX_DEPTH = 64
 MAX_ROWS = 50_000
 MAX_COLUMNS = 1024
 MAX_CONTAINERS = 4 * MAX_ROWS
+MAX_MEMBERS = 200_000  # of one object, which is enough for a `logit_bias` of most vocabularies
 MAX_VALUES = 2_000_000
 MAX_HEADER = 100_000
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
@@ -51,6 +53,14 @@ def check_values(count: int) -> None:
     _check(count, MAX_VALUES, "values")
 
 
+def check_members(count: int) -> None:
+    _check(count, MAX_MEMBERS, "keys in one object")
+
+
+def check_fields(count: int) -> None:
+    _check(count, MAX_COLUMNS, "fields")
+
+
 def _check(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise InputError(f"The request has more than the limit of {limit:,} {what}. Split it.")
@@ -79,10 +89,14 @@ def check_json(body: bytes) -> None:
 
 def _structure(body: bytes) -> Iterator[np.ndarray]:
     """The brackets and commas that stand outside strings, some at a time."""
-    kept = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    quoted = False
-    for start in range(0, len(kept), _SLICE):
-        marks = np.frombuffer(kept[start : start + _SLICE], np.uint8)
+    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):  # as `loads` reads it
+        body = body.decode(encoding, "replace").encode()
+    quoted, escape = False, b""
+    for start in range(0, len(body), _SLICE):
+        kept = (escape + body[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * kept.endswith(b"\\")
+        if not len(marks := np.frombuffer(kept.translate(None, _NOT_STRUCTURE), np.uint8)):
+            continue
         quotes = marks == ord('"')
         inside = np.logical_xor.accumulate(quotes) ^ quoted
         quoted = bool(inside[-1])

@@ -12,9 +12,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
 from ..cancellation import Deadline, current_scope
-from ..engine.events import Event, Failed
+from ..engine.events import Delta, Event, Failed, Finished
+from ..engine.job import Job
 from ..scoring.tracing import Call
 from ..tasks.task import PLAIN_TEXT, Exchange, Route
+from . import large_json
 from .access import Visit
 from .events import Chunk, event_stream
 from .forms import form_fields
@@ -26,6 +28,8 @@ from .service import Service
 # Tokenizing this much takes less than a hand-over to a thread. A chat template or a schema can take
 # long whatever its size.
 _INLINE_BYTES = 1024
+# A reply for more than this may take long enough to delay other requests.
+_INLINE_JOBS, _INLINE_TOKENS = 16, 1024
 
 
 def openai_routes(service: Service) -> APIRouter:
@@ -68,31 +72,32 @@ def openai_routes(service: Service) -> APIRouter:
         inline = route.vectors and len(body) <= _INLINE_BYTES
         begun = begin() if inline else await asyncio.to_thread(begin)
         target, exchange, deadline, streaming = begun
-        respond = _numbers_response if route.vectors else json_response
+        # pydantic writes floats faster than `json` does, but refuses a lone surrogate.
+        dumps = to_json if route.vectors else large_json.dumps
 
-        def reply() -> Response:
+        def reply(*, large: bool) -> Response:
             if PLAIN_TEXT in (result := exchange.result()):
                 return Response(result[PLAIN_TEXT], media_type=PLAIN_TEXT)
-            return respond(target.stamped(result))
+            content = target.stamped(result)
+            written = large_json.in_pieces(content, dumps) if large else dumps(content)
+            return Response(written, media_type="application/json")
 
         if not route.computes:
-            return await asyncio.to_thread(reply)
+            return await asyncio.to_thread(reply, large=True)
         chunks = _submit(target, exchange, deadline)
         if streaming:
-            return event_stream(chunks, exchange.failure, named=route.named_events)
+            large = any(map(_echoes, exchange.jobs))
+            return event_stream(chunks, exchange.failure, named=route.named_events, large=large)
         async for _ in chunks:
             pass
-        # Many vectors take long enough to delay other requests.
-        return await asyncio.to_thread(reply) if len(exchange.jobs) > 16 else reply()
+        tokens = sum(end.prompt_tokens + end.completion_tokens for end in exchange.finished)
+        if len(exchange.jobs) > _INLINE_JOBS or tokens > _INLINE_TOKENS:
+            return await asyncio.to_thread(reply, large=True)
+        return reply(large=False)
 
     for path in service.routes:
         router.add_route(path, score, methods=["POST"])
     return router
-
-
-def _numbers_response(content: Any) -> Response:
-    """pydantic writes floats faster than `json` does."""
-    return Response(to_json(content), media_type="application/json")
 
 
 def _begin(
@@ -113,6 +118,11 @@ def _begin(
     return target, exchange, deadline, streaming
 
 
+def _echoes(job: Job) -> bool:
+    """Its end brings the log-probabilities of a whole prompt at once."""
+    return bool(job.request.sampling.forced)
+
+
 def _submit(target: Target, exchange: Exchange, deadline: Deadline) -> AsyncIterator[list[Chunk]]:
     """Submits at once, so that a refusal has its own status even where a stream was asked for.
     The guard cancels the work when the request ends, however it does."""
@@ -129,11 +139,17 @@ def _submit(target: Target, exchange: Exchange, deadline: Deadline) -> AsyncIter
         scope.watch(channel.cancel)
     scorer.replicas.submit(channel, exchange.jobs)
 
+    def feed(event: Delta | Finished) -> list[Chunk]:
+        return [*map(target.stamped, exchange.feed(event.key, event))]
+
     async def chunks() -> AsyncIterator[list[Chunk]]:
         while not exchange.done:
+            if not arrivals.empty():  # or other requests would wait until it is
+                await asyncio.sleep(0)
             for event in await arrivals.get():
                 if isinstance(event, Failed):
                     raise event.error
-                yield [*map(target.stamped, exchange.feed(event.key, event))]
+                long = isinstance(event, Finished) and _echoes(exchange.jobs[event.key])
+                yield await asyncio.to_thread(feed, event) if long else feed(event)
 
     return chunks()
