@@ -53,6 +53,7 @@ nav:
       - serving.md
       - clients.md
       - deployment.md
+      - security.md
       - adapters.md
       - batch-scoring.md
       - spark.md

@@ -120,6 +120,13 @@ def test_the_server_is_pinned_unless_the_model_does_so(write, tiny, tmp_path):
     assert sum(line.startswith("starlette==") for line in lines) == 1
 
 
+@pytest.mark.parametrize("line", ["wheels/a-1-py3-none-any.whl", "a @ file:///a", "-e ./a"])
+def test_a_requirement_that_is_a_local_file_is_refused(write, saved, tiny, tmp_path, line):
+    model = shutil.copytree(saved(tiny()), tmp_path / "model")
+    (model / "requirements.txt").write_text(f"b @ https://example.invalid/b.whl\n{line}\n")
+    assert f"The requirement {line!r} names a file" in write(uri=model, status=2)
+
+
 def test_memory_is_the_plans_even_if_this_host_has_less(write):
     memory = limits(write("--kv-cache-memory", "900GiB"))["memory"]
     assert 901 * GIB < int(memory.removesuffix("Mi")) * 1024**2 < 903 * GIB

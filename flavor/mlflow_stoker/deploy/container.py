@@ -29,6 +29,7 @@ _AMPLE = parse_size("4TiB")  # a container is given what its plan asks for
 # PyPI's torch for Linux brings several GB of CUDA libraries.
 _TORCH_INDEX = {"cpu": "https://download.pytorch.org/whl/cpu", "cuda": "https://pypi.org/simple"}
 _SERVER = ("fastapi", "python-multipart", "starlette", "uvicorn")  # which a model does not require
+_LOCAL_FILE = re.compile(r"(-e +)?([./~]|(\S+ *@ *)?file:|[^\s:#]+\.(whl|zip|tar\.gz)$)")
 _DOCKERFILE = """\
 # Serves {uri}. Written by mlflow-stoker {version}.
 FROM python:{python} AS build
@@ -171,6 +172,11 @@ def _write_environment(logged: LoggedModel, folder: Path) -> None:
     (folder / "pyproject.toml").write_text(project)
 
     lines = logged.fetch("requirements.txt").read_text("utf-8-sig").splitlines()
+    for line in filter(_LOCAL_FILE.match, lines):
+        raise SettingsError(
+            f"The requirement {line!r} names a file that the build would not have. Name a package "
+            "or a URL in its place, with `mlflow models update-pip-requirements`."
+        )
     own = "\n".join(lines)
     if "-c constraints.txt" in lines:  # as MLflow writes it
         shutil.copyfile(logged.fetch("constraints.txt"), folder / "constraints.txt")

@@ -13,7 +13,7 @@ from ..packaging.together import Lineup, Wanted, line_up
 from ..server.defaults import TIMEOUT
 from ..server.naming import settings_of
 from ..sources import checksums, files
-from ..sources.manifest import MANIFEST, Manifest
+from ..sources.manifest import CONSENT, MANIFEST, Manifest
 from ..sources.opening import open_base
 from ..sources.source import Source, stored_source
 from ..sources.unmerged import fetch_adapter
@@ -21,15 +21,18 @@ from .state import Copy, Folder, Release
 
 
 def lined_up(folder: Folder, release: Release) -> Lineup:
-    wanted, sources = [], []
+    """Code that this deployment has served already was consented to then."""
+    record, wanted, sources = folder.read(), [], []
+    served = {copy.id for each in (record.current, record.previous) if each for copy in each.models}
     for model in release.models:
-        wanted.append(
-            Wanted(model.name, model.model_uri, settings_of(model.name, release.settings))
-        )
+        source, settings = _opened(folder, model), settings_of(model.name, release.settings)
+        if source.remote_code and model.id in served:
+            settings.setdefault(CONSENT, True)
+        wanted.append(Wanted(model.name, model.model_uri, settings))
         own = {
             a.name: _opened(folder, a) for a in release.adapters if a.name and a.base == model.name
         }
-        sources.append(replace(_opened(folder, model), adapters=own))
+        sources.append(replace(source, adapters=own))
     return line_up(wanted, sources, {"timeout": TIMEOUT})
 
 
@@ -78,7 +81,7 @@ def stage_base(folder: Folder, model: Copy) -> None:
     if target.exists() and (is_intact(target) or not (target / MANIFEST).exists()):
         return
     with tempfile.TemporaryDirectory(dir=folder.releases) as scratch, phase("Fetching its base"):
-        code = (source := stored_source(path)).settings.get("trust_remote_code", False)
+        code = bool((source := stored_source(path)).remote_code)  # the worker asks for consent
         base = open_base(source, None, Path(scratch), False, code)
         _keep(base.folder, files.listing(base.folder), draft := Path(scratch, "draft"))
         shutil.rmtree(target, ignore_errors=True)
@@ -102,7 +105,8 @@ def new_id() -> str:
 def is_intact(copy: Path) -> bool:
     """False also for a model that was logged without checksums."""
     try:
-        recorded = Manifest.read(copy).checksums
+        (manifest := Manifest.read(copy)).verify(copy)
+        recorded = manifest.checksums
         return recorded is not None and recorded == checksums.compute(copy, recorded)
     except (CheckpointError, OSError):
         return False

@@ -9,7 +9,9 @@ from ..planning.hardware import parse_gpus
 from ..planning.plan import Plan
 from ..settings import Settings
 from ..sources.logged import LoggedModel
-from ..sources.manifest import FLAVOR
+from ..sources.manifest import CONSENT, FLAVOR
+
+_NOT_ARGUMENTS = ("draft_model", "adapters", CONSENT)
 
 
 def names_a_gpu(settings: Settings) -> bool:
@@ -34,8 +36,9 @@ def settings_elsewhere(logged: LoggedModel, given: Settings) -> Settings:
             "The `adapters` would be out of reach there. Store them in the model, with "
             f"`stoker log {logged.uri} --adapters NAME=SOURCE`, and use the result."
         )
-    stored = {name: value for name, value in flavor["settings"].items() if name != "draft_model"}
-    return Settings.of(stored | given.given())  # a plan finds a stored draft model by itself
+    # A plan finds a stored draft model and adapters by itself, and only the caller can consent.
+    stored = {k: v for k, v in flavor["settings"].items() if k not in _NOT_ARGUMENTS}
+    return Settings.of(stored | given.given())
 
 
 def plan_elsewhere(uri: str, settings: Settings, *, memory: int, gpus: str | None) -> Plan:
