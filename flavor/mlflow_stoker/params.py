@@ -27,6 +27,8 @@ _HUGE = 1e30  # logits that are scaled by more than this overflow float32
 class Params(Strict):
     """The base, and the whole set for a task that has no params."""
 
+    _truncates: bool = False  # it follows from a setting, so no caller gives it
+
     @classmethod
     def of(cls, values: Mapping[str, Any] | None) -> Self:
         if not isinstance(values, Mapping | None):
@@ -52,7 +54,13 @@ class Params(Strict):
 
     def with_truncation(self, truncation: str | None) -> Self:
         """As the defaults of a model with this setting, which can add a column to its results."""
-        return self
+        params = self.model_copy()
+        params._truncates = truncation in ("left", "right")
+        return params
+
+    @property
+    def truncates(self) -> bool:
+        return self._truncates
 
 
 def _listed(value: Any) -> Any:
@@ -138,16 +146,6 @@ class TextParams(Params):
     """For a table task that reads text. `template` makes the last of its required columns."""
 
     template: Annotated[_SchemaText, AfterValidator(_template_text)] | None = None
-    _truncates: bool = False  # it follows from a setting, so no caller gives it
-
-    def with_truncation(self, truncation: str | None) -> Self:
-        params = self.model_copy()
-        params._truncates = truncation in ("left", "right")
-        return params
-
-    @property
-    def truncates(self) -> bool:
-        return self._truncates
 
 
 class SamplingParams(Params):

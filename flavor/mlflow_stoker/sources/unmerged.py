@@ -18,7 +18,7 @@ from ..logs import logger
 from ..models.adapter import CONFIG, GENERATION, WEIGHTS, Adapter, refusal
 from ..models.checkpoint import Checkpoint
 from ..settings import Settings
-from . import files
+from . import checksums, files
 from .logged import LoggedModel
 from .merging import has_adapter, without_wrapper
 from .opening import open_as_it_is, open_base
@@ -61,6 +61,8 @@ def open_adapter(source: Any, base: Any, scratch: Path, revision: str | None, co
         "base_name": under.origin.get("name"),
         "base_weights": _fingerprint(under),
     }
+    if Path(uri).is_absolute() and not under.unchecked:  # nothing else keeps a folder as it is
+        origin["base_files"] = _digest_of_folder(under)
     return _on(under, replace(opened, origin=origin, base=(uri, commit), unmerged=True))
 
 
@@ -110,6 +112,12 @@ def attached(
         code = resolve(source.settings).trust_remote_code
         base = source.fetched_base or open_base(source, None, scratch, config_only, code)
         _require_base(OWN, source, base)
+        was = None if config_only else source.origin.get("base_files")
+        if was and was != _digest_of_folder(base):
+            raise CheckpointError(
+                f"The weights in {source.origin['base']} are not those that this adapter was "
+                "logged with. Put those back or, if it suits these, log it again."
+            )
         source = _on(base, source)
     settings = resolve(source.settings)
     if source.compatible and (settings.adapters or source.adapters):
@@ -185,8 +193,15 @@ def _fingerprint(base: Source) -> str | None:
     """Of a logged model's weights. Quantizing changes them, and leaves the same base."""
     if not base.unchecked or Checkpoint(base.folder).json("config.json").get("quantization_config"):
         return None
-    own = {name: sums for name, sums in base.unchecked.items() if "/" not in name}
-    return hashlib.sha256(json.dumps(sorted(own.values())).encode()).hexdigest()[:16]
+    return _digest({name: sums for name, sums in base.unchecked.items() if "/" not in name})
+
+
+def _digest_of_folder(base: Source) -> str:
+    return _digest(checksums.compute(base.folder, Checkpoint(base.folder).weight_files()))
+
+
+def _digest(sums: checksums.Checksums) -> str:
+    return hashlib.sha256(json.dumps(sorted(sums.values())).encode()).hexdigest()[:16]
 
 
 def _require_base(name: str, adapter: Source, base: Source) -> None:

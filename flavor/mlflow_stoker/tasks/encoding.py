@@ -48,8 +48,7 @@ class Windowed(EncoderTask):
 
     def check_params(self, params: Any) -> None:
         self._windows.check_stride(params.stride)
-        cuts = self._blueprint.settings.truncation in ("left", "right")
-        if self.gives_offsets and params.template and cuts:
+        if self.gives_offsets and params.template and params.truncates:
             raise InputError(
                 "`truncation` would cut the cells of the `template`, and move the offsets of all "
                 "that follows them. Load without it, to read long texts in windows."
