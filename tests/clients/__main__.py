@@ -11,6 +11,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from tests.clients.examples import aimed, answered, examples
+from tests.clients.tool_loops import LOOPS, finished, write_caller
 from tests.support.names import MINILM, MS_MARCO, SMOL
 from tests.support.servers import server
 
@@ -83,11 +84,13 @@ print(sum(rest, first).tool_calls)
 
 
 def checks():
-    """By name, the code and what its output must satisfy. Ports are those of the manual."""
+    """By name, the code and what its output must satisfy. Ports are those of the manual, and
+    5004 for the model that calls tools."""
     scorer = Path(__file__).with_name("lm_eval_scores.py").read_text()
     given = ["", "http://127.0.0.1:5000", str(Path(hf_hub_download(SMOL, "config.json")).parent)]
     return {name: (code, answered) for name, code in examples().items()} | {
         "Agents with tools": (AGENTS, answered),
+        **{f"Tool loop: {name}": (code, finished) for name, code in LOOPS.items()},
         "Overflows": (OVERFLOWS, None),
         "lm-eval": (f"sys.argv = {given}\n{scorer}", None),
     }
@@ -107,10 +110,13 @@ def main():
             5001: ("stoker", "serve", MINILM),
             5002: ("stoker", "serve", MS_MARCO),
             5003: ("mlflow", "server", *store, "--artifacts-destination", folder),
+            5004: ("stoker", "serve", Path(folder, "caller")),
         }
 
         @cache
         def url_of(port):
+            if port == 5004:
+                write_caller(commands[port][-1])
             return stack.enter_context(server(*commands[port], ready="/health")).url
 
         for name, (code, right) in checks().items():

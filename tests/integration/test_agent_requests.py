@@ -19,8 +19,11 @@ from mlflow_stoker.tasks.openai.tools import Toolbox
 from mlflow_stoker.tasks.protocols.messages_request import CountTokensRequest, MessagesRequest
 from mlflow_stoker.tasks.protocols.responses_request import ResponsesRequest
 from tests.integration.test_protocols import ASKED, BODIES, SCRIPT, TEMPLATE, TOOLS, reciting
+from tests.support.engine import running
+from tests.support.images import data_url, picture
 from tests.support.reply_formats import FAMILIES
 from tests.support.tiny import TEMPLATE as PLAIN
+from tests.support.vision_language import write_vision_language
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 # Keys that our types leave out. They label, cache or bill, or are about blocks that are refused.
@@ -171,6 +174,11 @@ def test_a_field_that_would_change_the_answer_is_named(clients, path, fields, na
     assert (response.status_code, named in response.json()["error"]["message"]) == (400, True)
 
 
+def test_anthropics_tool_runner_goes_on_without_a_thread(clients):
+    runner = clients.anthropic.beta.messages.tool_runner(**BODIES[MESSAGES], max_iterations=1)
+    assert next(iter(runner)).stop_reason == "tool_use"
+
+
 def test_the_schemas_of_tools_have_limits():
     def toolbox(*functions):
         tools = [{"type": "function", "function": function} for function in functions]
@@ -304,3 +312,21 @@ def test_a_reply_can_come_back_as_its_template_needs_it(clients, use, template, 
     results = [turn("tool", f"R{a}", tool_call_id=f"c{a}") for a in (1, 2)]
     turns = [*ASKED, turn("assistant", None, tool_calls=calls, reasoning="Hm."), *results]
     assert shown in clients.prompt(CHAT, {"messages": turns, "tools": TOOLS})
+
+
+@pytest.mark.parametrize("in_results", [True, False])
+def test_an_image_in_a_result_reaches_a_model_that_sees(tmp_path, in_results):
+    with running(write_vision_language(tmp_path, "llava"), "llm/v1/chat") as scorer:
+        tokenizer = scorer.task.generator.prompter.tokenizer
+        tokenizer.chat_template = (
+            "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}"
+            "{% else %}{% for p in m.content %}{{ p.text }}"
+            "{{ '<image>' if p.type == 'image' and (m.role == 'user' or " + str(in_results) + ") }}"
+            "{% endfor %}{% endif %}{% endfor %}{# tools #}"
+        )
+        image = {"type": "image_url", "image_url": {"url": data_url(picture(0))}}
+        result = turn("tool", [{"type": "text", "text": "Here:"}, image])
+        (job,) = scorer.task.begin({"messages": [*ASKED, result]}, scorer.defaults).jobs
+    moved = "" if in_results else "\n[An image, which follows.][user]"
+    assert f"[tool]Here:{moved}<image>" in tokenizer.decode(job.request.tokens)
+    assert len(job.request.media) == 1

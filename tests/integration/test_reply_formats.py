@@ -337,6 +337,11 @@ ANALYSIS, NEXT = FAMILIES["gpt-oss"].reasoning
             ("", "", SEATS),
         ),
         (
+            "Qwen3.5",
+            "</think>So.\n<function=book.all>\n</function>\n</tool_call>",
+            ("", "So.", ALL),
+        ),
+        (
             "gpt-oss",
             f"{ANALYSIS}A{NEXT}<|channel|>commentary<|message|>Wait.{NEXT}{ANALYSIS}B{NEXT}"
             "<|channel|>commentary to=functions.book.all <|constrain|>json<|message|>{}",

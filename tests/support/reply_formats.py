@@ -222,6 +222,16 @@ FAMILIES = {
         calls=("<|tools_prefix|>[", ", ", "]<|tools_suffix|>"),
         reasoning=("<|inner_prefix|>", "<|inner_suffix|>"),
     ),
+    "MiniCPM5": Family(
+        '<function name="{{ name }}">'
+        + each_argument(
+            '<param name="{{ k }}">'
+            "{{ '<![CDATA[' ~ v ~ ']]>' if v is string and '\\n' in v else v }}</param>"
+        )
+        + "</function>",
+        calls=("", "\n", ""),
+        reasoning=THINK,
+    ),
     "gpt-oss": Family(
         " to=functions.{{ name }}<|channel|>commentary json<|message|>" + JSON,
         special=CHANNELS,

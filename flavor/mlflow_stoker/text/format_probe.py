@@ -3,8 +3,9 @@ template, the markup around them is cut out, and the result must read those call
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product, takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -31,7 +32,7 @@ _ASKED, _THOUGHT, _ANSWER = "Qz7asked", "Qz7thought", "Qz7answer"
 _NAMES, _IDS, _KEYS = ("qz7one", "qz7two"), ("Qz7idaaaa", "Qz7idbbbb"), ("qz7a", "qz7b")
 _VALUES = ("Qz7text", 7531, 75.5, True, [7531], {"qz7c": 7531}, None)
 _ARGUMENTS = {_KEYS[0]: "é, ☃", _KEYS[1]: [7531, {"qz7c": True}]}
-_EMPTY: tuple[dict[str, Any], ...] = ({"content": ""}, {}, {"content": None})
+_EMPTY: tuple[dict[str, Any], ...] = ({}, {"content": ""}, {"content": None})
 _SCHEMA = {
     "type": "object",
     "properties": {k: {"type": type_of(v), "description": "a"} for k, v in _ARGUMENTS.items()},
@@ -199,8 +200,12 @@ class _Probe:
         return opening or "".join(atoms(before.rstrip())[-len(atoms(closing)) :]), closing
 
     def _in_messages(self, reasoning: tuple[str, str] | None) -> bool:
-        opens_next = reasoning and "".join(atoms(reasoning[1])[1:])
-        return bool(opens_next and self._prompt.rstrip().endswith(opens_next))
+        """Whether the reasoning closes as a user's turn does, or by opening another message."""
+        closing, prompt = reasoning[1] if reasoning else "", self._prompt.rstrip()
+        opens_next = "".join(atoms(closing)[1:])
+        return prompt == _ASKED + closing != _ASKED or bool(
+            opens_next and prompt.endswith(opens_next)
+        )
 
     def _reply(self, rendered: str, reasoning: tuple[str, str] | None) -> str:
         """What the model itself would write of a turn, after any reasoning."""
@@ -230,44 +235,52 @@ class _Probe:
         pattern = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
         return re.findall(pattern, text) if found else []
 
-    def _with_calls(self, format: ReplyFormat) -> ReplyFormat:
-        def reply(*arguments: Any) -> str:
-            return self._reply(self._calling(*arguments), format.reasoning)
+    def _call(self, reasoning: tuple[str, str] | None, *arguments: Any) -> str:
+        return self._reply(self._calling(*arguments), reasoning)
 
-        form = _call_format(reply) if self._variant else None
-        inner = [*(format.reasoning or ()), *format.answer, *(form.inner_markup if form else ())]
-        ending = self._plain.partition(_ANSWER)[2]
-        later = self._render({"content": _ANSWER}, {"role": "user", "content": _ASKED})
-        ends: list[str] = []
-        for after in (later.partition(_ANSWER)[2].partition(_ASKED)[0], ending):
-            after = after.lstrip().removeprefix(format.answer[1]).lstrip()
-            ends += [token for token in self._tokens_in(after)[:1] if after.startswith(token)]
-        ends = [token for token in ends if token not in " ".join(inner)]
-        if form:
-            end = form.end.removesuffix(_suffix(form.end, ending))
-            last = self._tokens_in(end)[-1:] if self._tokens_in(ending) else []
-            if last and not self._tokens_in(form.end[len(end) :]) and last[0] not in "".join(inner):
-                ends += last  # a turn of calls has an end of its own
-            for token in filter(None, (*ends, self._tokenizer.eos_token)):
-                end = end.partition(token)[0]
-            form = replace(form, end=end.rstrip())
-        elif not self._variant:
-            form = self._unwritten_form()
-        format = replace(
-            format, calls=(form,) if form else (), turn_ends=tuple(dict.fromkeys(ends))
-        )
+    def _with_calls(self, format: ReplyFormat) -> ReplyFormat:
+        reply = partial(self._call, format.reasoning)
         if not self._variant:
-            return format
+            unwritten = self._unwritten_form()
+            return replace(self._with_ends(format), calls=(unwritten,) if unwritten else ())
+        form = _call_format(reply)
+        format = self._with_ends(replace(format, calls=(form,) if form else ()))
         count = 2 if form and form.between is not None else 1
         written = reply(*[_ARGUMENTS] * count).replace(ANY_WORD, _IDS[0])
-        for candidate in (format, replace(format, calls=())):
-            found = FormatParser(Thinking(candidate, None), dict.fromkeys(_NAMES, _SCHEMA)).push(
-                written, last=True
-            )
+        for calls in (format.calls, ()):
+            thinking = Thinking(replace(format, calls=calls), None)
+            parser = FormatParser(thinking, dict.fromkeys(_NAMES, _SCHEMA))
+            found = parser.push(written, last=True)
             texts = (", " if f.kind == "name" else f.text * (f.kind == "arguments") for f in found)
             if parsed(f"[0{''.join(texts)}]") == [0, *[_ARGUMENTS] * count]:
-                return candidate
+                return replace(format, calls=(*calls, *_unwrapped(calls)))
         return replace(format, calls=(), unreadable=reply({"city": "Oslo"}).replace(_NAMES[0], "f"))
+
+    def _with_ends(self, format: ReplyFormat) -> ReplyFormat:
+        """A turn ends at the first token after its answer that a reply has no other use for."""
+        markup = [text for form in format.calls for text in form.inner_markup]
+        inner = " ".join([*(format.reasoning or ()), *format.answer, *markup])
+        ending = self._plain.partition(_ANSWER)[2]
+        later = self._render({"content": _ANSWER}, {"role": "user", "content": _ASKED})
+        ends, (opening, closing) = {}, format.answer
+        for after in (later.partition(_ANSWER)[2].partition(_ASKED)[0], ending):
+            tokens = self._tokens_in(after)
+            end = next((token for token in tokens if token not in inner), "")
+            if end and after.lstrip().startswith(tokens[0]):
+                ends[end] = after.partition(end)[0].strip()
+        closing = closing or next(iter(ends.values()), "")
+        calls = []
+        for form in format.calls:
+            last = "".join(self._tokens_in(form.end)[-1:])
+            if self._tokens_in(ending) and last not in f"{ending} {inner}":
+                ends[last] = ""  # a turn of calls has an end of its own
+            later_turns = (token for token in self._tokens_in(self._prompt) if token not in inner)
+            stops = [*ends, *later_turns, self._tokenizer.eos_token]
+            stops = [stop for stop in stops if stop and stop in form.end]
+            end = form.end[: min(map(form.end.index, stops), default=len(form.end))]
+            end = end if stops else end.removesuffix(_suffix(end, ending))
+            calls.append(replace(form, end=end.rstrip()))
+        return replace(format, answer=(opening, closing), calls=tuple(calls), turn_ends=tuple(ends))
 
     def _unwritten_form(self) -> CallFormat | None:
         field = (self._declared or {}).get("fields", {}).get("tool_calls", {})
@@ -287,7 +300,7 @@ class _Probe:
         return self._declared | {"fields": self._declared["fields"] | {"reasoning": field}}
 
 
-def _call_format(reply: Any) -> CallFormat | None:
+def _call_format(reply: Callable[..., str]) -> CallFormat | None:
     """`reply` renders a turn with one call for each set of arguments that it is given."""
     (a, b), numbers = _KEYS, dict.fromkeys(_KEYS, 7531)
     cut = _cut(reply(numbers), _NAMES[0], a, "7531", b, "7531")
@@ -308,7 +321,8 @@ def _call_format(reply: Any) -> CallFormat | None:
             kept = len(atoms(after_key))  # its value follows
             afters.append((type_of(value), "".join(atoms(after)[:kept]) or after_key))
         comma = following.removesuffix(before_key).removeprefix(after_value)
-        parameters = Parameters(before_key, tuple(afters), after_value, comma)
+        cdata = "<![CDATA[" in reply({a: "<\n"})
+        parameters = Parameters(before_key, tuple(afters), after_value, comma, cdata=cdata)
         closing = after_value
     else:
         middle = middle.rstrip()
@@ -323,6 +337,14 @@ def _call_format(reply: Any) -> CallFormat | None:
         parameters = replace(parameters, sorts=_in_order(reply({b: 1, a: 1}), a, b))
     between = between and between.removeprefix(closing)
     return CallFormat(start, middle, tail.removeprefix(closing), between, parameters)
+
+
+def _unwrapped(forms: Sequence[CallFormat]) -> Iterator[CallFormat]:
+    """Where a tag of its own opens each call, models at times leave out the one around it."""
+    for form in forms:
+        inner = form.start.removeprefix(first_atom(form.start)).lstrip()
+        if form.parameters and form.parameters.after_value and re.fullmatch(r'<.*="?', inner):
+            yield replace(form, start=inner)
 
 
 def _cut(text: str, *words: str) -> list[str]:

@@ -66,7 +66,7 @@ class AfterReasoning:
         self._viable = bool(self._allowed[token // 8] >> token % 8 & 1)
         written = self._tokenizer.decode(generated[:read], False).lstrip()
         if written.startswith(opening):
-            self._from = read
+            self._from, self._to = read, read if closing in written[len(opening) :] else None
         else:
             self._has_none = not opening.startswith(written) or read > len(opening) + _BREAKS
 

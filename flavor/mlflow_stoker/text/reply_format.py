@@ -31,6 +31,7 @@ class Parameters:
     brackets: str = ""
     quote: str = ""
     sorts: bool = False  # the keys are in alphabetical order
+    cdata: bool = False  # a string may be wrapped as XML wraps markup
 
 
 @dataclass(frozen=True)

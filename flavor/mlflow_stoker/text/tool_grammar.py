@@ -48,7 +48,7 @@ class CallGrammar:
         if in_json:
             starts.append(self._call(JSON_CALLS[0], self._calls(JSON_CALLS[0], in_json)))
         if answer:
-            starts.append(f"{self._markup(marks[0])} answer {self._markup(marks[1])}")
+            starts.append(f"{self._opening(marks[0])} answer {self._markup(marks[1])}")
             self._rules.append(answer.replace("start:", "answer:", 1))
         return "\n".join([f"start: {' | '.join(starts)}", *self._rules])
 
@@ -67,7 +67,13 @@ class CallGrammar:
         return "\n".join([f"start: ({' | '.join(starts)}) {_ANYTHING}", *self._rules])
 
     def _call(self, form: CallFormat, calls: dict[str, str]) -> str:
-        return f"{self._markup(form.start)} ({' | '.join(calls.values())}) {self._markup(form.end)}"
+        return (
+            f"{self._opening(form.start)} ({' | '.join(calls.values())}) {self._markup(form.end)}"
+        )
+
+    def _opening(self, text: str) -> str:
+        """A first word is one that the template may set apart from the prompt."""
+        return '" "? ' * text[:1].isalnum() + self._markup(text)
 
     def _calls(self, form: CallFormat, names: Collection[str]) -> dict[str, str]:
         """The name and arguments of each function whose schema this form can be held to."""

@@ -262,7 +262,6 @@ class FormatParser(Parser):
     def _tagged(self, each: Parameters, name: str, sink: Sink) -> Step[None]:
         """Each value stands between tags, and a string has no quotes: its schema tells its type."""
         scanner, after_key, comma = self.scanner, dict(each.after_key), ""
-        stops = [each.after_value.rstrip(), each.after_value.strip()]
         in_key = all_but([first_atom(after_key["string"]), "\n"])
         sink("{")
         while (yield from scanner.match(each.before_key)):
@@ -273,6 +272,9 @@ class FormatParser(Parser):
             else:
                 break
             yield from scanner.one_of([after[len(after.rstrip()) :]])
+            stops = [each.after_value.rstrip(), each.after_value.strip()]
+            if each.cdata and (yield from scanner.one_of(["<![CDATA["])):
+                stops = [f"]]>{stop}" for stop in stops]
             types = self._types(name, key)
             if after_key["string"] != after_key["integer"] and (not types or "string" in types):
                 says_string = after == after_key["string"]
@@ -288,8 +290,8 @@ class FormatParser(Parser):
             if not closed:
                 scanner.ran_out = False
                 return
-        if scanner.ran_out:
-            scanner.take(-1 if self._cut else 0)
+        if scanner.ran_out and self._cut:
+            scanner.take(-1)
 
     def _held_object(self, start: int) -> Step[bool]:
         """A JSON call whose keys are in another order, or whose arguments are quoted or absent."""

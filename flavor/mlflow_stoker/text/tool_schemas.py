@@ -46,10 +46,13 @@ def closed(parameters: dict[str, Any]) -> dict[str, Any]:
                 result["additionalProperties"] = False
         return result
 
-    while True:  # a definition may come before the use that makes it a part
-        known, result = len(shared), close(parameters, "#")
-        if len(shared) == known:
-            return result
+    close(parameters, "#")
+    followed: set[str] = set()
+    while parts := shared - followed:  # a definition may come before the use that makes it a part
+        followed |= parts
+        for reference in parts:
+            close(resolved(reference, parameters), reference)
+    return close(parameters, "#")
 
 
 def _descriptions(schema: Any) -> int:

@@ -66,15 +66,16 @@ class Toolbox:
     def grammar(self, generator: Generator, thinking: Thinking, answer: str | None) -> str | None:
         """What the output is held to, given the grammar of an answer that is not a call."""
         format = thinking.format
+        own = format.calls if format.in_messages else format.calls[:1]
         if self.forced:
-            return generator.call_grammar(self.schemas).reply(format.calls, None, thinking.marks)
+            return generator.call_grammar(self.schemas).reply(own, None, thinking.marks)
         if answer is None and format.unreadable:
             raise InputError(
                 "`tools` cannot be left to this model's choice: its calls could not be read, since "
                 f"its chat template writes them as {format.unreadable!r:.300}. Set `tool_choice` "
                 "to 'required' or a name, which holds the call to JSON."
             )
-        forms = format.calls or _json_forms(format.tokens)
+        forms = own or _json_forms(format.tokens)
         return answer and generator.call_grammar(self.schemas).reply(forms, answer, thinking.marks)
 
     def strict_calls(

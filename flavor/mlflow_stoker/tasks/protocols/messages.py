@@ -36,7 +36,8 @@ def error_body(error: StokerError) -> dict[str, Any]:
     usual = "invalid_request_error" if error.status < 500 else "api_error"
     kind = _ERROR_TYPES.get(error.status, usual)
     details = {"type": kind, "message": str(error), "param": None, "code": error.code}
-    return {"type": "error", "error": details}
+    coded = {"details": {"error_code": error.code}} if error.code else {}
+    return {"type": "error", "error": details | coded}
 
 
 class Messages(ChatTranslation):

@@ -20,6 +20,10 @@ from .translation import (
 )
 
 
+class NoThreadsError(InputError):
+    code = "thread_unsupported_request"  # on which Anthropic's tool runner goes on without one
+
+
 class TextBlock(Echoed):
     type: Literal["text"]
     text: str
@@ -178,7 +182,6 @@ class CountTokensRequest(TranslatedRequest):
         "container": None,
         "mcp_servers": [],
         "resumption": {"type": "disabled"},
-        "thread": None,
     }
 
     messages: Annotated[list[BlockMessage], Field(min_length=1), AS_MESSAGES]
@@ -189,6 +192,7 @@ class CountTokensRequest(TranslatedRequest):
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig = OutputConfig()
     context_management: ContextManagement = ContextManagement()
+    thread: Any = None
 
     def check_context(self, tokens: int) -> None:
         uses = sum(
@@ -202,6 +206,10 @@ class CountTokensRequest(TranslatedRequest):
                 refuse_editing(count, trigger.value or 0, trigger.type)
 
     def chat_request(self) -> ChatRequest:
+        if self.thread is not None:
+            raise NoThreadsError(
+                "`thread` is not supported. Send the whole conversation each time."
+            )
         if self.stop and self.stop_sequences:
             raise InputError("Send `stop_sequences` or `stop`, and not both.")
         turns, schema = self._turns(), self.output_config.format
