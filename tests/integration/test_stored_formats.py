@@ -83,7 +83,7 @@ def test_a_release_that_reads_only_format_1_runs_the_code_that_a_new_model_carri
     assert model.predict({"prompt": "Hello"}, {"max_tokens": 2}).error[0] is None
 
 
-@pytest.mark.parametrize("kind", ["1", "1-blank-lines", "1-columns", "2", "3"])
+@pytest.mark.parametrize("kind", ["1", "1-blank-lines", "1-columns", "2", "3", "4"])
 def test_a_job_that_was_stopped_resumes_under_the_rules_of_its_format(tmp_path, kind):
     model = unpack("format-1", tmp_path) / "model"
     job = unpack(f"scoring-checkpoint-{kind}", tmp_path)

@@ -97,8 +97,7 @@ def test_truncation_cuts_the_longest_cell_and_keeps_the_instruction(tiny, saved,
     with stoker.load_model(saved(tiny(kind)), max_context=64, truncation=side) as model:
         cut = model.predict({"subject": "Hi", "body": body}, params | template)
         whole = model.predict(f"Sort Hi/{kept} now.", params)
-        marked = whole.assign(truncated=True) if "truncated" in whole else whole
-        assert_same(comparable(cut), comparable(marked))
+        assert_same(comparable(cut), comparable(whole.assign(truncated=True)))
         wordy = model.predict("Hi", params | {"template": "x" * 70 + "{body}"})
         assert "Shorten the `template`" in wordy.error[0]
 

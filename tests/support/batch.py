@@ -34,6 +34,8 @@ def _response(response, sample):
         if "message" in choice:
             assert choice["message"].pop("refusal") is None
             choice["message"].setdefault("tool_calls", [])
+    for item in response.get("data", ()):
+        item.setdefault("truncated", None)
     return {k: v for k, v in response.items() if k not in ("id", "created")} | {"error": None}
 
 

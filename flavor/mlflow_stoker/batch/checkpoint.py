@@ -83,27 +83,19 @@ class ScoringCheckpoint:
     def confirm(self, loaded: Mapping[str, Any]) -> None:
         """Record what is known only of the loaded model, or make sure that it is as recorded."""
         record = json.loads((self.folder / _JOB).read_bytes())
-        if "loaded" not in record:
-            self._store(
-                self.folder / _JOB, json.dumps(record | {"loaded": loaded}, indent=2).encode()
-            )
-            return
-        for key, value in loaded.items():
-            if (was := record["loaded"].get(key)) != value:
-                remedy = (
-                    "Restore their files"
-                    if key == "adapters"
-                    else f"Pass --{key.replace('_', '-')} {was}"
-                )
+        for key, was in record.setdefault("loaded", loaded).items():
+            if was != loaded[key]:
+                flag = f"Pass --{key.replace('_', '-')} {was}"
                 raise SettingsError(
-                    f"Cannot resume: the job's {key} changed since it began. {remedy}, or delete "
+                    f"Cannot resume: the job's {key} changed since it began. "
+                    f"{'Restore their files' if key == 'adapters' else flag}, or delete "
                     f"{self.folder} to start again."
                 )
+        self._store(self.folder / _JOB, json.dumps(record, indent=2).encode())
 
     def schema(self) -> pa.Schema | None:
         """That of the results so far. The release that began the job may have had other columns."""
-        first = min(self.folder.glob("*.arrow"), default=None)
-        if first is None:
+        if (first := min(self.folder.glob("*.arrow"), default=None)) is None:
             return None
         with self._reading(first):
             return pa.ipc.open_file(first.read_bytes()).schema.remove_metadata()

@@ -33,7 +33,7 @@ class Description:
     template: str | None  # the job's own, as text
     pins: dict[str, str]  # the version for each alias or stage, of a model, adapter or prompt
     signature: Any
-    release: str  # that logged it, and whose code it carries
+    flavor: Mapping[str, Any]  # its entry in MLmodel
     compatible: bool  # its signature is that of an old flavor
 
     @property
@@ -68,30 +68,15 @@ def describe_job(
         if source.startswith("models:/") and source.rstrip("/") != version:
             pins[source] = version
     task = task_named(manifest.task)
-    template, params = _with_prompt(task, template, params, pins)
+    text, params = _with_prompt(task, template, params, pins)
     given = task.Params.of(params).given()
     merged = task.Params.picked_from(manifest.params).overridden(given)
     task.require_needs(merged := merged.with_truncation(resolved.truncation))
     if adapters:
-        merged, resolved = (
-            merged.with_adapters(),
-            resolved.model_copy(update={"adapters": adapters}),
-        )
-    release = str(logged.flavors[FLAVOR].get("stoker_version"))
-    signature, compatible = logged.model.signature, bool(manifest.compatible)
-    return Description(
-        logged.uri,
-        logged.uuid,
-        task,
-        merged,
-        resolved,
-        given,
-        template,
-        pins,
-        signature,
-        release,
-        compatible,
-    )
+        merged = merged.with_adapters()
+        resolved = resolved.model_copy(update={"adapters": adapters})
+    known = logged.model.signature, logged.flavors[FLAVOR], bool(manifest.compatible)
+    return Description(logged.uri, logged.uuid, task, merged, resolved, given, text, pins, *known)
 
 
 def _with_prompt(

@@ -81,7 +81,7 @@ def score_file(
         version = begun.get("format_version", FORMAT_VERSION)
         legacy = version == 1
         job = describe_job(model_uri, params, settings, template, resuming.pins(begun))
-        job = resuming.as_begun(job, begun, params)
+        job, compared_params = resuming.params_of(job, begun, params)
         selection = Selection(
             job.task,
             column,
@@ -115,7 +115,7 @@ def score_file(
                     "columns": None if legacy else binding.columns,
                     "input": digest,
                     "model": job.model_uuid,
-                    "params": resuming.compared_params(job, begun, params),
+                    "params": compared_params,
                     "settings": resuming.compared_settings(job.settings, begun),
                     "adapters": job.settings.adapters,
                     "column": column,
@@ -128,7 +128,6 @@ def score_file(
                 },
                 notes={"model_uri": model_uri, "pins": job.pins},
             )
-            job = resuming.with_old_defaults(job) if version < 4 else job
             summary = _run(job, settings, reader, binding, checkpoint, output, checkpoint_rows)
             if reader.digest() != digest:
                 raise InputError(

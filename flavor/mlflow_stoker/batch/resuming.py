@@ -58,33 +58,29 @@ def as_loaded(scorer: Scorer) -> dict[str, Any]:
     return {"dtype": plan.dtype, "max_context": plan.max_context, "adapters": adapters}
 
 
-def compared_params(job: Description, begun: Record, typed: Collection[str]) -> dict[str, Any]:
-    """Reading an old model may add params, by which it keeps its answers."""
-    params = job.params.given()
+def params_of(
+    job: Description, begun: Record, typed: Collection[str]
+) -> tuple[Description, Record]:
+    """The job to run, and its params as they are compared. Before format 4, a registered prompt
+    gave a job none, and a table task was greedy unless its params said otherwise."""
     if not _is_old(begun):
-        return params
-    return {name: params[name] for name in params if name in begun["params"] or name in typed}
-
-
-def as_begun(job: Description, begun: Record, typed: Collection[str]) -> Description:
-    """Before format 4, a registered prompt gave a job none of its params."""
-    if not _is_old(begun):
-        return job
+        return job, job.params.given()
     logger.info("An earlier release began this job. Its remaining rows get this one's fixes.")
-    unread = job.given.keys() - {*typed, "system"}
-    params = job.params.model_copy(update={name: begun["params"].get(name) for name in unread})
-    return replace(job, params=params, given={n: job.given[n] for n in job.given.keys() - unread})
+    kept = {name: job.given[name] for name in job.given.keys() & {*typed, "system"}}
+    values = job.params.given() | {n: begun["params"].get(n) for n in job.given if n not in kept}
+    values = {name: value for name, value in values.items() if value is not None}
+    greedy = (
+        {"temperature": 0.0, "num_beams": 1}
+        if job.task.tabular and job.task.head == "generate"
+        else {}
+    )
+    params = job.task.Params.picked_from(greedy | values).with_truncation(job.settings.truncation)
+    # Reading an old model may add params too, by which it keeps its answers.
+    compared = {name: values[name] for name in values.keys() & {*begun["params"], *typed}}
+    return replace(job, params=params, given=kept), compared
 
 
 def options_read(job: Description, begun: Record) -> dict[str, str | None]:
     """Before format 4, any table could give options. Such a job goes on reading them."""
     columns = (begun.get("columns") or {}) if _is_old(begun) else {}
     return {name: columns[name] for name in job.task.options() if name in columns}
-
-
-def with_old_defaults(job: Description) -> Description:
-    """Before format 4, a table task was greedy unless its params said otherwise."""
-    greedy = {"temperature": 0.0, "num_beams": 1}
-    if not (job.task.tabular and greedy.keys() <= job.task.Params.model_fields.keys()):
-        return job
-    return replace(job, params=job.params.overridden(greedy | job.params.given()))

@@ -30,7 +30,7 @@ class Archive:
 
     def with_sheet(self, name: str) -> IO[bytes] | Path:
         """The workbook or, if spaces stand far outside that sheet's table, a copy without them."""
-        part, sheet = self._part_of(name), _Sheet(self._shared)
+        part, sheet = self._named(self._parts[name]), _Sheet(self._shared)
         with self._zip.open(part) as file:
             sheet.parser.ParseFile(file)
         check_unpacked(self._path, sheet.characters, TEXT_ALLOWANCE, _REMEDY)
@@ -74,9 +74,6 @@ class Archive:
             for key, value in sheet.items()
             if key.endswith("}id")
         }
-
-    def _part_of(self, sheet: str) -> str:
-        return self._named(self._parts[sheet])
 
     @cached_property
     def _shared(self) -> list[Text]:

@@ -57,7 +57,8 @@ def spark_udf(
     # Variables, because MLflow does not pass `model_config` on when it broadcasts a model.
     variables = Settings.resolve({}, settings | job.adapters).variables()
     fields = list(record_schema(job.task, job.params))
-    if job.release.startswith(("0.1.", "0.2.")):  # executors may run the code that it carries
+    # Executors may run the code that the model carries.
+    if job.flavor.get("stoker_version", "").startswith(("0.1.", "0.2.")):
         fields = [field for field in fields if field.name != TRUNCATED]
     udf = mlflow.pyfunc.spark_udf(
         spark,

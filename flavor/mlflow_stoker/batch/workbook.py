@@ -1,7 +1,6 @@
 """Reads and writes .xlsx, with the libraries of the `excel` extra."""
 
 import math
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime, time, timedelta
@@ -9,8 +8,7 @@ from decimal import Decimal
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
-from xml.parsers.expat import ExpatError
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 import pyarrow as pa
 
@@ -43,11 +41,6 @@ _ARROW_TYPES = {
     frozenset({time}): pa.time64("us"),
     frozenset({timedelta}): pa.duration("us"),
 }
-
-
-# What zipfile, the XML parsers and calamine raise for a file that is damaged.
-_DAMAGE = (BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ExpatError, SyntaxError)
-_DAMAGE += (LookupError, ValueError, OverflowError)
 
 
 class _Sheet(NamedTuple):
@@ -130,8 +123,6 @@ class WorkbookReader(Reader):
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        from python_calamine import CalamineError
-
         with self.path.open("rb") as file:  # an encrypted workbook is no zip, and nor is an .xls
             if file.read(4) == b"\xd0\xcf\x11\xe0":
                 raise InputError(
@@ -140,12 +131,9 @@ class WorkbookReader(Reader):
                 )
         try:
             yield
-        except StokerError:
+        except (StokerError, MemoryError, KeyboardInterrupt, SystemExit):
             raise
-        except BaseException as error:
-            panic = type(error).__name__ == "PanicException"  # Rust's, which cannot be imported
-            if not (panic or isinstance(error, (CalamineError, *_DAMAGE))):
-                raise
+        except BaseException as error:  # each parser has its own, and Rust's panic is no Exception
             raise InputError(
                 f"Cannot read {self.path} as a workbook ({describe(error)}). Open it in a "
                 "spreadsheet, and save it as .xlsx."
