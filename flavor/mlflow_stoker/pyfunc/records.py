@@ -62,7 +62,8 @@ def score_records(
 def _unstorable(task: Task, row: Row) -> InputError | None:
     try:
         task.check_storable(row)
-        check_temperature(row)
+        if not task.tabular:  # a table task checks its own, since a template may quote it
+            check_temperature(row)
     except InputError as error:
         return error.with_traceback(None)
     return None
