@@ -43,19 +43,22 @@ test: lint
 test-slow: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
-# What a platform's old libraries would break: packaging, pyfunc, serving and Spark.
+# What a platform's old libraries would break: packaging, pyfunc, serving and each extra.
 FLOOR_TESTS ?= $(patsubst %,tests/integration/test_%.py,packaging registry stored_formats \
-	databricks mlflow_compat cases model_object stock_server serve_openai serve_operation spark)
+	databricks mlflow_compat cases model_object stock_server serve_openai serve_operation spark \
+	adapters prequantized ray) \
+	$(patsubst %,tests/unit/test_%.py,grammars image_files sound_files workbooks)
 ALONE := env -u PYTHONPATH OMP_NUM_THREADS=1
 AT_FLOORS := install --quiet --no-compile --constraint $(ENVS)/floors.txt
+EVERY_EXTRA = .[$(shell $(PYTHON) tests/platforms/floors.py extras)]
 
 # The lowest version of each dependency that pyproject.toml allows. The server of that MLflow
 # needs a Starlette before 1.0, and does not say so.
 floors:
 	$(PYTHON) -m venv $(ENVS)/floors
 	$(PYTHON) tests/platforms/floors.py > $(ENVS)/floors.txt
-	$(ALONE) $(ENVS)/floors/bin/pip $(AT_FLOORS) '.[lora,spark]' mlflow 'starlette<1' \
-		hypothesis openai pytest pytest-timeout
+	$(ALONE) $(ENVS)/floors/bin/pip $(AT_FLOORS) "$(EVERY_EXTRA)" mlflow 'starlette<1' \
+		hypothesis openai openpyxl pytest pytest-timeout soundfile
 
 test-floors: test-skinny
 	$(ALONE) $(ENVS)/floors/bin/pytest $(FLOOR_TESTS) $(ARGS)

@@ -17,7 +17,7 @@ dependencies:
       - filelock>=3.16,<5
       - huggingface-hub>=1.5,<3
       - jsonschema>=4.18,<5
-      - llguidance>=1.3,<2
+      - llguidance>=1.7,<2
       - mlflow-skinny>=3.8.1,<4
       - numpy>=2,<3
       - pandas>=2.2.2,<4

@@ -159,6 +159,13 @@ def test_a_cut_off_that_an_earlier_format_logged_alone_stays_greedy(model):
     assert answer(model) == expected
 
 
+def test_a_zero_shot_model_of_an_earlier_format_keeps_its_last_label(saved, tiny, tmp_path):
+    source = tiny("bert", auto="AutoModelForSequenceClassification", num_labels=3)
+    uri = saved(source, task="zero-shot-classification", entailment_id=2)
+    as_format(model := shutil.copytree(uri, tmp_path / "model"), 3, params={})
+    assert Manifest.read(model / CHECKPOINT).params == {"entailment_id": 2}
+
+
 def test_damage_is_named_in_place_of_the_failure_that_it_causes(model):
     with (
         pytest.raises(stoker.CheckpointError, match="is damaged"),

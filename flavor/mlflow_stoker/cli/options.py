@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -28,13 +27,6 @@ def reading_options(command: Command) -> Command:
 
 def source_options(command: Command) -> Command:
     return click.argument("source")(reading_options(command))
-
-
-def key_options(command: Command) -> Command:
-    path = click.Path(dir_okay=False, path_type=Path)
-    command = click.option("--api-key-file", type=path, help="A key on each line.")(command)
-    meaning = "Require this key, or STOKER_API_KEY, on every route that scores. Repeatable."
-    return click.option("--api-key", multiple=True, help=meaning)(command)
 
 
 adapter_option = click.option(

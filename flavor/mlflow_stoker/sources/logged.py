@@ -1,8 +1,8 @@
 """Reaches logged models by URI."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from importlib.util import find_spec
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlparse
@@ -15,32 +15,24 @@ from ..scoring.identity import Identity
 from .files import require_inside
 from .manifest import CONSENT, FLAVOR
 
-_CLIENTS = {  # by a store's scheme: each module that MLflow imports to reach it, and its package
-    **{scheme: {"boto3": "boto3"} for scheme in ("s3", "r2", "b2")},
-    "gs": {"google.cloud.storage": "google-cloud-storage"},
-    "wasbs": {"azure.storage.blob": "azure-storage-blob"},
-    "abfss": {
-        "azure.storage.filedatalake": "azure-storage-file-datalake",
-        "azure.identity": "azure-identity",
-    },
-    "sftp": {"pysftp": "pysftp", "paramiko": "paramiko"},
+_CLIENTS = {  # by a store's scheme: the module that MLflow imports to reach it, and what to install
+    **dict.fromkeys(("s3", "r2", "b2"), ("boto3", "boto3")),
+    "gs": ("google.cloud.storage", "google-cloud-storage"),
+    "wasbs": ("azure.storage.blob", "azure-storage-blob"),
+    "abfss": ("azure.storage.filedatalake", "azure-storage-file-datalake azure-identity"),
 }
 
 
 def require_client(location: str) -> None:
     """MLflow imports it only as it moves the first file."""
-    scheme = urlparse(location).scheme
-    if missing := [name for module, name in _CLIENTS.get(scheme, {}).items() if not _has(module)]:
-        raise CheckpointError(
-            f"The artifact store is at a {scheme}:// address, and reaching that needs a package "
-            f"that is not installed. Run `pip install {' '.join(missing)}`."
-        )
-
-
-def _has(module: str) -> bool:
-    with suppress(ImportError):  # of its parent
-        return find_spec(module) is not None
-    return False
+    if client := _CLIENTS.get(scheme := urlparse(location).scheme):
+        try:
+            import_module(client[0])
+        except ImportError:
+            raise CheckpointError(
+                f"The artifact store is at {scheme}://, and the library that reaches it is not "
+                f"installed. Run `pip install {client[1]}`."
+            ) from None
 
 
 def is_logged(source: str) -> bool:

@@ -63,7 +63,7 @@ class Manifest:
             del content["format_version"]
             trusted = content["settings"].pop(CONSENT, False)  # a model cannot vouch for itself
             if version < 4:
-                _upgrade(content, trusted)
+                _upgrade(content, trusted, checkpoint)
             if version < 2:
                 content["checksums"] = None
             elif content["checksums"] is None:
@@ -118,7 +118,7 @@ def require_consent(remote_code: bool | None, consent: bool) -> None:
         )
 
 
-def _upgrade(content: dict[str, Any], trusted: bool) -> None:
+def _upgrade(content: dict[str, Any], trusted: bool, checkpoint: Checkpoint) -> None:
     """Spells out what formats 1 to 3 implied, so that such a model keeps its answers."""
     code = matching(content["files"], ("*.py", f"{DRAFT}/*.py", ADAPTER_CONFIG))
     content["remote_code"], params = bool(trusted and code), content["params"]
@@ -127,6 +127,13 @@ def _upgrade(content: dict[str, Any], trusted: bool) -> None:
             params.setdefault("temperature", 0.0)
         if params.get("template"):  # its signature declares these, and its callers may send them
             params["option_columns"] = ["max_tokens", "temperature", "top_p", "seed", "stop"]
+    elif content["task"] == "zero-shot-classification" and (
+        config := checkpoint.json("config.json")
+    ):
+        labels = config.get("id2label") or {0: "", 1: ""}
+        names = [*labels.values(), *(config.get("label2id") or ())]
+        if not any(name.lower().startswith("entail") for name in names):
+            params["entailment_id"] = len(labels) - 1
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import CheckpointError, SettingsError
 from ..models.checkpoint import Checkpoint, Head
 from ..settings import Settings
-from ..tasks.catalog import task_named
+from ..tasks.catalog import choose_task, task_named
 from . import adapters, files, hub
 from .carrying import carried_over
 from .conversions import from_memory
@@ -58,10 +58,11 @@ def open_source(
     )
     if pooling is not None:
         opened = with_pooling(opened, pooling, scratch / "pooled")
-    if opened.unknown_pooling and not config_only:
+    unknown = None if config_only else opened.unknown_pooling
+    if unknown and choose_task(task or opened.task, opened.checkpoint(code)).head == "embed":
         raise CheckpointError(
             "The embedder's pooling is unknown, since it is declared where the model came from. "
-            f"{opened.unknown_pooling} Or log it with `pooling`, such as 'mean' or 'cls', and with "
+            f"{unknown} Or log it with `pooling`, such as 'mean' or 'cls', and with "
             "normalize=True if its vectors should have unit length."
         )
     return opened
@@ -109,10 +110,18 @@ def _merged(
         "license": opened.origin["license"] or base.origin["license"],
         "base": "@".join(filter(None, (base.origin["name"], base.origin["revision"]))),
     }
-    merged = replace(opened, folder=scratch / "merged", origin=origin, unchecked={}, unmerged=False)
-    params = {name: value for name, value in opened.params.items() if name != "adapter"}
-    merged = replace(merged, params=params, remote_code=base.remote_code, included=base.included)
-    return replace(merged, lacks_labels=adapter.json("config.json") is None)
+    return replace(
+        opened,
+        folder=scratch / "merged",
+        origin=origin,
+        params={name: value for name, value in opened.params.items() if name != "adapter"},
+        unchecked={},
+        unmerged=False,
+        remote_code=base.remote_code,
+        included=base.included,
+        unknown_pooling=opened.unknown_pooling or base.unknown_pooling,
+        lacks_labels=adapter.json("config.json") is None,
+    )
 
 
 def open_as_it_is(
