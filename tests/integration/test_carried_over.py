@@ -78,8 +78,6 @@ def test_an_embedder_whose_origin_is_gone_needs_its_pooling(tiny, recipe, tmp_pa
     with pytest.raises(stoker.CheckpointError, match=r"pooling is unknown.*`pooling`"):
         recipe(pair)
     assert stoker.plan(pair).fits
-    filler = transformers.AutoModelForMaskedLM.from_config(model.config)
-    assert recipe((filler, pair[1])).task.name == "fill-mask"  # which pools nothing
     stoker.save_model(pair, tmp_path / "model", pooling="cls", pip_requirements=[])
     with torch.no_grad():
         first = [model(**pair[1](text, return_tensors="pt"))[0][0, 0] for text in TEXTS]

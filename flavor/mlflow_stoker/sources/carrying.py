@@ -149,8 +149,8 @@ def _params(
     options = {name: value for name, value in options.items() if value is not None}
     if options.keys() & SAMPLING:
         options = {n: defaults[n] for n in ("do_sample", "temperature") if n in defaults} | options
-    if kind.head == "generate" and options.get("return_full_text") is False:
-        del options["return_full_text"]  # which is how we answer
+    for name in ("return_full_text", "include_prompt"):  # a table has the prompt in its own column
+        options.pop(name, None)
     if kind.head == "generate" and checkpoint.config.is_encoder_decoder and "max_length" in options:
         options.setdefault("max_new_tokens", options.pop("max_length") - 1)  # less the start token
     if kind.head == "generate" and "max_new_tokens" in options:

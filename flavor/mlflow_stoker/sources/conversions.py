@@ -83,7 +83,7 @@ def arguments_of(source: Any) -> dict[str, Any]:
         found = (group if isinstance(group, dict) else group.to_diff_dict()) | found
     found = {n: v.name.lower() if isinstance(v, Enum) else v for n, v in found.items()}
     if found.get("return_type") in ("new_text", "full_text"):
-        found["return_full_text"] = found.pop("return_type") == "full_text"
+        del found["return_type"]  # a table has the prompt in its own column
     if (ids := found.pop("target_ids", None)) is not None:
         found["targets"] = source.tokenizer.convert_ids_to_tokens(ids.tolist())
     if found.get("top_k", 0) is None and not source.model.can_generate():

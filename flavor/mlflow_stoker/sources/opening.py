@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import CheckpointError, SettingsError
 from ..models.checkpoint import Checkpoint, Head
 from ..settings import Settings
-from ..tasks.catalog import choose_task, task_named
+from ..tasks.catalog import task_named
 from . import adapters, files, hub
 from .carrying import carried_over
 from .conversions import from_memory
@@ -58,11 +58,10 @@ def open_source(
     )
     if pooling is not None:
         opened = with_pooling(opened, pooling, scratch / "pooled")
-    unknown = None if config_only else opened.unknown_pooling
-    if unknown and choose_task(task or opened.task, opened.checkpoint(code)).head == "embed":
+    if opened.unknown_pooling and not config_only:
         raise CheckpointError(
             "The embedder's pooling is unknown, since it is declared where the model came from. "
-            f"{unknown} Or log it with `pooling`, such as 'mean' or 'cls', and with "
+            f"{opened.unknown_pooling} Or log it with `pooling`, such as 'mean' or 'cls', and with "
             "normalize=True if its vectors should have unit length."
         )
     return opened
