@@ -45,6 +45,8 @@ def test_a_model_stored_in_each_format_gives_its_answers(tmp_path, version):
     expected = read(unpack(f"format-{version}", tmp_path) / "expected.json")
     for load in (stoker.load_model, mlflow.pyfunc.load_model):
         result = load(str(tmp_path / "model")).predict(expected["input"])
+        if "truncated" not in expected["output"][0]:  # a column from 0.3.0 on
+            result = result.drop(columns="truncated", errors="ignore")
         assert result.to_dict("records") == expected["output"]
 
 

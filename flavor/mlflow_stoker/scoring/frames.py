@@ -77,7 +77,7 @@ def _is_list(value: Any) -> bool:
 
 def _from_arrow(value: Any) -> Any:
     """A column of another library's as a list. A table of Arrow's becomes a list of dicts."""
-    if isinstance(value, pd.DataFrame | pd.Series):
+    if isinstance(value, pd.DataFrame | pd.Series) or is_one(value):  # Pillow offers its pixels
         return value
     if hasattr(value, "__arrow_c_stream__"):
         return pa.chunked_array(value).to_pylist()
