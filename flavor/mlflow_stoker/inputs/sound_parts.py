@@ -38,7 +38,7 @@ _KILOBITS = {  # by MPEG-1's layer, and for MPEG-2
 }
 
 
-class DamagedError(Exception):
+class DamagedError(ValueError):
     def __init__(self, at: int, size: int) -> None:
         super().__init__(f"it cannot be followed past byte {at:,} of {size:,}")
 

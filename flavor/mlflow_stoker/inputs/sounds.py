@@ -14,7 +14,7 @@ from ..budget import run_within_budget
 from ..cancellation import raise_if_stopped
 from ..errors import InputError, StokerError
 from .cells import opened
-from .sound_parts import SLACK, Bytes, DamagedError, Part, parts_of
+from .sound_parts import SLACK, Bytes, Part, parts_of
 
 if TYPE_CHECKING:
     from av import AudioStream, Packet
@@ -94,8 +94,7 @@ class _Recording:
                 for rate, block in _decoded(stream, part, name):
                     seconds += len(block) / rate
                     yield rate, block
-            counted = part.format in _COUNTED
-            if part.held < 1 or (counted and seconds < claimed - _PADDING):
+            if part.held < 1 or (part.format in _COUNTED and seconds < claimed - _PADDING):
                 whole = seconds / part.held if 0 < part.held < 1 else claimed
                 _check_length(whole, name, self._max_seconds)
                 raise InputError(
@@ -173,7 +172,7 @@ def _refusing(name: str) -> Iterator[None]:
         yield
     except StokerError:
         raise
-    except (DamagedError, FFmpegError, ValueError) as error:
+    except (FFmpegError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(
             f"`{name}` is damaged or cut short, or is not in a format such as M4A, MP3, MP4, WAV, "
