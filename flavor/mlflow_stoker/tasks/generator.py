@@ -116,9 +116,10 @@ class Generator:
         return Thinking.after(end, self.format, continued=prompt.continued)
 
     def call_grammar(self, schemas: Schemas) -> CallGrammar:
-        tags = {tag: self.prompter.backend.token_to_id(tag) for tag in self.format.tokens}
+        tokenizer = self.prompter.tokenizer
+        ids = {tag: tokenizer.convert_tokens_to_ids(tag) for tag in self.format.tokens}
         return CallGrammar(
-            schemas, {t: id for t, id in tags.items() if self.grammars.is_control(id)}
+            schemas, {t: id for t, id in ids.items() if self.grammars.is_control(id)}
         )
 
     def jobs(

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product, takewhile
+from itertools import product
+from os.path import commonprefix
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -194,25 +195,24 @@ class _Probe:
         if tags := next((tags for tags in _KNOWN_REASONING if tags[1] == closing), None):
             return tags
         own = _between(self._plain, self._prompt, _ANSWER)  # the answer's, and not the reasoning's
-        closing = _prefix(to_answer.removesuffix(own) or to_answer, to_call).strip() or closing
+        to_answer = to_answer.removesuffix(own) or to_answer
+        closing = _prefix(to_answer, to_call or to_answer).strip() or closing
         opening = before.removeprefix(_prefix(before, self._prompt, self._plain or before)).strip()
         # A template that always opens the reasoning has an opening as long as its closing.
         return opening or "".join(atoms(before.rstrip())[-len(atoms(closing)) :]), closing
 
-    def _in_messages(self, reasoning: tuple[str, str] | None) -> bool:
+    def _in_messages(self, reasoning: tuple[str, str]) -> bool:
         """Whether the reasoning closes as a user's turn does, or by opening another message."""
-        closing, prompt = reasoning[1] if reasoning else "", self._prompt.rstrip()
+        closing, prompt = reasoning[1], self._prompt.rstrip()
         opens_next = "".join(atoms(closing)[1:])
-        return prompt == _ASKED + closing != _ASKED or bool(
-            opens_next and prompt.endswith(opens_next)
-        )
+        return prompt == _ASKED + closing or bool(opens_next and prompt.endswith(opens_next))
 
     def _reply(self, rendered: str, reasoning: tuple[str, str] | None) -> str:
         """What the model itself would write of a turn, after any reasoning."""
         prompt, plain = self._prompt, self._plain.partition(_ANSWER)[0]
         start = prompt.rstrip()
-        for tag in reversed(reasoning or ()):
-            start = start if self._in_messages(reasoning) else start.removesuffix(tag).rstrip()
+        if reasoning and not self._in_messages(reasoning):
+            start = start.removesuffix(reasoning[1]).rstrip().removesuffix(reasoning[0]).rstrip()
         if not reasoning or not rendered.startswith(start):
             start = _prefix(rendered, plain)
         reply = rendered.removeprefix(start)
@@ -290,14 +290,11 @@ class _Probe:
         return _KNOWN_CALLS if _KNOWN_CALLS.tag in self._added else None
 
     def _response_template(self, reasoning: tuple[str, str] | None) -> dict[str, Any] | None:
-        if (
-            not self._declared
-            or not reasoning
-            or self._declared["fields"].keys() & REASONING_FIELDS
-        ):
+        fields = self._declared["fields"] if self._declared else {}
+        if not (self._declared and reasoning) or fields.keys() & REASONING_FIELDS:
             return self._declared
         field = {"open": reasoning[0], "close": reasoning[1]}
-        return self._declared | {"fields": self._declared["fields"] | {"reasoning": field}}
+        return self._declared | {"fields": fields | {"reasoning": field}}
 
 
 def _call_format(reply: Callable[..., str]) -> CallFormat | None:
@@ -325,14 +322,12 @@ def _call_format(reply: Callable[..., str]) -> CallFormat | None:
         parameters = Parameters(before_key, tuple(afters), after_value, comma, cdata=cdata)
         closing = after_value
     else:
-        middle = middle.rstrip()
-        middle, bracket = middle[:-1], middle[-1:]
+        middle, bracket = middle.rstrip()[:-1], middle.rstrip()[-1:]
         closing = "".join(tail.partition({"(": ")"}.get(bracket, "}"))[:2])
         if before_key.strip() not in ('"', "'"):
             quote = _between(reply({a: _VALUES[0]}), a + after_key, str(_VALUES[0]))
             brackets, comma = bracket + closing[-1:], following
             parameters = Parameters("", (("string", after_key),), "", comma, brackets, quote)
-            middle = head.rstrip()[:-1]
     if parameters:
         parameters = replace(parameters, sorts=_in_order(reply({b: 1, a: 1}), a, b))
     between = between and between.removeprefix(closing)
@@ -343,7 +338,7 @@ def _unwrapped(forms: Sequence[CallFormat]) -> Iterator[CallFormat]:
     """Where a tag of its own opens each call, models at times leave out the one around it."""
     for form in forms:
         inner = form.start.removeprefix(first_atom(form.start)).lstrip()
-        if form.parameters and form.parameters.after_value and re.fullmatch(r'<.*="?', inner):
+        if form.is_tagged and re.fullmatch(r'<.*="?', inner):
             yield replace(form, start=inner)
 
 
@@ -366,13 +361,9 @@ def _between(text: str, first: str, second: str) -> str:
     return "".join(_cut(text, first, second)[1:2]) if first else ""
 
 
-def _shared(runs: Sequence[Sequence[str]]) -> list[str]:
-    return [same[0] for same in takewhile(lambda s: len(set(s)) == 1, zip(*runs, strict=False))]
-
-
 def _prefix(*texts: str) -> str:
-    return "".join(_shared([atoms(text) for text in texts]))
+    return "".join(commonprefix([atoms(text) for text in texts]))  # noqa: RUF071
 
 
 def _suffix(*texts: str) -> str:
-    return "".join(_shared([atoms(text)[::-1] for text in texts])[::-1])
+    return "".join(commonprefix([atoms(text)[::-1] for text in texts])[::-1])  # noqa: RUF071

@@ -57,6 +57,11 @@ class CallFormat:
         return "".join(start[:json_at]).strip()
 
     @property
+    def is_tagged(self) -> bool:
+        """Whether each parameter has tags of its own."""
+        return bool(self.parameters and self.parameters.after_value)
+
+    @property
     def inner_markup(self) -> list[str]:
         """All but the end."""
         markup = [self.start, self.middle, self.between or ""]

@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ..cancellation import raise_if_stopped
 from .grammar import Cursor, Grammars, embedded, literal
 from .reply_format import ANY_WORD, JSON_CALLS, CallFormat, Parameters, atoms, first_atom
-from .scanner import WORD, dumps
+from .scanner import WORD
 from .tool_parser import FormatParser, Schemas
 from .tool_schemas import QUOTED, closed, listed, resolved, type_of, types_of
 from .writer import TextWriter
@@ -15,13 +17,10 @@ from .writer import TextWriter
 _MOST_WRITTEN = 1_000_000  # characters of rules, past which calls are held to JSON
 _NOTES = {"description", "title", "default", "examples", "deprecated", "nullable", "$comment"}
 _NOTES |= {"$defs", "definitions", "$schema"}
-_KEYWORDS = {  # those that can be enforced outside JSON
-    "string": {"minLength", "maxLength"},
-    "array": {"items", "minItems", "maxItems"},
-    "object": {"properties", "required", "additionalProperties"},
-}
+_OUTSIDE_JSON = {"type", "minLength", "maxLength", "items", "minItems", "maxItems", "properties"}
+_OUTSIDE_JSON |= {"required", "additionalProperties"}  # the keywords that are enforced there
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
-_IN_PYTHON = {True: "True", False: "False", None: "None"}
+_IN_PYTHON = {"boolean": ["True", "False"], "null": ["None"]}
 _ANYTHING = "/(?s:.*)/"
 
 
@@ -58,9 +57,7 @@ class CallGrammar:
         longer = [literal(name) for name in others if name.startswith(tuple(strict))]
         starts = []
         for form in forms:
-            closing = (
-                first_atom(form.end) if form.parameters and form.parameters.after_value else ""
-            )
+            closing = first_atom(form.end) * form.is_tagged
             end = self._markup("".join(form.end.partition(closing)[:2]) if closing else "")
             if calls := [f"{call} {end}" for call in self._calls(form, strict).values()] + longer:
                 starts.append(f"{literal(_key_of(form.start))} ({' | '.join(calls)})")
@@ -91,7 +88,9 @@ class CallGrammar:
     def _arguments(self, name: str, each: Parameters | None) -> str:
         if (name, each) not in self._names:
             schema = {"type": "object", **self._schemas[name]}
-            embedded(schema)  # which refuses one that is past the limits
+            text = embedded(schema)  # which refuses one that is past the limits
+            if each and re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', text):
+                raise _NeedsJson  # a parameter is embedded with the definitions, and nothing else
             root, names, count = closed(schema), dict(self._names), len(self._rules)
             try:
                 body = self._object(root, root, each) if each else embedded(root)
@@ -108,6 +107,7 @@ class CallGrammar:
         return self._names[key]
 
     def _spend(self, text: str) -> str:
+        raise_if_stopped()
         self._written += len(text)
         if self._written > _MOST_WRITTEN:
             raise _NeedsJson
@@ -127,20 +127,17 @@ class CallGrammar:
 
     def _object(self, schema: dict[str, Any], root: dict[str, Any], each: Parameters) -> str:
         properties, required = schema.get("properties", {}), listed(schema.get("required"))
-        if not _has_only(schema, "object") or not isinstance(properties, dict):
+        if not _is_simple(schema) or not isinstance(properties, dict):
             raise _NeedsJson
         others = schema.get("additionalProperties", True)
-        properties = {
-            str(key): others for key in required if str(key) not in properties
-        } | properties
+        properties = properties | {str(k): others for k in required if str(k) not in properties}
         before, comma = self._markup(each.before_key), self._markup(each.comma)
         members = []  # each with how often it may come
         for key in sorted(properties, key=str.lower) if each.sorts else properties:
             if not key or re.search(r"""[:=,(){}\[\]"'<>\n]|^\s|\s$""", key):
                 raise _NeedsJson
-            value = self._value(
-                properties[key], root, each, types_of(root, key) if schema is root else ()
-            )
+            types = types_of(root, key) if schema is root else ()
+            value = self._value(properties[key], root, each, types)
             members.append((f"{before} {literal(key)} {value}", "" if key in required else "?"))
         if others is not False:
             known = " | ".join(map(literal, properties)) or '""'
@@ -186,52 +183,39 @@ class CallGrammar:
         self, schema: dict[str, Any], root: dict[str, Any], each: Parameters, types: Any
     ) -> str:
         kind, afters = str(schema.get("type")), dict(each.after_key)
-        after = afters.get(kind, afters["string"])
-        before, closing = self._markup(after), self._markup(each.after_value)
-        plain = _has_only(schema, kind) or schema.keys() == {"type", "const"}
-        if kind == "string" and plain and QUOTED not in types and each.after_value:
+        before = self._markup(afters.get(kind, afters["string"]))
+        simple = _is_simple(schema) or schema.keys() == {"type", "const"}
+        unquoted = each.after_value and QUOTED not in types
+        if kind == "string" and simple and unquoted:
             return f"{before} {self._text(schema, each.after_value)}"
-        if kind == "string" and plain and len(each.quote) > 1:
-            return f"{before} {self._markup(each.quote)} {self._text(schema, each.quote)}"
-        if each.brackets == "{}" and _has_only(schema, kind) and kind == "object":
-            return f"{before} {self._object(schema, root, each)}"
-        if each.brackets == "{}" and _has_only(schema, kind) and kind == "array":
-            bare = Parameters(**vars(each) | {"after_key": (("string", ""),)})
-            if schema.get("items", {}) is not False and schema.get("maxItems") != 0:
-                item = self._value(schema.get("items"), root, bare, ())
-                least, most = schema.get("minItems", 0), schema.get("maxItems")
-                more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-                items = f"({item} ({self._markup(each.comma)} {item}){more}){'' if least else '?'}"
-                return f'{before} "[" {items} "]"'
-        if (
-            each.after_value
-            and "string" in types
-            and QUOTED not in types
-            and kind in ("string", "None")
-        ):
+        if unquoted and "string" in types and kind in ("string", "None"):
             raise _NeedsJson  # the parser would take its quotes for text
+        if kind == "string" and simple and len(each.quote) > 1:
+            return f"{before} {self._markup(each.quote)} {self._text(schema, each.quote)}"
+        if kind in ("object", "array") and each.brackets == "{}" and _is_simple(schema):
+            return f"{before} {(self._object if kind == 'object' else self._array)(schema, root, each)}"
         options = [self._json(schema, root)]
-        if plain and kind in ("boolean", "null") and each.brackets != "{}":
-            words = (
-                [schema["const"]]
-                if "const" in schema
-                else [None]
-                if kind == "null"
-                else [True, False]
+        if simple and kind in _IN_PYTHON and each.brackets != "{}":
+            options += map(
+                literal, [str(schema["const"])] if "const" in schema else _IN_PYTHON[kind]
             )
-            options += [literal(_IN_PYTHON[word]) for word in words]
-        if plain and kind == "string" and each.quote == "'":
-            options.append(self._in_apostrophes(schema))
-        return f"{before} ({' | '.join(options)}) {closing}"
+        if simple and kind == "string" and each.quote == "'":
+            options.append(_in_apostrophes(schema))
+        return f"{before} ({' | '.join(options)}) {self._markup(each.after_value)}"
+
+    def _array(self, schema: dict[str, Any], root: dict[str, Any], each: Parameters) -> str:
+        item = self._value(
+            schema.get("items"), root, replace(each, after_key=(("string", ""),)), ()
+        )
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        more = f"{{{max(least - 1, 0)},{most - 1 if most else ''}}}"
+        items = f"({item} ({self._markup(each.comma)} {item}){more}){'' if least else '?'}"
+        return f'"[" {items * (most != 0)} "]"'
 
     def _json(self, schema: dict[str, Any], root: dict[str, Any]) -> str:
-        references = re.findall(r'"\$ref": "([^"]*)"', json.dumps(schema))
-        if references and re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(root)):
-            raise _NeedsJson
-        definitions = {
-            key: root[key] for key in ("$defs", "definitions") if references and key in root
-        }
-        text = self._spend(embedded({"anyOf": [schema], **definitions}))
+        refers = '"$ref"' in json.dumps(schema)
+        shared = {key: root[key] for key in ("$defs", "definitions") if refers and key in root}
+        text = self._spend(embedded({"anyOf": [schema], **shared}))
         return self._rule(text, lambda: text)
 
     def _text(self, schema: dict[str, Any], closing: str) -> str:
@@ -246,18 +230,18 @@ class CallGrammar:
         text = self._rule((body, plain), lambda: f"({body}) {literal(plain)}", "TEXT")
         return f"{text} {self._markup(closing.removeprefix(plain))}"
 
-    def _in_apostrophes(self, schema: dict[str, Any]) -> str:
-        if "const" in schema:
-            return literal("'" + dumps(schema["const"])[1:-1].replace("'", "\\'") + "'")
-        return rf"/'([^'\\]|\\[\\'nrt]){_lengths(schema)}'/"
+
+def _in_apostrophes(schema: dict[str, Any]) -> str:
+    if "const" in schema:
+        return literal(repr(schema["const"]))
+    return rf"/'([^'\\]|\\[\\'nrt]){_lengths(schema)}'/"
 
 
-def _has_only(schema: dict[str, Any], kind: str) -> bool:
-    """Whether all the keywords that bear on this type can be enforced outside JSON."""
-    keywords = schema.keys() - _NOTES - {"type"}
-    counts = (schema[key] for key in keywords if key.startswith(("min", "max")))
-    known = keywords <= set().union(*_KEYWORDS.values())
-    return known and all(type(count) is int and count >= 0 for count in counts)
+def _is_simple(schema: dict[str, Any]) -> bool:
+    counts = [count for key, count in schema.items() if key.startswith(("min", "max"))]
+    return schema.keys() - _NOTES <= _OUTSIDE_JSON and all(
+        type(n) is int and n >= 0 for n in counts
+    )
 
 
 def _key_of(start: str) -> str:

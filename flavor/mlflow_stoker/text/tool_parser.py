@@ -143,10 +143,9 @@ class FormatParser(Parser):
             except _BrokenCall:
                 found = True
             found = found or (format.in_messages and (yield from self._reasoning()))
-            found = found or (
-                fresh and format.answer[0] and (yield from scanner.match(format.answer[0]))
-            )
-            if not (fresh := bool(found or (yield from scanner.one_of(marks)))):
+            if fresh and format.answer[0] and not found:
+                found = yield from scanner.match(format.answer[0])
+            if not (fresh := found or bool((yield from scanner.one_of(marks)))):
                 content(scanner.take())
                 calls = calls and not self._only_at_start
                 yield from scanner.run(plain, content)
@@ -280,7 +279,8 @@ class FormatParser(Parser):
                 says_string = after == after_key["string"]
                 types = {"string"} | types & {QUOTED} if says_string else set()
             sink(f"{comma}{dumps(key)}: ")
-            comma, pieces = ", ", []
+            comma = ", "
+            pieces: list[str] = []
             if types == {"string"}:
                 sink('"')
                 closed = yield from scanner.until(stops, lambda text: sink(dumps(text)[1:-1]))
@@ -295,7 +295,8 @@ class FormatParser(Parser):
 
     def _held_object(self, start: int) -> Step[bool]:
         """A JSON call whose keys are in another order, or whose arguments are quoted or absent."""
-        scanner, back, pieces = self.scanner, self.scanner.at, []
+        scanner, back = self.scanner, self.scanner.at
+        pieces: list[str] = []
         if back < self._searched or not (yield from scanner.match('{"')):
             return False
         key, scanner.at = (yield from scanner.run(WORD)), back

@@ -11,6 +11,7 @@ from ...errors import CheckpointError, InputError
 from ...models.checkpoint import Checkpoint
 from ...params import ChatParams
 from ...scheduling.batch import Token
+from ...scheduling.request import Constraint
 from ...text.cells import require_text
 from ...text.image_prompts import ImagePrompter
 from ...text.prompts import Message, Prompt, Prompter
@@ -110,7 +111,7 @@ class Chat(OpenAiGeneration):
         generator, grammar = self.generator, request.grammar(params.json_schema)
         budget = 0 if request.reasoning_effort == "none" else budget
         thinking = replace(generator.thinking(prompt), budget=budget)
-        constrain = None
+        constrain: Callable[[], Constraint] | None = None
         if toolbox and (grammar := toolbox.grammar(generator, thinking, grammar)):
             constrain = partial(generator.grammars.constraint, grammar)
         elif toolbox:
