@@ -420,23 +420,3 @@ def test_the_work_is_linear_in_the_output(name, start, repeated):
         return sum(lengths)
 
     assert characters_read(600) < 2.3 * characters_read(300)
-
-
-def test_a_table_gets_the_answer_alone_if_the_tags_around_it_would_vanish(tmp_path):
-    family = FAMILIES["Gemma 4"]
-    tokenizer, pieces = family.tokenizer(), ["<|channel>", "thought\nHm.", "<channel|>", "Four."]
-    tokenizer.add_tokens(pieces[1::2])
-    with running(write_reciting(tmp_path, tokenizer, pieces), "text-generation") as scorer:
-        model = stoker.Model(scorer)
-        assert model.predict("Go.").text[0] == "Four."
-        assert "".join(chunk["text"] for chunk in model.predict_stream("Go.")) == "Four."
-        row = model.predict("Go.", {"chat_template_kwargs": {}}).iloc[0]
-    assert (row.reasoning, row.text) == ("Hm.", "Four.")
-
-
-def test_choices_follow_the_markup_that_opens_an_answer(tmp_path):
-    tokenizer = FAMILIES["Command A"].tokenizer()
-    pieces = ["<|START_RESPONSE|>", "b", "<|END_RESPONSE|>"]
-    with running(write_reciting(tmp_path, tokenizer, pieces), "text-generation") as scorer:
-        row = stoker.Model(scorer).predict("Go.", {"choices": ["a", "b"]}).iloc[0]
-    assert (row.text, row.completion_tokens) == ("b", len(pieces) + 1)

@@ -22,7 +22,7 @@ from ..text.image_prompts import prompter_for
 from ..text.prompts import DEFAULT_MAX_TOKENS, Prompt
 from ..text.reasoning import AfterReasoning
 from ..text.reply_format import ReplyFormat, Thinking
-from ..text.templates import reads, variables_of
+from ..text.templates import before_answer, reads, try_rendering, variables_of
 from ..text.tool_grammar import CallGrammar
 from ..text.tool_parser import Schemas
 from ..text.writer import TextWriter
@@ -109,6 +109,16 @@ class Generator:
     def without_thinking(self) -> dict[str, Any]:
         """The variables by which this template switches thinking off."""
         return {name: False for name in _THINKING_SWITCHES if reads(self.prompter.tokenizer, name)}
+
+    @cached_property
+    def around_choices(self) -> tuple[str, str]:
+        """What the template has on either side of an answer with no reasoning before it."""
+        tokenizer, asked = self.prompter.tokenizer, [{"role": "user", "content": "a"}]
+        prompt = try_rendering(
+            tokenizer, asked, add_generation_prompt=True, **self.without_thinking
+        )
+        opening, closing = Thinking.after(prompt, self.format).marks
+        return opening or before_answer(tokenizer), closing
 
     def thinking(self, prompt: Prompt) -> Thinking:
         """Where a chat's prompt leaves the reply."""

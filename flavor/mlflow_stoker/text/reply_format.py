@@ -99,6 +99,11 @@ class ReplyFormat:
     arguments_as_text: bool = False  # the template takes them as JSON, and not as an object
     response_template: dict[str, Any] | None = None
 
+    @cached_property
+    def needs_parsing(self) -> bool:
+        """Whether plain decoding would run the reasoning into the answer, or leave markup in it."""
+        return any(self.answer) or any(t in str(self.reasoning or "") for t in self.special)
+
 
 @dataclass(frozen=True)
 class Thinking:

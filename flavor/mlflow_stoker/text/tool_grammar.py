@@ -193,7 +193,8 @@ class CallGrammar:
         if kind == "string" and simple and len(each.quote) > 1:
             return f"{before} {self._markup(each.quote)} {self._text(schema, each.quote)}"
         if kind in ("object", "array") and each.brackets == "{}" and _is_simple(schema):
-            return f"{before} {(self._object if kind == 'object' else self._array)(schema, root, each)}"
+            write = self._object if kind == "object" else self._array
+            return f"{before} {write(schema, root, each)}"
         options = [self._json(schema, root)]
         if simple and kind in _IN_PYTHON and each.brackets != "{}":
             options += map(
