@@ -110,7 +110,8 @@ class Windows:
                 "into several rows."
             )
         short, frames = f"a {text[:8]}", []
-        for inputs in [(other, short) if long else (short, other) for other in beside] or [short]:
+        pairs = ((other, short) if long else (short, other) for other in beside)
+        for inputs in pairs if beside else [short]:
             if longest <= self._max_length * CHARACTERS_PER_TOKEN:
                 (encoding,) = encode_texts(self._backend, [inputs], special=True)
                 frames.append(_Frame(encoding, long, self._max_length))
