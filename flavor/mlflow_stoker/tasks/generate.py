@@ -115,7 +115,8 @@ class TextGeneration(Truncatable):
             return self._choose(text, params, stream=stream)
         prompt = self._prompt(self._generator.prompter, text, params)
         parted, logprob = params.chat_template_kwargs is not None, bool(params.logprobs)
-        thinking = self._generator.thinking(prompt) if parted else None
+        parsed = parted or (prompt.templated and self._generator.format.needs_parsing)
+        thinking = self._generator.thinking(prompt) if parsed else None
         (job,) = self._generator.jobs(
             [prompt],
             params,
@@ -126,7 +127,7 @@ class TextGeneration(Truncatable):
         )
         read = partial(self._read, params)
         exchange = Written(job, read, truncated=prompt.truncated, stream=stream, logprob=logprob)
-        return WithReasoning(exchange, thinking) if parted else exchange
+        return WithReasoning(exchange, thinking, column=parted) if thinking else exchange
 
     def content(self, row: Row) -> Content:
         return require_text(row.get("prompt"), "prompt")
@@ -136,7 +137,7 @@ class TextGeneration(Truncatable):
         scoring = {"max_tokens": choices.longest + 1, "num_beams": 1, "temperature": 0.0}
         params = params.model_copy(update=scoring)
         prompt = self._prompt(self._generator.prompter.naming("choices"), text, params)
-        if (thinking := self._generator.thinking(prompt)) and thinking.opened:
+        if self._generator.thinking(prompt).opened:
             raise InputError(
                 "`choices` cannot follow thoughts, and this model's prompt opens them. Use a "
                 "`schema` with an `enum`, and `chat_template_kwargs`."

@@ -9,7 +9,6 @@ from ..errors import InputError
 from ..models.blueprint import Blueprint
 from ..params import GenerationParams
 from ..text.cells import encode_texts, require_text
-from ..text.templates import before_answer
 from ..text.writer import TextWriter
 from .choices import Choices, Tokens
 from .generator import Generator
@@ -46,10 +45,10 @@ class Searches:
         if latest is None or latest[0] != key:
             if len(labels) < 2:
                 raise InputError(f"`choices` should be a list of two or more, and not {labels}.")
-            lead = before_answer(self._checkpoint.tokenizer) if templated else ""
+            lead, tail = self._generator.around_choices if templated else ("", "")
             opening, spelt = self._opening(), []
             for text in labels:
-                spelt.append(opening + self._spelt(lead + require_text(text, "choices")))
+                spelt.append(opening + self._spelt(lead + require_text(text, "choices") + tail))
                 self._check_length(len(spelt[-1]), params)
                 self._generator.require_known("choices", spelt[-1])
             latest = self._latest = key, Choices(labels, spelt, self._ends(params))
