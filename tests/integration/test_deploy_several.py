@@ -1,6 +1,8 @@
 """Deployments of several models, that follow aliases, and the commands that operate them."""
 
+import errno
 import json
+import os
 import socket
 from unittest.mock import Mock
 
@@ -129,6 +131,19 @@ def test_a_registered_model_that_is_made_again_is_rolled_out(followed, saved, ti
     assert "would break" in command(main, "status")
     remake(2)
     assert followed()
+
+
+def test_a_follower_on_a_full_disk_tries_each_minute(followed, monkeypatch):
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    monkeypatch.setattr(follower, "time", Mock(time=lambda: now))
+    monkeypatch.setattr(follower, "write_json", Mock(side_effect=full))
+    mlflow.MlflowClient().set_registered_model_alias("m", "live", "2")
+    local.follow.side_effect, one = full, follower.Follower(Folder.named("web"))
+    tried = {}
+    for now in (0, 59, 60, 120):
+        assert not one.check()
+        tried[now] = local.follow.call_count
+    assert tried == {0: 1, 59: 1, 60: 2, 120: 3}
 
 
 def test_a_version_that_failed_waits_longer_before_each_retry(followed, monkeypatch):

@@ -51,7 +51,8 @@ def test_mlflows_routes_stay_as_they_are(small, uri):
         200,
         expected,
     )
-    assert small.call("/invocations", "prompt\n007\nb\n", "text/csv", KEY) == (200, expected)
+    for table in ("prompt\n007\nb\n", "A title\nprompt,id\n007,1\nb,2\n"):
+        assert small.call("/invocations", table, "text/csv", KEY) == (200, expected)
     assert small.call("/ping") == small.call("/health") == (200, "\n")
     assert small.call("/version") == (200, mlflow.__version__)
 

@@ -1,5 +1,7 @@
 """What an update may change, as its worker decides. Here that runs in this process."""
 
+import shutil
+
 import mlflow
 import pytest
 
@@ -10,6 +12,7 @@ from mlflow_stoker.deploy.smoke import smoke_test
 from mlflow_stoker.deploy.state import Folder, Record, write_json
 from mlflow_stoker.deploy.succession import Succession
 from mlflow_stoker.packaging.load import Planned
+from tests.support.sources import edit
 
 CLASSIFIER = {"kind": "bert", "auto": "AutoModelForSequenceClassification"}
 MOODS = CLASSIFIER | {"id2label": {0: "sad", 1: "glad"}}
@@ -78,6 +81,19 @@ def test_a_damaged_copy_does_not_stop_its_repair(update):
     config.write_text("{")
     update(BERT, {})
     assert not config.exists()
+
+
+def test_consent_to_code_lasts_for_the_copy_that_has_served(update, tiny, saved, tmp_path):
+    source = shutil.copytree(tiny(), tmp_path / "source")
+    (source / "net.py").write_text("from transformers import LlamaConfig as Config\n")
+    edit(source / "config.json", auto_map={"AutoConfig": "net.Config"})
+    uri, folder = saved(source, trust_remote_code=True, pip_requirements=[]), Folder.named("web")
+    release = releases.revised(folder, None, {None: uri}, {}, {})
+    with pytest.raises(stoker.SettingsError, match="trust_remote_code"):
+        lined_up(folder, release)
+    folder.write(Record("web", "127.0.0.1", 1, release))
+    (planned,) = lined_up(folder, release).values()
+    assert planned.blueprint.checkpoint.trust_remote_code
 
 
 @pytest.mark.slow

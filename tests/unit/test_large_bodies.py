@@ -105,6 +105,11 @@ def test_parquet_is_read_as_pandas_reads_it(rows):
     pd.testing.assert_frame_equal(read_parquet(body), pd.read_parquet(io.BytesIO(body)))
 
 
+def test_parquet_may_hold_no_more_objects_than_json():
+    with pytest.raises(InputError, match="200,000 lists and objects"):
+        read_parquet(parquet(pa.table({"a": [[{"b": 1}] * 200_000]})))
+
+
 @pytest.mark.parametrize("in_a_list", [False, True])
 def test_parquet_cannot_repeat_an_entry_past_the_limit(in_a_list, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 2**18)

@@ -6,11 +6,10 @@ from typing import Any
 import click
 
 from ..server.naming import named_sources
+from ..settings import Settings
 from .access import access_options
 from .options import adapter_option, set_option, settings_options
 
-_LOCAL = ("host", "port", "allow_gap", "allow_breaking", "follow_alias", "adapter")
-_LOCAL += ("api_key", "api_key_file", "no_api_key", "allow_host", "allow_origin")
 _DATABRICKS = (
     "workload_type",
     "workload_size",
@@ -76,7 +75,8 @@ def deploy(
         raise click.UsageError("--target should be stoker, databricks or databricks://PROFILE.")
     given = {key: value for key, value in options.items() if value not in (None, ())}
     sources = named_sources(model_uri)
-    for key in given.keys() & (_DATABRICKS if target == "stoker" else _LOCAL):
+    local_only = options.keys() - {*_DATABRICKS, *Settings.model_fields}
+    for key in given.keys() & (_DATABRICKS if target == "stoker" else local_only):
         raise click.UsageError(f"--{key.replace('_', '-')} does not apply to --target {target}.")
     if target == "stoker":
         from ..deploy import local

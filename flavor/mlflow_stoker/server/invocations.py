@@ -121,7 +121,7 @@ def json_object(body: bytes) -> dict[str, Any]:
         raise InputError(f"The body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InputError("The body should be a JSON object.")
-    limits.check_fields(len(fields))
+    limits.check_count(len(fields), limits.MAX_COLUMNS, "fields")
     return fields
 
 

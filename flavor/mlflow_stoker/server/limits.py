@@ -44,24 +44,16 @@ def check_header(characters: int) -> None:
 
 
 def check_table(rows: int, columns: int) -> None:
-    _check(rows, MAX_ROWS, "rows")
-    _check(columns, MAX_COLUMNS, "columns")
+    check_count(rows, MAX_ROWS, "rows")
+    check_count(columns, MAX_COLUMNS, "columns")
     check_values(rows * columns)
 
 
 def check_values(count: int) -> None:
-    _check(count, MAX_VALUES, "values")
+    check_count(count, MAX_VALUES, "values")
 
 
-def check_members(count: int) -> None:
-    _check(count, MAX_MEMBERS, "keys in one object")
-
-
-def check_fields(count: int) -> None:
-    _check(count, MAX_COLUMNS, "fields")
-
-
-def _check(count: int, limit: int, what: str) -> None:
+def check_count(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise InputError(f"The request has more than the limit of {limit:,} {what}. Split it.")
 

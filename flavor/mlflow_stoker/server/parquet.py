@@ -1,6 +1,7 @@
 """Reads a Parquet body, in which a few bytes can stand for any amount of data."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -46,6 +47,10 @@ def _table(body: bytes) -> pa.Table:
             parts.append(batch.column(name))
             limits.check_unpacked(size := size + parts[-1].nbytes)
         columns.append(pa.chunked_array(parts, schema.field(name).type).combine_chunks())
+    containers = sum(
+        len(part) for column in columns for part in _parts(column) if part.type.num_fields
+    )
+    limits.check_count(containers, limits.MAX_CONTAINERS, "lists and objects")
     return pa.Table.from_arrays(columns, schema=schema)
 
 
@@ -58,14 +63,16 @@ def _check_lists(body: bytes, with_dictionary: set[str]) -> None:
     if paths:
         file = pq.ParquetFile(pa.BufferReader(body), read_dictionary=paths)
         groups = (file.read_row_group(n, paths) for n in range(file.num_row_groups))
-        parts = (part for group in groups for column in group.columns for part in column.chunks)
-        limits.check_unpacked(sum(map(_spelt_out, parts)))
+        parts = (part for group in groups for column in group.columns for part in _parts(column))
+        coded = (part for part in parts if isinstance(part, pa.DictionaryArray))
+        sizes = (pc.binary_length(part.dictionary).take(part.indices) for part in coded)
+        limits.check_unpacked(sum(pc.sum(each).as_py() or 0 for each in sizes))
 
 
-def _spelt_out(array: Any) -> int:
-    """The bytes of the dictionaries' entries, each as often as it is named."""
-    if isinstance(array, pa.DictionaryArray):
-        return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
-    if isinstance(array, pa.StructArray):
-        return sum(map(_spelt_out, array.flatten()))
-    return _spelt_out(array.values) if pa.types.is_nested(array.type) else 0
+def _parts(array: Any) -> Iterator[pa.Array]:
+    """It, and all that is nested in it."""
+    for chunk in getattr(array, "chunks", [array]):
+        yield chunk
+        if chunk.type.num_fields:
+            for inner in chunk.flatten() if pa.types.is_struct(chunk.type) else [chunk.values]:
+                yield from _parts(inner)

@@ -11,7 +11,6 @@ from ..errors import SettingsError
 from .keys import Keys
 
 _HOST = r"([\w.-]+|\[[\da-f:.]+\])(?::\d+)?"
-_ORIGIN = r"[a-z][\w+.-]*://[^/*\s,]+"
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def allowed_hosts(given: Iterable[str]) -> list[str]:
 def allowed_origins(given: Iterable[str]) -> list[str]:
     origins = [origin.lower().removesuffix("/") for origin in given if origin]
     for origin in origins:
-        if not re.fullmatch(rf"\*|{_ORIGIN}", origin):
+        if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*\s,]+", origin):
             raise SettingsError(
                 f"--allow-origin {origin!r} is not an origin. Write one like http://localhost:3000."
             )
