@@ -53,6 +53,7 @@ BOUNDED = {
             "minItems": 1,
             "maxItems": 2,
         },
+        "one": {"type": "array", "items": {"type": "null"}, "maxItems": 1},
         "inner": {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]},
     },
     "required": ["kind", "sizes", "inner"],

@@ -188,6 +188,8 @@ class Generator:
             known_ends = self._grammar_ends if constrain else own_ends
             ends = frozenset(() if params.ignore_eos else known_ends)
             context = prompt.tokens if prompt.continued else ()
+            # An image's features are kept by its digest, and are parted as prefixes are.
+            media = tuple(replace(each, digest=salt + each.digest) for each in prompt.media)
             for choice in range(choices):
                 # Choices get seeds far apart, so as not to repeat those of seed + 1.
                 seed = secrets.randbits(63) if params.seed is None else params.seed + (choice << 48)
@@ -198,7 +200,7 @@ class Generator:
                     max_tokens,
                     sampling,
                     ends,
-                    media=prompt.media,
+                    media=media,
                     positions=prompt.positions,
                     adapter=adapter,
                     cache_salt=salt,

@@ -35,6 +35,7 @@ class CallGrammar:
         self._splitter = re.compile(f"({'|'.join(map(re.escape, [*control, ANY_WORD]))})")
         self._names: dict[Any, str] = {}
         self._rules: list[str] = []
+        self._roots: list[Any] = []  # kept, since rules are known by their ids
         self._written = 0
 
     def reply(self, forms: Sequence[CallFormat], answer: str | None, marks: tuple[str, str]) -> str:
@@ -92,6 +93,7 @@ class CallGrammar:
             if each and re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', text):
                 raise _NeedsJson  # a parameter is embedded with the definitions, and nothing else
             root, names, count = closed(schema), dict(self._names), len(self._rules)
+            self._roots.append(root)
             try:
                 body = self._object(root, root, each) if each else embedded(root)
             except (_NeedsJson, RecursionError):
@@ -209,8 +211,9 @@ class CallGrammar:
             schema.get("items"), root, replace(each, after_key=(("string", ""),)), ()
         )
         least, most = schema.get("minItems", 0), schema.get("maxItems")
-        more = f"{{{max(least - 1, 0)},{most - 1 if most else ''}}}"
-        items = f"({item} ({self._markup(each.comma)} {item}){more}){'' if least else '?'}"
+        count = f"{{{max(least - 1, 0)},{most - 1 if most else ''}}}"
+        more = f"({self._markup(each.comma)} {item}){count}" * (most != 1)
+        items = f"({item} {more}){'' if least else '?'}"
         return f'"[" {items * (most != 0)} "]"'
 
     def _json(self, schema: dict[str, Any], root: dict[str, Any]) -> str:
