@@ -61,7 +61,7 @@ def current_names(model: PreTrainedModel, keys: Collection[str]) -> dict[str, st
     return {key: name for key, name in within.items() if name in weights} | found
 
 
-def by_pattern(patterns: Mapping[str, Any] | None, layer: str, default: Any) -> Any:
+def by_pattern(patterns: Mapping[str, float] | None, layer: str, default: float) -> float:
     """As PEFT reads `alpha_pattern` and `rank_pattern`."""
     own = (value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", layer))
     return next(own, default)

@@ -36,9 +36,10 @@ class Decoding:
         self._unsupported = generation_defaults.unsupported(checkpoint)
 
     def sampling(self, params: SamplingParams) -> Sampling:
-        given: dict[str, Any] = {name: getattr(params, name) for name in _PASSED_ON}
+        given = {name: getattr(params, name) for name in _PASSED_ON}
         implied = {"temperature": 1.0} if self._may_sample and params.filters else {}
-        values = implied | self._defaults | {n: v for n, v in given.items() if v is not None}
+        given = {name: value for name, value in given.items() if value is not None}
+        values: dict[str, Any] = implied | self._defaults | given
         self._refuse_unsupported(params, sampled=bool(values.get("temperature")))
         return Sampling(**values)
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from subprocess import PIPE
 
 import psutil
-from llguidance import LLMatcher, _lib
+from llguidance import LLMatcher, regex_to_lark
 
 from ..budget import run_within_budget
 from ..cancellation import raise_if_stopped
@@ -26,7 +26,7 @@ _POLL = 0.01
 _TRIAL = """
 import sys, threading
 from importlib.util import module_from_spec, spec_from_file_location
-lib = module_from_spec(spec_from_file_location("_lib", sys.argv[1]))
+lib = module_from_spec(spec_from_file_location(*sys.argv[1:]))
 lib.__spec__.loader.exec_module(lib)
 def attempt(grammar):
     matcher = lib.LLMatcher(lib.LLTokenizer("byte"), grammar, log_level=0)
@@ -45,7 +45,8 @@ def problem_with(lark: str) -> str:
 
 
 def _try(grammar: bytes) -> str:
-    command = [sys.executable, "-I", "-S", "-c", _TRIAL, _lib.__file__]
+    native = sys.modules[regex_to_lark.__module__]  # the package takes five times as long to import
+    command = [sys.executable, "-I", "-S", "-c", _TRIAL, native.__name__, str(native.__file__)]
     with psutil.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as trial:
         try:
             with suppress(BrokenPipeError), trial.stdin:  # it reads all before it does anything
