@@ -52,6 +52,7 @@ nav:
       - speech.md
       - serving.md
       - clients.md
+      - tools.md
       - deployment.md
       - security.md
       - adapters.md
