@@ -18,6 +18,12 @@ CLASSIFIER = {"kind": "bert", "auto": "AutoModelForSequenceClassification"}
 MOODS = CLASSIFIER | {"id2label": {0: "sad", 1: "glad"}}
 BERT, NARROW = {"kind": "bert"}, {"kind": "bert", "hidden_size": 32}
 OPENAI = {"task": "llm/v1/embeddings"}
+OWN_CODE = """
+import transformers
+
+class Config(transformers.LlamaConfig):
+    from_dict = transformers.LlamaConfig.from_dict
+"""
 
 
 @pytest.fixture
@@ -85,7 +91,7 @@ def test_a_damaged_copy_does_not_stop_its_repair(update):
 
 def test_consent_to_code_lasts_for_the_copy_that_has_served(update, tiny, saved, tmp_path):
     source = shutil.copytree(tiny(), tmp_path / "source")
-    (source / "net.py").write_text("from transformers import LlamaConfig as Config\n")
+    (source / "net.py").write_text(OWN_CODE)
     edit(source / "config.json", auto_map={"AutoConfig": "net.Config"})
     uri, folder = saved(source, trust_remote_code=True, pip_requirements=[]), Folder.named("web")
     release = releases.revised(folder, None, {None: uri}, {}, {})

@@ -14,6 +14,8 @@ import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.runners.image_features import ImageFeatures
 from mlflow_stoker.server.app import App
+from mlflow_stoker.server.keys import Keys
+from mlflow_stoker.server.policy import Policy
 from tests.support.images import claiming, data_url, encoded, picture
 from tests.support.vision_language import (
     FAMILIES,
@@ -103,6 +105,20 @@ def test_questions_about_one_image_share_its_work(llava, monkeypatch):
     llava.predict(frame_of([(f"Question {n}", [picture(9)]) for n in range(8)]), SIX)
     assert len(calls) == 1
     assert llava._scorer.replicas.usage()["prefix_hit_tokens"] - before >= 7 * 16
+
+
+def test_an_image_is_encoded_again_for_another_key(llava, monkeypatch):
+    encode, calls, counts = ImageFeatures.encode, [], []
+    monkeypatch.setattr(ImageFeatures, "encode", lambda *a: calls.append(1) or encode(*a))
+    policy = Policy(Keys(["first", "second"]))
+    (app := App(policy=lambda: policy, stalled_after=60)).attach(llava._scorer)
+    image = {"type": "image_url", "image_url": {"url": data_url(picture(11))}}
+    body = {"messages": [{"role": "user", "content": [image]}], "max_tokens": 1}
+    for key in ("first", "first", "second"):
+        reply = TestClient(app).post("/v1/chat/completions", json=body, headers={"x-api-key": key})
+        assert reply.status_code == 200
+        counts.append(len(calls))
+    assert counts == [1, 1, 2]
 
 
 def test_choices_and_beams_see_the_image(llava):
