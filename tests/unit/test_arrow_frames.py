@@ -78,4 +78,6 @@ def test_a_column_with_no_value_behaves_as_any_other():
     assert clean.to_json(orient="records") == '[{"label":"a","error":null}]'
     assert clean["error"].fillna("").str.len().tolist() == [0]
     assert failed[failed["label"] == "a"].empty
+    assert len(failed[failed["label"] != "a"]) == 1
+    assert not clean["error"].any() and not clean[["error"]].any().any()
     assert pd.concat([clean, failed])["error"].fillna("").tolist() == ["", "No."]

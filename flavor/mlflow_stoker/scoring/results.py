@@ -83,6 +83,20 @@ class _TypedObjects(pd.arrays.ArrowExtensionArray):
         super().__init__(values)
         self._dtype = _ObjectDtype(values.type)
 
+    def _objects(self) -> pd.Series:
+        return pd.Series(list(self), dtype=object)
+
+    def __eq__(self, other: object) -> Any:
+        return (self._objects() == other).to_numpy()
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other)
+
+    def _reduce(self, name: str, *, keepdims: bool = False, **options: Any) -> Any:
+        """So that `result.error.any()` works."""
+        reduced = getattr(self._objects(), name)(**options)
+        return pd.Series([reduced]).to_numpy() if keepdims else reduced
+
 
 class Responses:
     """The output of an `llm/v1` task: one object for one request, and a list for several."""
