@@ -143,6 +143,12 @@ def test_a_damaged_copy_of_the_package_is_never_imported(model, monkeypatch):
     assert "is damaged or altered" in str(caught.value.__cause__)
 
 
+def test_a_signature_that_is_set_on_purpose_is_obeyed(model):
+    signature = mlflow.models.infer_signature({"prompt": "Hi"}, params={"max_tokens": 2})
+    mlflow.models.set_signature(str(model), signature)
+    assert mlflow.pyfunc.load_model(model).predict({"prompt": "Hi"}).completion_tokens[0] == 2
+
+
 def test_a_default_that_changed_in_mlmodel_is_refused(saved, tiny, tmp_path):
     source = saved(tiny(), template="Rate from 1 to 5: {body}", max_context=64)
     described = shutil.copytree(source, tmp_path / "model") / Path("MLmodel")

@@ -12,19 +12,21 @@ from typing import Any
 
 import mlflow
 
+from ..errors import CheckpointError
 from ..logs import phase
 from ..models.blueprint import Blueprint, draw_up
+from ..pyfunc.signatures import param_names
 from ..scoring.model import Model
 from ..scoring.scorer import Scorer
 from ..settings import Settings
 from ..sources import files
-from ..sources.checksums import checking, damaged
+from ..sources.checksums import checking
 from ..sources.logged import LoggedModel
 from ..sources.manifest import CHECKPOINT, CONSENT, Manifest, require_consent
 from ..sources.opening import open_source
 from ..sources.source import Source, stored_source
 from ..sources.unmerged import attached
-from ..tasks.catalog import choose_task
+from ..tasks.catalog import choose_task, task_named
 from ..tasks.task import Task
 from .draft import with_draft
 from .store import store_checkpoint
@@ -137,9 +139,14 @@ def start_pyfunc(folder: Path, arguments: Values, defaults: Values) -> Scorer:
     manifest.verify_carried(root)
     if manifest.carried and not manifest.compatible:
         # MLflow rewrites this file, so it has no checksum. Each call gets these defaults from it.
-        for param in mlflow.models.Model.load(root / "MLmodel").get_params_schema() or ():
-            if (param.default or None) != (manifest.params.get(param.name) or None):
-                raise damaged("MLmodel", f"its default for `{param.name}` is not the logged one")
+        specs = mlflow.models.Model.load(root / "MLmodel").get_params_schema() or ()
+        ours = [spec.name for spec in specs] == param_names(task_named(manifest.task))
+        for spec in specs if ours else ():  # any other was given to `set_signature` on purpose
+            if (spec.default or None) != (manifest.params.get(spec.name) or None):
+                raise CheckpointError(
+                    f"The model's MLmodel is damaged or altered: its default for `{spec.name}` is "
+                    f"not the logged one. To change it, run `stoker log --param {spec.name}=VALUE`."
+                )
     consent = {CONSENT: manifest.remote_code}
     return start(stored_source(folder), arguments, defaults={**defaults, **consent})
 

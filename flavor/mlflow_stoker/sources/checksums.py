@@ -65,10 +65,10 @@ def _compare(found: Checksums, recorded: Checksums) -> None:
             raise damaged(name)
 
 
-def damaged(name: str, how: str = "its checksum is not the one that was logged") -> CheckpointError:
+def damaged(name: str) -> CheckpointError:
     return CheckpointError(
-        f"The model's file {name} is damaged or altered: {how}. Fetch or copy the model again, or "
-        "log it again from its source."
+        f"The model's file {name} is damaged or altered: its checksum is not the one that was "
+        "logged. Fetch or copy the model again, or log it again from its source."
     )
 
 
