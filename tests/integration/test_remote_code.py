@@ -31,6 +31,7 @@ class Config(transformers.LlamaConfig):
         return transformers.LlamaConfig.from_dict(*arguments, **options)
 """
 PRIVATE = ["patients.csv", "secrets.yaml", "account.json", "train.py", "2024_run/config.json"]
+PRIVATE += ["vocab_of_patients.txt", "vocabulary_counts.json", "churn.model"]
 
 
 def stored(model):
@@ -68,9 +69,16 @@ def test_only_the_modules_that_it_needs_are_stored(model, saved, tiny):
     assert stored(model) - stored(saved(tiny())) == {"net.py", "parts.py"}
 
 
+def test_a_vocabulary_that_its_code_names_is_not_lost_unasked(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "source")
+    (folder / "parts.py").write_text("MARK, WORDS = 'OWN_CODE_RAN', 'vocab_of_patients.txt'")
+    with pytest.raises(stoker.SettingsError, match=r"include=\['vocab_of_patients.txt'\]"):
+        stoker.save_model(folder, tmp_path / "model", trust_remote_code=True)
+
+
 def test_named_files_are_stored_and_stay_when_it_is_logged_again(model, source, tmp_path):
     options = {"trust_remote_code": True, "pip_requirements": []}
-    stoker.save_model(source, tmp_path / "one", include=["*.csv", "2024_run"], **options)
+    stoker.save_model(source, tmp_path / "one", include=["*.csv", Path("2024_run")], **options)
     stoker.save_model(tmp_path / "one", tmp_path / "two", **options)
     assert stored(tmp_path / "two") - stored(model) == {"patients.csv", "2024_run/config.json"}
     for name, words in (("absent.csv", "no visible file"), ("../other", "outside its folder")):

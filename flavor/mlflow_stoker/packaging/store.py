@@ -31,7 +31,7 @@ def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: 
     names = files.listing(source.folder)
     small = files.small_files(names, config_only=False, code=False)
     small += files.own_code(source) if source.trust_remote_code else []
-    later = files.matching(small, files.NEED_A_LIBRARY)
+    later = files.spare_vocabularies(small)
     files.copy_files(source, [name for name in small if name not in later], target)
     if head not in IMAGES_ONLY:
         _complete_tokenizer(source, later, target)
@@ -54,7 +54,7 @@ def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: 
 
 def _complete_tokenizer(source: Checkpoint, vocabularies: list[str], target: Path) -> None:
     """Store the first of these that reads back as the source's tokenizer: the files as they are,
-    transformers' own tokenizer.json, or that with the `vocabularies` that need another library."""
+    transformers' own tokenizer.json, or that with the spare `vocabularies`."""
     expected = _behaviour(source.tokenizer)
 
     def same() -> bool:

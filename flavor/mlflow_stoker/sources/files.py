@@ -88,6 +88,12 @@ def small_files(names: Iterable[str], *, config_only: bool, code: bool) -> list[
     return [name for name in matching(names, patterns) if name not in unwanted]
 
 
+def spare_vocabularies(names: Iterable[str]) -> list[str]:
+    """Stored only if the tokenizer cannot do without: they need a library, or may be data."""
+    found = matching(names, VOCABULARIES)
+    return [name for name in found if name not in USUAL or matching([name], NEED_A_LIBRARY)]
+
+
 def refuse_gguf(names: Iterable[str]) -> None:
     """Unless weights that we can read lie beside it."""
     names = list(names)
@@ -197,7 +203,7 @@ def own_code(checkpoint: Checkpoint, fetch: Callable[[str], object] = str) -> li
 def included(checkpoint: Checkpoint, patterns: Iterable[str]) -> list[str]:
     """The files that the user names, to be stored with the checkpoint."""
     names: set[str] = set()
-    for pattern in filter(None, patterns):
+    for pattern in map(str, filter(None, patterns)):
         exact = checkpoint.path(pattern)
         paths = exact.rglob("*") if exact.is_dir() else checkpoint.folder.glob(pattern)
         found = {
@@ -220,6 +226,7 @@ def mentioned_data(checkpoint: Checkpoint) -> list[str]:
         spelt |= {str(n.value).split("/")[-1] for n in nodes if isinstance(n, ast.Constant)}
     names = listing(checkpoint.folder)
     stored = {*small_files(names, config_only=False, code=False), *_NOT_DATA}
+    stored -= {*spare_vocabularies(names)}
     return [n for n in matching(names, _DATA) if n in spelt and not matching([n], stored)]
 
 
