@@ -60,7 +60,8 @@ def test_labels_rename_any_classifier_and_leave_its_folder_alone(tiny, recipe):
     found = recipe(config.parent, labels={2: "c", 0: "a", 1: "b"}).checkpoint.config
     assert (found.id2label, found.label2id) == (dict(enumerate("abc")), {"a": 0, "b": 1, "c": 2})
     assert config.read_text() == before
-    for labels in (["a", "b"], ["a", "a", "b"], "abc", ["a", "b", " "], {1: "a", 2: "b", 3: "c"}):
+    unordered, from_one = {"a", "b", "c"}, {1: "a", 2: "b", 3: "c"}
+    for labels in (["a", "b"], ["a", "a", "b"], "abc", ["a", "b", " "], from_one, unordered):
         with pytest.raises(stoker.SettingsError, match="3 different names"):
             recipe(config.parent, labels=labels)
     with pytest.raises(stoker.SettingsError, match="only to a classifier"):
@@ -153,6 +154,21 @@ def test_a_registered_prompts_config_and_format_are_defaults(tiny, recipe, track
     with pytest.raises(stoker.SettingsError, match=r"drop=\['reasoning_effort'\]"):
         recipe(tiny(), {"template": uri})
     assert recipe(tiny(), {"template": uri}, drop=["reasoning_effort"]).params.stop == ["."]
+
+
+def test_a_prompts_config_yields_to_a_constraint_that_is_given(tiny, recipe, tracking):
+    config = {"temperature": 0.7, "top_p": 0.9, "presence_penalty": 1, "stop_sequences": ["."]}
+    uri = mlflow.genai.register_prompt("mood", "Rate {{body}}", model_config=config).uri
+    found = recipe(tiny(), {"template": uri, "choices": ["a", "b"]}).params
+    assert found.given() == {"template": "Rate {body}", "choices": ["a", "b"]}
+    found = recipe(tiny(), {"template": uri, "regex": "[1-5]"}).params
+    assert (found.temperature, found.stop) == (0.7, None)
+
+
+def test_a_logged_default_can_be_dropped(saved, tiny, recipe):
+    source = saved(tiny(), template="Rate from 1 to 5: {body}", max_context=64)
+    assert recipe(source).params.template
+    assert recipe(source, drop=["template"]).params.template is None
 
 
 def test_beside_mlflow_skinny_nothing_that_the_whole_of_mlflow_caps_is_pinned(monkeypatch):

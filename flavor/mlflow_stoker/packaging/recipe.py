@@ -65,7 +65,9 @@ def prepare(
         raise SettingsError(unknown("setting", name, choices))
     params = {name: value for name, value in options.items() if name in param_names}
     given = Settings.of({name: value for name, value in options.items() if name not in params})
-    drop, include = ([each] if isinstance(each, str) else each for each in (drop, include))
+    drop, include = (
+        [str(each)] if isinstance(each, str | Path) else each for each in (drop, include)
+    )
     if task:
         task_named(task)  # a wrong name is refused before a download
     with phase("Fetching the source"):
@@ -124,7 +126,8 @@ def prepare(
     blueprint = draw_up(checkpoint, kind.head, settings, _boundless_host(settings), this_host=False)
     try:
         params = with_prompt_text(dict.fromkeys(drop or ()) | params, kind.Params.model_fields)
-        defaults = kind.Params.picked_from(opened.params).overridden(params)
+        kept = {name: value for name, value in opened.params.items() if name not in (drop or ())}
+        defaults = kind.Params.picked_from(kept).overridden(params)
         defaults = defaults.with_truncation(settings.truncation)
         kind(blueprint, "").check_params(defaults)
     except InputError as error:

@@ -8,7 +8,7 @@ import mlflow
 
 from ..errors import InputError, describe
 from ..logs import logger
-from ..params import GenerationParams
+from ..params import GenerationParams, SamplingParams
 from ..template import REGISTRY
 
 _VARIABLE = re.compile(r"\{\{\s*([a-zA-Z_]\w*(?:\.[a-zA-Z_]\w*)*)\s*\}\}", re.ASCII)
@@ -46,7 +46,8 @@ def with_prompt_text(params: Any, known: Collection[str] = GenerationParams.mode
 
 
 def _defaults(prompt: Any, params: Mapping[str, Any]) -> dict[str, Any]:
-    """Its `model_config` and `response_format`, except where `params` has a say."""
+    """Its `model_config` and `response_format`, except where `params` has a say. Choices are not
+    sampled, and a constraint ends the reply itself."""
     config = {"response_format": prompt.response_format, **(prompt.model_config or {})}
     config |= config.pop("extra_params", None) or {}
     config = {
@@ -59,7 +60,8 @@ def _defaults(prompt: Any, params: Mapping[str, Any]) -> dict[str, Any]:
             form = form.get("json_schema", form).get("schema", {})
         config["json_schema"] = {"type": "object"} if form.get("type") == "json_object" else form
     renamed = {_RENAMED.get(name, name): value for name, value in config.items()}
-    return {name: value for name, value in renamed.items() if name not in params}
+    idle = SamplingParams.model_fields if params.get("choices") else ["stop"] * constrained
+    return {name: value for name, value in renamed.items() if name not in (*params, *idle)}
 
 
 def _text_and_system(template: str | list[dict[str, Any]], uri: str) -> tuple[str, str | None]:

@@ -33,8 +33,8 @@ def with_labels(
     count = checkpoint.config.num_labels
     given = labels.items() if isinstance(labels, Mapping) else enumerate(labels)
     names = {str(id): name for id, name in given if isinstance(name, str) and name.strip()}
-    distinct = len({*names.values()}) == len(labels) and not isinstance(labels, str)
-    if not distinct or names.keys() != {*map(str, range(count))}:
+    unfit = isinstance(labels, str | set | frozenset) or len({*names.values()}) < len(labels)
+    if unfit or names.keys() != {*map(str, range(count))}:
         raise SettingsError(
             f"The model has {count} classes, so `labels` should be a list of {count} different "
             f"names, in the order of their ids, and not {labels!r:.200}."
