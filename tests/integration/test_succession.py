@@ -55,6 +55,7 @@ def update(deployer, tiny, saved):
         ((MOODS, {}), (CLASSIFIER, {}), "labels lose glad, sad and gain LABEL_0, LABEL_1"),
         ((MOODS, {"top_k": 2}), (MOODS, {}), r"result columns lose labels\[\]"),
         (({}, {"choices": ["a", "b"]}), ({}, {"choices": ["a", "b", "c"]}), "labels gain c"),
+        (({}, {"choices": ["a", "b"]}), ({}, {"choices": ["b", "a"]}), "ordered scores lose a, b"),
         (({}, {}), ({"template": None}, {}), "routes lose /v1/chat/completions"),
         ((BERT, {}), (NARROW, {}), "vector widths lose 64 and gain 32"),
         ((BERT, OPENAI), (BERT, OPENAI | {"dimensions": 8}), "vector widths lose 64 and gain 8"),

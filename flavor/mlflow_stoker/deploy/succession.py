@@ -78,6 +78,7 @@ def declared(planned: Planned) -> Interface:
     params = task.Params.picked_from(planned.source.params)
     fields, served = dict(_fields(task.outputs(params))), set()
     labels = getattr(params, "choices", None) or ()
+    order = {", ".join(labels)} if labels else set()  # `scores` has no names, only this order
     if not labels and any(name.rpartition(".")[2] == "label" for name in fields):
         labels = checkpoint.config.id2label.values()
     for path, kind in routes().items():
@@ -89,6 +90,7 @@ def declared(planned: Planned) -> Interface:
         "input columns": set(task.inputs(params).required),
         "result columns": {f"{name} ({kind})" for name, kind in fields.items()},
         "labels": set(labels),
+        "ordered scores": order,
         "routes": served,
     }
 
