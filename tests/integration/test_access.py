@@ -90,6 +90,7 @@ def test_an_address_beyond_loopback_needs_a_key(host, serve, deployer, monkeypat
         ("--allow-host Proxy.example:443", {"host": "proxy.example:8443"}, 200),
         ("--allow-host *", {"host": "page.example"}, 200),
         ("--allow-origin https://app.example/", {"origin": "https://app.example"}, 200),
+        ("--allow-origin https://app.example:443", {"origin": "https://app.example"}, 200),
         ("--allow-origin https://app.example", {"origin": "http://app.example"}, 403),
         ("--api-key k", {"host": "a.example", "origin": "http://b.example", "x-api-key": "k"}, 200),
     ],

@@ -102,4 +102,5 @@ def allowed_origins(given: Iterable[str]) -> list[str]:
             raise SettingsError(
                 f"--allow-origin {origin!r} is not an origin. Write one like http://localhost:3000."
             )
-    return origins
+    # A browser leaves out its scheme's usual port.
+    return [origin.removesuffix(":443" if "https:" in origin else ":80") for origin in origins]
