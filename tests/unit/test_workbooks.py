@@ -71,6 +71,7 @@ def test_margins_blank_rows_and_other_sheets_change_nothing(book, sheets):
         [[["Report"], [], *CLEAN]],
         [[["Prompt"], ["Exported", date(2026, 1, 31)], *CLEAN]],
         [[[None, None, None, "Draft"], *CLEAN]],
+        [[["Survey", "Customers", "Q3"], [], *CLEAN]],
         [NOTES, [], [["Report"], *CLEAN], NOTES],
     ],
 )

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from ..errors import InputError, StokerError, describe
 from ..logs import logger
-from ..scoring.header import HEADER_ROWS, find_header
+from ..scoring.header import find_header
 from ..scoring.names import folded
 from .readers import Cells, Chunk, Reader, cell_text, cells_of, require_distinct
 from .sheet_sizes import Archive
@@ -254,9 +254,8 @@ def _read(archive: Archive, name: str, needed: Sequence[str]) -> _Sheet:
         for number, row in enumerate(sheet.iter_rows(), 1):
             if row.count("") < len(row):
                 rows[number] = [*margin, *map(_value, row)]
-    first = list(islice((n for n, row in rows.items() if not _blank(row)), HEADER_ROWS))
-    at = find_header([list(map(cell_text, rows[number])) for number in first], needed)
-    return _Sheet(name, rows, sheet.merged_cell_ranges or [], None if at is None else first[at])
+    header = find_header(((n, list(map(cell_text, row))) for n, row in rows.items()), needed)
+    return _Sheet(name, rows, sheet.merged_cell_ranges or [], header)
 
 
 def _value(cell: Any) -> Any:

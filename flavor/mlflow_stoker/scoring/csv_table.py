@@ -12,7 +12,7 @@ from typing import Protocol, TextIO
 import pandas as pd
 
 from ..errors import InputError
-from .header import HEADER_ROWS, find_header
+from .header import find_header
 
 DELIMITERS = ",;\t|"
 MAX_ROW_CHARACTERS = 20_000_000
@@ -218,16 +218,10 @@ class CsvTable:
 
 def _header_in(lines: list[str], mark: str, needed: Sequence[str]) -> tuple[int, int]:
     """With this delimiter, the header's width and the lines above it, or zeros if none is found."""
-    rows, starts, start = [], [], 0
-    for row in (reader := csv.reader(lines, delimiter=mark, skipinitialspace=True)):
-        if any(map(str.strip, row)):
-            rows.append(row)
-            starts.append(start)
-        if len(rows) == HEADER_ROWS:
-            break
-        start = reader.line_num
-    at = find_header(rows, needed)
-    return (0, 0) if at is None else (len(rows[at]), starts[at])
+    reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
+    rows, ends = zip(*((row, reader.line_num) for row in reader), strict=True)
+    at = find_header(enumerate(rows), needed)
+    return (0, 0) if at is None else (len(rows[at]), ends[at - 1] if at else 0)
 
 
 def plain_breaks(cell: str) -> str:

@@ -1,15 +1,19 @@
 """Finds the header of a table that may have a title, or an export's details, above it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from .names import Names
 
-HEADER_ROWS = 100  # the first rows with anything in them, among which it is looked for
+_HEADER_ROWS = 100  # the first rows with anything in them, among which it is looked for
+_is_number = re.compile(r"[-+.,\s]*\d[-+\d.,\s]*").fullmatch
 
 
-def find_header(rows: Sequence[Sequence[str]], needed: Sequence[str]) -> int | None:
-    """The place of the row that has the `needed` names. None of `rows` is blank."""
+def find_header(numbered: Iterable[tuple[int, Sequence[str]]], needed: Sequence[str]) -> int | None:
+    """The number of the row that has the `needed` names. Blank rows may be left out."""
+    filled = dict(islice(((n, row) for n, row in numbered if "".join(row).strip()), _HEADER_ROWS))
+    rows, numbers = list(filled.values()), list(filled)
     found = [at for at, row in enumerate(rows) if needed and all(map(Names(row).alike, needed))]
     if not found:
         return None
@@ -18,11 +22,15 @@ def find_header(rows: Sequence[Sequence[str]], needed: Sequence[str]) -> int | N
         below = range(at + 1, len(rows))[:10]
         regular = all(len(rows[n]) == len(rows[at]) for n in below)
         if regular and widths[found[0]] < max((widths[n] for n in below), default=0) <= widths[at]:
-            return at
-    # Below a row that is as full, it may be data that happens to equal a column's name. Only in a
-    # narrow table can that row be a title, or a detail with its value.
-    *above, own = ({*filter(str.strip, row)} for row in rows[: found[0] + 1])
+            return numbers[at]
+    # It may be data that happens to equal a column's name, as when it begins with a row's number,
+    # or goes on from rows that are as full. Only in a narrow table can those be a title or details.
+    at, alone = found[0], len(found) == 1
+    if at and _is_number(rows[at][0]):
+        return None
+    *above, own = ({*filter(str.strip, row)} for row in rows[: at + 1])
     if all(len(row) < len(own) for row in above):
-        return found[0]
-    has_number = any(re.fullmatch(r"[-+\d.,\s]+", cell) for cell in own)
-    return None if len(own) > 2 or len(found) > 1 or has_number else found[0]
+        return numbers[at]
+    apart = numbers[at - 1] < numbers[at] - 1 or len(rows[at - 1]) != len(rows[at])
+    narrow = len(own) <= 2 and not any(map(_is_number, own))
+    return numbers[at] if alone and (narrow or (apart and numbers[at] + 1 in numbers)) else None
