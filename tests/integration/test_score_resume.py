@@ -50,6 +50,14 @@ def test_a_table_whose_text_is_named_gives_only_the_options_that_are_mapped(task
         assert sorted(binding.sources) == ["Note", *mapped]
 
 
+@pytest.mark.parametrize(("given", "more"), [([], []), (["option_columns"], ["Temperature"])])
+def test_listed_option_columns_are_found_as_a_spreadsheet_spells_them(given, more):
+    task = task_named("text-generation")
+    params = task.Params(template="{Note}", option_columns=["max_tokens", "temperature"])
+    binding = Selection(task, None, None, None, given, params).bind([*WEATHER, "Max Tokens"])
+    assert sorted(binding.sources) == ["Max Tokens", "Note", *more]
+
+
 def test_an_image_and_a_second_text_are_no_options():
     for task, other in (("image-text-to-text", "image"), ("text-classification", "text_pair")):
         binding = Selection(task_named(task), "Note", None).bind([*WEATHER, other])

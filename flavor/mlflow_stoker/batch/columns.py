@@ -69,7 +69,10 @@ class Selection:
         self._unread = {name: f"the param `{param}` is given" for name, param in given.items()}
         if not legacy and (template or inputs.quoted or inputs.required[-1] in self._map):
             self._unread |= dict.fromkeys(options, "the job names the columns to score")
-        self._listed = set(getattr(effective, "option_columns", None) or ()) - set(given)
+        listed = set(getattr(effective, "option_columns", None) or ()) - set(given)
+        # An earlier release's model lists them all, and so its one-word names must match exactly.
+        self._exact = {n for n in listed if "_" not in n and "option_columns" not in params}
+        self._unread = {n: why for n, why in self._unread.items() if n not in listed - self._exact}
         self._told: set[str] = set()
 
     @property
@@ -130,7 +133,7 @@ class Selection:
                 raise InputError(f"The column {found[main]!r} holds no prompts. {remedy}")
         taken = {*found.values(), *(template.columns if template else ())}
         for name in self._inputs.optional:
-            if name in self._listed - {*asked, *taken} and name in names.all:
+            if name in self._exact - {*asked, *taken} and name in names.all:
                 found[name] = name
             elif name in self._unread and name not in asked:
                 self._tell_unread(name, set(names.alike(name)) - taken)
