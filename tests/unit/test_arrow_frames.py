@@ -5,6 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from mlflow_stoker.batch.readers import cells_of
 from mlflow_stoker.errors import InputError
 from mlflow_stoker.scoring.frames import as_frame, rows_of
 from mlflow_stoker.scoring.results import Table, arrow_type
@@ -81,3 +82,12 @@ def test_a_column_with_no_value_behaves_as_any_other():
     assert len(failed[failed["label"] != "a"]) == 1
     assert not clean["error"].any() and not clean[["error"]].any().any()
     assert pd.concat([clean, failed])["error"].fillna("").tolist() == ["", "No."]
+
+
+def test_a_period_is_read_as_its_text_and_not_as_a_count():
+    months = pd.PeriodIndex(["2024-01", None], freq="M")
+    own = pa.Table.from_pandas(pd.DataFrame({"month": months}))
+    notes = {"ARROW:extension:name": "pandas.period", "ARROW:extension:metadata": '{"freq": "M"}'}
+    plain = pa.table([[648, None]], pa.schema([pa.field("month", pa.int64(), metadata=notes)]))
+    for table in (own, plain):
+        assert cells_of(table, ["month"]) == [{"month": "2024-01"}, {"month": None}]

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 
 _KEY = b"pandas"
@@ -38,6 +39,18 @@ def without_types_of(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
     except (KeyError, TypeError, ValueError):  # pandas did not write it
         return schema
     return _noted(schema, notes)
+
+
+def values_of(table: pa.Table, name: str) -> list[Any]:
+    """A period is stored as a count, such as 648 for 2024-01, and is given as its text."""
+    field, values = table.field(name), table[name].to_pylist()
+    notes = field.metadata or {}
+    freq = getattr(field.type, "freq", None)  # the type is pandas' own once pandas has used Arrow
+    if notes.get(b"ARROW:extension:name") == b"pandas.period":
+        freq = json.loads(notes[b"ARROW:extension:metadata"])["freq"]
+    if not freq:
+        return values
+    return [None if n is None else str(pd.Period(ordinal=n, freq=freq)) for n in values]
 
 
 def _noted(schema: pa.Schema, notes: Any) -> pa.Schema:

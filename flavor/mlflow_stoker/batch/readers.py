@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from ..errors import InputError, SettingsError, describe
 from ..scoring.csv_table import DELIMITERS, CsvTable, check_columns, check_row, lines_of
 from .limits import TEXT_ALLOWANCE, ZIP_ALLOWANCE, check_unpacked, most_unpacked
-from .pandas_metadata import with_named_ranges
+from .pandas_metadata import values_of, with_named_ranges
 
 Cells = dict[str, Any]
 Chunk: TypeAlias = list[Cells] | pa.Table  # Parquet stays in Arrow, which keeps its types
@@ -83,8 +83,8 @@ def cells_of(chunk: Chunk, names: list[str]) -> list[Cells]:
     columns = []
     for name in names:
         try:
-            columns.append(chunk[name].to_pylist())
-        except (OverflowError, ValueError) as error:  # such as a date past the year 9999
+            columns.append(values_of(chunk, name))
+        except (OverflowError, ValueError, LookupError, TypeError) as error:  # as a year past 9999
             raise InputError(
                 f"The column {name!r} has a value that Python cannot hold ({describe(error)}). "
                 "Correct it, or leave the column unread and write the output as .parquet."
