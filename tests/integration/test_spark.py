@@ -207,7 +207,7 @@ def test_a_seeded_struct_gives_the_same_rows_under_any_partitioning(spark, loads
     assert loads()
     for load in loads():
         assert 0 < load["settings"].pop("max_memory")["cpu"] <= psutil.virtual_memory().total / 2
-        assert load["settings"] == settings
+        assert load["settings"] == settings | {"trust_remote_code": False}
 
 
 def test_chat_gives_a_typed_row_for_each_request_even_when_alone(spark, saved, tiny):
