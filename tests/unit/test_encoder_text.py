@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 from mlflow_stoker.cancellation import CancelScope, current_scope
 from mlflow_stoker.errors import ClosedError, TooLongError
-from mlflow_stoker.text import windows
+from mlflow_stoker.text import encoder_input, windows
 from mlflow_stoker.text.cells import backend_of, encode_texts
 from mlflow_stoker.text.encoder_input import EncoderInput
 from mlflow_stoker.text.windows import BEGINS_WORD, END, ID, START, Windows
@@ -78,6 +78,16 @@ def test_a_long_text_is_read_once_and_in_parts_for_any_number_of_choices(read):
     assert max(read) <= 768 and sum(read) < 2 * len(text)
 
 
+@pytest.mark.parametrize("kind", ["bytes", "unsplit"])
+def test_an_endless_word_is_read_in_parts(read, kind):
+    tokenizer, text = tokenizer_of(kind), "".join(random.Random(0).choices("aabé北", k=9000))
+    (passage,) = Windows(tokenizer, LENGTH, None, len(tokenizer)).cover(text, 0)
+    whole = backend_of(tokenizer).encode(text, add_special_tokens=False)
+    assert passage.tokens[:, ID].tolist() == whole.ids
+    assert passage.tokens[:, BEGINS_WORD].sum() == 1
+    assert max(read) <= 768
+
+
 @pytest.mark.parametrize(("truncation", "choices"), [("error", 1), (None, 100)])
 def test_a_refusal_does_not_wait_for_the_end_of_the_text(read, monkeypatch, truncation, choices):
     monkeypatch.setattr(windows, "_MOST_TOKENS", 10_000)
@@ -112,3 +122,20 @@ def test_a_text_or_a_pair_is_cut_as_by_the_tokenizer(kind, side, most):
             expected, found = theirs.encode(*given), ours.encode(*given)
             assert (list(found.tokens), list(found.segments)) == (expected.ids, expected.type_ids)
             assert found.truncated == (len(whole.encode(*given)) > most)
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_little_more_of_a_long_text_is_tokenized_than_is_kept(read, monkeypatch, kind, side):
+    monkeypatch.setattr(encoder_input, "encode_texts", windows.encode_texts)
+    tokenizer, long = tokenizer_of(kind), text_of(0, 4500)
+    ours, theirs = EncoderInput(tokenizer, 512, side, len(tokenizer)), backend_of(tokenizer)
+    theirs.enable_truncation(512, direction=side)
+    offsets = backend_of(tokenizer).encode(long, add_special_tokens=False).offsets
+    assert ours.head(long, 500) == long[: offsets[500][0]]
+    assert ours.encode(long).truncated
+    assert max(read) < len(long) / 3
+    for given in ([long], ["the", long], [long, long[:3000]], [long[:9000], long], [long] * 2):
+        assert list(ours.encode(*given).tokens) == theirs.encode(*given).ids
+    with pytest.raises(TooLongError, match="It has at least"):
+        EncoderInput(tokenizer, 512, "error", len(tokenizer)).encode(long)

@@ -11,6 +11,8 @@ from .cells import CHARACTERS_PER_TOKEN, TOO_LONG, TRUNCATION_REMEDY, backend_of
 from .encoder_chat import EncoderChat
 
 MOST_IN_REQUEST = 2**20  # tokens, over all of its inputs
+_SAMPLE = 1024  # characters by which a long text's tokens are estimated
+_MARGIN = 128  # tokens beside a cut that may differ from those of the whole text
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +74,11 @@ class EncoderInput:
         """`prompt` is a system message if there is a chat template, and otherwise a prefix."""
         given = [text if self._chat else prompt + text, *([] if pair is None else [pair])]
         texts = [clip(part, self._max_length, self._truncation) for part in given]
+        size = sum(len(part.encode()) for part in texts)  # the longer of a pair stays the longer
+        texts = [
+            self._part(part, self._max_length + size - len(part.encode()), self._truncation)
+            for part in texts
+        ]
         if self._chat:  # a template writes its own special tokens
             encoding = self._encoding(self._chat.render(texts, prompt))
         else:
@@ -79,8 +86,8 @@ class EncoderInput:
         overlong = len(encoding) > self._max_length
         if overlong and self._truncation == "error":
             raise TooLongError(
-                f"{TOO_LONG} It has {len(encoding)} tokens, and max_context={self._max_length}. "
-                f"{TRUNCATION_REMEDY}"
+                f"{TOO_LONG} It has {'at least ' * (texts != given)}{len(encoding)} tokens, and "
+                f"max_context={self._max_length}. {TRUNCATION_REMEDY}"
             )
         tokens, segments = encoding.ids, encoding.type_ids if self._has_segments else []
         for excess in self._excess(encoding) if overlong else ():
@@ -90,6 +97,16 @@ class EncoderInput:
             tokens[len(tokens) - len(suffix) :] = suffix
         require_readable(tokens, self._vocabulary)
         return Encoded(tuple(tokens), tuple(segments), overlong or texts != given)
+
+    def _part(self, text: str, tokens: int, side: str) -> str:
+        """Of a far longer text, enough for so many tokens, from the end that is kept."""
+        size, tokens = _SAMPLE, tokens + _MARGIN
+        while 2 * size < len(text):
+            part = text[-size:] if side == "left" else text[:size]
+            if (count := self._length(part)) > tokens:
+                return part
+            size = max(2 * size, size * tokens * 9 // (8 * count + 1))
+        return text
 
     def _encoding(self, text: str | tuple[str, ...], **options: bool) -> Encoding:
         return encode_texts(self._whole, [text], **options)[0]
@@ -110,7 +127,8 @@ class EncoderInput:
 
     def head(self, text: str, count: int) -> str:
         """The text of the first `count` tokens."""
-        text = clip(text, min(count, self._max_length) + 1, "right")
+        most = min(count, self._max_length) + 1
+        text = self._part(clip(text, most, "right"), most, "right")
         offsets = self._encoding(text, offsets=True).offsets
         return text[: offsets[count][0]] if count < len(offsets) else text
 

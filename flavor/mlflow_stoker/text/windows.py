@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from tokenizers import Encoding
+from tokenizers import Encoding, models
 
 from ..errors import InputError, TooLongError
 from .cells import CHARACTERS_PER_TOKEN, CHUNK, TOO_LONG, backend_of, encode_texts
@@ -124,12 +125,13 @@ class Windows:
 
     def _chunks(self, text: str) -> Iterator[np.ndarray]:
         """The text's tokens, found a part at a time, so that this takes little memory and can be
-        stopped. Two parts overlap, and are joined where they agree that a word begins."""
+        stopped. Two parts overlap, and are joined where they agree that a word begins, or with
+        BPE, on any token."""
         origin, taken, end = 0, 0, CHUNK
         own = self._table(text, origin, end)
         while end < len(text):
             following = self._table(text, end - 2 * _MARGIN, end + CHUNK)
-            here, there = (_next_word(table, end - _MARGIN) for table in (own, following))
+            here, there = (self._joint(table, end - _MARGIN) for table in (own, following))
             if here and there and np.array_equal(own[here], following[there]):
                 yield own[taken:here]
                 own, origin, taken, end = following, end - 2 * _MARGIN, there, end + CHUNK
@@ -138,11 +140,17 @@ class Windows:
                 own = self._table(text, origin, end)
         yield own[taken:]
 
+    def _joint(self, table: np.ndarray, place: int) -> int:
+        """The first token from this character on at which parts may be joined, or else 0."""
+        joins = (table[:, BEGINS_WORD] > 0) | isinstance(self._backend.model, models.BPE)
+        return int(np.append((table[:, START] >= place) & joins, False).argmax())
+
     def _table(self, text: str, start: int, end: int) -> np.ndarray:
         (encoding,) = encode_texts(self._backend, [text[start:end]], offsets=True)
         table, words = np.ones((len(encoding), 4), np.int32), np.array(encoding.word_ids)
         table[:, ID] = encoding.ids
-        table[:, START : END + 1] = np.reshape(encoding.offsets, (-1, 2)) + start
+        offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32)
+        table[:, START : END + 1] = offsets.reshape(-1, 2) + start
         table[1:, BEGINS_WORD] = words[1:] != words[:-1]
         return table
 
@@ -171,11 +179,6 @@ class Windows:
             segments = frame.segments(window.stop - window.start) if self._has_segments else ()
             inputs.append(Encoded(ids, segments, truncated))
         return Passage(tokens, windows, inputs, frame.opening)
-
-
-def _next_word(table: np.ndarray, place: int) -> int:
-    """The first token that begins a word from this character on, or else 0."""
-    return int(np.append((table[:, START] >= place) & (table[:, BEGINS_WORD] > 0), False).argmax())
 
 
 def excerpt(text: str, start: int, end: int) -> tuple[str, int, int]:
