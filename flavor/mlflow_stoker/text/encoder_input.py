@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from tokenizers import Encoding, normalizers
 
 from ..errors import InputError, TooLongError
 from .cells import CHARACTERS_PER_TOKEN, TOO_LONG, TRUNCATION_REMEDY, backend_of, clip, encode_texts
 from .encoder_chat import EncoderChat
+from .prompts import Prompt
 
 MOST_IN_REQUEST = 2**20  # tokens, over all of its inputs
 _SAMPLE = 1024  # characters by which a long text's tokens are estimated
@@ -22,6 +23,9 @@ class Encoded:
     truncated: bool
 
 
+Input = TypeVar("Input", Encoded, Prompt)
+
+
 def require_readable(tokens: Sequence[int], vocabulary: int) -> None:
     if not tokens:
         raise InputError("The input has no tokens.")
@@ -32,14 +36,14 @@ def require_readable(tokens: Sequence[int], vocabulary: int) -> None:
         )
 
 
-def within_limit(inputs: Iterable[Encoded], name: str) -> list[Encoded]:
+def within_limit(inputs: Iterable[Input], name: str, most: int | None = None) -> list[Input]:
     """The inputs of one request, of which none is made once there are too many tokens."""
-    made, tokens = [], 0
+    made, tokens, most = [], 0, most or MOST_IN_REQUEST
     for encoded in inputs:
         made.append(encoded)
-        if (tokens := tokens + len(encoded.tokens)) > MOST_IN_REQUEST:
+        if (tokens := tokens + len(encoded.tokens)) > most:
             raise InputError(
-                f"The first {len(made):,} of `{name}` come to more than {MOST_IN_REQUEST:,} "
+                f"The first {len(made):,} of `{name}` come to more than {most:,} "
                 "tokens, which is the limit for one request. Send fewer in each."
             )
     return made

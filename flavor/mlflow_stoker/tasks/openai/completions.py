@@ -8,12 +8,15 @@ from ...engine.job import Job
 from ...errors import InputError
 from ...params import CompletionParams
 from ...scheduling.batch import Token
+from ...text.encoder_input import within_limit
 from ...text.prompts import Prompt
 from ..columns import Fields
 from ..task import Exchange, Route, Row
 from .echo import Echo, EchoedPrompt
 from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiExchange, OpenAiGeneration
 from .requests import MAX_ECHOED, MAX_INPUTS, CompletionRequest, texts_or_tokens
+
+_MOST_TOKENS = 2**21  # of a request's prompts, which are all held at once
 
 
 class Completions(OpenAiGeneration):
@@ -35,10 +38,11 @@ class Completions(OpenAiGeneration):
         if len(items) * request.n > MAX_INPUTS:
             raise InputError(f"`n` times the number of prompts may not exceed {MAX_INPUTS}.")
         reserve = 0 if request.max_tokens == 0 else params.max_tokens
-        prompts = [
+        made = (
             prompter.raw(item, reserve) if isinstance(item, str) else prompter.tokens(item, reserve)
             for item in items
-        ]
+        )
+        prompts = within_limit(made, "prompt", _MOST_TOKENS)
         grammar = request.grammar(params.json_schema)
         jobs = self.jobs(
             request, prompts, params, stream=stream, logprobs=request.logprobs, grammar=grammar
