@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import mlflow_stoker as stoker
+from mlflow_stoker.cancellation import CancelScope, current_scope
+from mlflow_stoker.tasks.openai.echo import EchoedPrompt
+from mlflow_stoker.text.prompts import Prompt
 from tests.support.engine import running
 from tests.support.tiny import byte_tokenizer, tiny_model
 
@@ -81,3 +84,23 @@ def test_cached_tokens_are_counted(tiny):
         ]
     first, second = (usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     assert first == 0 and 32 <= second <= 40  # whole blocks, and never the last token
+
+
+def test_a_request_has_a_limit_on_all_of_its_prompts(tiny_scorer, monkeypatch):
+    monkeypatch.setattr("mlflow_stoker.tasks.openai.completions._MOST_TOKENS", 100)
+    model, request = stoker.Model(tiny_scorer), {"echo": True, "max_tokens": 0}
+    assert len(model.predict(request | {"prompt": ["nine more"] * 10})["choices"]) == 10
+    with pytest.raises(stoker.InputError, match="first 11 of `prompt` come to more than 100"):
+        model.predict(request | {"prompt": ["nine more"] * 2048})
+
+
+def test_an_echoed_prompt_is_tokenized_within_the_call():
+    tokenizer, scope = byte_tokenizer().backend_tokenizer, CancelScope()
+    scope.cancel()
+    previous = current_scope.set(scope)
+    try:
+        for given in (TEXT, TOKENS):
+            with pytest.raises(stoker.ClosedError):
+                EchoedPrompt.of(Prompt(tuple(TOKENS), True), given, tokenizer)
+    finally:
+        current_scope.reset(previous)

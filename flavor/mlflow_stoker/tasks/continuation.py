@@ -8,7 +8,7 @@ from ..engine.job import Job
 from ..errors import InputError
 from ..models.blueprint import Blueprint
 from ..params import CompletionParams, GenerationParams
-from ..text.cells import clip, require_text
+from ..text.cells import clip, encode_texts, require_text
 from ..validation import Count
 from .columns import Fields
 from .generator import Generator
@@ -46,7 +46,8 @@ class Continuation(Task):
         prompter, blueprint = self._generator.prompter, self._blueprint
         text = require_text(row.get("prompt"), "prompt", allow_blank=True)
         text = clip(text, blueprint.plan.max_context, blueprint.settings.truncation or "error")
-        prompt = prompter.tokens(prompter.backend.encode(text).ids, params.max_tokens)
+        (encoding,) = encode_texts(prompter.backend, [text], special=True)
+        prompt = prompter.tokens(encoding.ids, params.max_tokens)
         if limit := row.get("max_length"):
             if (room := limit - (len(prompt.tokens) if prompt.continued else 1)) < 1:
                 raise InputError(f"The prompt alone has max_length={limit} tokens or more.")

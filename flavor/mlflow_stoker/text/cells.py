@@ -13,7 +13,7 @@ from ..errors import CheckpointError, InputError, TooLongError
 # to tokenize it, which for megabytes takes seconds and gigabytes.
 CHARACTERS_PER_TOKEN = 32
 MOST_COUNTED = 2**18  # tokens of a text that is only to be counted, and so need not fit
-_BYTES_PER_CHARACTER = 200  # that a tokenizer holds while it works
+_HELD_PER_BYTE = 200  # bytes that a tokenizer holds while it works, for each of UTF-8
 CHUNK = 2**16  # characters that are tokenized at once to measure a long text
 
 TOO_LONG = "The prompt is too long."  # LangChain and LiteLLM know an overflow by these words
@@ -64,8 +64,8 @@ def encode_texts(
     """Texts or pairs, within the shared budget. Unlike `encode`, the batch forms leave other
     threads running."""
     encode = backend.encode_batch if offsets else backend.encode_batch_fast
-    sizes = (len(text) if isinstance(text, str) else sum(map(len, text)) for text in texts)
-    nbytes = _BYTES_PER_CHARACTER * sum(sizes)
+    parts = (part for text in texts for part in ([text] if isinstance(text, str) else text))
+    nbytes = _HELD_PER_BYTE * sum(len(part.encode(errors="replace")) for part in parts)
     return run_within_budget(nbytes, partial(encode, texts, add_special_tokens=special))
 
 

@@ -7,10 +7,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from ...cancellation import raise_if_stopped
 from ...engine.events import Delta, Finished
 from ...engine.job import Job
 from ...scheduling.batch import Token
 from ...scheduling.request import Request, Sampling
+from ...text.cells import encode_texts
 from ...text.prompts import Prompt
 from ...text.writer import TextWriter
 from ..task import Exchange
@@ -27,11 +29,13 @@ class EchoedPrompt:
     @classmethod
     def of(cls, prompt: Prompt, given: str | list[int], tokenizer: Tokenizer) -> "EchoedPrompt":
         if isinstance(given, str) and not prompt.truncated:
-            offsets = [start for start, _ in tokenizer.encode(given).offsets]
+            (encoding,) = encode_texts(tokenizer, [given], special=True, offsets=True)
+            offsets = [start for start, _ in encoding.offsets]
             return cls(prompt.tokens, given, offsets[-len(prompt.tokens) :])
         special = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         writer, offsets = TextWriter(tokenizer, (), (), special), []
         for token in prompt.tokens:
+            raise_if_stopped()
             writer.push(token)
             offsets.append(writer.offset)
         writer.flush()

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from ...errors import InputError
 from ...models.blueprint import Blueprint
 from ...params import ChatParams, JsonObject
-from ...text.cells import MOST_COUNTED, backend_of, require_text
+from ...text.cells import MOST_COUNTED, backend_of, encode_texts, require_text
 from ..openai.chat import Chat
 from ..openai.requests import MAX_TOOLS, ChatRequest, Message, OpenAiRequest, Tool
 from ..task import Exchange, Route, Row
@@ -74,7 +74,7 @@ class Tokenize(_Tokens):
         text = require_text(request.prompt or request.content or "", "prompt", allow_blank=True)
         special = request.add_special_tokens
         special = request.content is None if special is None else special  # each as its server does
-        return self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        return encode_texts(self._tokenizer, [text], special=special)[0].ids
 
     def _of_chat(self, request: TokenizeRequest, row: Row, params: ChatParams) -> list[int]:
         if isinstance(self._chat, str):
