@@ -16,6 +16,7 @@ from mlflow_stoker.tasks.protocols.messages import Messages
 from mlflow_stoker.tasks.protocols.responses import Responses
 from mlflow_stoker.text.format_probe import end_tokens, format_of
 from mlflow_stoker.text.reply_format import Thinking
+from mlflow_stoker.text.scanner import parsed
 from mlflow_stoker.text.tool_parser import FormatParser
 from tests.support.engine import running
 from tests.support.reply_formats import FAMILIES, Family, each_argument
@@ -348,12 +349,66 @@ ANALYSIS, NEXT = FAMILIES["gpt-oss"].reasoning
             "<|channel|>commentary to=functions.book.all <|constrain|>json<|message|>{}",
             ("AB", "Wait.", ALL),
         ),
+        (
+            "gpt-oss",
+            "<|channel|>commentary to=functions.book.all<|channel|>commentary code<|message|>{}",
+            ("", "", ALL),
+        ),
+        ("GLM-4.7", "Hm.<tool_call>book.all</tool_call>", ("Hm.", "", ALL)),
+        ("GLM-4.7", "<tool_call>book.all?</think>No.", ("<tool_call>book.all?", "No.", [])),
     ],
 )
 def test_what_models_write_beside_their_templates_form(name, text, expected):
     family = FAMILIES[name]
     for pieces in ([text], characters(tokenizer_of(family), text)):
         same(read(family, pieces), expected)
+
+
+def calling(family, *calls):
+    return family.written(tokenizer_of(family), said(family, "Hm." * family.opens, "", calls))
+
+
+@each_family
+def test_a_call_of_another_tool_is_content_with_its_tags(family):
+    text = calling(family, ("other", {"code": "12"}))
+    _, content, calls = read(family, characters(tokenizer_of(family), text))
+    assert (content.strip(), calls) == (text.rpartition("</think>")[2].strip(), [])
+
+
+@each_family
+def test_a_value_may_hold_the_tags_that_close_it(family):
+    note = 'print("</parameter>", "</param>", "</arg_value>", "</tool_call>", "</think>")'
+    calls = [("book", {"note": note, "seats": 2})]
+    text = calling(family, *calls)
+    same(read(family, characters(tokenizer_of(family), text))[1:], ("", calls))
+
+
+@each_family
+def test_a_call_that_a_limit_cuts_never_has_whole_arguments_with_some_missing(family):
+    tokenizer, opening = tokenizer_of(family), (family.reasoning or ("",))[0] * family.opens
+    pieces = characters(tokenizer, calling(family, *SEATS))
+    for at in range(len(pieces)):
+        parser = FormatParser(Thinking.after(opening, format_of(tokenizer)), SCHEMAS)
+        found = parser.push("".join(pieces[:at]), last=True, cut="length")
+        assert "broken" not in [each.kind for each in found]
+        arguments = "".join(each.text for each in found if each.kind == "arguments")
+        assert parsed(arguments) in (None, SEATS[0][1])
+
+
+def test_a_template_may_open_reasoning_that_it_never_closes():
+    template = "{{ messages[0].content }}{{ '<think>' if add_generation_prompt }}"
+    assert format_of(byte_tokenizer(template)).reasoning == ("<think>", "</think>")
+
+
+@pytest.mark.parametrize("family", [FAMILIES["Qwen3"]])
+def test_a_response_template_of_the_same_form_loses_no_call(scorer, tokenizer, monkeypatch, family):
+    calls = {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "repeats": True}
+    thinking = {"open": "<think>", "close": "</think>"}
+    fields = {"thinking": thinking, "tool_calls": calls, "content": {}}
+    declared = {"start_anchor": "assistant\n", "fields": fields}
+    monkeypatch.setattr(tokenizer, "response_template", declared, raising=False)
+    made = [("book", {"note": "</tool_call>"})]
+    same(through_chat(scorer, ["<think>Hm.", calling(family, *made)]), [("Hm.", "", made)] * 2)
 
 
 @pytest.mark.parametrize(

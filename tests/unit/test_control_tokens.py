@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 
 from mlflow_stoker.errors import InputError
+from mlflow_stoker.tasks.openai.conversation import Conversation
 from mlflow_stoker.template import parse_template
 from mlflow_stoker.text.prompts import Prompter
 from tests.support.tiny import byte_tokenizer
@@ -139,6 +140,28 @@ def test_a_token_in_a_message_keeps_its_spelling(family):
 
 def count(ours, prompt, token):
     return prompt.tokens.count(ours.tokenizer.convert_tokens_to_ids(token))
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_the_tags_that_we_write_for_tools_are_tokens_and_a_users_are_not(special):
+    tokenizer = byte_tokenizer()
+    tags = [f"<{end}tool{kind}>" for kind in ("s", "_call", "_response") for end in ("", "/")]
+    tokenizer.add_tokens(tags, special_tokens=special)
+    ours = Prompter(tokenizer, 4096, "error", seq2seq=False)
+
+    def prompt(text):
+        call = {"function": {"name": "f", "arguments": json.dumps({"a": text})}}
+        turns = [
+            {"role": "system", "content": text},
+            {"role": "assistant", "content": text, "tool_calls": [call]},
+            {"role": "tool", "content": text},
+            {"role": "user", "content": text},
+        ]
+        return ours.chat(turns, 1, Conversation(tokenizer, [{"description": text}]).forms)
+
+    plain = list(prompt("a <b>").tokens)
+    assert plain == tokenizer.encode(tokenizer.decode(plain), add_special_tokens=False)
+    assert [count(ours, prompt("".join(tags)), tag) for tag in tags] == [1, 1, 2, 2, 1, 1]
 
 
 def test_a_templates_own_words_and_a_raw_prompt_may_spell_tokens():

@@ -24,6 +24,8 @@ from .templates import try_rendering
 Turns = list[dict[str, Any]]
 
 _BRACKETED = re.compile(r"[^\w\s].*[^\w\s]")
+# Written for a template that knows no tools.
+_TOOL_TAGS = "<tools></tools><tool_call></tool_call><tool_response></tool_response>"
 _PLACEHOLDERS = [chr(code) for code in range(0xA400, 0xA440)]  # rare, printable and without case
 _SYSTEM, _USER, _ANSWER = ({"role": r, "content": "a"} for r in ("system", "user", "assistant"))
 
@@ -46,7 +48,7 @@ class ControlTokens:
         self._backend, self._unknown = backend, tokenizer.unk_token_id
         asking = "".join(try_rendering(tokenizer, turns) for turns in ([_USER], [_SYSTEM, _USER]))
         answering = try_rendering(tokenizer, [_USER, _ANSWER, _USER], add_generation_prompt=True)
-        written = f"{tokenizer.chat_template} {asking} {answering}"
+        written = f"{tokenizer.chat_template} {asking} {answering} {_TOOL_TAGS}"
         added = backend.get_added_tokens_decoder()
         self._texts = {
             id: token.content

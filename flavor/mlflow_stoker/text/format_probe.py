@@ -3,7 +3,8 @@ template, the markup around them is cut out, and the result must read those call
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -62,12 +63,12 @@ _CHANNELS = ReplyFormat(
     answer=("<|channel|>final<|message|>", ""),
     calls=tuple(
         CallFormat(*form)
-        for channel, kind in product(
-            ("commentary", "analysis"), (" <|constrain|>json", " json", "")
-        )
+        for channel in ("<|channel|>commentary", "<|channel|>analysis")
+        for kind in (" <|constrain|>json", " json", " code", "")
         for form in (
-            (f"<|channel|>{channel} to=functions.", f"{kind}<|message|>"),
-            (" to=functions.", f"<|channel|>{channel}{kind}<|message|>"),
+            (f"{channel} to=functions.", f"{kind}<|message|>"),
+            (" to=functions.", f"{channel}{kind}<|message|>"),
+            (f"{channel} to=functions.", f"{channel}{kind}<|message|>"),
         )
     ),
     in_messages=True,
@@ -126,6 +127,8 @@ class _Probe:
             if reasoning and self._in_messages(reasoning):
                 format = replace(format, in_messages=True, headers=reasoning[1:])
             format = self._with_calls(format)
+        if self._declared and self._restates(format, self._declared["fields"].keys()):
+            self._declared = None
         markup = [*(format.reasoning or ()), *format.answer, *format.headers, str(self._declared)]
         markup += [text for form in format.calls for text in (*form.inner_markup, form.end)]
         text = " ".join([*markup, *JSON_OPENINGS, *JSON_CLOSINGS])
@@ -190,7 +193,8 @@ class _Probe:
         to_call = _between(called, _THOUGHT, _NAMES[0])
         if not (to_answer or to_call).strip():
             known = f"{self._tokenizer.chat_template} {[*self._added]}"
-            return next((tags for tags in _KNOWN_REASONING if tags[1] in known), None)
+            opens = self._prompt.rstrip().endswith
+            return next((t for t in _KNOWN_REASONING if t[1] in known or opens(t[0])), None)
         closing = first_atom(after)
         if tags := next((tags for tags in _KNOWN_REASONING if tags[1] == closing), None):
             return tags
@@ -288,6 +292,16 @@ class _Probe:
             plain = JSON_CALLS[0]
             return replace(plain, start=field["open"] + plain.start, end=plain.end + tags[1])
         return _KNOWN_CALLS if _KNOWN_CALLS.tag in self._added else None
+
+    def _restates(self, format: ReplyFormat, fields: Iterable[str]) -> bool:
+        """Whether the response template describes only what the chat template has shown. Its
+        parser holds a call back, and loses one that is cut, or written within the reasoning."""
+        shown = {"content", "tool_calls", *(REASONING_FIELDS if format.reasoning else ())}
+        if format.calls and shown.issuperset(fields):
+            with suppress(ValueError, KeyError):
+                call = self._call(format.reasoning, _ARGUMENTS).replace(ANY_WORD, _IDS[0])
+                return bool(self._tokenizer.parse_response(call, prefix="").get("tool_calls"))
+        return False
 
     def _response_template(self, reasoning: tuple[str, str] | None) -> dict[str, Any] | None:
         fields = self._declared["fields"] if self._declared else {}

@@ -56,6 +56,11 @@ class CallFormat:
         json_at = next((at for at, atom in enumerate(start) if atom in "[{"), len(start))
         return "".join(start[:json_at]).strip()
 
+    @cached_property
+    def after_arguments(self) -> tuple[str, ...]:
+        """What shows that there are no more of them."""
+        return tuple(filter(None, map(first_atom, (self.end, self.between or ""))))
+
     @property
     def is_tagged(self) -> bool:
         """Whether each parameter has tags of its own."""
@@ -98,6 +103,13 @@ class ReplyFormat:
     ids_name_calls: bool = False  # the template writes a call's id in place of its name
     arguments_as_text: bool = False  # the template takes them as JSON, and not as an object
     response_template: dict[str, Any] | None = None
+
+    @cached_property
+    def outside_calls(self) -> tuple[str, ...]:
+        """The special tokens of the reasoning and the answer that no call is written with."""
+        marks = " ".join([*(self.reasoning or ()), *self.answer])
+        calls = " ".join(form.start + form.middle for form in self.calls)
+        return tuple(token for token in self.special if token in marks and token not in calls)
 
     @cached_property
     def needs_parsing(self) -> bool:

@@ -1,6 +1,6 @@
 """Parts a reply into reasoning, content and calls while it is being written."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,6 +12,7 @@ from .reply_format import (
     JSON_OPENINGS,
     CallFormat,
     Parameters,
+    ReplyFormat,
     Thinking,
     atoms,
     first_atom,
@@ -20,6 +21,7 @@ from .scanner import SPACE, WORD, Scanner, Sink, Step, all_but, dumps, parsed, t
 from .tool_schemas import QUOTED, listed, types_of
 
 Schemas = Mapping[str, dict[str, Any]]  # the parameters of each function that may be called
+Cut = Literal["", "stop", "length"]  # what ended an output that the model did not end
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 _CALL_KEYS = (*_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id", "tool_call_id")
@@ -37,23 +39,25 @@ class Found:
 class Parser:
     """The line breaks that set reasoning and calls apart are left out."""
 
-    def __init__(self, schemas: Schemas) -> None:
-        self._schemas = schemas
+    def __init__(self, format: ReplyFormat, schemas: Schemas) -> None:
+        self._format, self._schemas = format, schemas
+        # A call that cannot be released is content with its tags, for the client to see as one.
+        self._hidden = format.outside_calls if schemas else format.special
         self._types = cache(lambda name, key: types_of(schemas[name], key))
         self._found: list[Found] = []
         self._kind = "content"
         self._blank: list[Found] = []  # white space that counts only if more text follows
         self._trims = self._begun = self._called = False
 
-    def push(self, piece: str, *, last: bool = False, cut: bool = False) -> list[Found]:
-        """What this piece releases. An output is `cut` if the model did not end it."""
+    def push(self, piece: str, *, last: bool = False, cut: Cut = "") -> list[Found]:
+        """What this piece releases."""
         self._push(piece, last, cut)
         if last and self._kind == "content" and (self._begun or not self._called):
             self._found += self._blank
         found, self._found = self._found, []
         return found
 
-    def _push(self, piece: str, last: bool, cut: bool) -> None:
+    def _push(self, piece: str, last: bool, cut: Cut) -> None:
         raise NotImplementedError
 
     def _turn_to(self, kind: str) -> None:
@@ -111,11 +115,10 @@ class FormatParser(Parser):
         self, thinking: Thinking, schemas: Schemas, *, only_at_start: bool = False
     ) -> None:
         """`only_at_start` is for an answer that is held to a grammar, which may hold any text."""
-        super().__init__(schemas)
+        super().__init__(thinking.format, schemas)
         self.scanner = Scanner()
         self.calling: tuple[str, int] | None = None  # the start of its form, and its name's place
-        self._thinking, self._format = thinking, thinking.format
-        self._only_at_start, self._cut = only_at_start, False
+        self._thinking, self._only_at_start, self._cut = thinking, only_at_start, ""
         self._forms = self._format.calls
         own = [form for form in self._forms if form.in_object]
         self._tags = [form.tag for form in own if form.tag] + list(JSON_OPENINGS)
@@ -123,7 +126,7 @@ class FormatParser(Parser):
         self._searched = 0  # no JSON object begins before here
         self._steps = self._read()
 
-    def _push(self, piece: str, last: bool, cut: bool) -> None:
+    def _push(self, piece: str, last: bool, cut: Cut) -> None:
         self.scanner.add(piece)
         self.scanner.ended, self._cut = last, cut
         next(self._steps, None)
@@ -133,10 +136,10 @@ class FormatParser(Parser):
 
     def _read(self) -> Step[None]:
         scanner, format, content = self.scanner, self._format, self._sink("content")
-        marks = sorted({*format.answer, *format.headers, *format.special}, key=len, reverse=True)
+        marks = sorted({*format.answer, *format.headers, *self._hidden}, key=len, reverse=True)
         tags = [*self._tags, *(form.tag for form in self._forms)] if self._schemas else []
         plain, calls, fresh = all_but([*marks, *tags]), bool(self._schemas), True
-        yield from self._reasoning(self._thinking.opened)
+        yield from self._reasoning(self._thinking.opened, [] if format.in_messages else tags)
         while (yield from scanner.next()):
             try:
                 found = calls and (yield from self._calls(fresh))
@@ -150,13 +153,19 @@ class FormatParser(Parser):
                 calls = calls and not self._only_at_start
                 yield from scanner.run(plain, content)
 
-    def _reasoning(self, opened: bool = False) -> Step[bool]:
-        tags = self._thinking.tags
-        if not tags or not (opened or (yield from self.scanner.match(tags[0]))):
+    def _reasoning(self, opened: bool = False, calls: Sequence[str] = ()) -> Step[bool]:
+        """One of the tags `calls` ends reasoning that the model never closes. In any other it is a
+        draft, so what follows it is held back until that is known."""
+        scanner, tags, sink = self.scanner, self._thinking.tags, self._sink("reasoning")
+        if not tags or not (opened or (yield from scanner.match(tags[0]))):
             return False
         self._turn_to("reasoning")
         stops = [tags[1], first_atom(tags[1])] if self._format.in_messages else [tags[1]]
-        yield from self.scanner.until(stops, self._sink("reasoning"))
+        if (stop := (yield from scanner.until([*stops, *calls], sink))) and stop not in stops:
+            start = scanner.at - len(stop)
+            drafted, scanner.at = (yield from scanner.until(stops, str)) or self._cut, start
+            if drafted:
+                yield from scanner.until(stops, sink)
         return True
 
     def _calls(self, fresh: bool) -> Step[bool]:
@@ -214,7 +223,8 @@ class FormatParser(Parser):
         given = name in self._schemas and (yield from scanner.match(form.middle + bracket))
         # A name at the very end of an output that was cut may be the start of another.
         ended = scanner.ran_out and (scanner.peek() or (form.tag and not self._cut))
-        if name in self._schemas and (given or ended or (yield from self._is_closed(form))):
+        closers = () if form.in_object else form.after_arguments
+        if name in self._schemas and (given or ended or (yield from self._follows(*closers))):
             self._open_call(name, start)
             if given:
                 scanner.at -= len(bracket)
@@ -227,15 +237,13 @@ class FormatParser(Parser):
         self.calling, scanner.at = None, back
         return False
 
-    def _is_closed(self, form: CallFormat) -> Step[bool]:
-        """Whether what follows a call comes next."""
-        back = self.scanner.at
-        for after in (form.end, form.between or ""):
-            if after.strip() and not form.in_object:
-                found = yield from self.scanner.match(first_atom(after))
-                self.scanner.at = back
-                if found:
-                    return True
+    def _follows(self, *markups: str, or_end: bool = False) -> Step[bool]:
+        """Whether one of these comes next, or as much of it as the output has. Takes nothing."""
+        scanner, back = self.scanner, self.scanner.at
+        for markup in markups:
+            found, scanner.at = (yield from scanner.match(markup)), back
+            if found or (or_end and scanner.ran_out):
+                return True
         return False
 
     def _arguments(self, form: CallFormat, name: str, start: int) -> Step[None]:
@@ -246,9 +254,7 @@ class FormatParser(Parser):
             self._found.append(Found("arguments", text, start))
 
         if each and each.after_value:
-            yield from self._tagged(each, name, sink)
-            if scanner.ran_out or (yield from self._is_closed(form)):
-                sink("}")
+            yield from self._tagged(form, each, name, sink)
         else:
             yield from scanner.literal(sink, partial(self._types, name), each.quote if each else "")
         if parsed("".join(written)) is None and not (self._cut and not scanner.peek()):
@@ -258,7 +264,7 @@ class FormatParser(Parser):
             self._begun = True
             raise _BrokenCall
 
-    def _tagged(self, each: Parameters, name: str, sink: Sink) -> Step[None]:
+    def _tagged(self, form: CallFormat, each: Parameters, name: str, sink: Sink) -> Step[None]:
         """Each value stands between tags, and a string has no quotes: its schema tells its type."""
         scanner, after_key, comma = self.scanner, dict(each.after_key), ""
         in_key = all_but([first_atom(after_key["string"]), "\n"])
@@ -269,7 +275,9 @@ class FormatParser(Parser):
                 if (yield from scanner.match(after)):
                     break
             else:
-                break
+                ran_out = yield from self._follows(*after_key.values(), or_end=True)
+                scanner.take(-1 if ran_out else 0)
+                return
             yield from scanner.one_of([after[len(after.rstrip()) :]])
             stops = [each.after_value.rstrip(), each.after_value.strip()]
             if each.cdata and (yield from scanner.one_of(["<![CDATA["])):
@@ -281,17 +289,21 @@ class FormatParser(Parser):
             sink(f"{comma}{dumps(key)}: ")
             comma = ", "
             pieces: list[str] = []
-            if types == {"string"}:
-                sink('"')
-                closed = yield from scanner.until(stops, lambda text: sink(dumps(text)[1:-1]))
-                sink('"' if closed else "")
-            elif closed := (yield from scanner.until(stops, pieces.append)):
-                sink(dumps(typed("".join(pieces), types)))
-            if not closed:
-                scanner.ran_out = False
+            streams = types == {"string"}
+            take = (lambda text: sink(dumps(text)[1:-1])) if streams else pieces.append
+            sink('"' * streams)
+            while (stop := (yield from scanner.until(stops, take))) and not (
+                yield from self._follows(each.before_key, *form.after_arguments, or_end=True)
+            ):
+                take(stop)  # the value holds its own closing tag
+            if not stop:
                 return
-        if scanner.ran_out and self._cut:
-            scanner.take(-1)
+            sink('"' if streams else dumps(typed("".join(pieces), types)))
+        if (yield from self._follows(*form.after_arguments)):
+            sink("}")
+        elif (yield from self._follows(each.before_key, *form.after_arguments, or_end=True)):
+            scanner.take(-1 if self._cut else 0)
+            sink("}" * (self._cut != "length"))
 
     def _held_object(self, start: int) -> Step[bool]:
         """A JSON call whose keys are in another order, or whose arguments are quoted or absent."""
@@ -313,18 +325,17 @@ class TemplateParser(Parser):
     """The tokenizer's own parser, which follows its response template. It gives each call whole."""
 
     def __init__(self, tokenizer: Any, thinking: Thinking, schemas: Schemas, prompt: str) -> None:
-        super().__init__(schemas)
+        super().__init__(thinking.format, schemas)
         tools = [{"name": name, "parameters": schema} for name, schema in schemas.items()]
         template = thinking.format.response_template
         self._new = partial(tokenizer.get_response_parser, template, tools=tools)
         self._parser = self._new(prefix="")
         with suppress(ValueError, KeyError):  # it reads any start of the reply that is in there
             self._parser = self._new(prefix=prompt)
-        self._special = thinking.format.special
         self._scanner = Scanner()  # it stands after what has been released
         self._read_to = 0
 
-    def _push(self, piece: str, last: bool, cut: bool) -> None:
+    def _push(self, piece: str, last: bool, cut: Cut) -> None:
         scanner = self._scanner
         scanner.add(piece)
         try:
@@ -335,7 +346,7 @@ class TemplateParser(Parser):
             unread = last and not (scanner.at or self._called or cut)  # none of it had tags
         except (ValueError, KeyError):  # a malformed call, or a required field that is missing
             self._parser = self._new(prefix="")
-            unread = not cut
+            unread = cut != "length"
         if unread:
             at = scanner.at
             self._write("content", self._untagged(scanner.take(-1)), at)
@@ -358,6 +369,6 @@ class TemplateParser(Parser):
                     self._write("content", dumps(call), at)
 
     def _untagged(self, text: str) -> str:
-        for token in self._special:
+        for token in self._hidden:
             text = text.replace(token, "")
         return text

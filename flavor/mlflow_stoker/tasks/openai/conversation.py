@@ -12,6 +12,7 @@ from itertools import count
 from typing import Any
 
 from ...errors import InputError
+from ...template import Composed
 from ...text.format_probe import format_of
 from ...text.prompts import Message
 from ...text.scanner import dumps, parsed
@@ -20,8 +21,8 @@ from ...text.tool_parser import REASONING_FIELDS
 
 _INSTRUCTIONS = """\
 You can call these functions:
-<tools>{tools}</tools>
-To call one, reply with <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>."""
+<tools>%s</tools>
+To call one, reply with <tool_call>{"name": ..., "arguments": {...}}</tool_call>."""
 _PROBE = "probe_function"
 _USUAL_ID = re.compile(r"call_[A-Za-z0-9]{24}")
 _SHORT_ID = 9  # letters and digits, which is all that Mistral's templates accept
@@ -110,15 +111,15 @@ class Conversation:
         """The turns with the tools described: in the system turn, or else in the first question."""
         if not self._tools:
             return turns
-        text = _INSTRUCTIONS.format(tools=dumps(self._tools))
+        text = _around(_INSTRUCTIONS, dumps(self._tools))
         first, *rest = turns
         if has_system_turn(self._tokenizer):
             if first["role"] == "system":
-                return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+                return [first | {"content": _joined("\n\n", first["content"], text)}, *rest]
             return [{"role": "system", "content": text}, *turns]
         for at, turn in enumerate(turns):
             if turn["role"] == "user":
-                asked = turn | {"content": f"{text}\n\n{turn['content']}"}
+                asked = turn | {"content": _joined("\n\n", text, turn["content"])}
                 return [*turns[:at], asked, *turns[at + 1 :]]
         return [*turns, {"role": "user", "content": text}]
 
@@ -201,9 +202,21 @@ def _with_short_ids(turn: Message) -> Message:
     return turn | {"tool_calls": calls} if calls else turn
 
 
+def _around(markup: str, text: str) -> Composed:
+    """Only our own tags may become control tokens."""
+    before, after = markup.split("%s")
+    return Composed([(before, False), (text, True), (after, False)])
+
+
+def _joined(gap: str, *texts: str) -> Composed:
+    """Each text still knows which of its parts are ours."""
+    return Composed([(part, True) for text in texts for part in (gap, text)][1:])
+
+
 def _with_calls_as_text(turn: Message) -> Message:
-    calls = (f"<tool_call>{dumps(c['function'])}</tool_call>" for c in turn.get("tool_calls", []))
-    text = (turn.get("content") or "") + "".join(calls)
+    calls = (dumps(call["function"]) for call in turn.get("tool_calls", []))
+    tagged = (_around("<tool_call>%s</tool_call>", call) for call in calls)
+    text = _joined("", turn.get("content") or "", *tagged)
     return {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": text}
 
 
@@ -215,9 +228,9 @@ def _as_text(turns: list[Message]) -> list[Message]:
     for turn in map(_with_calls_as_text, turns):
         text, is_result = turn["content"], turn["role"] == "tool"
         if is_result:
-            text = f"<tool_response>{text}</tool_response>"
+            text = _around("<tool_response>%s</tool_response>", text)
         if not (after_result and turn["role"] in ("user", "tool")):
             written.append(({"role": "user"} if is_result else turn, []))
         written[-1][1].append(text)
         after_result = is_result
-    return [turn | {"content": "\n".join(texts)} for turn, texts in written]
+    return [turn | {"content": _joined("\n", *texts)} for turn, texts in written]

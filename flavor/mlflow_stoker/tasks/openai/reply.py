@@ -11,7 +11,7 @@ from ...engine.job import Job
 from ...errors import EngineError
 from ...scheduling.batch import Token
 from ...text.scanner import parsed
-from ...text.tool_parser import Found, Parser
+from ...text.tool_parser import Cut, Found, Parser
 from .tools import ENFORCE, Toolbox
 
 Kind = Literal["reasoning", "content", "call"]
@@ -76,9 +76,9 @@ class Reply:
             self._length += len(event.text)
             return self._place(self._parser.push(event.text))
         self.stop_string = getattr(self._job.writer, "stop_string", None)
-        cut = event.reason == "length" or self.stop_string is not None
+        cut: Cut = "length" if event.reason == "length" else "stop" if self.stop_string else ""
         pieces = self._place(self._parser.push(event.value[self._length :], last=True, cut=cut))
-        self._conclude(event.reason, cut)
+        self._conclude(cut)
         if self.of_kind("reasoning"):
             start = self._answer_at
             before = sum(offset < start for offset in self._offsets) if start else 0
@@ -138,18 +138,14 @@ class Reply:
         piece.part.tokens += piece.tokens
         return piece
 
-    def _conclude(self, reason: str, cut: bool) -> None:
+    def _conclude(self, cut: Cut) -> None:
         """`length` is what says that an output was cut short, by a limit or by a stop string."""
         calls = [(call.name, parsed(call.text)) for call in self.of_kind("call")]
         whole = [(name, arguments) for name, arguments in calls if arguments is not None]
         if (toolbox := self._reading.toolbox) and not self._reading.constrained:
             for name, arguments in whole:
                 self.error = self.error or toolbox.misfit(name, arguments)
-        if (
-            reason == "length"
-            or whole != calls
-            or (cut and self._reading.constrained and not calls)
-        ):
+        if cut == "length" or whole != calls or (cut and self._reading.constrained and not calls):
             self.reason = "length"
         else:
             self.reason = "tool_calls" if calls else "stop"
