@@ -216,8 +216,9 @@ def test_a_budget_ends_the_reasoning(clients):
     assert blocks(clients, thinking=omitted) == [("thinking", ""), *rest]
 
 
-def test_a_model_with_no_switch_can_be_kept_from_reasoning(clients, use):
-    use(PLAIN)
+@pytest.mark.parametrize("rule", ["", "{{ raise_exception('no') if reasoning_effort == 'none' }}"])
+def test_a_model_with_no_switch_can_be_kept_from_reasoning(clients, use, rule):
+    use(rule + PLAIN)
     assert [kind for kind, _ in blocks(clients, thinking={"type": "disabled"})] == [
         "text",
         "tool_use",
@@ -312,6 +313,19 @@ def test_a_reply_can_come_back_as_its_template_needs_it(clients, use, template, 
     results = [turn("tool", f"R{a}", tool_call_id=f"c{a}") for a in (1, 2)]
     turns = [*ASKED, turn("assistant", None, tool_calls=calls, reasoning="Hm."), *results]
     assert shown in clients.prompt(CHAT, {"messages": turns, "tools": TOOLS})
+
+
+def test_text_and_reasoning_before_a_call_can_come_back_where_a_template_takes_one(clients, use):
+    rule = "{{ raise_exception('both') if m.tool_calls and m.content and m.thinking }}"
+    use(FAMILIES["gpt-oss"].template.replace("{% set role,", rule + "{% set role,"))
+    said = turn("assistant", "Wait.", tool_calls=[CALL], reasoning_content="Hm.")
+    turns = [*ASKED, said, turn("tool", "3")]
+    assert "Wait. to=functions.add" in clients.prompt(CHAT, {"messages": turns, "tools": TOOLS})
+
+
+def test_tools_are_described_where_a_template_reads_them_only_from_a_message(clients, use):
+    use(TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ m['tools'] }}"))
+    assert '"name": "add"' in clients.prompt(CHAT, {"messages": ASKED, "tools": TOOLS})
 
 
 @pytest.mark.parametrize("in_results", [True, False])

@@ -70,7 +70,7 @@ def prompt(chat):
         (["Wait.", "<tool_call>", BODY, "</tool_call>", " Done."], True, "Wait. Done.", 1),
         (["Wait.", "[TOOL_CALLS]", f"[{BODY}, {BODY}]"], True, "Wait.", 2),
         (["<tool_call>", BODY], True, None, 1),
-        (["Wait.", "<tool_call>", "no call", "</tool_call>"], True, "Wait.no call", 0),
+        (["Wait.", "<tool_call>", "no", "</tool_call>"], True, "Wait.<tool_call>no</tool_call>", 0),
         ([f"<tool_call>{BODY}</tool_call>", "<tool_call>{"], False, "<tool_call>{", 1),
     ],
 )

@@ -102,8 +102,12 @@ class Generator:
         """`reasoning_effort`, as the variables that this template has for it."""
         if effort is None:
             return {}
-        meant = {"reasoning_effort": effort} | dict.fromkeys(_THINKING_SWITCHES, effort != "none")
-        return {name: meant[name] for name in meant if reads(self.prompter.tokenizer, name)}
+        tokenizer, asked = self.prompter.tokenizer, [{"role": "user", "content": "a"}]
+        meant: dict[str, Any] = dict.fromkeys(_THINKING_SWITCHES, effort != "none")
+        # "none" is obeyed without a template that knows no such effort.
+        if effort != "none" or try_rendering(tokenizer, asked, reasoning_effort=effort):
+            meant["reasoning_effort"] = effort
+        return {name: meant[name] for name in meant if reads(tokenizer, name)}
 
     @cached_property
     def without_thinking(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ...template import Composed
 from ...text.format_probe import format_of
 from ...text.prompts import Message
 from ...text.scanner import dumps, parsed
-from ...text.templates import has_system_turn, keeps_later_system, try_rendering
+from ...text.templates import has_system_turn, keeps_later_system, reads, try_rendering
 from ...text.tool_parser import REASONING_FIELDS
 
 _INSTRUCTIONS = """\
@@ -32,7 +32,7 @@ class Conversation:
     def __init__(self, tokenizer: Any, tools: list[dict[str, Any]]) -> None:
         self._tokenizer = tokenizer
         self._tools, self._format = tools, format_of(tokenizer)
-        self._knows_tools = bool(re.search(r"\btools\b", str(tokenizer.chat_template)))
+        self._knows_tools = reads(tokenizer, "tools")
 
     @property
     def options(self) -> dict[str, Any]:
@@ -45,10 +45,11 @@ class Conversation:
         later_system = any(turn["role"] == "system" for turn in turns[1:])
         if later_system and not keeps_later_system(self._tokenizer):
             turns = _with_one_system_turn(turns)
-        key = self._format.reasoning_key
-        if key and (reasoned := [_with_reasoning_as(key, turn) for turn in turns]) != turns:
-            yield from self._forms_of_calls(reasoned)
+        if key := self._format.reasoning_key:
+            turns = [_with_reasoning_as(key, turn) for turn in turns]
         yield from self._forms_of_calls(turns)
+        if (brief := list(map(_with_text_or_reasoning, turns))) != turns:
+            yield from self._forms_of_calls(brief)
 
     def _forms_of_calls(self, turns: list[Message]) -> Iterator[list[Message]]:
         """A template that knows nothing of tools would drop them, and earlier calls too, without a
@@ -152,6 +153,12 @@ def _with_reasoning_as(key: str, turn: Message) -> Message:
     """Clients and templates each have their own name for it."""
     given = next(filter(None, map(turn.get, REASONING_FIELDS)), None)
     return {key: given} | turn if isinstance(given, str) else turn
+
+
+def _with_text_or_reasoning(turn: Message) -> Message:
+    """A model may write both before a call, though its template takes only one."""
+    both = turn.get("content") and "tool_calls" in turn
+    return {key: value for key, value in turn.items() if not (both and key in REASONING_FIELDS)}
 
 
 def _one_call_each(turns: list[Message]) -> list[Message]:
