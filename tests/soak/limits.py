@@ -99,6 +99,7 @@ PAST_A_LIMIT = {
         lambda: _completion(json_schema={"enum": ["x"] * 10**6}),
         "at most 100000",
     ),
+    "text to tokenize": ("/tokenize", JSON, lambda: {"prompt": "猫" * 2**20}, "524,288 tokens"),
     "logprobs": (COMPLETIONS, JSON, lambda: _completion(logprobs=10**9), "to 20"),
     "a field's name": (COMPLETIONS, JSON, lambda: _completion(**{"x" * _FULL: 1}), "Unknown field"),
 }

@@ -9,13 +9,14 @@ from tokenizers import Tokenizer
 from ...errors import InputError
 from ...models.blueprint import Blueprint
 from ...params import ChatParams, JsonObject
-from ...text.cells import MOST_COUNTED, backend_of, encode_texts, require_text
+from ...text.cells import CHUNK, MOST_COUNTED, backend_of, encode_texts, measure, require_text
 from ..openai.chat import Chat
 from ..openai.requests import MAX_TOOLS, ChatRequest, Message, OpenAiRequest, Tool
 from ..task import Exchange, Route, Row
 from .translation import AS_MESSAGES, Immediate, Translation
 
 Text = Annotated[str, Field(max_length=4 * MOST_COUNTED)]
+_MOST_TOKENS = 2 * MOST_COUNTED  # a character may take four
 _OF_CHAT = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
 _OF_CHAT |= {"chat_template_kwargs"}
 
@@ -72,6 +73,8 @@ class Tokenize(_Tokens):
         if stray := sorted(request.model_fields_set & _OF_CHAT):
             raise InputError(f"`{stray[0]}` goes with `messages`, and not with `prompt`.")
         text = require_text(request.prompt or request.content or "", "prompt", allow_blank=True)
+        if len(text) > CHUNK and measure(self._tokenizer, text, _MOST_TOKENS)[1] > _MOST_TOKENS:
+            raise InputError(f"The text has more than the limit of {_MOST_TOKENS:,} tokens.")
         special = request.add_special_tokens
         special = request.content is None if special is None else special  # each as its server does
         return encode_texts(self._tokenizer, [text], special=special)[0].ids
