@@ -184,10 +184,9 @@ def test_memory_does_not_creep(saved, tiny):
         assert one(model, "first", max_tokens=8).text == first
 
 
-def test_a_filter_without_a_temperature_is_warned_of_once(saved, tiny, logs):
+def test_a_filter_without_a_temperature_is_refused(saved, tiny):
     with stoker.load_model(saved(tiny(), max_tokens=2)) as model:
         for params in ({"top_p": 1}, {"top_p": 0.5, "temperature": 0}):
-            model.predict("a", params)
-        assert not [line for line in logs if "`top_p`" in line]
-        model.predict(["a", "b"], {"top_p": 0.5})
-    assert len([line for line in logs if "`top_p`" in line]) == 1
+            assert model.predict("a", params).error[0] is None
+        with pytest.raises(stoker.InputError, match="`top_p` applies only to sampling"):
+            model.predict(["a", "b"], {"top_p": 0.5})

@@ -6,6 +6,7 @@ import site
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -48,13 +49,16 @@ print(ascii(model.predict({{"prompt": "Hello"}}, {PARAMS}).text[0]))
     assert python(script, tmp_path).strip() == expected
 
 
-def test_a_model_from_another_processor_answers_and_warns_once(saved, tiny, expected, tmp_path):
-    model = Path(shutil.copytree(saved(tiny()), tmp_path / "model"))
-    (kernels,) = model.glob("code/*/backends/cpu/kernels-*.so")
-    assert (kernels.parent / "csrc" / "kernels.c").is_file()
-    binary = bytearray(kernels.read_bytes())
+def test_a_model_from_another_processor_answers_and_warns_once(
+    tiny, expected, tmp_path, monkeypatch
+):
+    binary = bytearray((own := library.locate()).read_bytes())
     binary[18] ^= 0xFF  # the ELF header's machine
-    kernels.write_bytes(binary)
+    (foreign := tmp_path / own.name).write_bytes(binary)
+    monkeypatch.setattr(environment, "library", Mock(locate=lambda: foreign))
+    stoker.save_model(tiny(), tmp_path / "model")
+    (kernels,) = tmp_path.glob("model/code/*/backends/cpu/kernels-*.so")
+    assert kernels.read_bytes() == binary and (kernels.parent / "csrc" / "kernels.c").is_file()
     script = f"""
 import logging, sys, mlflow
 handler = logging.StreamHandler(sys.stdout)

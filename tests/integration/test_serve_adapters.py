@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
-from mlflow_stoker.deploy import worker
+from mlflow_stoker.deploy.copies import lined_up
 from mlflow_stoker.deploy.releases import revised
 from mlflow_stoker.deploy.state import Folder
 from mlflow_stoker.packaging.together import Wanted, load_all, open_together
@@ -102,7 +102,7 @@ def test_an_adapter_needs_one_model_and_its_own_name(tiny, folders, kinds, key, 
 
 def test_a_release_needs_neither_the_registry_nor_the_folders(publish, folders, texts, tmp_path):
     def answers(release):
-        with serving(load_all(worker._line_up(folder, release))) as client:
+        with serving(load_all(lined_up(folder, release))) as client:
             return offered(client)
 
     (folder := Folder(tmp_path / "web")).path.mkdir()

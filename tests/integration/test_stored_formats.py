@@ -36,6 +36,12 @@ def unpack(name, folder):
     return folder
 
 
+def unmarked(records):
+    """Without the column `truncated`, which these fixtures are older than. None of them was cut."""
+    assert not any(record.pop("truncated", False) for record in records)
+    return records
+
+
 def read(path):
     return json.loads(path.read_bytes())
 
@@ -106,15 +112,15 @@ def test_a_deployment_stored_in_format_1_keeps_both_releases_and_its_key(deploye
     with stoker.Model(
         start(stored_source(folder.releases / current.models[0].id), current.settings)
     ) as model:
-        assert (
-            model.predict(expected["request"]["inputs"]).to_dict("records") == expected["current"]
-        )
+        records = model.predict(expected["request"]["inputs"]).to_dict("records")
+        assert unmarked(records) == expected["current"]
 
     folder.record.write_text(json.dumps(read(folder.record) | {"port": free_port()}))
     restored = deployer.update_deployment("web", config={"rollback": True})
     assert (restored["model_uri"], restored["previous_uri"]) == ("models:/m/1", "models:/m/2")
     assert (restored["settings"], folder.keys()) == ({"max_context": 64}, ["example-key"])
-    assert deployer.predict("web", expected["request"])["predictions"] == expected["previous"]
+    records = deployer.predict("web", expected["request"])["predictions"]
+    assert unmarked(records) == expected["previous"]
     assert read(folder.record)["format_version"] == 2
     assert folder.kept_log.read_text().startswith(old_log)
 
@@ -148,7 +154,7 @@ def test_a_supervisor_from_before_an_upgrade_is_listed_updated_and_stopped(
         assert f"web: serving, http://127.0.0.1:{port}" in command(main, "status")
         command(main, "deploy", model, "--name", "web")
         command(main, "deploy", "--name", "web", "--max-context", 32)
-    assert replies[0]["predictions"] == expected["current"]
+    assert unmarked(replies[0]["predictions"]) == expected["current"]
     record = read(folder.record)
     assert (record["format_version"], record["current"]["settings"]["max_context"]) == (1, 32)
     assert record["previous"]["model_uri"] == str(model)

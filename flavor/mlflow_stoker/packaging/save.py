@@ -189,7 +189,10 @@ def log_model(
 def _writing(place: object) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        of_tokenizers = type(error) is Exception and "(os error " in str(error)
+        if not (of_tokenizers or isinstance(error, OSError | SafetensorError)):
+            raise
         cause = str(error)[-400:]  # a failed `copytree` lists every file
         raise CheckpointError(
             f"Cannot write the model to {place}, by way of {tempfile.gettempdir()}: {cause}"
