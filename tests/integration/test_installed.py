@@ -11,6 +11,8 @@ from unittest.mock import Mock
 import pytest
 
 import mlflow_stoker as stoker
+from mlflow_stoker.backends.cpu import library
+from mlflow_stoker.packaging import environment
 from tests.support.manual import DOCS, README, blocks
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.copies import lined_up
 from mlflow_stoker.deploy.releases import revised
-from mlflow_stoker.deploy.state import Folder
+from mlflow_stoker.deploy.state import Folder, Record
 from mlflow_stoker.packaging.together import Wanted, load_all, open_together
 from mlflow_stoker.server.app import App
 from tests.support.adapters import PROMPT, pefts_text, write_adapter
@@ -106,6 +106,7 @@ def test_a_release_needs_neither_the_registry_nor_the_folders(publish, folders, 
             return offered(client)
 
     (folder := Folder(tmp_path / "web")).path.mkdir()
+    folder.write(Record("web", "127.0.0.1", 0))
     publish(folders[0])
     own = str(shutil.copytree(folders[1], tmp_path / "own"))
     first = revised(folder, None, {None: "models:/base/1"}, {"a": "models:/law@live", "b": own}, {})

@@ -50,6 +50,7 @@ PAST_A_LIMIT = {
     "objects": (TABLE, JSON, lambda: _many('{"inputs": [', "{}", "]}"), "200,000 objects"),
     "values": (COMPLETIONS, JSON, lambda: _many('{"prompt": [', "1", "]}"), "2,000,000 values"),
     "rows": (TABLE, JSON, lambda: _many('{"inputs": [', '"ab"', "]}", 10**6), "50,000 rows"),
+    "keys": (COMPLETIONS, JSON, lambda: _many('{"user": {', '"a": 1', "}}", 10**6), "200,000 keys"),
     "rows, by column": (TABLE, JSON, lambda: {"inputs": {"prompt": ["a"] * 50_001}}, "50,000 rows"),
     "rows, by index": (
         TABLE,

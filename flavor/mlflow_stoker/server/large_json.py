@@ -28,7 +28,7 @@ class _Decoder(json.JSONDecoder):
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     raise_if_stopped()
-    limits.check_count(len(pairs), limits.MAX_MEMBERS, "keys in one object")
+    limits.check_members(len(pairs))
     return dict(pairs)
 
 

@@ -16,7 +16,7 @@ MAX_CONTAINERS = 4 * MAX_ROWS
 MAX_MEMBERS = 200_000  # of one object, which is enough for a `logit_bias` of most vocabularies
 MAX_VALUES = 2_000_000
 MAX_HEADER = 100_000
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _SLICE = 2**20
 
 
@@ -53,6 +53,10 @@ def check_values(count: int) -> None:
     check_count(count, MAX_VALUES, "values")
 
 
+def check_members(count: int) -> None:
+    check_count(count, MAX_MEMBERS, "keys in one object")
+
+
 def check_count(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise InputError(f"The request has more than the limit of {limit:,} {what}. Split it.")
@@ -62,7 +66,7 @@ def check_json(body: bytes) -> None:
     """Counts the marks outside strings, which takes far less time and memory than parsing."""
     if len(body) < MAX_VALUES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
         return
-    depth = opened = commas = 0
+    depth = opened = commas = keys = 0
     for marks in _structure(body):
         opens = (marks == ord("[")) | (marks == ord("{"))
         closes = (marks == ord("]")) | (marks == ord("}"))
@@ -77,10 +81,14 @@ def check_json(body: bytes) -> None:
                 f"{MAX_ROWS:,} rows. Split it."
             )
         check_values(commas + 1)
+        colons = keys + np.cumsum(marks == ord(":"), dtype=np.int32)
+        runs = np.diff(colons[opens | closes], prepend=0, append=colons[-1])  # between brackets
+        check_members(int(runs.max()))
+        keys = int(runs[-1])
 
 
 def _structure(body: bytes) -> Iterator[np.ndarray]:
-    """The brackets and commas that stand outside strings, some at a time."""
+    """The brackets, commas and colons that stand outside strings, some at a time."""
     if not (encoding := json.detect_encoding(body)).startswith("utf-8"):  # as `loads` reads it
         body = body.decode(encoding, "replace").encode()
     quoted, escape = False, b""
