@@ -92,7 +92,7 @@ BESIDE = {
     ("completions", "function_call"): {"functions": [_FUNCTION]},
     ("completions", "max_tokens"): {"ignore_eos": True},
     ("responses", "tool_choice"): {"tools": [{"type": "function", **_FUNCTION}]},
-    (("messages", "count_tokens"), "tool_choice"): {"tools": [{"name": "f0", "input_schema": {}}]},
+    ("messages", "tool_choice"): {"tools": [{"name": "f0", "input_schema": {}}]},
     ("transcriptions", "timestamp_granularities"): {"response_format": "verbose_json"},
     ("/tokenize", "content"): {"prompt": None},
     **{("/tokenize", name): _CHAT for name in ("messages", "tools", "chat_template_kwargs")},
@@ -123,7 +123,7 @@ class Schema:
         """The smallest value. Those of different `number`s differ."""
         form = self.forms(part)[0]
         if choices := form.get("enum") or [form[key] for key in ("const",) if key in form]:
-            return "user" if "user" in choices else choices[0]
+            return next((each for each in ("user", "tool") if each in choices), choices[0])
         special = {"string": TEXTS, "object": OBJECTS}.get(form["type"], {}).get(name, _PROSE)
         if special is not _PROSE and name != "name" and "properties" not in form:
             return special[0].make(1)
@@ -236,4 +236,8 @@ def table_tasks():
 
 
 def routed_tasks():
-    return list(dict.fromkeys(routes().values()))
+    """Of two whose requests have the same fields, the first."""
+    found = {}
+    for kind in routes().values():
+        found.setdefault(frozenset(kind.route.request.model_fields), kind)
+    return list(found.values())

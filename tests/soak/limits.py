@@ -90,8 +90,9 @@ PAST_A_LIMIT = {
         "exceed 2048",
     ),
     "n": (COMPLETIONS, JSON, lambda: _completion(n=10**9), "to 128"),
-    "tools": (CHAT, JSON, lambda: _chat(tools=[_TOOL] * 90_000), "at most 128"),
-    "messages": (CHAT, JSON, lambda: {"messages": [_TURN] * 190_000}, "at most 4096"),
+    "parts": (CHAT, JSON, lambda: {"messages": [_TURN] * 190_000}, "32,768 objects"),
+    "tools": (CHAT, JSON, lambda: _chat(tools=[_TOOL] * 16_000), "at most 128"),
+    "messages": (CHAT, JSON, lambda: {"messages": [_TURN] * 32_000}, "at most 4096"),
     "stop strings": (COMPLETIONS, JSON, lambda: _completion(stop=["x"] * 10**6), "at most 64"),
     "a stop string": (COMPLETIONS, JSON, lambda: _completion(stop="x" * _FULL), "at most 1024"),
     "schema": (

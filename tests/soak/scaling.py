@@ -34,8 +34,9 @@ SLACK = 3  # how many times faster than the input a cost may seem to grow
 _HALVINGS = 4  # between a size that is taken and one that is not: the limit to within 16%
 _LARGEST = 10**9
 _TURN = {"role": "user", "content": "Hi"}
-# These name a thing that the tiny models lack, so only their refusals are measured.
-_LOOKED_UP = ("adapter", "prompt_name", "option_columns", "thinking", "column adapter")
+# What can grow in these names a thing that we or the tiny models lack, so it is always refused.
+_LOOKED_UP = ("adapter", "column adapter", "prompt_name", "option_columns")
+_LOOKED_UP += ("thinking", "reasoning", "thread", "context_management")
 # By path: the model that answers, and the least that it takes.
 _ROUTES = {
     "/v1/chat/completions": ("text-generation", {"messages": [_TURN], "max_tokens": 2}),

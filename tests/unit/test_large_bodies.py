@@ -30,12 +30,12 @@ def dumps(value):
 
 
 def marks(value):
-    """The brackets and commas of its JSON."""
+    """The brackets, commas and colons of its JSON."""
     if not isinstance(value, list | dict):
         return ""
     if isinstance(value, list):
         return f"[{','.join(map(marks, value))}]"
-    return f"{{{','.join(map(marks, value.values()))}}}"
+    return f"{{{','.join(f':{marks(each)}' for each in value.values())}}}"
 
 
 @given(VALUES, st.integers(1, 7), st.sampled_from(["utf-8", "utf-16"]))

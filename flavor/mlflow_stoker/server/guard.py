@@ -121,11 +121,12 @@ class Guard:
     ) -> None:
         kind = Headers(scope=scope).get("content-type", "").lower()
         form = (own := self._service.route(scope["path"])) and own.form
-        if not (form or mlflow_route(scope["path"])) or "json" in kind:
+        table = bool(mlflow_route(scope["path"]))
+        if not (form or table) or "json" in kind:
             if len(body) < SMALL_BODY:
-                check_json(body)
+                check_json(body, table=table)
             else:
-                await asyncio.to_thread(check_json, body)
+                await asyncio.to_thread(check_json, body, table=table)
         replay: asyncio.Queue[Message] = asyncio.Queue()
         replay.put_nowait({"type": "http.request", "body": body})
         current_scope.set(work)

@@ -13,6 +13,7 @@ MAX_DEPTH = 64
 MAX_ROWS = 50_000
 MAX_COLUMNS = 1024
 MAX_CONTAINERS = 4 * MAX_ROWS
+MAX_PARTS = 2**15  # containers of a request that is no table. They are validated in one call
 MAX_MEMBERS = 200_000  # of one object, which is enough for a `logit_bias` of most vocabularies
 MAX_VALUES = 2_000_000
 MAX_HEADER = 100_000
@@ -62,7 +63,7 @@ def check_count(count: int, limit: int, what: str) -> None:
         raise InputError(f"The request has more than the limit of {limit:,} {what}. Split it.")
 
 
-def check_json(body: bytes) -> None:
+def check_json(body: bytes, *, table: bool) -> None:
     """Counts the marks outside strings, which takes far less time and memory than parsing."""
     if len(body) < MAX_VALUES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
         return
@@ -75,11 +76,7 @@ def check_json(body: bytes) -> None:
             raise InputError(f"The JSON is nested more than {MAX_DEPTH} deep.")
         depth, opened = int(depths[-1]), opened + int(opens.sum())
         commas += int((marks == ord(",")).sum())
-        if opened > MAX_CONTAINERS:
-            raise InputError(
-                f"The JSON has more than {MAX_CONTAINERS:,} objects and arrays; the limit is "
-                f"{MAX_ROWS:,} rows. Split it."
-            )
+        check_count(opened, MAX_CONTAINERS if table else MAX_PARTS, "objects and arrays")
         check_values(commas + 1)
         colons = keys + np.cumsum(marks == ord(":"), dtype=np.int32)
         runs = np.diff(colons[opens | closes], prepend=0, append=colons[-1])  # between brackets
