@@ -86,12 +86,16 @@ def table_formats():
     """By suffix. A file may have any number of rows, so those stop at an arbitrary size."""
     sizes = {"rows": (1000, 100_000), "columns": (10, 10**6), "characters": (1000, 10**8)}
 
+    def bounds(suffix, name):
+        excels = {"columns": 16_384, "characters": 32_767} if suffix == ".xlsx" else {}
+        return sizes[name][0], excels.get(name, sizes[name][1])
+
     def make(suffix, name, size):
         return table_file(suffix, **{name: size})
 
     return {
         suffix: [
-            Dimension(f"{suffix} {name}", partial(make, suffix, name), *sizes[name])
+            Dimension(f"{suffix} {name}", partial(make, suffix, name), *bounds(suffix, name))
             for name in sizes
         ]
         for suffix in [*_FORMATS, *(f"{suffix}.gz" for suffix in _TEXT)]

@@ -203,15 +203,17 @@ def write_models(folder):
         "image-classification": made("labeller", images.write_encoder),
         "image-feature-extraction": made("vit", images.write_encoder, auto="AutoModel"),
         "automatic-speech-recognition": made("whisper", sounds.write_whisper),
+        "ctc": made("ctc", sounds.write_ctc),  # which hears an hour within the timeout
     }
 
 
 @contextmanager
 def serving(models):
-    flags = [f"--set={task}.task={task}" for task in models]
+    flags = [f"--set={task}.task={task}" for task in models if task != "ctc"]
     sources = [f"{task}={folder}" for task, folder in models.items()]
     neighbour = f"neighbour={models['text-generation']}"
-    with stoker_serve(neighbour, *sources, *flags, "--timeout", TIMEOUT) as running:
+    unpooled = {"MALLOC_MMAP_THRESHOLD_": "131072"}  # or a peak hides in reused memory
+    with stoker_serve(neighbour, *sources, *flags, "--timeout", TIMEOUT, **unpooled) as running:
         yield running
 
 
@@ -244,7 +246,7 @@ def requests_of(meter):
             found = [
                 each.within("", lambda file: {"file": file}) for each in formats.sound_formats()
             ]
-            yield "sound", "file", found, partial(to_route, kind.route, model)
+            yield "sound", "file", found, partial(to_route, kind.route, "ctc")
     for task in inputs.table_tasks():
         row = {
             name: base64.b64encode(cell).decode() if isinstance(cell, bytes) else cell

@@ -139,3 +139,14 @@ def test_little_more_of_a_long_text_is_tokenized_than_is_kept(read, monkeypatch,
         assert list(ours.encode(*given).tokens) == theirs.encode(*given).ids
     with pytest.raises(TooLongError, match="It has at least"):
         EncoderInput(tokenizer, 512, "error", len(tokenizer)).encode(long)
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [("a" * 300_000, "262,144"), ("a " * 300_000, "16,384")],
+    ids=["word", "many"],
+)
+def test_an_endless_word_and_too_many_windows_are_refused(text, limit):
+    tokenizer = word_tokenizer()
+    with pytest.raises(TooLongError, match=limit):
+        windows.Windows(tokenizer, 32, None, len(tokenizer)).cover(text, None)

@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlflow_stoker.errors import InputError
+from mlflow_stoker.cancellation import Deadline
+from mlflow_stoker.errors import DeadlineError, InputError
 from mlflow_stoker.server import guard, large_json, limits
-from mlflow_stoker.server.invocations import json_object
+from mlflow_stoker.server.invocations import _Reply, json_object
 from mlflow_stoker.server.parquet import read_parquet
 
 TEXT = st.text('\\"[]{},aé\n', max_size=6)
@@ -120,3 +121,15 @@ def test_parquet_cannot_repeat_an_entry_past_the_limit(in_a_list, monkeypatch):
     with pytest.raises(limits.HttpError, match="Unpacked"):
         read_parquet(body)
     assert pool.total_bytes_allocated() - before < 10**7
+
+
+def test_a_reply_is_not_written_on_past_its_deadline():
+    def write():
+        reply.write(b"a")
+        deadline.timeout = 1e-9
+        reply.write(b"b")
+
+    reply, deadline = _Reply(), Deadline(3600)
+    with pytest.raises(DeadlineError):
+        deadline.run(write)
+    assert reply.getvalue() == b"a"

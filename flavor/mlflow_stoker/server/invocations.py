@@ -7,12 +7,14 @@ before its size can be checked, and drops the params and fields that a signature
 import asyncio
 import re
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from io import BytesIO, TextIOWrapper
 from typing import Any
 
 import mlflow
 from fastapi import APIRouter, Request, Response
 
+from ..cancellation import Deadline, raise_if_stopped
 from ..errors import InputError, error_body
 from ..pyfunc import compat
 from ..pyfunc.old_model import OldModel
@@ -75,10 +77,18 @@ def invoke(scorer: Scorer, body: bytes, content_type: str) -> bytes:
     data, params, bare = _parse(scorer, body, content_type)
     if old := OldModel.of(scorer):  # the body is within the limits, so MLflow may read it
         return old.invoke(body, _media_type(content_type)).encode()
-    response = TextIOWrapper(written := BytesIO(), "utf-8")
-    compat.predictions_writer(bare=bare)(Model(scorer).predict(data, params), response)
-    response.flush()
-    return written.getvalue()
+    deadline, response = Deadline(scorer.settings.timeout), TextIOWrapper(_Reply(), "utf-8")
+    result = Model(scorer).predict(data, params)
+    deadline.run(partial(compat.predictions_writer(bare=bare), result, response))
+    return response.detach().getvalue()
+
+
+class _Reply(BytesIO):
+    """Writing out many vectors can take longer than computing them."""
+
+    def write(self, piece: Any) -> int:
+        raise_if_stopped()
+        return super().write(piece)
 
 
 def _predict_stream(target: Target, body: bytes, content_type: str) -> Iterator[Chunk]:

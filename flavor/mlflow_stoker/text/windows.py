@@ -16,6 +16,8 @@ STRIDE = 128  # tokens that a window shares with the one before, as in transform
 # One row may not take unbounded memory. Its windows overlap, so they hold more than its text.
 _MOST_CHARACTERS = 2**22
 _MOST_TOKENS = 2**21
+_MOST_WINDOWS = 2**14
+_LONGEST_WORD = 2**18  # characters, which must be tokenized at once
 _MARGIN = 1024  # characters that a chunk is read beyond the tokens that are taken from it
 
 ID, START, END, BEGINS_WORD = range(4)  # the columns of a table of tokens
@@ -85,10 +87,12 @@ class Windows:
             count += len(chunk)
             starts = [self._starts(frame, count, stride) for frame in frames]
             sizes = (min(count + frame.length, self._max_length) for frame in frames)
-            if sum(len(own) * size for own, size in zip(starts, sizes, strict=True)) > _MOST_TOKENS:
+            total = sum(len(own) * size for own, size in zip(starts, sizes, strict=True))
+            if total > _MOST_TOKENS or sum(map(len, starts)) > _MOST_WINDOWS:
                 raise TooLongError(
-                    f"{TOO_LONG} Its windows have more than {_MOST_TOKENS:,} tokens. Split it into "
-                    "several rows, lower `stride`, or give fewer `choices`."
+                    f"{TOO_LONG} Its windows have more than {_MOST_TOKENS:,} tokens, or are more "
+                    f"than {_MOST_WINDOWS:,}. Split it into several rows, lower `stride`, or give "
+                    "fewer `choices`."
                 )
         tokens = np.concatenate(chunks)
         return [self._passage(tokens, *each) for each in zip(frames, starts, strict=True)]
@@ -135,6 +139,11 @@ class Windows:
             if here and there and np.array_equal(own[here], following[there]):
                 yield own[taken:here]
                 own, origin, taken, end = following, end - 2 * _MARGIN, there, end + CHUNK
+            elif end - origin >= _LONGEST_WORD:
+                raise TooLongError(
+                    f"{TOO_LONG} One word of it passes the limit of about {_LONGEST_WORD:,} "
+                    "characters. Split it."
+                )
             else:  # as in the middle of a very long word
                 end += end - origin
                 own = self._table(text, origin, end)
