@@ -31,7 +31,7 @@ def _image(format, pixels):
 
 def image_formats():
     limit = _SETTINGS.max_image_pixels
-    return [Dimension(name, partial(_image, name), 2**20, limit) for name in images.FORMATS]
+    return [Dimension(name, partial(_image, name), 2**20, limit, 4) for name in images.FORMATS]
 
 
 def _sound(suffix, seconds):
@@ -55,7 +55,7 @@ def sound_formats():
     for suffix in sounds.SUFFIXES:
         with suppress(ValueError, av.FFmpegError):
             _sound(suffix, 1)
-            found.append(Dimension(suffix, partial(_sound, suffix), 30, limit))
+            found.append(Dimension(suffix, partial(_sound, suffix), 30, limit, 4 * _RATE))
     return found
 
 

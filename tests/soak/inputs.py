@@ -14,6 +14,7 @@ class Dimension:
     make: Callable[[int], object]  # the value at a size
     usual: int
     limit: int | None = None  # as its schema states it
+    decoded: int = 0  # bytes for each unit, which the job cannot do without
 
     def within(self, name, wrap):
         return replace(self, name=name + self.name, make=lambda size: wrap(self.make(size)))

@@ -93,7 +93,7 @@ def climb(dimension, attempt, *, usual_only=False):
     return sorted(filter(None, costs), key=lambda cost: cost.size)
 
 
-def judge(name, costs):
+def judge(name, costs, decoded=0):
     faults = []
     for cost in costs:
         if cost.status >= 500 and cost.status != 504:
@@ -111,7 +111,8 @@ def judge(name, costs):
         if small := next((c for c in taken[::-1] if 5 * c.size <= large.size), None):
             growth = SLACK * large.size / small.size
             slow = large.seconds > max(REFUSAL_SECONDS, growth * max(small.seconds, 0.02))
-            if slow or large.memory > max(REFUSAL_BYTES, growth * max(small.memory, 8 * MIB)):
+            least = max(small.memory, 8 * MIB, decoded * small.size)  # memory may have been reused
+            if slow or large.memory > max(REFUSAL_BYTES, growth * least):
                 faults.append(f"from {small} to {large}")
     shown = f"up to {taken[-1]}" if taken else f"refused: {costs[0].message:.80}"
     return Finding(name, "; ".join(faults) or shown, not faults)
@@ -301,7 +302,7 @@ def findings(running, chosen=lambda name: True, *, usual_only=False):
         for each in (each for each in dimensions if chosen(f"{subject} {each.name}")):
             costs = climb(each, send, usual_only=usual_only)
             answered.append(any(cost.taken for cost in costs))
-            yield judge(f"{subject} {each.name}", costs)
+            yield judge(f"{subject} {each.name}", costs, each.decoded)
         if answered and not any(answered) and field not in _LOOKED_UP:
             yield Finding(f"{subject} {field}", "no value of it was taken", False)
     if not usual_only:
