@@ -13,6 +13,8 @@ from ..cancellation import raise_if_stopped
 from ..errors import InputError, StokerError, describe
 from . import limits
 
+_PIECE = 2**24  # bytes that are unpacked at once
+
 
 def read_parquet(body: bytes) -> pd.DataFrame:
     try:
@@ -40,9 +42,7 @@ def _table(body: bytes) -> pa.Table:
         # As many rows at once as would fit if each were as large as all of the column's data.
         most = sum(n for path, n in encoded.items() if f"{path}.".startswith(f"{name}."))
         parts = []
-        for batch in file.iter_batches(
-            limits.MAX_UNPACKED_BYTES // (most + 1) or 1, columns=[name]
-        ):
+        for batch in file.iter_batches(_PIECE // (most + 1) or 1, columns=[name]):
             raise_if_stopped()
             parts.append(batch.column(name))
             limits.check_unpacked(size := size + parts[-1].nbytes)
