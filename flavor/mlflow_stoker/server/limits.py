@@ -76,7 +76,8 @@ def check_json(body: bytes, *, table: bool) -> None:
             raise InputError(f"The JSON is nested more than {MAX_DEPTH} deep.")
         depth, opened = int(depths[-1]), opened + int(opens.sum())
         commas += int((marks == ord(",")).sum())
-        check_count(opened, MAX_CONTAINERS if table else MAX_PARTS, "objects and arrays")
+        most = MAX_CONTAINERS if table else MAX_PARTS
+        check_count(opened, most, "objects and arrays, such as rows or messages")
         check_values(commas + 1)
         colons = keys + np.cumsum(marks == ord(":"), dtype=np.int32)
         runs = np.diff(colons[opens | closes], prepend=0, append=colons[-1])  # between brackets

@@ -13,8 +13,6 @@ from ..cancellation import raise_if_stopped
 from ..errors import InputError, StokerError, describe
 from . import limits
 
-_PIECE = 2**24  # bytes that are unpacked at once
-
 
 def read_parquet(body: bytes) -> pd.DataFrame:
     try:
@@ -37,12 +35,12 @@ def _table(body: bytes) -> pa.Table:
         encoded[chunk.path_in_schema] += chunk.total_uncompressed_size
     limits.check_unpacked(encoded.total())
     _check_lists(body, {c.path_in_schema for c in chunks if c.has_dictionary_page})
-    columns, size = [], 0
+    columns, size, piece = [], 0, limits.MAX_UNPACKED_BYTES // 4
     for name in schema.names:
         # As many rows at once as would fit if each were as large as all of the column's data.
         most = sum(n for path, n in encoded.items() if f"{path}.".startswith(f"{name}."))
         parts = []
-        for batch in file.iter_batches(_PIECE // (most + 1) or 1, columns=[name]):
+        for batch in file.iter_batches(piece // (most + 1) or 1, columns=[name]):
             raise_if_stopped()
             parts.append(batch.column(name))
             limits.check_unpacked(size := size + parts[-1].nbytes)
