@@ -31,8 +31,8 @@ lint: docs
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-QUICK_TESTS := tests/unit tests/backends/test_operators.py \
-	$(patsubst %,tests/integration/test_%.py,new_task model_object)
+QUICK_TESTS := tests/engine tests/planning tests/runners/test_sampler.py \
+	tests/backends/test_operators.py tests/tasks/test_new_task.py tests/api/test_model_object.py
 
 quick: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS) $(ARGS)
@@ -44,10 +44,12 @@ test-slow: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 # What a platform's old libraries would break: packaging, pyfunc, serving and each extra.
-FLOOR_TESTS ?= $(patsubst %,tests/integration/test_%.py,packaging registry stored_formats \
-	databricks mlflow_compat cases model_object stock_server serve_openai serve_operation spark \
-	adapters prequantized ray) \
-	$(patsubst %,tests/unit/test_%.py,grammars image_files sound_files workbooks)
+FLOOR_TESTS ?= $(patsubst %,tests/%.py,flavor/test_save flavor/test_registry \
+	flavor/test_stored_formats flavor/test_mlflow_compat flavor/test_stock_server \
+	deploy/test_databricks api/test_cases api/test_model_object protocols/test_openai \
+	server/test_operation batch/test_spark batch/test_ray batch/test_workbooks \
+	resolve/test_lora_merge loader/test_prequantized generation/test_grammars \
+	preprocess/test_image_files preprocess/test_audio_files)
 ALONE := env -u PYTHONPATH OMP_NUM_THREADS=1
 AT_FLOORS := install --quiet --no-compile --constraint $(ENVS)/floors.txt
 EVERY_EXTRA = .[$(shell $(PYTHON) tests/platforms/floors.py extras)]

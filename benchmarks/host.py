@@ -10,8 +10,8 @@ _ROWS = 256
 
 def _seconds(rounds: int) -> list[list[float]]:
     """Of a decoding step with no graph, without the penalty and with it."""
-    from mlflow_stoker.runners.checks import step_of
-    from mlflow_stoker.scheduling.request import Sampling
+    from mlflow_stoker.engine.request import Sampling
+    from mlflow_stoker.loader.verify import step_of
     from tests.support.fake_gpu import FakeGpu, decoding
 
     gpu = FakeGpu()

@@ -18,7 +18,7 @@ def _imports() -> int:
     """What the server holds before it plans: a plan counts what comes on top of that."""
     from transformers import LlamaForCausalLM  # noqa: F401
 
-    import mlflow_stoker.packaging.load
+    import mlflow_stoker.flavor.load
     import mlflow_stoker.server.run  # noqa: F401
 
     return resident("VmRSS")

@@ -23,14 +23,14 @@ from .errors import (
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from .api.model import Model
     from .batch.ray import RayPredictor
     from .batch.spark import spark_udf
-    from .packaging.load import load_model
-    from .packaging.preview import plan
-    from .packaging.registry import register_model
-    from .packaging.save import log_model, save_model
+    from .flavor.load import load_model
+    from .flavor.plan import plan
+    from .flavor.registry import register_model
+    from .flavor.save import log_model, save_model
     from .planning.plan import Plan
-    from .scoring.model import Model
 
 __all__ = [
     "CheckpointError",
@@ -55,14 +55,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Model": ".scoring.model",
+    "Model": ".api.model",
     "Plan": ".planning.plan",
     "RayPredictor": ".batch.ray",
-    "load_model": ".packaging.load",
-    "log_model": ".packaging.save",
-    "plan": ".packaging.preview",
-    "register_model": ".packaging.registry",
-    "save_model": ".packaging.save",
+    "load_model": ".flavor.load",
+    "log_model": ".flavor.save",
+    "plan": ".flavor.plan",
+    "register_model": ".flavor.registry",
+    "save_model": ".flavor.save",
     "spark_udf": ".batch.spark",
 }
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from mlflow_stoker.backends.kv_cache import LayerCache
+from mlflow_stoker.backends.metadata import Layout
 from mlflow_stoker.backends.operands import AttentionOptions, GroupedLinear, Weight
 from mlflow_stoker.backends.reference import ReferenceBackend
-from mlflow_stoker.cache.layout import Layout
-from mlflow_stoker.cache.paged import LayerCache
 from tests.support.operands import norm, paged_step, weight
 
 

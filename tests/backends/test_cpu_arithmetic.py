@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from mlflow_stoker.backends import catalog
+from mlflow_stoker.backends.kv_cache import LayerCache
+from mlflow_stoker.backends.metadata import Layout
 from mlflow_stoker.backends.operands import AttentionOptions, Weight
 from mlflow_stoker.backends.reference import ReferenceBackend
-from mlflow_stoker.cache.layout import Layout
-from mlflow_stoker.cache.paged import LayerCache
 from tests.support.operands import FORMATS, paged_step, weight
 
 REFERENCE = ReferenceBackend()

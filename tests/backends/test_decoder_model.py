@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mlflow_stoker.backends.kv_cache import LayerCache
 from mlflow_stoker.backends.operands import DecoderModel, Weight
 from mlflow_stoker.backends.reference import ReferenceBackend
-from mlflow_stoker.cache.paged import LayerCache
 from tests.support.operands import decoder_block, norm, packed, paged_step, weight
 
 HIDDEN, WIDTH, VOCABULARY, POSITIONS = 37, 6, 709, 120

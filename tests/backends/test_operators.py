@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from mlflow_stoker.backends.kv_cache import LayerCache
+from mlflow_stoker.backends.metadata import Layout
 from mlflow_stoker.backends.operands import (
     AttentionOptions,
     EncoderBlock,
@@ -14,8 +16,6 @@ from mlflow_stoker.backends.operands import (
     Weight,
 )
 from mlflow_stoker.backends.reference import ACTIVATIONS, ReferenceBackend
-from mlflow_stoker.cache.layout import Layout
-from mlflow_stoker.cache.paged import LayerCache
 from tests.support.operands import FORMATS, decoder_block, norm, packed, paged_step, weight
 
 REFERENCE = ReferenceBackend()

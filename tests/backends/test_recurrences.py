@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from mlflow_stoker.backends.metadata import Layout
 from mlflow_stoker.backends.operands import Recurrence
 from mlflow_stoker.backends.reference import ReferenceBackend
-from mlflow_stoker.cache.layout import Layout
 
 # Decoding rows; a prompt that leaves a snapshot in slot 3; rows that start from it in the same
 # step; an empty stretch, which only copies; and a row that then overwrites the snapshot.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from mlflow_stoker.runners.cuda_graphs import DecodeGraphs
+from mlflow_stoker.runners.cuda_graph import DecodeGraphs
 from tests.support.engine import Reference, greedy, random_prompts, running
 
 PROMPTS = random_prompts([1, 3, 9, 17], shared=260) + random_prompts([2, 30], seed=1)

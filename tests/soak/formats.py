@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import xlsxwriter
 from PIL import Image
 
-from mlflow_stoker.batch.formats import _FORMATS, _TEXT
-from mlflow_stoker.inputs import images, sounds
+from mlflow_stoker.batch.io.formats import _FORMATS, _TEXT
+from mlflow_stoker.preprocess import audio, image
 from mlflow_stoker.settings import Settings
 from tests.soak.inputs import Dimension, words
 
@@ -31,7 +31,7 @@ def _image(format, pixels):
 
 def image_formats():
     limit = _SETTINGS.max_image_pixels
-    return [Dimension(name, partial(_image, name), 2**20, limit, 4) for name in images.FORMATS]
+    return [Dimension(name, partial(_image, name), 2**20, limit, 4) for name in image.FORMATS]
 
 
 def _sound(suffix, seconds):
@@ -52,7 +52,7 @@ def _sound(suffix, seconds):
 def sound_formats():
     """Those that this build of FFmpeg can write."""
     found, limit = [], int(_SETTINGS.max_audio_seconds) - 1
-    for suffix in sounds.SUFFIXES:
+    for suffix in audio.SUFFIXES:
         with suppress(ValueError, av.FFmpegError):
             _sound(suffix, 1)
             found.append(Dimension(suffix, partial(_sound, suffix), 30, limit, 4 * _RATE))

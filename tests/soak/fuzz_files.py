@@ -22,13 +22,13 @@ import pandas as pd
 import pyarrow as pa
 import xlsxwriter
 
+from mlflow_stoker.api.csv_table import read_body
+from mlflow_stoker.api.frames import as_frame, rows_of
 from mlflow_stoker.batch.columns import Selection
-from mlflow_stoker.batch.formats import open_reader, open_writer
-from mlflow_stoker.batch.readers import cells_of
+from mlflow_stoker.batch.io.formats import open_reader, open_writer
+from mlflow_stoker.batch.io.readers import cells_of
 from mlflow_stoker.errors import StokerError
 from mlflow_stoker.logs import logger
-from mlflow_stoker.scoring.csv_table import read_body
-from mlflow_stoker.scoring.frames import as_frame, rows_of
 from mlflow_stoker.server import limits
 from mlflow_stoker.tasks.catalog import task_named
 

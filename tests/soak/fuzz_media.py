@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 
 from mlflow_stoker import InputError
-from mlflow_stoker.inputs.images import read_image
-from mlflow_stoker.inputs.sounds import read_sound
+from mlflow_stoker.preprocess.audio import read_sound
+from mlflow_stoker.preprocess.image import read_image
 from tests.soak.report import Finding
+from tests.support.audio import RATE, recorded, sound_files, tune
 from tests.support.images import encoded, files, picture
-from tests.support.sounds import RATE, recorded, sound_files, tune
 
 _EXTREMES = (0, 1, 2**7, 2**15, 2**16 - 1, 2**24, 2**31 - 1, 2**31, 2**32 - 1)
 

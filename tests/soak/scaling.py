@@ -21,7 +21,7 @@ import requests
 from mlflow_stoker.server.limits import MAX_BODY_BYTES
 from tests.soak import formats, inputs
 from tests.soak.report import MIB, Finding
-from tests.support import images, sounds, words
+from tests.support import audio, images, words
 from tests.support.processes import Forked, stoker_command
 from tests.support.servers import stoker_serve
 from tests.support.tiny import write_tiny
@@ -203,8 +203,8 @@ def write_models(folder):
         "token-embedding": models["feature-extraction"],
         "image-classification": made("labeller", images.write_encoder),
         "image-feature-extraction": made("vit", images.write_encoder, auto="AutoModel"),
-        "automatic-speech-recognition": made("whisper", sounds.write_whisper),
-        "ctc": made("ctc", sounds.write_ctc),  # which hears an hour within the timeout
+        "automatic-speech-recognition": made("whisper", audio.write_whisper),
+        "ctc": made("ctc", audio.write_ctc),  # which hears an hour within the timeout
     }
 
 
@@ -219,7 +219,7 @@ def serving(models):
 
 
 def _form(fields):
-    files = {"file": ("sound", fields.pop("file", sounds.recorded(sounds.tune(1))))}
+    files = {"file": ("sound", fields.pop("file", audio.recorded(audio.tune(1))))}
     lists = {f"{n}[]" if isinstance(v, list) else n: v for n, v in fields.items()}
     request = requests.Request("POST", "http://127.0.0.1", data=lists, files=files).prepare()
     return request.body, request.headers["Content-Type"]

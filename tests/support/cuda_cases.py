@@ -4,9 +4,9 @@ from dataclasses import fields, is_dataclass, replace
 
 import torch
 
+from mlflow_stoker.backends.kv_cache import LayerCache
 from mlflow_stoker.backends.operands import AttentionOptions, DecoderBlock, Weight
 from mlflow_stoker.backends.reference import ReferenceBackend
-from mlflow_stoker.cache.paged import LayerCache
 from tests.support.operands import norm, paged_step, weight
 
 REFERENCE = ReferenceBackend()

@@ -10,15 +10,15 @@ import pytest
 import torch
 import transformers
 
-from mlflow_stoker.cache.layout import Layout
+from mlflow_stoker.api.scorer import Scorer
+from mlflow_stoker.backends.metadata import Layout
 from mlflow_stoker.engine.events import Delta, Failed
 from mlflow_stoker.engine.job import Job
 from mlflow_stoker.engine.replicas import Stream
+from mlflow_stoker.engine.request import Request, Sampling
 from mlflow_stoker.errors import SettingsError
-from mlflow_stoker.models.blueprint import draw_up
-from mlflow_stoker.models.checkpoint import Checkpoint
-from mlflow_stoker.scheduling.request import Request, Sampling
-from mlflow_stoker.scoring.scorer import Scorer
+from mlflow_stoker.model_info.checkpoint import Checkpoint
+from mlflow_stoker.model_info.engine_config import draw_up
 from mlflow_stoker.settings import Settings
 from mlflow_stoker.tasks.catalog import task_named
 

@@ -23,16 +23,16 @@ from mlflow_stoker.backends.cuda import card
 from mlflow_stoker.backends.cuda.backend import CudaBackend
 from mlflow_stoker.backends.cuda.capture import OnTheDevice
 from mlflow_stoker.backends.operands import Weight
+from mlflow_stoker.engine.batch import Span
+from mlflow_stoker.engine.kv_cache.manager import CacheSize
+from mlflow_stoker.engine.request import Request
 from mlflow_stoker.layers import fusing
 from mlflow_stoker.layers.linear import Linear
-from mlflow_stoker.models.checkpoint import Checkpoint
-from mlflow_stoker.models.skeleton import read_spec
-from mlflow_stoker.runners import cuda_graphs
+from mlflow_stoker.loader.decoder_check import survey
+from mlflow_stoker.model_info.checkpoint import Checkpoint
+from mlflow_stoker.model_info.meta_model import read_spec
+from mlflow_stoker.runners import cuda_graph
 from mlflow_stoker.runners.decoder import DecoderRunner
-from mlflow_stoker.runners.decoder_check import survey
-from mlflow_stoker.scheduling.batch import Span
-from mlflow_stoker.scheduling.cache_manager import CacheSize
-from mlflow_stoker.scheduling.request import Request
 from tests.support.names import QWEN_14B_SHAPE
 from tests.support.triton import T4
 
@@ -126,7 +126,7 @@ class FakeGpu:
 
     def add_graph(self, runner):
         """One for 256 rows, whose replay does nothing. Returns the work that it would record."""
-        graphs = runner.graphs = cuda_graphs.DecodeGraphs.__new__(cuda_graphs.DecodeGraphs)
+        graphs = runner.graphs = cuda_graph.DecodeGraphs.__new__(cuda_graph.DecodeGraphs)
         graphs._sizes, graphs._widest, recorded = [256], 64, []
         with self.active():
             graphs._output = runner.model.lm_head.weight.new_empty(256, _QWEN_14B.vocab_size)

@@ -11,11 +11,11 @@ from functools import cache, partial
 
 from safetensors.torch import load_file, save_file
 
-from mlflow_stoker.engine import flight
+from mlflow_stoker.engine import pending_step
+from mlflow_stoker.engine.flatten import FlatBatch
 from mlflow_stoker.runners.decoder import DecoderRunner
 from mlflow_stoker.runners.encoder import EncoderRunner
-from mlflow_stoker.runners.generate import GenerateRunner
-from mlflow_stoker.scheduling.flatten import FlatBatch
+from mlflow_stoker.runners.hf_generate import GenerateRunner
 from tests.support.tiny import TEMPLATE, byte_tokenizer
 
 RAISES, EXHAUSTS, POISONS, FORBIDDEN = "[raise]", "[exhaust]", "~", "[forbidden]"
@@ -59,7 +59,7 @@ def inject(set_attribute=setattr):
 
         return faulty_execute
 
-    set_attribute(flight, "FlatBatch", Noting)
+    set_attribute(pending_step, "FlatBatch", Noting)
     for runner in (DecoderRunner, EncoderRunner, GenerateRunner):
         set_attribute(runner, "execute", faulty(runner.execute))
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from mlflow_stoker.backends.kv_cache import CacheShape, LayerCache
+from mlflow_stoker.backends.metadata import Layout
 from mlflow_stoker.backends.operands import (
     NF4_GROUP,
     AttentionOptions,
@@ -13,8 +15,6 @@ from mlflow_stoker.backends.operands import (
     Norm,
     Weight,
 )
-from mlflow_stoker.cache.layout import Layout
-from mlflow_stoker.cache.paged import CacheShape, LayerCache
 
 FORMATS = ["float32", "float16", "bfloat16", "int8", "nf4"]
 

@@ -5,8 +5,8 @@ import os
 import signal
 from contextlib import suppress
 
-from mlflow_stoker.models.experts import held_experts
-from mlflow_stoker.runners.ranks import group
+from mlflow_stoker.loader.tensor_parallel import group
+from mlflow_stoker.model_info.moe import held_experts
 from tests.support.processes import Forked
 
 
@@ -35,10 +35,10 @@ class ForkedRanks:
 
 
 def _work(orders, pulse, folder, prepare):
-    from mlflow_stoker.runners import replica
-    from mlflow_stoker.runners.ranks import worker
+    from mlflow_stoker.loader import load
+    from mlflow_stoker.loader.tensor_parallel import worker
 
-    pack, start, held = replica._pack, worker.start_share, {}
+    pack, start, held = load._pack, worker.start_share, {}
 
     def weighed(model, *arguments):
         experts = (s for each in held_experts(model).values() for s in each.sources.values())
@@ -56,5 +56,5 @@ def _work(orders, pulse, folder, prepare):
             prepare(started.runner, peers)
         return started
 
-    replica._pack, worker.start_share = weighed, measured
+    load._pack, worker.start_share = weighed, measured
     worker.work(orders, pulse)

@@ -5,10 +5,10 @@ import io
 
 import numpy as np
 
-from mlflow_stoker.models.blueprint import draw_up
-from mlflow_stoker.models.checkpoint import Checkpoint
-from mlflow_stoker.runners.replica import start_replicas
-from mlflow_stoker.scheduling import step as seam
+from mlflow_stoker.engine import step as seam
+from mlflow_stoker.loader.load import start_replicas
+from mlflow_stoker.model_info.checkpoint import Checkpoint
+from mlflow_stoker.model_info.engine_config import draw_up
 from mlflow_stoker.settings import Settings
 
 

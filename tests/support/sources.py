@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 import mlflow_stoker as stoker
-from mlflow_stoker.sources import checksums
-from mlflow_stoker.sources.manifest import CHECKPOINT, MANIFEST, Manifest
+from mlflow_stoker.resolve import checksums
+from mlflow_stoker.resolve.manifest import CHECKPOINT, MANIFEST, Manifest
 
 TEXTS = ["Hello there", "a much longer row, " * 4]
 

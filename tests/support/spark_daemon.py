@@ -14,7 +14,7 @@ from pyspark import TaskContext, daemon
 from transformers import BertModel, LlamaForCausalLM  # noqa: F401
 
 import mlflow_stoker.packaging.entry  # noqa: F401
-from mlflow_stoker.scoring.scorer import Scorer
+from mlflow_stoker.api.scorer import Scorer
 from tests.support import faults
 
 FOLDER = Path(os.environ["SPARK_TEST_FOLDER"])

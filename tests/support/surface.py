@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy import plugin
-from mlflow_stoker.deploy.config import Options
+from mlflow_stoker.deploy.local.config import Options
 from mlflow_stoker.server.app import App
 from mlflow_stoker.settings import Settings
 from tests.support.tiny import write_tiny

@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 from mlflow_stoker.backends import catalog
 from mlflow_stoker.backends.cuda import card, packed
 from mlflow_stoker.planning.backends import BACKENDS
-from mlflow_stoker.runners import cuda_graphs
+from mlflow_stoker.runners import cuda_graph
 
 A10, T4 = card.Card(8, 4), card.Card(7, 4)  # with few multiprocessors, so that keys split less
 
@@ -86,4 +86,4 @@ def in_place_of_the_cpus_backend(monkeypatch, like=A10):
     variants = catalog.variants
     monkeypatch.setattr(catalog, "variants", lambda name: variants(name.replace("cpu", "cuda")))
     monkeypatch.setitem(BACKENDS, "cpu", replace(BACKENDS["cuda"], name="cpu"))
-    monkeypatch.setattr(cuda_graphs, "Recorder", lambda device: lambda work: work)
+    monkeypatch.setattr(cuda_graph, "Recorder", lambda device: lambda work: work)

@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 import transformers
 
-from mlflow_stoker.models.checkpoint import Checkpoint
-from mlflow_stoker.models.processors import whole_processor
+from mlflow_stoker.model_info.checkpoint import Checkpoint
+from mlflow_stoker.model_info.processors import whole_processor
 from tests.support.images import encoded, picture, randomised
 from tests.support.tiny import byte_tokenizer, tiny_model
 

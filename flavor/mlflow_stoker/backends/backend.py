@@ -4,8 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..cache.layout import Layout
-from ..cache.paged import LayerCache
+from .kv_cache import LayerCache
+from .metadata import Layout
 from .operands import (
     Activation,
     AttentionOptions,

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..cache.layout import Layout
-from ..cache.stretches import Group, groups_of
+from .metadata import Layout
 from .operands import Recurrence
+from .state_segments import Group, groups_of
 
 _CHUNK = 64  # tokens of a prompt that are scanned at once
 

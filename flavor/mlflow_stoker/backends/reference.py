@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..cache.layout import Layout
-from ..cache.paged import LayerCache
-from ..cache.tiles import tiles_of
 from . import recurrences
+from .kv_cache import LayerCache
+from .metadata import Layout
 from .operands import (
     Activation,
     AttentionOptions,
@@ -26,6 +25,7 @@ from .operands import (
     Recurrence,
     Weight,
 )
+from .tiles import tiles_of
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,

@@ -11,7 +11,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from ..errors import SettingsError, describe
-from .output import rename_durably
+from .io.output import rename_durably
 
 FORMAT_VERSION = 4
 _JOB, _LOCK = "job.json", "lock"

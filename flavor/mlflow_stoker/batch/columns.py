@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..api.csv_table import plain_breaks
+from ..api.frames import columns_that_set, plain_value
+from ..api.names import ANY_CASE, ANY_SPELLING, Names, folded
 from ..errors import InputError, SettingsError
-from ..inputs.cells import with_paths
 from ..logs import logger
 from ..params import Params
-from ..scoring.csv_table import plain_breaks
-from ..scoring.frames import columns_that_set, plain_value
-from ..scoring.names import ANY_CASE, ANY_SPELLING, Names, folded
+from ..preprocess.media_cells import with_paths
 from ..tasks.task import Row, Task
 from ..template import Template, parse_template
 from ..validation import nearest
-from .readers import cell_text
+from .io.readers import cell_text
 
 
 class Selection:

@@ -10,13 +10,13 @@ from typing import Any
 
 import mlflow
 
+from ..api.prompt_registry import with_prompt_text
 from ..errors import CheckpointError, SettingsError
 from ..params import Params
-from ..scoring.prompt_registry import with_prompt_text
+from ..resolve.adapters import pinned
+from ..resolve.logged import LoggedModel, is_logged
+from ..resolve.manifest import CHECKPOINT, FLAVOR, MANIFEST, Manifest, require_consent
 from ..settings import Settings
-from ..sources.logged import LoggedModel, is_logged
-from ..sources.manifest import CHECKPOINT, FLAVOR, MANIFEST, Manifest, require_consent
-from ..sources.unmerged import pinned
 from ..tasks.catalog import task_named
 from ..tasks.task import Task
 from ..template import REGISTRY

@@ -12,19 +12,19 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..api.records import record_schema, score_records
 from ..devices.memory import trim_heap
 from ..errors import InputError, StokerError
+from ..flavor.load import open_any
 from ..logs import logger
-from ..packaging.load import open_any
-from ..pyfunc.records import record_schema, score_records
 from . import resuming
 from .checkpoint import FORMAT_VERSION, ScoringCheckpoint
 from .columns import Binding, Selection, free_names
 from .description import Description, describe_job
-from .formats import format_of, open_reader, open_writer
+from .io.formats import format_of, open_reader, open_writer
+from .io.output import Output
+from .io.readers import Reader, cells_of
 from .meter import Meter
-from .output import Output
-from .readers import Reader, cells_of
 
 
 @dataclass

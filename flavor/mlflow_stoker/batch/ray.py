@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ..api.records import score_records
 from ..errors import SettingsError
-from ..packaging.load import open_any
-from ..packaging.shares import confine_to_gpus, memory_share
-from ..pyfunc.records import score_records
+from ..flavor.load import open_any
+from ..flavor.worker_memory import confine_to_gpus, memory_share
 from .columns import Selection, free_names
 from .description import describe_job
-from .readers import cells_of
+from .io.readers import cells_of
 
 
 class RayPredictor:

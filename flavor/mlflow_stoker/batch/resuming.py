@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..api.scorer import Scorer
 from ..logs import logger
-from ..models.adapter import CONFIG, WEIGHTS
-from ..scoring.scorer import Scorer
+from ..model_info.lora import CONFIG, WEIGHTS
+from ..resolve import checksums
 from ..settings import Settings
-from ..sources import checksums
 from .description import Description
 
 Record = Mapping[str, Any]  # a checkpoint's `job.json`, which is empty for a new job

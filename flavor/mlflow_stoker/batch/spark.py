@@ -1,4 +1,4 @@
-"""`spark_udf`. What happens on the executors is in packaging/spark_worker.py."""
+"""`spark_udf`. What happens on the executors is in flavor/spark_worker.py."""
 
 import json
 import math
@@ -12,10 +12,10 @@ import mlflow
 import pandas as pd
 import pyarrow as pa
 
+from ..api.records import record_schema
 from ..errors import CheckpointError, InputError
-from ..packaging.spark_worker import SLOTS_VARIABLE
-from ..pyfunc.records import record_schema
-from ..pyfunc.spark_model import PACKED
+from ..flavor.spark_model import PACKED
+from ..flavor.spark_worker import SLOTS_VARIABLE
 from ..settings import Settings
 from ..tasks.columns import Inputs
 from ..tasks.truncation import TRUNCATED

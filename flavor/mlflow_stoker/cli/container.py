@@ -21,7 +21,7 @@ def container(model_uri: str, folder: Path, **options: Any) -> None:
 
     The manifest's memory, GPUs and probes come from the model's plan. Nothing is built.
     """
-    from ..deploy.container import write_container
+    from ..deploy.targets.container import write_container
 
     write_container(model_uri, folder, **options)
     click.echo(folder)

@@ -79,14 +79,14 @@ def deploy(
     for key in given.keys() & (_DATABRICKS if target == "stoker" else local_only):
         raise click.UsageError(f"--{key.replace('_', '-')} does not apply to --target {target}.")
     if target == "stoker":
-        from ..deploy import local
+        from ..deploy.local import lifecycle
 
-        change = local.update if local.exists(name) else local.create
+        change = lifecycle.update if lifecycle.exists(name) else lifecycle.create
         _report(change(name, sources, given | own))
     else:
         if list(sources) != [None] or own:
             raise click.UsageError("A Databricks endpoint takes one MODEL_URI, and no --set.")
-        from ..deploy import databricks
+        from ..deploy.targets import databricks
 
         click.echo(json.dumps(databricks.deploy(target, name, sources[None], **given), indent=2))
 
@@ -96,9 +96,9 @@ def deploy(
 @_allow_gap
 def rollback(name: str, allow_gap: bool | None) -> None:
     """Return the deployment NAME to the model and settings that it had before its last update."""
-    from ..deploy import local
+    from ..deploy.local import lifecycle
 
-    _report(local.update(name, {}, {"rollback": True, "allow_gap": allow_gap}))
+    _report(lifecycle.update(name, {}, {"rollback": True, "allow_gap": allow_gap}))
 
 
 def _report(deployment: dict[str, Any]) -> None:

@@ -189,9 +189,9 @@ def _triton() -> Finding:
 
 
 def _trials() -> Iterator[Finding]:
+    from ..api.trial import trials
     from ..devices.host import inspect_host
-    from ..runners.checks import cause_of
-    from ..scoring.trial import trials
+    from ..loader.verify import cause_of
 
     with tempfile.TemporaryDirectory(prefix="stoker-doctor-") as scratch:
         for subject, trial in trials(inspect_host().gpus, Path(scratch)):

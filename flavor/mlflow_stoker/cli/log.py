@@ -43,7 +43,7 @@ def log(
         raise click.UsageError("--alias needs --register NAME.")
     import mlflow
 
-    from ..packaging.save import log_model
+    from ..flavor.save import log_model
 
     options = {name: None if value == () else value for name, value in options.items()}
     info = log_model(source, registered_model_name=register, alias=alias, **options | params)

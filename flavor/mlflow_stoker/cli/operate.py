@@ -14,8 +14,8 @@ _COLUMNS = ("MODEL", "TASK", "SERVES", "MODEL ID", "ALIAS")
 @click.option("--json", "as_json", is_flag=True, help="Print what `mlflow deployments get` gives.")
 def status(name: str | None, as_json: bool) -> None:
     """Show what the deployment NAME serves, or what each one on this host does."""
-    from ..deploy.state import home
-    from ..deploy.status import describe, describe_all
+    from ..deploy.local.state import home
+    from ..deploy.local.status import describe, describe_all
 
     found = [describe(name)] if name else describe_all()
     if as_json:
@@ -54,8 +54,8 @@ def _row(model: dict[str, Any], following: bool) -> tuple[str, ...]:
 @click.option("-n", "--tail", type=click.IntRange(0), help="Begin with only the last N lines.")
 def logs(name: str, follow: bool, tail: int | None) -> None:
     """Print the log of the deployment NAME, even if that was deleted."""
-    from ..deploy import log_file
-    from ..deploy.state import Folder
+    from ..deploy.local import log_file
+    from ..deploy.local.state import Folder
 
     folder = Folder.named(name)
     if not folder.log.exists():
@@ -71,7 +71,7 @@ def stop(name: str) -> None:
 
     It keeps its models, settings and keys, and `stoker deploy --name NAME` starts it again.
     """
-    from ..deploy import local
+    from ..deploy.local import lifecycle
 
-    local.stop(name)
+    lifecycle.stop(name)
     click.echo(f"{name} has stopped. To start it again: stoker deploy --name {name}")

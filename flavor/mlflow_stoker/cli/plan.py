@@ -21,7 +21,7 @@ def plan(source: str, as_json: bool, **options: Any) -> None:
     """
     from rich.console import Console
 
-    from ..packaging import preview
+    from ..flavor import plan as preview
 
     result = preview.plan(source, **options)
     if as_json:

@@ -17,7 +17,7 @@ import click
 )
 def register(model_uri: str, name: str, **options: Any) -> None:
     """Register a logged model with its tags and its memory plan, and print the version's URI."""
-    from ..packaging.registry import register_model
+    from ..flavor.registry import register_model
 
     version = register_model(model_uri, name, **options)
     click.echo(f"models:/{name}/{version.version}")

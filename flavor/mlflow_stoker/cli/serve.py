@@ -61,7 +61,7 @@ def serve(
     keys = Keys(checked_keys(api_key), api_key_file) if api_key or api_key_file else None
     policy = Policy.at(host, keys, allowed_hosts(allow_host), allowed_origins(allow_origin))
     require_key(host, keyed=bool(keys), no_api_key=bool(no_api_key))
-    from ..packaging.together import Wanted
+    from ..flavor.multi_model import Wanted
     from ..server import run
     from ..server.listener import listen
 

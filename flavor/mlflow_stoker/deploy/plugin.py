@@ -8,16 +8,16 @@ from mlflow.deployments import BaseDeploymentClient, PredictionsResponse
 from mlflow.exceptions import MlflowException
 
 from ..errors import SettingsError, StokerError
-from ..pyfunc.compat import error_code
-from ..pyfunc.mlflow_errors import mlflow_code
+from ..mlflow_compat.errors import mlflow_code
+from ..mlflow_compat.patches import error_code
 from ..server import defaults, naming
 from ..server.keys import Keys
 from ..server.policy import Policy
 from ..settings import Settings
-from . import client, local, status
-from .access import Access
-from .config import split
-from .local import Config
+from .local import client, lifecycle, status
+from .local.access import Access
+from .local.config import split
+from .local.lifecycle import Config
 
 
 class StokerDeploymentClient(BaseDeploymentClient):
@@ -36,7 +36,7 @@ class StokerDeploymentClient(BaseDeploymentClient):
         endpoint: str | None = None,
     ) -> dict[str, Any]:
         with _checked(flavor, endpoint):
-            return local.create(name, naming.from_model_uri(model_uri), config)
+            return lifecycle.create(name, naming.from_model_uri(model_uri), config)
 
     def update_deployment(
         self,
@@ -47,7 +47,7 @@ class StokerDeploymentClient(BaseDeploymentClient):
         endpoint: str | None = None,
     ) -> dict[str, Any]:
         with _checked(flavor, endpoint):
-            return local.update(name, naming.from_model_uri(model_uri), config)
+            return lifecycle.update(name, naming.from_model_uri(model_uri), config)
 
     def delete_deployment(
         self, name: str, config: Config = None, endpoint: str | None = None
@@ -55,7 +55,7 @@ class StokerDeploymentClient(BaseDeploymentClient):
         with _checked(endpoint=endpoint):
             if config:
                 raise SettingsError(f"A delete takes no config. Leave out {list(config)}.")
-            local.delete(name)
+            lifecycle.delete(name)
 
     def list_deployments(self, endpoint: str | None = None) -> list[dict[str, Any]]:
         with _checked(endpoint=endpoint):
@@ -86,7 +86,7 @@ def _checking(chunks: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
 def run_local(name: str, model_uri: str, flavor: str | None = None, config: Config = None) -> None:
     """Serve in the foreground, as `stoker serve` does."""
-    from ..packaging.together import Wanted
+    from ..flavor.multi_model import Wanted
     from ..server import run
 
     with _checked(flavor):

@@ -1,1 +1,1 @@
-"""The loop: admission, cancellation, delivery and replicas."""
+"""The engine loop and its schedulers: which rows run in each step."""

@@ -10,14 +10,14 @@ from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 from ..errors import ClosedError, DoesNotFitError, EngineError, StokerError, describe
 from ..logs import logger
-from ..scheduling.batch import Batch, Result, Scheduler
-from ..scheduling.request import Sequence
-from ..scheduling.step import QueuingRunner, Runner
-from ..scheduling.token_scheduler import TokenScheduler
+from .batch import Batch, Result, Scheduler
 from .channel import Channel
 from .events import Delta, Event, Failed, Finished
-from .flight import Flight
 from .job import Job
+from .pending_step import Flight
+from .request import Sequence
+from .scheduler import TokenScheduler
+from .step import QueuingRunner, Runner
 from .throttle import Throttle
 
 _TOTALS = ("steps", "step_rows", "retries", "prompt_tokens", "completion_tokens", "failed_rows")

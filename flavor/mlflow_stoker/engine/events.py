@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import StokerError
-from ..scheduling.batch import Token
+from .batch import Token
 
 
 @dataclass(frozen=True, slots=True)

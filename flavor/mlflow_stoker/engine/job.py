@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..errors import StokerError
-from ..scheduling.batch import Result, Token
-from ..scheduling.request import Request, Sequence
+from .batch import Result, Token
 from .events import Delta, Event, Failed, Finished
+from .request import Request, Sequence
 from .search import Search
 
 

@@ -14,7 +14,7 @@ from .channel import Channel
 from .engine import Engine, Observer
 from .events import Event
 from .job import Job
-from .tally import tallied
+from .usage import tallied
 
 _LONGEST_WAIT = 1.0  # seconds
 

@@ -3,8 +3,8 @@
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 
-from ..scheduling.batch import Token
-from ..scheduling.request import Request, Sampling
+from .batch import Token
+from .request import Request, Sampling
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """The size of a step, cut after a failure and restored after steady success."""
 
-from ..scheduling.batch import Batch
+from .batch import Batch
 
 _STEPS_TO_RECOVER = 32
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..backends.backend import Backend
+from ..backends.kv_cache import CacheShape, PagedCache, StateShape
+from ..backends.metadata import Layout
 from ..backends.operands import AttentionOptions, Recurrence
-from ..cache.layout import Layout
-from ..cache.paged import CacheShape, PagedCache, StateShape
-from .latent import absorbed
+from .mla import absorbed
 
 # Two copies of this package can share a process, so each registers under its own module's name.
 IMPLEMENTATION = __name__.replace(".", "_")

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..backends.backend import Backend
+from ..backends.kv_cache import LayerCache
+from ..backends.metadata import Layout
 from ..backends.operands import AttentionOptions
-from ..cache.layout import Layout
-from ..cache.paged import LayerCache
-from ..scheduling.media import runs_of
+from ..engine.media import runs_of
 
 
 class WithBidirectionalRuns:

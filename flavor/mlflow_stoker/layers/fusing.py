@@ -15,11 +15,11 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from ..backends.backend import Backend
+from ..backends.metadata import Layout
 from ..backends.operands import DecoderBlock, EncoderBlock
-from ..cache.layout import Layout
-from ..models import compat
-from ..models.parts import DecoderParts, EncoderParts
-from ..models.spec import ModelSpec
+from ..model_info import compat
+from ..model_info.parts import DecoderParts, EncoderParts
+from ..model_info.spec import ModelSpec
 from .attention import AttentionLayer, PagedStep
 from .linear import Linear
 from .recognition import activation_of, norm_of

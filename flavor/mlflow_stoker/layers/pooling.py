@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..models.checkpoint import WEIGHTS, Checkpoint
-from ..models.pooling_spec import Layer, PoolingSpec, activation
+from ..model_info.checkpoint import WEIGHTS, Checkpoint
+from ..model_info.pooling_spec import Layer, PoolingSpec, activation
 
 
 class Pooler(nn.Module):

@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..backends.backend import Backend
+from ..backends.kv_cache import LayerCache
+from ..backends.metadata import Layout
 from ..backends.operands import Activation, AttentionOptions, Matrix, Norm
-from ..cache.layout import Layout
-from ..cache.paged import LayerCache
 from .linear import Linear
 from .recognition import activation_of, norm_of
 

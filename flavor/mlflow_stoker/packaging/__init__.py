@@ -1,1 +1,1 @@
-"""Saving, logging, registering and loading."""
+"""Holds only `entry`, which stored models import by this path."""

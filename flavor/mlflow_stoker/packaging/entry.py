@@ -8,12 +8,12 @@ from typing import Any
 from ..errors import naming_companions
 
 with naming_companions():
-    from ..pyfunc.python_model import StokerModel
-    from ..pyfunc.spark_model import SparkTaskModel
-    from ..scoring.model import Model
-    from ..sources.manifest import FORMAT_VERSION
-    from . import spark_worker
-    from .load import start_pyfunc
+    from ..api.model import Model
+    from ..flavor import spark_worker
+    from ..flavor.load import start_pyfunc
+    from ..flavor.pyfunc import StokerModel
+    from ..flavor.spark_model import SparkTaskModel
+    from ..resolve.manifest import FORMAT_VERSION
 
 __all__ = ["FORMAT_VERSION", "python_model"]
 

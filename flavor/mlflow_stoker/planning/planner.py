@@ -15,8 +15,8 @@ from .placement import DeviceMap
 from .plan import DevicePlan, Plan
 from .precision import about_weights, choose_precision
 from .preference import Attempt, preferred
-from .ranks import require_ranks, share_of, with_every_cache
 from .sites import Shape, Site, sites_for
+from .tensor_parallel import require_ranks, share_of, with_every_cache
 
 
 def for_context(footprint: Footprint, settings: Settings) -> Footprint:

@@ -7,8 +7,8 @@ from ..settings import Settings
 from .footprint import Footprint
 from .placement import is_offloaded
 from .plan import Plan
-from .ranks import rank_counts, sharing_obstacle
 from .sites import Shape
+from .tensor_parallel import rank_counts, sharing_obstacle
 
 _LONG_ROW = 8192  # tokens
 

@@ -10,18 +10,18 @@ from transformers import PreTrainedModel
 
 from ..backends.backend import Backend
 from ..backends.cuda.indices import send
-from ..backends.low_rank import Owners
+from ..backends.kv_cache import PagedCache
+from ..backends.lora import Owners
+from ..backends.metadata import Layout
 from ..backends.operands import DecoderModel
-from ..cache.layout import Layout
-from ..cache.paged import PagedCache
 from ..devices.memory import memory_errors
+from ..engine.kv_cache.manager import CacheSize
+from ..engine.step import SampledTokens, StepInput
 from ..layers.attention import PagedStep, Survey, layer_ids
-from ..models import compat
-from ..scheduling.cache_manager import CacheSize
-from ..scheduling.step import SampledTokens, StepInput
+from ..model_info import compat
 from .image_features import ImageFeatures, backend_for
 from .padded import input_device
-from .sampling import is_plain, start_sampling
+from .sampler import is_plain, start_sampling
 
 
 class Graphs(Protocol):

@@ -6,12 +6,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..cache.layout import Layout
+from ..backends.metadata import Layout
 from ..devices.memory import memory_errors
+from ..engine.step import StepInput, TokenVectors, Vectors
 from ..layers.pooling import Pooler
-from ..models.checkpoint import Head
-from ..models.spec import Inputs
-from ..scheduling.step import StepInput, TokenVectors, Vectors
+from ..model_info.checkpoint import Head
+from ..model_info.spec import Inputs
 from .padded import input_device, pad
 
 

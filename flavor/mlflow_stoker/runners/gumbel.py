@@ -13,7 +13,7 @@ from numpy.random import Generator, default_rng
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..scheduling.step import SamplingInput
+from ..engine.step import SamplingInput
 
 _RANKED_AT_ONCE = 2**22  # weights; a sort takes many times their memory
 

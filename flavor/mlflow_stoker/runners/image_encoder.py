@@ -10,13 +10,13 @@ from transformers import PreTrainedModel
 
 from ..backends.backend import Backend
 from ..devices.memory import memory_errors
+from ..engine.step import StepInput, Vectors
 from ..errors import CheckpointError
-from ..inputs.image_inputs import ImageInputs
-from ..inputs.images import made_up
 from ..layers.prenorm_blocks import fuse_prenorm_blocks
-from ..models.blueprint import Blueprint
-from ..scheduling.step import StepInput, Vectors
-from .checks import Batching, passes, require_close, tolerance_for
+from ..loader.verify import Batching, passes, require_close, tolerance_for
+from ..model_info.engine_config import Blueprint
+from ..preprocess.image import made_up
+from ..preprocess.image_inputs import ImageInputs
 from .padded import input_device
 
 Arrays = Mapping[str, np.ndarray]

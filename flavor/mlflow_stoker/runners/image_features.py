@@ -11,11 +11,11 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..backends.backend import Backend
+from ..engine.media import Media
+from ..engine.step import StepInput
 from ..layers.bidirectional import WithBidirectionalRuns
-from ..models.sight import KEPT_FEATURES
-from ..models.spec import Sight
-from ..scheduling.media import Media
-from ..scheduling.step import StepInput
+from ..model_info.spec import Sight
+from ..model_info.vision_language import KEPT_FEATURES
 from .image_encoder import as_tensors
 from .padded import input_device
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..models.units import token_table
+from ..model_info.units import token_table
 
 
 def input_device(model: PreTrainedModel) -> torch.device:

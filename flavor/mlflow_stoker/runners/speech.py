@@ -14,14 +14,14 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ..backends.backend import Backend
 from ..devices.memory import memory_errors
+from ..engine.media import NO_TOKEN
+from ..engine.step import StepInput, Vectors
 from ..layers.cross_attention import attending_to, cross_attention_layers
 from ..layers.prenorm_blocks import fuse_prenorm_blocks
-from ..models.blueprint import Blueprint
-from ..models.processors import sound_processor
-from ..models.speech import USUAL_BEAMS, WindowOptions, end_tokens
-from ..scheduling.media import NO_TOKEN
-from ..scheduling.step import StepInput, Vectors
-from .checks import passes, require_close, tolerance_for
+from ..loader.verify import passes, require_close, tolerance_for
+from ..model_info.engine_config import Blueprint
+from ..model_info.processors import sound_processor
+from ..model_info.speech import USUAL_BEAMS, WindowOptions, end_tokens
 from .image_encoder import Arrays, as_tensors
 from .padded import input_device
 

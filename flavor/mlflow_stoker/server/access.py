@@ -8,9 +8,9 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from ..engine.tally import current_tally
+from ..api.tracing import request_id
+from ..engine.usage import current_tally
 from ..logs import logger
-from ..scoring.tracing import request_id
 from .served import Target
 
 _IN_SCOPE = "stoker.visit"

@@ -8,13 +8,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from ..api.scorer import Scorer
 from ..errors import ClosedError, StokerError
-from ..scoring.scorer import Scorer
-from .guard import Guard
 from .invocations import invocation_routes
 from .keys import Keys
 from .limits import HttpError
 from .metrics import Metrics
+from .middleware import Guard
 from .openai_routes import openai_routes
 from .openapi import description
 from .policy import Policy

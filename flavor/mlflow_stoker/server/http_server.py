@@ -12,7 +12,7 @@ from typing import Any
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
-from ..scoring.scorer import Scorer
+from ..api.scorer import Scorer
 from .app import App
 from .listener import allow_many_connections
 

@@ -14,15 +14,15 @@ from typing import Any
 import mlflow
 from fastapi import APIRouter, Request, Response
 
+from ..api.csv_table import read_body
+from ..api.frames import as_frame
+from ..api.model import Model
+from ..api.scorer import Scorer
 from ..cancellation import Deadline, raise_if_stopped
+from ..convert.pyfunc_model import OldModel
 from ..errors import InputError, error_body
-from ..pyfunc import compat
-from ..pyfunc.old_model import OldModel
-from ..pyfunc.signatures import param_names
-from ..scoring.csv_table import read_body
-from ..scoring.frames import as_frame
-from ..scoring.model import Model
-from ..scoring.scorer import Scorer
+from ..flavor.signature import param_names
+from ..mlflow_compat import patches
 from ..tasks.task import Task
 from . import large_json, limits
 from .access import Visit
@@ -79,7 +79,7 @@ def invoke(scorer: Scorer, body: bytes, content_type: str) -> bytes:
         return old.invoke(body, _media_type(content_type)).encode()
     deadline, response = Deadline(scorer.settings.timeout), TextIOWrapper(_Reply(), "utf-8")
     result = Model(scorer).predict(data, params)
-    deadline.run(partial(compat.predictions_writer(bare=bare), result, response))
+    deadline.run(partial(patches.predictions_writer(bare=bare), result, response))
     return response.detach().getvalue()
 
 
@@ -107,7 +107,7 @@ def _parse(scorer: Scorer, body: bytes, content_type: str) -> tuple[Any, Any, bo
         data = read_body(body, limits, needed) if kind == CSV else read_parquet(body)
         if kind == CSV and not scorer.compatible:
             data = as_frame(data, task, task.inputs(scorer.defaults), csv=True)
-    elif bare := compat.is_bare_request(fields := json_object(body)):
+    elif bare := patches.is_bare_request(fields := json_object(body)):
         params = {name: fields.pop(name) for name in param_names(task) if name in fields}
         data = _sized(fields, task)
     else:
@@ -151,7 +151,7 @@ def _from_json(fields: dict[str, Any], task: type[Task]) -> Any:
         max(rows, _length(data.get("index"))), max(columns, cells, _length(data.get("columns")))
     )
     try:
-        return compat.parse_table(fields)
+        return patches.parse_table(fields)
     except mlflow.MlflowException as error:
         raise InputError(error.message[:1000]) from None
 

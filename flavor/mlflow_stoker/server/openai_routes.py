@@ -11,10 +11,10 @@ from typing import Any, cast
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
+from ..api.tracing import Call
 from ..cancellation import Deadline, current_scope
 from ..engine.events import Delta, Event, Failed, Finished
 from ..engine.job import Job
-from ..scoring.tracing import Call
 from ..tasks.task import PLAIN_TEXT, Exchange, Route
 from . import large_json
 from .access import Visit

@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from ..protocols.openai.requests import OpenAiRequest
 from ..tasks.columns import Inputs
-from ..tasks.openai.requests import OpenAiRequest
 from ..tasks.task import PLAIN_TEXT, Task
 from ..version import __version__
 from .forms import FORM

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import Response
 
 from ..errors import StokerError
-from ..pyfunc.mlflow_errors import ScoringError
+from ..mlflow_compat.errors import ScoringError
 from ..tasks.task import Route
 
 _HEADERS = {

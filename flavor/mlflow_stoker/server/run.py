@@ -6,8 +6,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..flavor.multi_model import Wanted, open_together
 from ..logs import logger
-from ..packaging.together import Wanted, open_together
 from . import defaults
 from .app import App
 from .http_server import HttpServer

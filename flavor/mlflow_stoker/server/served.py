@@ -5,14 +5,14 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
+from ..api.identity import Identity
+from ..api.scorer import Scorer
 from ..cancellation import current_scope
 from ..errors import CheckpointError, OverloadedError
 from ..params import Params
-from ..scoring.identity import Identity
-from ..scoring.scorer import Scorer
+from ..protocols.openai.chat import Chat
+from ..protocols.translation import Translation
 from ..tasks.catalog import routes
-from ..tasks.openai.chat import Chat
-from ..tasks.protocols.translation import Translation
 from ..tasks.task import Task
 
 QUEUE_FULL = "The queue is full (`max_queue`). Retry soon."

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from ..api.scorer import Scorer
 from ..errors import ClosedError, InputError, StokerError
 from ..params import Params
-from ..scoring.scorer import Scorer
 from ..tasks.catalog import routes
 from ..tasks.task import Route, Task
 from .served import Served, Target

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import InputError
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint, tuned_head
-from ..text.windows import BEGINS_WORD, END, START, Passage, excerpt
+from ..model_info.checkpoint import Checkpoint, tuned_head
+from ..model_info.engine_config import Blueprint
+from ..preprocess.windows import BEGINS_WORD, END, START, Passage, excerpt
 from ..validation import Count
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax

@@ -1,7 +1,15 @@
 """The list of tasks, and the choice of one for a checkpoint."""
 
 from ..errors import CheckpointError, SettingsError
-from ..models.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint
+from ..protocols.anthropic.messages import CountTokens, Messages
+from ..protocols.openai.chat import Chat
+from ..protocols.openai.completions import Completions
+from ..protocols.openai.embeddings import Embeddings, EmbeddingsRoute
+from ..protocols.openai.responses import Responses
+from ..protocols.openai.transcriptions import Transcriptions
+from ..protocols.rerank import Rerank
+from ..protocols.tokenize import Detokenize, Tokenize
 from ..validation import nearest
 from . import unsupported
 from .answers import QuestionAnswering
@@ -12,15 +20,7 @@ from .generate import TextGeneration
 from .image_text import ImageTextToText
 from .images import ImageClassification, ImageFeatureExtraction
 from .masks import FillMask
-from .openai.chat import Chat
-from .openai.completions import Completions
-from .openai.embeddings import Embeddings, EmbeddingsRoute
-from .openai.rerank import Rerank
-from .protocols.messages import CountTokens, Messages
-from .protocols.responses import Responses
-from .protocols.tokens import Detokenize, Tokenize
 from .speech.task import SpeechRecognition
-from .speech.transcriptions import Transcriptions
 from .task import Task
 from .token_embed import TokenEmbedding
 from .zero_shot import ZeroShotClassification

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from ..errors import CheckpointError
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint, tuned_head
-from ..models.pooling_spec import ranking_activation
-from ..models.sentence_config import (
+from ..model_info.checkpoint import Checkpoint, tuned_head
+from ..model_info.engine_config import Blueprint
+from ..model_info.pooling_spec import ranking_activation
+from ..model_info.sentence_config import (
     MODULES,
     read_sentence_config,
     require_known,
@@ -17,7 +17,7 @@ from ..models.sentence_config import (
     unsupported_module,
 )
 from ..params import ClassificationParams, LabelParams, TextParams
-from ..text.encoder_input import Encoded
+from ..preprocess.encoder_input import Encoded
 from .columns import Fields
 from .encoding import EncoderTask, Encoding, encoder_input, require_head
 from .task import Exchange, Row

@@ -6,12 +6,12 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from ..errors import InputError
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint
-from ..models.pooling_spec import PoolingSpec, read_pooling_spec
-from ..models.sentence_config import read_sentence_config, saved_as
+from ..model_info.checkpoint import Checkpoint
+from ..model_info.engine_config import Blueprint
+from ..model_info.pooling_spec import PoolingSpec, read_pooling_spec
+from ..model_info.sentence_config import read_sentence_config, saved_as
 from ..params import EmbeddingParams, FeatureParams
-from ..text.encoder_input import Encoded
+from ..preprocess.encoder_input import Encoded
 from ..validation import nearest
 from .columns import Fields
 from .encoding import EncoderTask, Encoding, encoder_input

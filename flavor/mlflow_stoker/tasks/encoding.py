@@ -9,16 +9,16 @@ import torch
 from pydantic import Field
 
 from ..engine.job import Job
+from ..engine.request import Request
 from ..errors import CheckpointError, InputError
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint, Head, tuned_head
-from ..models.sentence_config import SentenceConfig
+from ..model_info.checkpoint import Checkpoint, Head, tuned_head
+from ..model_info.engine_config import Blueprint
+from ..model_info.sentence_config import SentenceConfig
 from ..params import TextParams
-from ..scheduling.request import Request
-from ..text.cells import require_text
-from ..text.encoder_chat import EncoderChat
-from ..text.encoder_input import Encoded, EncoderInput
-from ..text.windows import Windows
+from ..preprocess.encoder_chat import EncoderChat
+from ..preprocess.encoder_input import Encoded, EncoderInput
+from ..preprocess.tokenizer import require_text
+from ..preprocess.windows import Windows
 from ..validation import NOT_BOOLEAN
 from .task import Exchange, Row
 from .truncation import Truncatable

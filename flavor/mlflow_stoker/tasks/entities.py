@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from ..cancellation import raise_if_stopped
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint, tuned_head
-from ..text.windows import END, START, Passage, excerpt
+from ..model_info.checkpoint import Checkpoint, tuned_head
+from ..model_info.engine_config import Blueprint
+from ..preprocess.windows import END, START, Passage, excerpt
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
 from .task import Exchange, Row

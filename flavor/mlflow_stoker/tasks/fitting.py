@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..errors import InputError, TooLongError
+from ..preprocess.tokenizer import CHARACTERS_PER_TOKEN, TOO_LONG
 from ..template import Filled
-from ..text.cells import CHARACTERS_PER_TOKEN, TOO_LONG
 
 if TYPE_CHECKING:
     from .task import Exchange

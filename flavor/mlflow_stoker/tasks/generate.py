@@ -7,17 +7,17 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
 from ..errors import InputError
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint
-from ..models.sentence_config import saved_as
+from ..generation.generator import Generator, generates, require_language_model
+from ..generation.grammar import columns_grammar, regex_grammar
+from ..generation.searches import Searches
+from ..model_info.checkpoint import Checkpoint
+from ..model_info.engine_config import Blueprint
+from ..model_info.sentence_config import saved_as
 from ..params import GenerationParams
-from ..text.cells import require_text
-from ..text.grammar import columns_grammar, regex_grammar
-from ..text.prompts import Content, Prompt, Prompter
+from ..preprocess.prompts import Content, Prompt, Prompter
+from ..preprocess.tokenizer import require_text
 from .columns import Fields, Inputs, check_temperature
-from .generator import Generator, generates, require_language_model
 from .reasoning import WithReasoning
-from .searches import Searches
 from .task import Exchange, Row
 from .truncation import Truncatable
 from .typed_columns import shape_of, typed_fields

@@ -3,17 +3,17 @@
 from typing import cast
 
 from ..errors import CheckpointError, InputError
-from ..inputs.cells import several
-from ..inputs.images import SUFFIXES
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint
-from ..models.processors import whole_processor
-from ..models.sight import has_tower, with_sight
-from ..models.skeleton import read_spec
+from ..model_info.checkpoint import Checkpoint
+from ..model_info.engine_config import Blueprint
+from ..model_info.meta_model import read_spec
+from ..model_info.processors import whole_processor
+from ..model_info.vision_language import has_tower, with_sight
 from ..params import ImageTextParams
+from ..preprocess.image import SUFFIXES
+from ..preprocess.image_prompts import ImagePrompter
+from ..preprocess.media_cells import several
+from ..preprocess.prompts import Content, Image
 from ..settings import Settings
-from ..text.image_prompts import ImagePrompter
-from ..text.prompts import Content, Image
 from .generate import TextGeneration
 from .task import Row
 

@@ -7,14 +7,14 @@ import numpy as np
 import transformers
 
 from ..engine.job import Job
+from ..engine.media import Media
+from ..engine.request import Request
 from ..errors import CheckpointError, SettingsError
-from ..inputs.image_inputs import ImageInputs
-from ..inputs.images import EXAMPLE, SUFFIXES, read_image
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint
+from ..model_info.engine_config import Blueprint
 from ..params import LabelParams, Params
-from ..scheduling.media import Media
-from ..scheduling.request import Request
+from ..preprocess.image import EXAMPLE, SUFFIXES, read_image
+from ..preprocess.image_inputs import ImageInputs
 from .classify import TextClassification, labelled
 from .columns import Fields
 from .task import Exchange, Row, Task

@@ -8,10 +8,10 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
 from ..errors import CheckpointError, InputError
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint
+from ..model_info.engine_config import Blueprint
 from ..params import ClassificationParams
-from ..text.windows import ID
+from ..preprocess.windows import ID
 from .columns import Fields
 from .encoding import EncoderTask, Encoding, windows_of
 from .task import Exchange, Row

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.events import Delta, Finished
-from ..text.reply_format import Thinking
-from ..text.tool_parser import FormatParser
+from ..generation.tool_parsers.parser import FormatParser
+from ..generation.tool_parsers.reply_format import Thinking
 from .task import Exchange
 
 

@@ -10,10 +10,10 @@ from pydantic import BaseModel
 from ..engine.events import Delta, Finished
 from ..engine.job import Job
 from ..errors import InputError, StokerError, error_body
-from ..inputs.cells import several
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint, Head
+from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.engine_config import Blueprint
 from ..params import Params
+from ..preprocess.media_cells import several
 from ..template import Filled, Template, parse_template
 from .columns import Fields, Inputs
 from .fitting import fitted

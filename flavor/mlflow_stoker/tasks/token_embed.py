@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from ..models.blueprint import Blueprint
-from ..models.sentence_config import SentenceConfig
+from ..model_info.engine_config import Blueprint
+from ..model_info.sentence_config import SentenceConfig
 from ..params import TextParams
 from .columns import Fields
 from .encoding import EncoderTask, Encoding, encoder_input

@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from ..errors import CheckpointError, SettingsError
-from ..models.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint
 
 _OTHER_NAMES = {  # transformers' and the Hub's names for tasks that we have
     "text2text-generation|summarization|translation.*|conversational": "text-generation",

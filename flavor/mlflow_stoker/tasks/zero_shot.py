@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from ..errors import CheckpointError, InputError
-from ..models.blueprint import Blueprint
-from ..models.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint
+from ..model_info.engine_config import Blueprint
 from ..params import Choices
-from ..text.cells import require_text
+from ..preprocess.tokenizer import require_text
 from ..validation import NOT_BOOLEAN
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...cache.layout import Layout
-from ...cache.paged import LayerCache
-from ..low_rank import Owners
+from ..kv_cache import LayerCache
+from ..lora import Owners
+from ..metadata import Layout
 from ..operands import (
     AttentionOptions,
     DecoderBlock,
@@ -26,8 +26,8 @@ from ..operands import (
 )
 from . import structs
 from .arena import Arena
+from .head_prefilter import Screen
 from .matrix import StripMatrix
-from .screen import Screen
 
 _FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16"}  # of activations and the cache
 _widened: WeakKeyDictionary[object, tuple[Tensor | None, ...]] = WeakKeyDictionary()

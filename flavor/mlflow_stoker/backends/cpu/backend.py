@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ...cache.layout import Layout
-from ...cache.paged import LayerCache
+from ..kv_cache import LayerCache
+from ..metadata import Layout
 from ..operands import (
     Activation,
     AttentionOptions,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..low_rank import Owners, Pair
+from ..lora import Owners, Pair
 from ..operands import NF4_GROUP, Weight
 from . import structs
 from .arena import Arena

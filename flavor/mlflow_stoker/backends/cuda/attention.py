@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...cache.paged import LayerCache
+from ..kv_cache import LayerCache
 from ..operands import AttentionOptions
 from .card import has_tensor_cores, launch, multiprocessors, power_of_two, require
 from .indices import Indices

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ...cache.layout import Layout
-from ...cache.paged import LayerCache
+from ..kv_cache import LayerCache
+from ..metadata import Layout
 from ..operands import Activation, AttentionOptions, DecoderBlock, Matrix, Norm, Weight
 from ..reference import ACTIVATIONS, ReferenceBackend
 from . import int8, rows

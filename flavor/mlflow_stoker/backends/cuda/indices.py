@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...cache.layout import Layout
 from ...devices.transfer import upload
+from ..metadata import Layout
 
 
 class Indices(NamedTuple):

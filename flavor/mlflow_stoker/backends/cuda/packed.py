@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...cache.layout import Layout
-from ...cache.paged import LayerCache
 from ...devices.transfer import upload
 from ...planning.costs import GATHER_TOKENS
+from ..kv_cache import LayerCache
+from ..metadata import Layout
 from .compat import efficient_attention
 
 _FEWEST_TOKENS = 32  # a shorter chunk is not worth the copy of its keys

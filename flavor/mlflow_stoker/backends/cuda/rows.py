@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...cache.paged import LayerCache
+from ..kv_cache import LayerCache
 from ..operands import Activation, Norm
 from .card import launch, power_of_two, require
 

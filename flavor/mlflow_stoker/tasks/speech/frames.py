@@ -9,13 +9,13 @@ import numpy as np
 
 from ...cancellation import raise_if_stopped
 from ...engine.job import Job
+from ...engine.media import NO_TOKEN, Media
+from ...engine.request import Request
 from ...errors import InputError
-from ...inputs.images import arrays_of
-from ...models.blueprint import Blueprint
-from ...models.speech import CHUNK_SECONDS
+from ...model_info.engine_config import Blueprint
+from ...model_info.speech import CHUNK_SECONDS
 from ...params import SpeechParams
-from ...scheduling.media import NO_TOKEN, Media
-from ...scheduling.request import Request
+from ...preprocess.image import arrays_of
 from ..task import Exchange
 from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence
 

@@ -3,12 +3,12 @@ taken for silence."""
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
+from ...engine.media import NO_TOKEN
 from ...errors import CheckpointError, InputError
-from ...models.checkpoint import Checkpoint
-from ...models.speech import USUAL_BEAMS, end_tokens, planned_beams
+from ...model_info.checkpoint import Checkpoint
+from ...model_info.speech import USUAL_BEAMS, end_tokens, planned_beams
 from ...params import SpeechParams
-from ...scheduling.media import NO_TOKEN
-from ...text.cells import require_text
+from ...preprocess.tokenizer import require_text
 from ...validation import nearest
 
 

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, ClassVar
 
 from ...errors import SettingsError
-from ...inputs.sounds import SUFFIXES, read_sound
-from ...models.blueprint import Blueprint
-from ...models.checkpoint import Checkpoint
-from ...models.processors import sound_processor
-from ...models.speech import require_transcriber, transcribes, writes_windows
+from ...model_info.checkpoint import Checkpoint
+from ...model_info.engine_config import Blueprint
+from ...model_info.processors import sound_processor
+from ...model_info.speech import require_transcriber, transcribes, writes_windows
 from ...params import SpeechParams
+from ...preprocess.audio import SUFFIXES, read_sound
 from ..columns import Fields
 from ..task import Exchange, Row, Task
 from .frames import FrameTranscriber

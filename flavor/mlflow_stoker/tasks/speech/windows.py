@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from ...cancellation import raise_if_stopped
+from ...engine.batch import Result
 from ...engine.events import Event, Finished
 from ...engine.job import Job
-from ...models import compat
-from ...models.blueprint import Blueprint
-from ...models.speech import WindowOptions
+from ...engine.media import NO_TOKEN, Media
+from ...engine.request import Request, Sequence
+from ...model_info import compat
+from ...model_info.engine_config import Blueprint
+from ...model_info.speech import WindowOptions
 from ...params import SpeechParams
-from ...scheduling.batch import Result
-from ...scheduling.media import NO_TOKEN, Media
-from ...scheduling.request import Request, Sequence
 from ..task import Exchange
 from .prompts import Prompts
 from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence

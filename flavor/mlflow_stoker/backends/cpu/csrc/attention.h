@@ -4,7 +4,7 @@
 #define STOKER_ATTENTION_H
 
 #include "attention_float32.h"
-#include "team.h"
+#include "thread_pool.h"
 
 #ifdef DOTS
 #include "attention_bfloat16.h"

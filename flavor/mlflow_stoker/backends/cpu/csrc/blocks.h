@@ -3,9 +3,9 @@
 #define STOKER_BLOCKS_H
 
 #include "attention.h"
+#include "head_prefilter.h"
 #include "linear.h"
 #include "rows.h"
-#include "screen.h"
 
 // A block's scratch memory. Each part is [tokens, its width].
 typedef struct {

@@ -1,5 +1,5 @@
 // The table of kernels: single operators, and whole blocks that are made of them. Every thread of a
-// call runs the same function, and each operator is a phase that they share (see team.h).
+// call runs the same function, and each operator is a phase that they share (see thread_pool.h).
 #include "attention.h"
 #include "blocks.h"
 #include "linear.h"

@@ -2,7 +2,7 @@
 // instruction set. HAS_x says that the compiler could build set x.
 #include <string.h>
 
-#include "team.h"
+#include "thread_pool.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

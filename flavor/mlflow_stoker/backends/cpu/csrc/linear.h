@@ -3,10 +3,10 @@
 #define STOKER_LINEAR_H
 
 #include "functions.h"
-#include "pieces.h"
-#include "strips.h"
-#include "team.h"
-#include "updates.h"
+#include "lora.h"
+#include "packed_activations.h"
+#include "panels.h"
+#include "thread_pool.h"
 
 enum {
   BLOCK_ROWS = 192, // at most

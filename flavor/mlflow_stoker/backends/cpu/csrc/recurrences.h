@@ -4,7 +4,7 @@
 #define STOKER_RECURRENCES_H
 
 #include "simd.h"
-#include "team.h"
+#include "thread_pool.h"
 
 enum {
   CHANNELS_IN_TASK = 256,

@@ -3,7 +3,7 @@
 #define STOKER_ROWS_H
 
 #include "simd.h"
-#include "team.h"
+#include "thread_pool.h"
 
 enum { ROWS_IN_TASK = 16 };
 

@@ -1,0 +1,239 @@
+"""A task joined to its running engines: the object that every entry point scores through."""
+
+import os
+import weakref
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import TYPE_CHECKING, Any, Self
+
+from ..cancellation import Deadline
+from ..devices.memory import release_unused
+from ..devices.threads import respect_cpu_limit
+from ..engine.engine import Engine
+from ..engine.events import Delta, Failed
+from ..engine.job import Job
+from ..engine.replicas import Replicas, Stream
+from ..errors import (
+    CheckpointError,
+    ClosedError,
+    DeadlineError,
+    DoesNotFitError,
+    InputError,
+    StokerError,
+)
+from ..loader.load import start_replicas
+from ..logs import VERBATIM, logger, phase
+from ..model_info.engine_config import Blueprint
+from ..params import Params
+from ..tasks.task import Exchange, Row, Task
+from .identity import Identity
+
+if TYPE_CHECKING:
+    from ..convert.interface import OldInterface
+
+# Rows are tokenized a window at a time, so that a frame of any length takes bounded memory.
+_WINDOW_ROWS = 4096
+_WINDOW_TOKENS = 2**18
+_WINDOW_MEDIA = 2**28  # bytes of prepared images
+
+Outcome = tuple[int, dict[str, Any] | StokerError]
+
+
+class Scorer:
+    identity = Identity()
+    adapters: Mapping[str, Identity] = {}  # those that a server offers by name
+    compatible: "OldInterface | None" = None  # how MLflow's callers know a converted model
+
+    def __init__(
+        self, blueprint: Blueprint, task: type[Task], defaults: Params, model_name: str
+    ) -> None:
+        self.plan, self.settings = blueprint.plan, blueprint.settings
+        if not self.plan.fits:
+            raise DoesNotFitError(f"No weights were read.\n{self.plan}")
+        logger.info("%s", self.plan, extra=VERBATIM)
+        with phase("Reading the tokenizer"):
+            self.task = task(blueprint, model_name)
+        defaults = defaults.with_truncation(self.settings.truncation)
+        self.defaults = defaults.with_adapters() if blueprint.adapters else defaults
+        self.blueprint, replicas = start_replicas(blueprint)
+        self._cleanup = ExitStack()
+        for replica in replicas:
+            self._cleanup.callback(replica.runner.close)
+        self.plan, self.kernels = self.blueprint.plan, replicas[0].kernels
+        tokens = self.plan.max_batch_tokens
+        engines = [
+            Engine(r.scheduler, r.runner, r.max_rows, tokens, overlaps=r.overlaps) for r in replicas
+        ]
+        self.replicas = Replicas(engines, self.settings.max_queue, respect_cpu_limit)
+        self.close = weakref.finalize(self, _shut_down, self.replicas, self._cleanup, os.getpid())
+        if self.blueprint is not blueprint:  # the check at load changed it
+            with ExitStack() as on_failure:
+                on_failure.callback(self.close)
+                self.task = task(self.blueprint, model_name)
+                on_failure.pop_all()
+        logger.info("Ready, with %s.", "; ".join(self.kernels))
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        self._cleanup.callback(callback)
+
+    def under(self, adapter: str) -> Self:
+        """A view whose rows get one of `adapters` by default, and whose replies say so."""
+        view, task = copy(self), copy(self.task)
+        task.model_name = adapter
+        view.task, view.identity = task, self.adapters[adapter]
+        view.defaults = self.defaults.overridden({"adapter": adapter})
+        return view
+
+    def as_task(self, kind: type[Task]) -> tuple[Task, Params]:
+        """Another task on the same engines, with the logged defaults that apply to it."""
+        if kind.head != self.task.head:
+            raise CheckpointError(f"Its task is {self.task.name}.")
+        kind.check(self.blueprint.checkpoint)
+        task = self.task if type(self.task) is kind else kind(self.blueprint, self.task.model_name)
+        return task, kind.Params.picked_from(self.defaults.given())
+
+    def params(self, given: Any) -> Params:
+        """A call's params over the logged ones."""
+        params = self.defaults.overridden(self.defaults.of(given).given())
+        self.task.require_needs(params)
+        self.task.check_params(params)
+        return params
+
+    def score(
+        self,
+        rows: Iterable[Row],
+        params: Params,
+        on_truncation: Callable[[int], None] | None = None,
+    ) -> Generator[Outcome, None, None]:
+        """Each row's position with its result or its error, in the order in which they finish.
+
+        `on_truncation` is told at the end how many rows were cut, in place of a warning.
+        """
+        window = _Window(max(_WINDOW_TOKENS, 2 * self.plan.kv_tokens * len(self.plan.replicas)))
+        pending, truncated = enumerate(rows), 0
+        deadline = Deadline(self.settings.timeout)
+        with Stream(self.replicas, deadline) as stream:
+            while True:
+                if window.fullness <= 0.5:
+                    for index, row in pending:
+                        try:
+                            exchange = deadline.run(partial(self.task.start, row, params))
+                        except InputError as error:
+                            self.replicas.count_refused_row()
+                            yield index, error.with_traceback(None)
+                            continue
+                        truncated += exchange.truncated
+                        window.add(index, exchange)
+                        if any(job.request.media for job in exchange.jobs):  # slow to prepare
+                            stream.submit(window.take_new_jobs())
+                        if window.fullness >= 1:
+                            break
+                    if jobs := window.take_new_jobs():
+                        stream.submit(jobs)
+                if not window.jobs:
+                    break
+                if outcome := window.receive(stream):
+                    yield outcome
+        (on_truncation or self.warn_of_truncation)(truncated)
+
+    def stream(self, row: Row, params: Params) -> Iterator[dict[str, Any]]:
+        """The chunks of one row. Closing the iterator stops the work."""
+        if not self.task.streams:
+            raise InputError(f"The task {self.task.name} does not stream. Use `predict`.")
+        deadline = Deadline(self.settings.timeout)
+        exchange = deadline.run(partial(self.task.start, row, params, stream=True))
+        self.warn_of_truncation(exchange.truncated)
+        return self._chunks(exchange, deadline)
+
+    def _chunks(self, exchange: Exchange, deadline: Deadline) -> Iterator[dict[str, Any]]:
+        with Stream(self.replicas, deadline) as stream:
+            stream.submit(exchange.jobs)
+            while not exchange.done:
+                event = stream.next_event()
+                if isinstance(event, Failed):
+                    raise event.error
+                yield from exchange.feed(event.key, event)
+
+    def warn_of_truncation(self, rows: int) -> None:
+        if rows:
+            logger.warning(
+                "%d row(s) were truncated to fit max_context=%d. Load with truncation='error' to "
+                "refuse such rows.",
+                rows,
+                self.plan.max_context,
+            )
+
+
+def _shut_down(replicas: Replicas, cleanup: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child has no threads to end, and its parent needs the files
+        replicas.close()
+        cleanup.close()
+        release_unused()
+
+
+class _Window:
+    """The rows of one call that are with the engine."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self.jobs: dict[int, tuple[int, Exchange, Job]] = {}  # by key in the stream
+        self._failed: weakref.WeakSet[Exchange] = weakref.WeakSet()
+        self._new: list[Job] = []
+        self._keys = count()
+        self._tokens = 0
+        self._max_tokens = max_tokens
+        self._uses: Counter[int] = Counter()  # rows about one image share its arrays
+        self._media_bytes = 0
+
+    @property
+    def fullness(self) -> float:
+        rows, media = len(self.jobs) / _WINDOW_ROWS, self._media_bytes / _WINDOW_MEDIA
+        return max(rows, self._tokens / self._max_tokens, media)
+
+    def add(self, index: int, exchange: Exchange) -> None:
+        for job in exchange.jobs:
+            key = next(self._keys)
+            self.jobs[key] = index, exchange, job
+            self._new.append(replace(job, key=key))
+            self._count(job, 1)
+
+    def _count(self, job: Job, change: int) -> None:
+        self._tokens += change * len(job.request.tokens)
+        for media in job.request.media:
+            arrays = id(media.arrays)
+            before, self._uses[arrays] = self._uses[arrays], self._uses[arrays] + change
+            if not (before and self._uses[arrays]):
+                self._media_bytes += change * media.nbytes
+            if not self._uses[arrays]:
+                del self._uses[arrays]
+
+    def take_new_jobs(self) -> list[Job]:
+        """Long outputs go first, so that a frame does not end on a few rows decoding alone."""
+        jobs, self._new = self._new, []
+        return sorted(jobs, key=lambda job: -job.request.max_tokens)
+
+    def receive(self, stream: Stream) -> Outcome | None:
+        """Wait for one event, and return the outcome of the row that it ends, if it ends one."""
+        event = stream.next_event()
+        index, exchange, job = self.jobs[event.key]
+        if not isinstance(event, Delta):
+            del self.jobs[event.key]
+            self._count(job, -1)
+        if exchange in self._failed:
+            return None
+        if isinstance(event, Failed):
+            if isinstance(event.error, ClosedError | DeadlineError):
+                raise event.error  # the call's failure, not the row's
+            self._failed.add(exchange)
+            return index, event.error
+        exchange.feed(job.key, event)
+        try:
+            return (index, exchange.result()) if exchange.done else None
+        except (ClosedError, DeadlineError):
+            raise
+        except StokerError as error:
+            return index, error

@@ -1,0 +1,158 @@
+"""One MLflow span for each call. With `tracing` off, nothing here runs."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, Self
+
+import mlflow
+import numpy as np
+
+from ..engine.events import Delta, Finished
+from ..errors import StokerError
+from ..params import Params
+from ..preprocess.media_cells import described
+from ..tasks.task import Exchange, Row, Task
+from .scorer import Scorer
+
+MAX_ROWS = 100  # of a call's inputs and outputs that a span keeps; usage counts them all
+_MODEL_ID = "mlflow.modelId"  # by which MLflow lists a trace under its logged model
+
+request_id: ContextVar[str | None] = ContextVar("stoker_request_id", default=None)
+
+
+class Call:
+    """A span that watches the rows begun through it. It is never the active span, so it may end
+    in another thread, or long after a stream was returned."""
+
+    def __init__(
+        self, scorer: Scorer, params: Mapping[str, Any] | None = None, *, task: Task | None = None
+    ) -> None:
+        self._task = task = task or scorer.task
+        self._inputs: list[Row] = []
+        self._outputs: dict[int, Any] = {}
+        self._rows = self._answered = self._prompt_tokens = self._completion_tokens = 0
+        self._refusal: str | None = None
+        self._ended = False
+        attributes: dict[str, Any] = {
+            "mlflow.llm.model": scorer.task.model_name,
+            **task.span_attributes,
+        }
+        if params:
+            attributes["stoker.params"] = params
+        facts = {**scorer.identity.known(), "request_id": request_id.get()}
+        tags = {f"stoker.{name}": value for name, value in facts.items() if value}
+        parent, model_id = mlflow.get_current_active_span(), scorer.identity.model_id
+        self._span = mlflow.start_span_no_context(
+            task.name,
+            task.span_type,
+            parent_span=parent,
+            attributes=attributes | tags,
+            # These describe the whole trace, which is the caller's if there is a parent.
+            tags=None if parent else tags,
+            metadata={_MODEL_ID: model_id} if model_id and not parent else None,
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        """It stands in for its task."""
+        return getattr(self._task, name)
+
+    def watching(self, scorer: Scorer) -> Scorer:
+        """A view of `scorer`, on the same engines, whose rows pass through this call."""
+        view = copy.copy(scorer)
+        view.task = self  # type: ignore[assignment]
+        return view
+
+    def begin(self, row: Row, params: Any, *, stream: bool = False) -> Exchange:
+        position, self._rows = self._rows, self._rows + 1
+        if position < MAX_ROWS:
+            media = {name: described(row[name]) for name in self._task.media if name in row}
+            self._inputs.append({**row, **media})
+        try:
+            return _Watched(self._task.start(row, params, stream=stream), self, position)
+        except StokerError as error:
+            self._refusal = self._refusal or str(error)
+            if position < MAX_ROWS:
+                self._outputs[position] = {"error": str(error)}
+            raise
+
+    start = begin
+
+    def answered(self, position: int, result: dict[str, Any], ends: list[Finished]) -> None:
+        usage = result.get("usage", {})  # which counts a prompt once, however many choices it has
+        self._prompt_tokens += usage.get("prompt_tokens", sum(e.prompt_tokens for e in ends))
+        written = sum(end.completion_tokens for end in ends)
+        self._completion_tokens += usage.get("completion_tokens", written)
+        self._answered += 1
+        if position < MAX_ROWS:
+            self._outputs[position] = plain(result)
+
+    def end(self, error: BaseException | None = None) -> None:
+        if self._ended:
+            return
+        self._ended, span = True, self._span
+        outputs = [self._outputs.get(position) for position in range(len(self._inputs))]
+        span.set_inputs(self._inputs[0] if self._rows == 1 else self._inputs)
+        span.set_outputs(outputs[0] if self._rows == 1 else outputs)
+        usage = {
+            "input_tokens": self._prompt_tokens,
+            "output_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+        }
+        failed = self._rows - self._answered
+        span.set_attributes(
+            {"mlflow.chat.tokenUsage": usage, "stoker.rows": self._rows, "stoker.failed": failed}
+        )
+        if not isinstance(error, Exception) and failed and not self._answered:
+            error = StokerError(self._refusal or "The call ended before its answer was complete.")
+        if isinstance(error, Exception):
+            span.record_exception(error)
+        span.end(status="ERROR" if isinstance(error, Exception) else "OK")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.end(error)
+
+
+def traced_stream(
+    scorer: Scorer, row: Row, checked: Params, given: Mapping[str, Any] | None
+) -> Iterator[dict[str, Any]]:
+    def chunks() -> Iterator[dict[str, Any]]:
+        with Call(scorer, given) as call:
+            stream = call.watching(scorer).stream(row, checked)
+            yield {}
+            yield from stream
+
+    started = chunks()
+    next(started)  # a bad row is refused now, and a stream that is never read still ends its span
+    return started
+
+
+def plain(result: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in result.items()}
+
+
+class _Watched(Exchange):
+    def __init__(self, inner: Exchange, call: Call, position: int) -> None:
+        super().__init__(inner.jobs, truncated=inner.truncated)
+        self._inner, self._call, self._position = inner, call, position
+        self._result: dict[str, Any] | None = None
+
+    def feed(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
+        super().feed(key, event)
+        chunks = self._inner.feed(key, event)
+        if self.done:
+            try:
+                self._result = self._inner.result()
+            except StokerError:
+                return chunks  # `result` raises it again, where its consumer expects that
+            self._call.answered(self._position, self._result, self.finished)
+        return chunks
+
+    def result(self) -> dict[str, Any]:
+        return self._result or self._inner.result()
+
+    def failure(self, error: StokerError) -> dict[str, Any]:
+        return self._inner.failure(error)

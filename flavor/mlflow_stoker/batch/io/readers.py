@@ -1,0 +1,313 @@
+"""Reads CSV, TSV, JSON Lines and Parquet a piece at a time, and names what is wrong with a file."""
+
+import codecs
+import gzip
+import hashlib
+import json
+import zlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO, TypeAlias
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...api.csv_table import DELIMITERS, CsvTable, check_columns, check_row, lines_of
+from ...errors import InputError, SettingsError, describe
+from .limits import TEXT_ALLOWANCE, ZIP_ALLOWANCE, check_unpacked, most_unpacked
+from .pandas_metadata import values_of, with_named_ranges
+
+Cells = dict[str, Any]
+Chunk: TypeAlias = list[Cells] | pa.Table  # Parquet stays in Arrow, which keeps its types
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
+_GZIP_SAMPLE = 64 * 2**20
+_MAX_DEPTH = 64  # of a JSON line's values
+
+
+def gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+class Reader(ABC):
+    """Making one reads a text file through, so that a fault is found before any row is scored."""
+
+    path: Path
+    names: list[str]
+    rows: int
+    all_text = False  # the model is to read each cell as text, and an empty one as empty text
+    blank_rows = 0
+    title_rows = 0  # above the header
+    advice = ""  # follows the message that a column is missing
+
+    @property
+    def folder(self) -> Path:
+        """Where the paths in its cells start."""
+        return self.path.parent
+
+    @abstractmethod
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        """Each but the last has exactly `size` rows."""
+
+    @abstractmethod
+    def schema(self) -> pa.Schema: ...
+
+    def table(self, chunk: Chunk, schema: pa.Schema) -> pa.Table:
+        """One of its chunks, in the types of its schema."""
+        return pa.Table.from_pylist(chunk, schema) if isinstance(chunk, list) else chunk
+
+    def digest(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def in_chunks(pieces: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """From pieces of at most that size."""
+    held = None
+    for piece in pieces:
+        held = piece if held is None else pa.concat_tables([held, piece])
+        if len(held) >= size:
+            yield held.slice(0, size)
+            held = held.slice(size)
+    if held:
+        yield held
+
+
+def cells_of(chunk: Chunk, names: list[str]) -> list[Cells]:
+    """The rows, with at least these columns."""
+    if isinstance(chunk, list):
+        return chunk
+    columns = []
+    for name in names:
+        try:
+            columns.append(values_of(chunk, name))
+        except (OverflowError, ValueError, LookupError, TypeError) as error:  # as a year past 9999
+            raise InputError(
+                f"The column {name!r} has a value that Python cannot hold ({describe(error)}). "
+                "Correct it, or leave the column unread and write the output as .parquet."
+            ) from None
+    return [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
+def cell_text(value: Any) -> str:
+    """A number has the 15 digits that a spreadsheet shows, so that 0.1 + 0.2 is 0.3."""
+    return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def require_distinct(names: list[str], where: object) -> None:
+    check_columns(len(names), where)
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        what = f"named {repeated[0]!r:.200}" if repeated[0] else "without a name"
+        raise InputError(
+            f"{where} has more than one column {what}. It should begin with a header that gives "
+            "each column a name of its own."
+        )
+
+
+class _TextReader(Reader):
+    def __init__(self, path: Path, encoding: str | None, limit: int | None) -> None:
+        self.path, self._encoding, self._limit = path, encoding or "utf-8", limit
+        self._opener: Any = gzip.open if gzipped(path) else open
+        if gzipped(path):  # its start tells, and each later row has its own limits
+            with suppress(*_GZIP_ERRORS), path.open("rb") as packed, gzip.open(packed) as file:
+                size = file.seek(_GZIP_SAMPLE)
+                check_unpacked(path, size, ZIP_ALLOWANCE, "Unpack it first.", packed.tell())
+
+    @abstractmethod
+    def _records(self) -> Iterator[Cells]: ...
+
+    def chunks(self, size: int) -> Iterator[list[Cells]]:
+        records = islice(self._records(), self._limit)
+        while chunk := list(islice(records, size)):
+            yield chunk
+
+    @contextmanager
+    def _open(self, newline: str | None) -> Iterator[TextIO]:
+        with ExitStack() as stack:
+            try:
+                codec = codecs.lookup(self._encoding).name
+                codec = "utf-8-sig" if codec == "utf-8" else codec
+                file = stack.enter_context(
+                    self._opener(self.path, "rt", encoding=codec, newline=newline)
+                )
+            except LookupError:
+                raise SettingsError(
+                    f"Unknown encoding {self._encoding!r}. Name one of text, such as cp1252."
+                ) from None
+            try:
+                yield file
+            except UnicodeError:
+                raise InputError(
+                    f"{self.path} is not {self._encoding} text. Save it as UTF-8, or name its "
+                    "encoding, such as --encoding cp1252 or --encoding utf-16."
+                ) from None
+            except _GZIP_ERRORS as error:
+                raise InputError(f"Cannot read {self.path} as gzip: {describe(error)}") from None
+
+
+class Delimited(_TextReader):
+    all_text = True
+
+    def __init__(
+        self,
+        path: Path,
+        encoding: str | None,
+        limit: int | None,
+        *,
+        tabs: bool,
+        needed: Sequence[str],
+        legacy: bool,
+    ) -> None:
+        super().__init__(path, encoding, limit)
+        marks = "\t" if tabs else DELIMITERS
+        self._table = CsvTable(
+            lambda: self._open(""), str(path), delimiters=marks, needed=needed, legacy=legacy
+        )
+        self.names, self.delimiter = self._table.names, self._table.delimiter
+        require_distinct(self.names, path)
+        self.rows = sum(1 for _ in islice(self._table.rows(), limit))
+        self.blank_rows, self.title_rows = self._table.skipped, self._table.title_lines
+        with self._opener(path, "rb") as file:
+            self.has_bom = file.read(3) == codecs.BOM_UTF8
+
+    def schema(self) -> pa.Schema:
+        return pa.schema([(name, pa.string()) for name in self.names])
+
+    def _records(self) -> Iterator[Cells]:
+        return (dict(zip(self.names, row, strict=True)) for row in self._table.rows())
+
+
+class JsonLines(_TextReader):
+    def __init__(self, path: Path, encoding: str | None, limit: int | None) -> None:
+        super().__init__(path, encoding, limit)
+        names: Cells = {}
+        self.rows = 0
+        for record in islice(self._records(), limit):
+            names |= dict.fromkeys(record)
+            self.rows += 1
+            check_columns(len(names), path)
+        if not self.rows:
+            raise InputError(f"{path} is empty. It should have a JSON object on each line.")
+        self.names = list(names)
+
+    def schema(self) -> pa.Schema:
+        try:
+            fields = {name: pa.schema([(name, pa.null())]) for name in self.names}
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"The key {error.object!r} in {self.path} has a lone surrogate, which Parquet "
+                "cannot hold. Rename it, or write the output as .jsonl."
+            ) from None
+        for chunk in self.chunks(1024):
+            for name, known in fields.items():
+                try:
+                    found = pa.schema([(name, pa.array([row.get(name) for row in chunk]).type)])
+                    fields[name] = pa.unify_schemas([known, found], promote_options="permissive")
+                except (pa.ArrowException, OverflowError, UnicodeError) as error:
+                    raise InputError(
+                        f"The values of {name!r} in {self.path} fit no one Parquet type "
+                        f"({describe(error)}). Write the output as .jsonl."
+                    ) from None
+        return pa.schema(chain.from_iterable(fields.values()))
+
+    def _records(self) -> Iterator[Cells]:
+        self.blank_rows = 0
+        with self._open(None) as file:
+            for number, line in enumerate(lines_of(file), 1):
+                opened = line.count("[") + line.count("{")
+                check_row(len(line), opened + line.count(","), number, self.path)
+                if not line.strip():
+                    self.blank_rows += 1
+                    continue
+                try:
+                    record = json.loads(line, object_pairs_hook=_without_repeats)
+                    if not isinstance(record, dict):
+                        raise ValueError(f"it is a {type(record).__name__}")
+                    if opened > _MAX_DEPTH and _is_too_deep(record):
+                        raise ValueError(f"it is nested past the limit of {_MAX_DEPTH} levels")
+                except (ValueError, RecursionError) as error:
+                    raise InputError(
+                        f"Line {number} of {self.path} is not a JSON object: "
+                        f"{getattr(error, 'msg', error)}. It begins {line[:30].strip()!r}. Each "
+                        "line should hold one whole object, with no array or comment around it."
+                    ) from None
+                yield record
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Cells:
+    if len(record := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it has the key {key!r:.200} more than once")
+    return record
+
+
+def _is_too_deep(record: Cells) -> bool:
+    level: list[Any] = [record]
+    for _ in range(_MAX_DEPTH):
+        items = chain.from_iterable(at.values() if isinstance(at, dict) else at for at in level)
+        level = [item for item in items if isinstance(item, list | dict)]
+    return bool(level)
+
+
+class Parquet(Reader):
+    def __init__(self, path: Path, limit: int | None) -> None:
+        self.path = path
+        with self._open() as file:
+            self._schema, rows = file.schema_arrow, file.metadata.num_rows
+            require_distinct(self._schema.names, path)
+            self._largest = _largest_value(path, file.metadata)
+            self._schema, self._ranges = with_named_ranges(self._schema, rows)
+        self.names, self.rows = self._schema.names, min(rows, limit or rows)
+
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    def chunks(self, size: int) -> Iterator[pa.Table]:
+        chunks, start = in_chunks(self._pieces(size), size), 0
+        while start < self.rows:
+            if (chunk := next(chunks, None)) is None:
+                raise InputError(f"{self.path} is damaged: it has fewer rows than it says.")
+            columns = (chunk := chunk.slice(0, self.rows - start)).columns
+            for index in self._ranges:
+                own = index[start : start + len(chunk)]
+                columns.append(pa.array(own, pa.int64()))
+            start += len(chunk)
+            yield pa.Table.from_arrays(columns, schema=self._schema)
+
+    def _pieces(self, size: int) -> Iterator[pa.Table]:
+        """A dictionary's entry is copied for each row, so a chunk is measured as it comes in."""
+        most = most_unpacked(self.path.stat().st_size, TEXT_ALLOWANCE)
+        rows, held = 0, 0
+        with self._open() as file:
+            step = min(size, max(1, most // 4 // self._largest))
+            for batch in file.iter_batches(step, use_threads=False):
+                batch.validate(full=True)
+                rows, held = rows + len(batch), held + batch.nbytes
+                check_unpacked(self.path, held, TEXT_ALLOWANCE, "Lower `--checkpoint-rows`.")
+                rows, held = (0, 0) if rows >= size else (rows, held)
+                yield pa.Table.from_batches([batch])
+
+    @contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        try:
+            # Unbuffered, or buffered ahead, it would hold a whole row group in memory.
+            with pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
+                yield file
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise InputError(f"Cannot read {self.path} as Parquet: {describe(error)}") from None
+
+
+def _largest_value(path: Path, facts: pq.FileMetaData) -> int:
+    """The most bytes that one row can have, as far as the footer tells."""
+    largest = 1
+    for group in map(facts.row_group, range(facts.num_row_groups)):
+        columns = list(map(group.column, range(group.num_columns)))
+        # A list of equal numbers takes almost no room, even before it is compressed.
+        listed = sum(8 * max(0, column.num_values - group.num_rows) for column in columns)
+        size = sum(column.total_uncompressed_size for column in columns)
+        check_unpacked(path, max(size, listed), TEXT_ALLOWANCE, "Write it with smaller row groups.")
+        largest = max(largest, size, listed)
+    return largest

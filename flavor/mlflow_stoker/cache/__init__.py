@@ -1,1 +1,0 @@
-"""The tensors of the cache: paged keys and values, and recurrent states."""

@@ -1,0 +1,72 @@
+"""Tokens in and tokens out, as for `generate`. It is in no catalog: a converted model runs it to
+answer as transformers' pipeline did, which tokenizes and decodes in its own way."""
+
+from typing import Any, ClassVar
+
+from ..engine.events import Delta, Finished
+from ..engine.job import Job
+from ..errors import InputError
+from ..generation.generator import Generator
+from ..generation.searches import Searches
+from ..model_info.engine_config import Blueprint
+from ..params import CompletionParams, GenerationParams
+from ..preprocess.tokenizer import clip, encode_texts, require_text
+from ..tasks.columns import Fields
+from ..tasks.task import Exchange, Row, Task
+from ..validation import Count
+
+
+class ContinuationParams(CompletionParams):
+    num_beams: Count | None = None
+
+
+class Continuation(Task):
+    name = "text-generation"
+    head = "generate"
+    Params = ContinuationParams
+    required = ("prompt",)
+    optional = ("max_length",)  # as in `generate`, it counts the tokens that the reply follows
+    example: ClassVar[Row] = {"prompt": "Hi", "max_length": 4}
+    span_type = "LLM"
+
+    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
+        super().__init__(blueprint, model_name)
+        self._generator = Generator(blueprint, may_sample=False)
+        self._searches = Searches(blueprint, self._generator)
+
+    @classmethod
+    def outputs(cls, params: Any) -> Fields:
+        return {"prompt_ids": ["count"], "ids": ["count"]}
+
+    def check_params(self, params: ContinuationParams) -> None:
+        self._generator.check_params(params)
+        self._searches.check_params(GenerationParams.of(params.given()), templated=False)
+
+    def begin(self, row: Row, params: ContinuationParams, *, stream: bool = False) -> Exchange:
+        prompter, blueprint = self._generator.prompter, self._blueprint
+        text = require_text(row.get("prompt"), "prompt", allow_blank=True)
+        text = clip(text, blueprint.plan.max_context, blueprint.settings.truncation or "error")
+        (encoding,) = encode_texts(prompter.backend, [text], special=True)
+        prompt = prompter.tokens(encoding.ids, params.max_tokens)
+        if limit := row.get("max_length"):
+            if (room := limit - (len(prompt.tokens) if prompt.continued else 1)) < 1:
+                raise InputError(f"The prompt alone has max_length={limit} tokens or more.")
+            params = params.model_copy(
+                update={"max_tokens": min(room, prompter.room_after(prompt))}
+            )
+        (job,) = self._generator.jobs([prompt], params, deltas=True)
+        return _Tokens(job, truncated=prompt.truncated)
+
+
+class _Tokens(Exchange):
+    def __init__(self, job: Job, *, truncated: bool) -> None:
+        super().__init__([job], truncated=truncated)
+        self._ids: list[int] = []
+
+    def feed(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
+        if isinstance(event, Delta):
+            self._ids.append(event.token.id)
+        return super().feed(key, event)
+
+    def result(self) -> dict[str, Any]:
+        return {"prompt_ids": list(self.jobs[0].request.tokens), "ids": self._ids}

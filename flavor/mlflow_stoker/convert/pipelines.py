@@ -1,0 +1,243 @@
+"""Objects that answer as transformers' pipelines do, and compute on our engine.
+
+MLflow's own wrappers go around them, so its reading of inputs and shaping of replies is not copied
+here. The wrappers tell pipelines apart by their classes, and use only a few keys of each result.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+import transformers
+
+from ..api.model import Model
+from ..api.scorer import Scorer
+from ..errors import InputError
+from ..logs import logger
+from ..model_info.checkpoint import Checkpoint
+from ..tasks.answers import QuestionAnswering
+from ..tasks.classify import TextClassification
+from ..tasks.embed import FeatureExtraction
+from ..tasks.encoding import EncoderTask
+from ..tasks.entities import TokenClassification
+from ..tasks.masks import FillMask
+from ..tasks.task import Task
+from ..tasks.token_embed import TokenEmbedding
+from ..tasks.unsupported import our_name
+from ..tasks.zero_shot import ZeroShotClassification
+from .continuation import Continuation
+from .interface import SENTENCES, OldInterface
+from .options import Options, listed, translated
+
+Texts = str | list[Any]
+_WRAPPERS_OWN = ("include_prompt", "collapse_whitespace")  # options that no pipeline sees
+_tasks: WeakKeyDictionary[Scorer, Task] = WeakKeyDictionary()  # each copies a tokenizer
+
+
+class StandIn:
+    kind: ClassVar[type[Task]]
+    cuts: ClassVar[bool] = False  # its pipeline cut a long text, where our task reads windows
+    _answer: ClassVar[Callable[..., Any]]  # it names the options that it applies itself
+
+    def __init__(self, scorer: Scorer, old: OldInterface) -> None:
+        self.task, self._defaults = old.pipeline, old.defaults
+        self.tokenizer: Any = scorer.blueprint.checkpoint.tokenizer
+        if scorer not in _tasks:
+            _tasks[scorer] = task = self.kind(scorer.blueprint, scorer.task.model_name)
+            if isinstance(task, EncoderTask):
+                task.takes_blanks = True
+        self._scorer, self._view = scorer, copy.copy(scorer)  # the engines live with the first
+        self._view.task, self._view.defaults = _tasks[scorer], self.kind.Params()
+        self._view.settings = scorer.settings.model_copy(update={"on_error": "raise"})
+
+    @classmethod
+    def refused(cls, old: OldInterface, checkpoint: Checkpoint, context: int | None) -> Options:
+        """Those of the model's logged options that would fail every call."""
+        applied = {*inspect.signature(cls._answer).parameters, *_WRAPPERS_OWN}
+        options = {n: v for n, v in _over(old.defaults, old.options).items() if n not in applied}
+        return translated(options, cls.kind, checkpoint, context)[1]
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self._answer(*inputs, **_over(self._defaults, options))
+
+    def _params(self, options: Options) -> dict[str, Any]:
+        checkpoint, context = self._scorer.blueprint.checkpoint, self._scorer.plan.max_context
+        params, others = translated(options, self.kind, checkpoint, context)
+        if others:
+            raise InputError(f"A converted model cannot obey {listed(others)}. Leave that out.")
+        return params
+
+    def _score(self, rows: Texts, options: Options) -> pd.DataFrame:
+        """As in a pipeline, one bad row fails the call."""
+        return Model(self._view).predict(_listed(rows), self._params(options))
+
+
+def _over(defaults: Options, options: Options) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None}
+    return {**options, **defaults, **given}
+
+
+def _listed(texts: Any) -> list[Any]:
+    return [texts] if isinstance(texts, str | dict) else list(texts)
+
+
+def _shaped(texts: Texts, results: list[Any]) -> Any:
+    return results[0] if isinstance(texts, str) else results
+
+
+class _Generator(StandIn, transformers.TextGenerationPipeline):
+    """It also stands in for the pipelines of seq2seq models, whose replies have the same shape."""
+
+    kind = Continuation
+
+    def _answer(
+        self,
+        texts: Texts,
+        prefix: str | None = None,
+        max_length: int | None = None,
+        return_full_text: bool | None = None,
+        return_tensors: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+        skip_special_tokens: bool = True,
+        **options: Any,
+    ) -> Any:
+        limit = None if options.get("max_new_tokens") else max_length
+        rows = [{"prompt": (prefix or "") + text, "max_length": limit} for text in _listed(texts)]
+        found = self._score(rows, options)
+        echoes = return_full_text is not False and self.task == "text-generation"
+        results = []
+        for text, prompt, reply in zip(_listed(texts), found.prompt_ids, found.ids, strict=True):
+            written = self.tokenizer.decode(
+                reply,
+                skip_special_tokens=skip_special_tokens,
+                clean_up_tokenization_spaces=clean_up_tokenization_spaces,
+            )
+            whole = {"generated_token_ids": [*prompt, *reply]}
+            results.append(
+                [whole if return_tensors else {"generated_text": text * echoes + written}]
+            )
+        return _shaped(texts, results)
+
+
+class _Classifier(StandIn, transformers.TextClassificationPipeline):
+    kind = TextClassification
+
+    def _answer(self, texts: Texts, **options: Any) -> Any:
+        if "top_k" not in options:
+            best = self._score(texts, options)
+            return [{"label": row.label, "score": row.score} for row in best.itertuples()]
+        count = options["top_k"] or self._scorer.blueprint.checkpoint.config.num_labels
+        results = [
+            [{"label": a, "score": b} for a, b in zip(row.labels, row.scores, strict=True)]
+            for row in self._score(texts, options | {"top_k": count}).itertuples()
+        ]
+        return _shaped(texts, results)
+
+
+class _Tagger(StandIn, transformers.TokenClassificationPipeline):
+    kind = TokenClassification
+    cuts = True
+
+    def _answer(self, texts: Texts, **options: Any) -> Any:
+        strategy = options.get("aggregation_strategy") or "none"
+        found = self._score(texts, options | {"aggregation_strategy": strategy}).entities
+        # MLflow fails on a row with no entities. This makes an empty reply of it.
+        labels = ([entity["label"] for entity in entities] or [""] for entities in found)
+        return _shaped(texts, [[{"entity": label} for label in own] for own in labels])
+
+
+class _ZeroShot(StandIn, transformers.ZeroShotClassificationPipeline):
+    kind = ZeroShotClassification
+    cuts = True
+
+    def _answer(self, sequences: Texts, **options: Any) -> Any:
+        found, results = self._score(sequences, options), []
+        choices = self._params(options)["choices"]
+        for text, scores in zip(_listed(sequences), found.scores, strict=True):
+            order = np.argsort(scores)[::-1]
+            ranked = {"labels": [choices[i] for i in order], "scores": [scores[i] for i in order]}
+            results.append({"sequence": text, **ranked})
+        return results
+
+
+class _Answerer(StandIn):
+    """transformers no longer has its class, so MLflow knows it by its `task`."""
+
+    kind = QuestionAnswering
+
+    def _answer(self, question: Texts, context: Texts, **options: Any) -> Any:
+        pairs = zip(_listed(question), _listed(context), strict=True)
+        rows = [{"question": asked, "context": text} for asked, text in pairs]
+        return [{"answer": answer} for answer in self._score(rows, options).answer]
+
+
+class _MaskFiller(StandIn, transformers.FillMaskPipeline):
+    kind = FillMask
+
+    def _answer(self, texts: Texts, **options: Any) -> Any:
+        results = [[{"token_str": token}] for token in self._score(texts, options).token]
+        return results[0] if len(results) == 1 else results
+
+
+class _Extractor(StandIn, transformers.FeatureExtractionPipeline):
+    kind: ClassVar[type[Task]] = TokenEmbedding
+
+    def _answer(self, texts: Texts, **options: Any) -> Any:
+        if len(rows := _listed(texts)) > 1:
+            logger.warning(
+                "As in `mlflow.transformers`, only the first of these %d rows is answered. Convert "
+                "the model without `compatible` to get an embedding for each.",
+                len(rows),
+            )
+        states = self._score(rows[:1], options).embeddings[0]
+        return _shaped(texts, [[np.array(states, np.float64)]])
+
+
+class _FirstTokens(StandIn, transformers.FeatureExtractionPipeline):
+    """For `llm/v1/embeddings`, whose checkpoint is converted to pool the first token."""
+
+    kind = FeatureExtraction
+
+    def _answer(self, texts: Texts, return_tensors: bool = True, **options: Any) -> Any:
+        return [[[vector]] for vector in self._score(texts, options).embedding]
+
+
+class _Sentences(StandIn):
+    kind = FeatureExtraction
+
+    def _answer(
+        self,
+        texts: Texts,
+        truncate_dim: int | None = None,
+        normalize_embeddings: bool = False,
+        **options: Any,
+    ) -> Any:
+        vectors = [vector[:truncate_dim] for vector in self._score(texts, options).embedding]
+        if normalize_embeddings:
+            vectors = [vector / max(np.linalg.norm(vector), 1e-12) for vector in vectors]
+        return np.array(_shaped(texts, vectors))
+
+    encode = _answer
+
+
+_STAND_INS: dict[str, type[StandIn]] = {
+    "text-generation": _Generator,
+    "text-classification": _Classifier,
+    "token-classification": _Tagger,
+    "zero-shot-classification": _ZeroShot,
+    "question-answering": _Answerer,
+    "fill-mask": _MaskFiller,
+    "feature-extraction": _Extractor,
+    SENTENCES: _Sentences,
+}
+
+
+def stand_in_for(old: OldInterface) -> type[StandIn] | None:
+    if old.pipeline == "conversational":  # it kept one conversation for all its callers
+        return None
+    found = _STAND_INS.get(our_name(old.pipeline))
+    return _FirstTokens if found is _Extractor and old.inference_task else found

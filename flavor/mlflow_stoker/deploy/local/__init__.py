@@ -1,0 +1,1 @@
+"""Deployments on this host: their state, supervisor and workers."""

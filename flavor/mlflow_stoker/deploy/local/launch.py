@@ -1,0 +1,150 @@
+"""Starting a deployment's supervisor, sending it a release, and stopping it."""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ...errors import DeploymentError
+from ...server.listener import listen
+from ...settings import Settings, variable_for
+from . import log_file
+from .state import Folder, Release, home, is_locked, lock, write_json
+
+_POLL = 0.05  # seconds
+
+
+def is_running(folder: Folder) -> bool:
+    return is_locked(folder.supervisor_lock)
+
+
+def is_outdated(folder: Folder) -> bool:
+    """Whether its supervisor was started before an upgrade, and knows only format 1."""
+    return is_running(folder) and folder.read().format_version == 1
+
+
+def refuse_outdated(folder: Folder, wish: str) -> NoReturn:
+    name = folder.path.name
+    raise DeploymentError(
+        f"{name!r} was started by an earlier release of mlflow-stoker, which cannot {wish}. Run "
+        f"`stoker stop {name}`, and then this command again."
+    )
+
+
+def registry() -> str:
+    """Tells one registry from another, without the password that an address may hold."""
+    return hashlib.sha256(_stores()["MLFLOW_REGISTRY_URI"].rstrip("/").encode()).hexdigest()[:16]
+
+
+def await_idle(folder: Folder) -> None:
+    """The supervisor finishes a request even if the command that made it was interrupted."""
+    while folder.request.exists() and is_running(folder):
+        time.sleep(_POLL)
+
+
+def submit(
+    folder: Folder,
+    release: Release,
+    permits: Mapping[str, bool],
+    listener: socket.socket | None = None,
+) -> str | None:
+    """Returns when the release serves and the old one has drained, or else with what failed."""
+    folder.reply.unlink(missing_ok=True)
+    request: dict[str, Any] = {"release": asdict(release), **permits}
+    if is_running(folder):
+        if is_outdated(folder):
+            wish = "name its models, or hold adapters"
+            request["release"] = release.in_format_1() or refuse_outdated(folder, wish)
+        write_json(folder.request, request)
+    else:
+        _await_exit(folder)  # the workers of a supervisor that was killed still hold the port
+        record = folder.read()
+        with listener or listen(record.host, record.port) as bound:
+            folder.stop.unlink(missing_ok=True)
+            folder.write(replace(record, registry=registry(), status="starting"))
+            folder.keep_log()
+            write_json(folder.request, request)
+            try:
+                _launch(folder, bound)
+            except (OSError, DeploymentError):
+                folder.request.unlink()
+                raise
+    await_idle(folder)
+    if folder.reply.exists():
+        return json.loads(folder.reply.read_bytes())["error"]
+    folder.request.unlink(missing_ok=True)
+    record, running = folder.read(), is_running(folder)
+    if running and (record.status, record.current) == ("serving", release):
+        return None
+    full = not shutil.disk_usage(folder.path).free
+    cause = "The disk is full" if full or running else "The supervisor stopped"
+    return f"{cause}. The log ends:\n{_tail(folder)}"
+
+
+def stop(folder: Folder) -> None:
+    """Returns once the requests in progress have been answered and every process has ended."""
+    if is_locked(folder.processes_lock) and not folder.stop.exists():
+        folder.ask_to_stop()
+    _await_exit(folder)
+
+
+def _await_exit(folder: Folder) -> None:
+    while is_locked(folder.processes_lock):
+        time.sleep(_POLL)
+
+
+def _launch(folder: Folder, listener: socket.socket) -> None:
+    with (
+        lock(folder.supervisor_lock) as own,
+        lock(folder.processes_lock) as shared,
+        folder.log.open("ab") as log,
+    ):
+        inherited = [listener.fileno(), shared.fileno()]
+        module = [sys.executable, "-P", "-m", f"{__package__}.supervisor"]
+        started = subprocess.run(
+            [*module, str(folder.path), *map(str, inherited)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=folder.path,
+            env=_environment(),
+            pass_fds=[*inherited, own.fileno()],
+            start_new_session=True,
+        )
+    if started.returncode:
+        raise DeploymentError(f"The supervisor did not start:\n{_tail(folder)}")
+
+
+def _tail(folder: Folder) -> str:
+    return next(log_file.read(folder.log, 10)).decode(errors="replace")
+
+
+def _stores() -> dict[str, str]:
+    import mlflow  # slow, and `status`, `logs` and `stop` do without
+
+    def absolute(uri: str) -> str:
+        path = uri.removeprefix("sqlite:///")
+        return uri if path == uri else f"sqlite:///{Path(path).absolute()}"
+
+    return {
+        "MLFLOW_TRACKING_URI": absolute(mlflow.get_tracking_uri()),
+        "MLFLOW_REGISTRY_URI": absolute(mlflow.get_registry_uri()),
+    }
+
+
+def _environment() -> dict[str, str]:
+    """Ours, less what the release records, and made independent of the working directory."""
+    recorded = {variable_for(name) for name in (*Settings.model_fields, "api_key")}
+    environment = {name: value for name, value in os.environ.items() if name not in recorded}
+    environment |= _stores() | {"STOKER_HOME": str(home().parent)}
+    if paths := environment.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return environment

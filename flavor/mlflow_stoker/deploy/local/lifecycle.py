@@ -1,0 +1,253 @@
+"""The life of a deployment on this host. Commands for one name take turns."""
+
+import os
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ...errors import DeploymentError, SettingsError
+from ...logs import logger, phase
+from ...server.naming import Adapters, Sources
+from ...server.policy import require_key
+from . import launch
+from .access import Access, key_problem
+from .config import Options, split
+from .state import (
+    DamagedRecord,
+    Folder,
+    NoSuchDeployment,
+    Record,
+    Release,
+    lock,
+    read_json,
+    write_json,
+)
+from .status import describe
+
+Config = Mapping[str, Any] | None
+
+
+def create(name: str, sources: Sources, config: Config) -> dict[str, Any]:
+    from .releases import revised  # slow to import, and `get`, `list` and `delete` do without
+
+    folder, (options, given) = Folder.named(name), split(config)
+    if options.rollback:
+        raise SettingsError("`rollback` applies to an update. Leave it out.")
+    if not sources:
+        raise SettingsError(f"There is no deployment {name!r}. To create it, give a model URI.")
+    with _turn(folder):
+        if folder.record.exists():
+            raise DeploymentError(f"The deployment {name!r} exists already. Update or delete it.")
+        with options.listen() as listener:
+            host, port = listener.getsockname()[:2]
+            _remove(folder)
+            folder.path.mkdir(mode=0o700)
+            try:
+                release = revised(folder, None, sources, options.adapters(), given)
+                _require_an_alias(release, options)
+                keys = options.first_keys()
+                options.access(Access(bool(keys))).write(folder, keys)
+                _set_following(folder, options)
+                folder.write(Record(name, options.host or host, port))
+                with phase(f"Loading {release} (log: {folder.log})"):
+                    if error := launch.submit(folder, release, options.permits(), listener):
+                        raise DeploymentError(f"{release} was not deployed. {error}")
+            except BaseException:
+                _remove(folder)
+                raise
+    return describe(name)
+
+
+def update(name: str, sources: Sources, config: Config) -> dict[str, Any]:
+    """Changes the models that are named, or with none named resolves every alias again, unless
+    it only changes who may call or ends following. It also starts a deployment that has stopped."""
+    folder, (options, given) = Folder.named(name), split(config)
+    changes = sources or given or options.adapter
+    if options.rollback and changes:
+        raise SettingsError(
+            "A rollback restores a model with the settings that it had. Give neither."
+        )
+    with _turn(folder):
+        launch.await_idle(folder)
+        record = folder.read()
+        _refuse_what_is_fixed(folder, record, options)
+        keys, running = options.given_keys(), launch.is_running(folder)
+        earlier = Access.read(folder)
+        access = options.access(earlier)
+        if keys:
+            require_key(record.host, keyed=True, no_api_key=options.no_api_key)
+        elif problem := key_problem(folder, access):
+            raise DeploymentError(problem)
+        for_models = changes or options.rollback or options.follow_alias
+        in_place = (
+            keys not in ([], folder.keys()) or access != earlier or options.follow_alias is False
+        )
+        if not running or key_problem(folder, earlier):  # or it would start with the old ones
+            access.write(folder, keys)
+        if for_models or not (in_place and running):
+            with _pruning(folder):
+                release = _next_release(folder, record, sources, given, options)
+                _require_an_alias(release, options)
+                _replace(folder, release, options.permits())
+        access.write(folder, keys)
+        _set_following(folder, options)
+    return describe(name)
+
+
+def follow(folder: Folder, aliases: Collection[str]) -> None:
+    """The follower's update. A command that had its turn first may have left nothing to do."""
+    from .releases import revised
+
+    with _turn(folder), _pruning(folder):
+        launch.await_idle(folder)
+        current, orders = folder.read().current, read_json(folder.follow)
+        if current and orders:
+            release = revised(folder, current, *_as_requested(current, aliases), {})
+            _replace(folder, release, orders)
+
+
+def stop(name: str) -> None:
+    folder = Folder.named(name)
+    folder.read()
+    with suppress(OSError):
+        folder.ask_to_stop()  # ends a load that another command is waiting for
+    with _turn(folder):
+        if folder.path.exists():
+            launch.stop(folder)
+
+
+def delete(name: str) -> None:
+    """Deleting one that does not exist is harmless, as MLflow asks."""
+    folder = Folder.named(name)
+    with suppress(NoSuchDeployment, DamagedRecord):
+        folder.read()  # refuses a newer format, whose processes may stop in another way
+    with suppress(OSError):
+        folder.ask_to_stop()  # ends a load that another command is waiting for
+    with _turn(folder):
+        _remove(folder)
+
+
+def exists(name: str) -> bool:
+    return Folder.named(name).record.exists()
+
+
+def _next_release(
+    folder: Folder, record: Record, sources: Sources, given: dict[str, Any], options: Options
+) -> Release:
+    from .releases import revised
+
+    current = record.current
+    if options.rollback:
+        if not (current and record.previous):
+            raise DeploymentError(f"{record.name!r} has no earlier release to roll back to.")
+        return record.previous.pinned_against(current)
+    if not sources and not current:
+        raise SettingsError(f"{record.name!r} has never served a model. Give a model URI.")
+    adapters = options.adapters()
+    if current and not (sources or adapters):
+        sources, adapters = _as_requested(current, [c.requested_uri for c in current.copies])
+    release = revised(folder, current, sources, adapters, given)
+    following = folder.follow.exists() if options.follow_alias is None else options.follow_alias
+    asked = {*sources.values(), *adapters.values()}
+    if following and any(copy.alias for copy in release.copies if copy.requested_uri in asked):
+        _require_its_registry(folder, record)
+    return release
+
+
+def _as_requested(release: Release, uris: Collection[str]) -> tuple[Sources, Adapters]:
+    """The changes that resolve `uris` again."""
+    models, adapters = (
+        [copy for copy in copies if copy.requested_uri in uris]
+        for copies in (release.models, release.adapters)
+    )
+    return (
+        {model.name: model.requested_uri for model in models},
+        {f"{each.base or ''}/{each.name}": each.requested_uri for each in adapters},
+    )
+
+
+def _replace(folder: Folder, release: Release, permits: Mapping[str, bool]) -> None:
+    name, uri = folder.path.name, str(release)
+    if release == folder.read().current and describe(name)["status"] == "serving":
+        logger.info("%s serves %s already, with these settings.", name, uri)
+        return
+    with phase(f"Loading {uri} (log: {folder.log})"):
+        if error := launch.submit(folder, release, permits):
+            now = describe(name)
+            state = "is serving" if now["status"] == "serving" else f"is {now['status']}, with"
+            raise DeploymentError(
+                f"{uri} was not deployed. {error}\n"
+                f"{name} {state} {now['model_uri']}. Its log is {folder.log}."
+            )
+
+
+def _set_following(folder: Folder, options: Options) -> None:
+    if options.follow_alias:
+        write_json(folder.follow, options.permits())
+    elif options.follow_alias is False:
+        folder.follow.unlink(missing_ok=True)
+
+
+def _require_an_alias(release: Release, options: Options) -> None:
+    if options.follow_alias and not any(copy.alias for copy in release.copies):
+        raise SettingsError("There is no alias to follow. Give a URI such as models:/NAME@ALIAS.")
+
+
+def _require_its_registry(folder: Folder, record: Record) -> None:
+    if launch.is_running(folder) and record.registry != launch.registry():
+        raise DeploymentError(
+            f"{record.name!r} would follow aliases in the registry that it was started with, and "
+            f"this command uses another. Use that one, or run `stoker stop {record.name}` first."
+        )
+
+
+def _refuse_what_is_fixed(folder: Folder, record: Record, options: Options) -> None:
+    for name in ("host", "port"):
+        if getattr(options, name) not in (None, 0, getattr(record, name)):
+            raise SettingsError(
+                f"An update cannot change `{name}`. Leave it out, or delete the deployment and "
+                "create it again."
+            )
+    keys = options.given_keys()
+    if not keys and os.environ.get("STOKER_API_KEY") not in (None, *folder.keys()):
+        raise SettingsError(
+            "STOKER_API_KEY is not one of the deployment's keys, and an update does not take keys "
+            "from it. Unset it, or change the keys with --api-key or --api-key-file."
+        )
+    if launch.is_outdated(folder):
+        if options.follow_alias:
+            launch.refuse_outdated(folder, "follow an alias")
+        if keys and keys != folder.keys():
+            launch.refuse_outdated(folder, "change its keys")
+
+
+def _remove(folder: Folder) -> None:
+    if folder.path.exists():
+        launch.stop(folder)
+        folder.keep_log()
+        shutil.rmtree(folder.path)
+
+
+@contextmanager
+def _pruning(folder: Folder) -> Iterator[None]:
+    from .releases import prune
+
+    try:
+        yield
+    finally:
+        if not folder.request.exists():
+            prune(folder)
+
+
+@contextmanager
+def _turn(folder: Folder) -> Iterator[None]:
+    try:
+        folder.path.parent.mkdir(parents=True, exist_ok=True)
+        with lock(folder.command_lock):
+            yield
+    except OSError as error:
+        raise DeploymentError(
+            f"Cannot keep deployments in {folder.path.parent}: {error}. Make room there, or set "
+            "STOKER_HOME."
+        ) from error

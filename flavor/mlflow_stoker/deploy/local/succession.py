@@ -1,0 +1,137 @@
+"""Compares each model of a new release with the one that it replaces."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from ...errors import CheckpointError, DeploymentError, SettingsError
+from ...flavor.load import Planned
+from ...flavor.multi_model import Lineup
+from ...logs import logger, phase
+from ...protocols.translation import Translation
+from ...tasks.catalog import routes
+from ...tasks.columns import Sometimes
+from .copies import lined_up
+from .smoke import smoke_test
+from .state import Copy, Folder, Release, read_json, write_json
+
+Interface = dict[str, set[str]]  # what clients rely on
+_MAY_GROW = ("result columns", "routes")
+_WIDTHS = "vector widths"
+
+
+class Succession:
+    """It reads the request itself, since a supervisor may be older than its worker."""
+
+    def __init__(self, folder: Folder, release: Release, lineup: Lineup) -> None:
+        """Refuses at once what shows before any weight is read."""
+        self._folder, self._new = folder, dict(zip(lineup, release.models, strict=True))
+        self._embedders: dict[str, tuple[Copy, Planned]] = {}
+        self._widths: dict[str, list[str]] = {}
+        current, request = folder.read().current, read_json(folder.request) or {}
+        if not current or request.get("allow_breaking"):
+            return
+        for old in current.models:
+            name = next((n for n, new in self._new.items() if new.replaces(old)), None)
+            if name is None or self._new[name].id == old.id:
+                continue
+            new = declared(lineup[name])
+            with _unless_damaged(old):
+                (planned,) = lined_up(folder, Release((old,), current.settings)).values()
+                require_compatible(name, declared(planned), new)
+                if any("embedding" in column for column in new["result columns"]):
+                    self._embedders[name] = old, planned
+
+    def probe_old(self) -> None:
+        """An embedder whose widths were not kept is loaded for them, before the new ones are."""
+        for name, (old, planned) in self._embedders.items():
+            if kept := read_json(self._folder.widths(old)):
+                self._widths[name] = kept
+                continue
+            with _unless_damaged(old), phase("Probing"), closing(planned.load()) as scorer:
+                self._widths[name] = list(widths(smoke_test(scorer)))
+
+    def check_answer(self, name: str, answer: dict[str, Any]) -> None:
+        found = list(widths(answer))
+        if name in self._widths:
+            require_compatible(name, {_WIDTHS: {*self._widths[name]}}, {_WIDTHS: {*found}})
+        if found:
+            with suppress(OSError):  # the disk is full, and they can be found again
+                (path := self._folder.widths(self._new[name])).parent.mkdir(exist_ok=True)
+                write_json(path, found)
+
+
+@contextmanager
+def _unless_damaged(old: Copy) -> Iterator[None]:
+    """A copy that cannot serve must not stop its own repair."""
+    try:
+        yield
+    except (CheckpointError, SettingsError) as error:
+        logger.info("%s cannot be compared with its successor. %s", old.model_uri, error)
+
+
+def declared(planned: Planned) -> Interface:
+    """The signature as this release would write it, with the labels and the routes."""
+    task, checkpoint = planned.kind, planned.blueprint.checkpoint
+    params = task.Params.picked_from(planned.source.params)
+    fields, served = dict(_fields(task.outputs(params))), set()
+    labels = getattr(params, "choices", None) or ()
+    order = {", ".join(labels)} if labels else set()  # `scores` has no names, only this order
+    if not labels and any(name.rpartition(".")[2] == "label" for name in fields):
+        labels = checkpoint.config.id2label.values()
+    for path, kind in routes().items():
+        with suppress(CheckpointError):
+            if not issubclass(kind, Translation) and kind.head == task.head:
+                kind.check(checkpoint)
+                served.add(path)
+    return {
+        "input columns": set(task.inputs(params).required),
+        "result columns": {f"{name} ({kind})" for name, kind in fields.items()},
+        "labels": set(labels),
+        "ordered scores": order,
+        "routes": served,
+    }
+
+
+def _fields(kind: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(kind, Sometimes):
+        yield from _fields(kind.kind, path)
+    elif isinstance(kind, list):
+        yield from _fields(kind[0], f"{path}[]")
+    elif isinstance(kind, dict):
+        for name, each in kind.items():
+            yield from _fields(each, f"{path}.{name}" if path else name)
+    else:
+        yield path, kind
+
+
+def widths(answer: Any, name: str = "") -> Iterator[str]:
+    """Of the vectors in a probe's answer, which no signature has."""
+    if isinstance(answer, Mapping):
+        for key, value in answer.items():
+            yield from widths(value, key)
+    elif isinstance(answer, list | np.ndarray):
+        if name.startswith("embedding"):
+            yield str(np.shape(answer)[-1])
+        else:
+            for item in answer:
+                yield from widths(item)
+
+
+def require_compatible(subject: str, old: Interface, new: Interface) -> None:
+    changes = []
+    for part in old:
+        lost, gained = old[part] - new[part], () if part in _MAY_GROW else new[part] - old[part]
+        ways = [
+            f"{verb} {', '.join(sorted(names)):.300}"
+            for verb, names in (("lose", lost), ("gain", gained))
+            if names
+        ]
+        changes += [f"its {part} {' and '.join(ways)}"] * bool(ways)
+    if changes:
+        raise DeploymentError(
+            f"The clients of {subject} would break: {'; '.join(changes)}. Deploy it under another "
+            "name, or pass --allow-breaking (-C allow_breaking=true)."
+        )

@@ -1,0 +1,223 @@
+"""The process that keeps a deployment up. It imports neither torch nor MLflow.
+
+It owns the listening socket, and each worker accepts from its own copy. So requests pass through
+no proxy. While there is no worker it answers probes itself, and other requests wait.
+"""
+
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...errors import DeploymentError
+from ...server.listener import allow_many_connections
+from . import log_file
+from .child import Child
+from .probe_responder import StandIn
+from .state import Folder, Release, write_json
+
+_TICK = 0.1  # seconds
+_LONGEST_BACKOFF = 60
+_FOLLOWER_PAUSE = 5  # seconds between two starts of the follower
+_log = logging.getLogger("stoker.supervisor")
+
+
+class _Stopping(Exception):
+    pass
+
+
+class Supervisor:
+    def __init__(self, folder: Folder, listener: int, lock: int) -> None:
+        self._folder = folder
+        self._inherited = listener, lock
+        self._stand_in = StandIn(socket.socket(fileno=listener))
+        self._record = folder.read()
+        self._serving: Child | None = None
+        self._draining: list[Child] = []
+        self._reply: dict[str, Any] | None = None  # held back until the old worker has drained
+        self._backoff = self._restart_at = self._up_since = 0.0
+        self._follower: subprocess.Popen | None = None
+        self._follow_at = 0.0
+        self._signalled = self._unsaved = False
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+        self._note(supervisor_pid=os.getpid(), pid=None, status="starting")
+        try:
+            while self._record.current or self._folder.request.exists():
+                self._step()
+                time.sleep(_TICK)
+        except _Stopping:
+            _log.info("Stopping.")
+        finally:
+            self._end_follower()
+            self._retire()
+            self._await_drains()
+
+    def _step(self) -> None:
+        self._check_for_stop()
+        self._cover()
+        self._draining = [child for child in self._draining if child.exit_status() is None]
+        if self._serving and (status := self._serving.exit_status()) is not None:
+            self._serving.kill()
+            self._serving = None
+            if time.monotonic() - self._up_since > _LONGEST_BACKOFF:
+                self._backoff = 0
+            self._record.restarts += 1
+            self._restart_later(f"The worker ended with status {status}.")
+        if self._reply is None and self._folder.request.exists():
+            self._reply = self._obey(json.loads(self._folder.request.read_bytes()))
+        if not self._serving and self._record.current and time.monotonic() >= self._restart_at:
+            try:
+                self._switch(self._start(self._record.current, allow_gap=False))
+            except DeploymentError as error:
+                self._restart_later(f"The restart failed. {error}")
+        if self._reply is not None and not self._draining:
+            with suppress(OSError):  # the record also tells the command whether it worked
+                write_json(self._folder.reply, self._reply)
+            self._folder.request.unlink()
+            self._reply = None
+        with suppress(OSError):  # it could not be started, and is tried again
+            self._tend_follower()
+
+    def _tend_follower(self) -> None:
+        if not self._folder.follow.exists() or not self._record.current:
+            self._end_follower()
+        elif self._follower and self._follower.poll() is None:
+            pass
+        elif time.monotonic() >= self._follow_at:
+            self._end_follower()
+            self._follow_at = time.monotonic() + _FOLLOWER_PAUSE
+            module = [sys.executable, "-P", "-m", f"{__package__}.alias_watcher"]
+            # It ends when this pipe closes, and holds the lock that says that a process is alive.
+            self._follower = subprocess.Popen(
+                [*module, str(self._folder.path)],
+                stdin=subprocess.PIPE,
+                pass_fds=self._inherited[1:],
+            )
+
+    def _end_follower(self) -> None:
+        if self._follower:
+            with self._follower:
+                self._follower.kill()
+            self._follower = None
+
+    def _obey(self, request: dict[str, Any]) -> dict[str, Any]:
+        release = Release.parse(request["release"])
+        if self._serving:
+            self._note(status="updating")
+        try:
+            child = self._start(release, allow_gap=request["allow_gap"])
+            self._commit(release, child)
+        except DeploymentError as error:
+            _log.error("%s was not deployed. %s", release, error)
+            self._restart_at = 0
+            self._note(status="serving" if self._serving else "restarting")
+            return {"error": str(error)}
+        self._switch(child)
+        return {"error": None}
+
+    def _commit(self, release: Release, child: Child) -> None:
+        """A release serves only once it is on record, or a restart would undo the update."""
+        current, previous = self._record.current, self._record.previous
+        if not release.is_copy_of(current):  # nobody wants to roll back a repair
+            previous = current
+        record = replace(self._record, current=release, previous=previous, status="serving")
+        try:
+            self._folder.write(record)
+        except OSError as error:
+            child.kill()
+            raise DeploymentError(f"It could not be recorded: {error}") from None
+        self._record = record
+
+    def _start(self, release: Release, *, allow_gap: bool) -> Child:
+        """A worker that has loaded and passed its smoke test, and does not yet accept."""
+        _log.info("Loading %s.", release)
+        beside = self._serving.memory if self._serving else {}
+        try:
+            child = Child(self._folder, release, beside, *self._inherited)
+        except OSError as error:
+            raise DeploymentError(f"Its process could not be started: {error}") from None
+        try:
+            while True:
+                self._check_for_stop()
+                self._cover()
+                match child.receive(_TICK):
+                    case {"event": "ready", "memory": memory, "patience": patience}:
+                        child.memory, child.patience = memory, patience
+                        return child
+                    case {"event": "crowded"} if allow_gap:
+                        _log.warning("Stopping the old version first, to free its memory.")
+                        self._retire()
+                        self._await_drains()
+                        self._note(pid=None)
+                        child.send(go=True)
+                    case {"message": message}:
+                        raise DeploymentError(message)
+        except BaseException:
+            child.kill()
+            raise
+
+    def _switch(self, child: Child) -> None:
+        child.send(go=True)
+        for connection in self._stand_in.hand_over():
+            child.give(connection)
+        self._retire()
+        self._serving, self._up_since = child, time.monotonic()
+        self._note(status="serving", pid=child.pid, error=None)
+        _log.info("Worker %d serves on %s.", child.pid, self._record.url)
+
+    def _cover(self) -> None:
+        """What must go on whatever else is awaited."""
+        log_file.rotate(self._folder.log)
+        if self._unsaved:
+            self._note()
+        if not self._serving or self._serving.exit_status() is not None:
+            self._stand_in.tend()
+
+    def _retire(self) -> None:
+        if self._serving:
+            _log.info("Draining worker %d.", self._serving.pid)
+            self._serving.drain()
+            self._draining.append(self._serving)
+            self._serving = None
+
+    def _await_drains(self) -> None:
+        while any(child.exit_status() is None for child in self._draining):
+            self._cover()
+            time.sleep(_TICK)
+
+    def _restart_later(self, cause: str) -> None:
+        _log.error("%s Restarting in %d s.", cause, self._backoff)
+        self._restart_at = time.monotonic() + self._backoff
+        self._backoff = min(max(1, 2 * self._backoff), _LONGEST_BACKOFF)
+        self._note(status="restarting", pid=None, error=cause)
+
+    def _check_for_stop(self) -> None:
+        if self._signalled or self._folder.stop.exists() or not self._folder.record.exists():
+            raise _Stopping
+
+    def _note(self, **changes: Any) -> None:
+        """On a full disk the record falls behind, and catches up once there is room."""
+        vars(self._record).update(changes)
+        self._unsaved = True
+        with suppress(OSError):
+            self._folder.write(self._record)
+            self._unsaved = False
+
+
+if __name__ == "__main__":
+    if os.fork():  # so that the caller, who may live long, is left with no child to reap
+        os._exit(0)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", level="INFO")
+    allow_many_connections()
+    Supervisor(Folder(Path(sys.argv[1])), *map(int, sys.argv[2:])).run()

@@ -1,0 +1,1 @@
+"""Deployments elsewhere: Databricks, containers and Kubernetes."""

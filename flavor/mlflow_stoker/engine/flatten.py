@@ -1,0 +1,207 @@
+"""From a scheduler's batch to a runner's arrays, and from its output back to each row."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain
+
+import numpy as np
+
+from ..errors import EngineError, StokerError
+from .batch import Batch, Result, Span, Token
+from .request import AWAITED, Bias
+from .spec_decode.proposals import confirmed
+from .step import SampledTokens, SamplingInput, StepInput, StepOutput, TokenVectors, Vectors
+
+_NO_PAIRS = np.empty((2, 0), np.int64)
+
+
+class FlatBatch:
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._sampled = [span for span in batch if span.samples]
+        self._refusals: dict[int, StokerError] = {}  # by row, from its grammar
+        self._void: set[int] = set()  # the ids of rows that follow a token which never came
+        places: dict[object, int] = {}
+        self._places = [places.setdefault(_work(span), len(places)) for span in batch]
+        spans = list(dict(zip(self._places, batch, strict=True)).values())
+        self.input = StepInput(
+            tokens=_integers(chain.from_iterable(s.history[s.start : s.end] for s in spans)),
+            segments=_integers(chain.from_iterable(span.request.segments for span in spans)),
+            offsets=_integers(accumulate((span.size for span in spans), initial=0)),
+            sequences=_integers(span.id for span in spans),
+            lengths=_integers(span.end for span in spans),
+            max_tokens=_integers(span.request.max_tokens for span in spans),
+            unpooled=_integers(span.request.unpooled for span in spans),
+            block_table=_table([span.blocks for span in spans]),
+            window_table=_table([span.window_blocks for span in spans]),
+            stretches=_stretches(spans),
+            sampled=_integers(at for at, span in enumerate(spans) if span.samples),
+            sampling=self._sampling(),
+            media=tuple(
+                (at, media)
+                for at, span in enumerate(spans)
+                for media in span.request.media
+                if media.start < span.end and span.start < media.end
+            ),
+            positions=_positions(spans),
+            adapters=_adapters(spans),
+        )
+
+    def follow(self, earlier: "FlatBatch", output: StepOutput) -> None:
+        """Put the tokens that the batch before has yielded where they were AWAITED."""
+        assert isinstance(output, SampledTokens)
+        yielded = dict(zip((s.id for s in earlier._sampled), output.tokens.tolist(), strict=True))
+        step, rules = self.input, self.input.sampling
+        lasts = step.offsets[step.sampled + 1] - 1
+        rows = np.flatnonzero(step.tokens[lasts] == AWAITED)
+        ids = step.sequences[step.sampled[rows]]
+        tokens = _integers(map(yielded.__getitem__, ids.tolist()))
+        self._void, tokens = set(ids[tokens < 0].tolist()), tokens.clip(0)
+        step.tokens[lasts[rows]] = tokens
+        penalized = rules.output_sizes[rows] > 0
+        rules.output_tokens[rules.output_sizes.cumsum()[rows[penalized]] - 1] = tokens[penalized]
+
+    def results(self, output: StepOutput) -> Iterator[dict[int, Result]]:
+        """By sequence id. A row whose guesses were right has a result in several rounds."""
+        if isinstance(output, Vectors | TokenVectors):
+            whole, cuts = isinstance(output, Vectors), self.input.offsets[1:-1]
+            rows = output.values if whole else np.split(output.values, cuts)
+            yield {
+                span.id: rows[place].copy() if np.isfinite(rows[place]).all() else _not_finite()
+                for span, place in zip(self._batch, self._places, strict=True)
+            }
+        else:
+            tokens = [self._token(row, output) for row in range(len(self._sampled))]
+            for results in confirmed(self._sampled, tokens):
+                yield {id: result for id, result in results.items() if id not in self._void}
+
+    def _token(self, row: int, output: SampledTokens) -> Result:
+        token, count = int(output.tokens[row]), self._sampled[row].request.sampling.logprobs
+        if row in self._refusals or token < 0:
+            return self._refusals.get(row) or _not_finite()
+        if count is None:
+            return Token(token)
+        top = (part[row, :count].tolist() for part in (output.top_tokens, output.top_logprobs))
+        first, last = self.input.sampling.watched[0].searchsorted([row, row + 1])
+        watched = tuple(output.watched[first:last].tolist())
+        return Token(token, float(output.logprobs[row]), tuple(zip(*top, strict=True)), watched)
+
+    def _sampling(self) -> SamplingInput:
+        rules = [span.request.sampling for span in self._sampled]
+        generated = [span.end - len(span.request.tokens) for span in self._sampled]
+        prompts, outputs, masks, watched = array("i"), array("i"), {}, {}
+        prompt_sizes, output_sizes = [0] * len(rules), [0] * len(rules)
+        for row, (span, rule) in enumerate(zip(self._sampled, rules, strict=True)):
+            if rule.repetition_penalty != 1 or rule.frequency_penalty or rule.presence_penalty:
+                history, prompt = span.history_array(), len(span.request.tokens)
+                outputs += history[prompt:]
+                output_sizes[row] = len(history) - prompt
+                if rule.repetition_penalty != 1:
+                    prompts += history[:prompt]
+                    prompt_sizes[row] = prompt
+            if generated[row] < len(rule.watched):
+                watched[row] = _integers(rule.watched[generated[row]])
+            if rule.constraint is not None:
+                try:
+                    masks[row] = rule.constraint(span.generated).copy()
+                except StokerError as error:
+                    self._refusals[row] = error
+        distinct = dict.fromkeys(rule.logit_bias for rule in rules if rule.logit_bias)
+        biases: dict[Bias | None, int] = {bias: at for at, bias in enumerate(distinct)}
+        return SamplingInput(
+            temperature=_floats(rule.temperature for rule in rules),
+            top_p=_floats(rule.top_p for rule in rules),
+            top_k=_integers(min(rule.top_k, 2**62) for rule in rules),
+            min_p=_floats(rule.min_p for rule in rules),
+            seed=np.fromiter((rule.seed % 2**64 for rule in rules), np.uint64),
+            generated=_integers(generated),
+            forced=_integers(
+                rule.forced[at] if at < len(rule.forced) else -1
+                for rule, at in zip(rules, generated, strict=True)
+            ),
+            logprobs=_integers(-1 if rule.logprobs is None else rule.logprobs for rule in rules),
+            repetition_penalty=_floats(rule.repetition_penalty for rule in rules),
+            frequency_penalty=_floats(rule.frequency_penalty for rule in rules),
+            presence_penalty=_floats(rule.presence_penalty for rule in rules),
+            bias=_integers(biases.get(rule.logit_bias, -1) for rule in rules),
+            beams=_integers(rule.beams for rule in rules),
+            prompt_sizes=_integers(prompt_sizes),
+            output_sizes=_integers(output_sizes),
+            watched=_pairs(watched),
+            prompt_tokens=np.asarray(prompts),
+            output_tokens=np.asarray(outputs),
+            bias_tokens=_pairs({at: bias.tokens for at, bias in enumerate(distinct)}),
+            bias_values=np.concatenate([np.empty(0, np.float32), *(b.values for b in distinct)]),
+            masked_rows=_integers(masks),
+            masks=np.array(list(masks.values()), np.uint8),
+        )
+
+
+def _work(span: Span) -> object:
+    """Equal for spans that are computed only once: an encoder's rows with the same input."""
+    request = span.request
+    if request.max_tokens:
+        return id(span)
+    media = tuple(each.digest for each in request.media)
+    return request.tokens, request.segments, request.unpooled, request.cache_salt, media
+
+
+def _positions(spans: Batch) -> np.ndarray | None:
+    axes = [len(own) for span in spans if (own := span.request.positions) is not None]
+    if not axes:
+        return None
+    parts = []
+    for span in spans:
+        part = np.tile(np.arange(span.start, span.end), (axes[0], 1))
+        if (own := span.request.positions) is not None:
+            part += own.max() + 1 - own.shape[1]
+            prompt = own[:, span.start : span.end]
+            part[:, : prompt.shape[1]] = prompt
+        parts.append(part)
+    return np.concatenate(parts, 1)
+
+
+def _table(rows: list[list[int]]) -> np.ndarray:
+    table = np.zeros((len(rows), max(map(len, rows))), np.int64)
+    for row, blocks in zip(table, rows, strict=True) if table.size else ():
+        row[: len(blocks)] = blocks
+    return table
+
+
+def _stretches(spans: Batch) -> np.ndarray:
+    """A row's forced tokens lengthen the stretch that they follow."""
+    found: list[list[int]] = []
+    for span in spans:
+        if span.draft and span.stretches:
+            found[-1][0] += span.size
+        else:
+            found += map(list, span.stretches)
+    return np.array(found, np.int64).reshape(-1, 3)
+
+
+def _adapters(spans: Batch) -> np.ndarray | None:
+    adapters = [span.request.adapter for span in spans]
+    return np.repeat(adapters, [span.size for span in spans]) if max(adapters) >= 0 else None
+
+
+def _integers(values: Iterable[int]) -> np.ndarray:
+    return np.fromiter(values, np.int64)
+
+
+def _floats(values: Iterable[float]) -> np.ndarray:
+    return np.fromiter(values, np.float64)
+
+
+def _pairs(tokens: dict[int, np.ndarray]) -> np.ndarray:
+    """[2, n]: each token under its key."""
+    if not tokens:
+        return _NO_PAIRS
+    keys = _integers(tokens).repeat([len(own) for own in tokens.values()])
+    return np.stack([keys, np.concatenate(list(tokens.values()))])
+
+
+def _not_finite() -> EngineError:
+    return EngineError(
+        "The model's output for this row is NaN or infinite. If it runs in float16, load it with "
+        "`dtype` set to 'bfloat16' or 'float32'. Otherwise its weights may be damaged."
+    )

@@ -1,0 +1,92 @@
+"""Guesses at a row's next tokens: from where its latest tokens occurred before, or from a model.
+
+A step with few rows costs much the same with a few more, so it can check guesses as it goes. Each
+token is still the sampler's own choice: a good guess only spares a step.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Protocol
+
+from ..batch import Batch, Result, Span, Stretch, Token
+from ..request import Sequence
+
+_MATCH_LENGTHS = (32, 16, 8, 5, 3, 2, 1)
+_STEP_COST = 8  # what a step costs beyond its tokens, in tokens; reading the weights dominates
+_TELLING_MATCH = 3  # tokens; from here on a lookup guesses about as well as a draft model
+
+
+class Drafter(Protocol):
+    def guess(self, rows: list[Sequence], most: int) -> dict[int, list[int]]:
+        """Called for every step, with its decoding rows. Returns up to `most` tokens by id. A row
+        that it leaves out is left to prompt lookup."""
+
+    def checked(self) -> None:
+        """The step was computed, and its rows have their new tokens."""
+
+    def forget(self, row: Sequence) -> None: ...
+
+
+def worthwhile(rows: int) -> float:
+    """The least chance at which a guess is worth checking in a step of so many rows. A wrong one
+    wastes a token's work, and a right one saves its row's share of a step."""
+    return rows / (rows + _STEP_COST)
+
+
+def repeats_itself(sequence: Sequence) -> bool:
+    return _longest_match(sequence)[0] >= _TELLING_MATCH
+
+
+def draft(sequence: Sequence, most: int, rows: int) -> list[int]:
+    """Up to `most` tokens that are worth checking in a step of `rows` rows.
+
+    After a match of n tokens the next is right about n times in n + 2.
+    """
+    matched, start = _longest_match(sequence)
+    earlier = sequence.tokens[start : start + most]
+    guesses: list[int] = []
+    chance = 1.0
+    for length in range(matched, matched + most):
+        chance *= length / (length + 2)
+        if chance < worthwhile(rows):
+            break
+        guesses.append(earlier[len(guesses) % len(earlier)])  # a short loop goes round again
+    return guesses
+
+
+def spans_of(span: Span, guesses: list[int]) -> Batch:
+    """Each guess is computed as a decoding row of its own, on the blocks of the span that it
+    follows. Only tokens that are certain may follow a span that has a state."""
+    histories = (span.history + guesses[: count + 1] for count in range(len(guesses)))
+    own = tuple(Stretch(1, last.target, last.target) for last in span.stretches[-1:])
+    return [
+        replace(
+            span, history=known, start=len(known) - 1, end=len(known), draft=True, stretches=own
+        )
+        for known in histories
+    ]
+
+
+def confirmed(spans: Batch, outputs: list[Result]) -> Iterator[dict[int, Result]]:
+    """Each row's first output, then the second of the rows whose first guess was right, and so on.
+    There is always a first round."""
+    chains: dict[int, list[Result]] = {}
+    broken = set()
+    for span, output in zip(spans, outputs, strict=True):
+        chain = chains.setdefault(span.id, [])
+        if span.draft and not (isinstance(chain[-1], Token) and chain[-1].id == span.history[-1]):
+            broken.add(span.id)
+        if span.id not in broken:
+            chain.append(output)
+    for depth in range(max(map(len, chains.values()), default=1)):
+        yield {id: chain[depth] for id, chain in chains.items() if depth < len(chain)}
+
+
+def _longest_match(sequence: Sequence) -> tuple[int, int]:
+    """The length of an ending that occurred before, and the position after where it last did."""
+    sequence.searchable += "".join(map(chr, sequence.tokens[len(sequence.searchable) :]))
+    text = sequence.searchable
+    for length in _MATCH_LENGTHS:
+        if (found := text.rfind(text[-length:], 0, -1)) >= 0:
+            return length, found + length
+    return 0, 0

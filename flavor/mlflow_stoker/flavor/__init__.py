@@ -1,0 +1,1 @@
+"""The MLflow flavor: saving, logging, registering and loading, and the pyfunc model."""

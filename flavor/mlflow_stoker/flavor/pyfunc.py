@@ -1,0 +1,71 @@
+"""The PythonModel behind `mlflow.pyfunc.load_model`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import mlflow
+import pandas as pd
+
+from ..api.model import Model, scorer_of
+from ..convert.pyfunc_model import OldModel, settings_in
+from ..errors import SettingsError
+from ..mlflow_compat.errors import as_mlflow_errors
+from ..mlflow_compat.patches import UnhintedModel
+from ..tasks.catalog import task_named
+from .signature import declared_inputs, without_placeholder
+from .stock_server import mend_stock_server
+
+ARTIFACT = "checkpoint"
+
+
+class StokerModel(UnhintedModel):
+    def __init__(self, open_model: Callable[[Path, Mapping[str, Any]], Model]) -> None:
+        self._open_model = open_model
+
+    def load_context(self, context: Any) -> None:
+        # MLflow keeps the last model that it was given in a global, which would keep ours alive.
+        mlflow.models.set_model(StokerModel(self._open_model))
+        folder, config = Path(context.artifacts[ARTIFACT]), context.model_config
+        self.model = self._open_model(folder, settings_in(config))
+        scorer = scorer_of(self.model)
+        self._old = OldModel.of(scorer, config)
+        if self._old:
+            return
+        self._task, defaults = task_named(self.model.task), scorer.defaults
+        self._inputs = self._task.inputs(defaults)
+        declared = declared_inputs(folder)
+        if "adapter" in self._inputs.names and "adapter" not in declared.input_names():
+            self.close()
+            raise SettingsError(
+                "The model's signature is older than the column `adapter`, which MLflow would "
+                "drop. To give it `adapters`, log it again with `stoker log`."
+            )
+        mend_stock_server(self._task, defaults, declared)
+
+    def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        if self._old:
+            return self._old.predict(model_input, params)
+        with as_mlflow_errors():
+            return self.model.predict(self._restore(model_input), params)
+
+    def predict_stream(
+        self, context: Any, model_input: Any, params: dict[str, Any] | None = None
+    ) -> Iterator[dict[str, Any]]:
+        with as_mlflow_errors():
+            yield from self.model.predict_stream(model_input, params)
+
+    def close(self) -> None:
+        self.model.close()
+
+    def _restore(self, data: Any) -> Any:
+        """Undo what enforcing the signature did."""
+        if not isinstance(data, pd.DataFrame):
+            return data
+        if not self._task.tabular:
+            return without_placeholder(data)
+        # A dict of lists of strings is made into one row whose cells are the lists.
+        cells = (data[name].iloc[0] for name in self._inputs.required if name in data)
+        if len(data) == 1 and any(isinstance(cell, list) for cell in cells):
+            return data.iloc[0].to_dict()
+        return data

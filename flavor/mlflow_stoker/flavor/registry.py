@@ -1,0 +1,141 @@
+"""Registering a logged model, with the facts that someone who browses the registry needs."""
+
+import json
+import os
+import re
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from mlflow.entities.model_registry import ModelVersion
+
+from ..errors import SettingsError, describe
+from ..logs import logger
+from ..resolve.logged import LoggedModel
+from ..resolve.manifest import CONSENT, FLAVOR
+from .plan import plan
+
+
+def register_model(
+    model_uri: str | os.PathLike[str],
+    name: str,
+    *,
+    alias: str | None = None,
+    gpus: str | None = None,
+    trust_remote_code: bool | None = None,
+) -> ModelVersion:
+    """Make a new version of `name`, tag it, attach its memory plan, and point `alias` at it.
+
+    The plan is for this host, or for the GPUs that `gpus` describes, such as "4x15GiB". A model
+    that runs code of its own gets one only with `trust_remote_code`.
+    """
+    check_name(name)
+    check_alias(alias)
+    uri, tags, description = _facts(os.path.expanduser(model_uri), gpus, trust_remote_code)
+    version = mlflow.register_model(uri, name).version
+    _attach(name, version, tags, description)
+    _point(alias, name, version)
+    return mlflow.MlflowClient().get_model_version(name, version)
+
+
+def annotate(model_uri: str, name: str, version: str, alias: str | None, consent: bool) -> None:
+    """For a version that MLflow registered as it logged the model."""
+    _, tags, description = _facts(model_uri, None, consent)
+    _attach(name, version, tags, description)
+    _point(alias, name, version)
+
+
+def _point(alias: str | None, name: str, version: str) -> None:
+    """Last of all, since a deployment may follow the alias at once."""
+    if alias:
+        mlflow.MlflowClient().set_registered_model_alias(name, alias, version)
+
+
+def _attach(name: str, version: str, tags: dict[str, str], description: str) -> None:
+    """The version exists and works without these, and a caller who saw an error would make
+    another. In Unity Catalog, tagging is a privilege of its own."""
+    client = mlflow.MlflowClient()
+    calls = {
+        f"tag {key}": partial(client.set_model_version_tag, name, version, key, value)
+        for key, value in tags.items()
+    } | {"description": partial(client.update_model_version, name, version, description)}
+    refused = {}
+    for what, call in calls.items():
+        try:
+            call()
+        except mlflow.MlflowException as error:
+            refused[what] = describe(error)
+    if refused:
+        logger.warning(
+            "Version %s of %s is registered, but without its %s. %s",
+            version,
+            name,
+            ", ".join(refused),
+            next(iter(refused.values())),
+        )
+
+
+def check_name(name: str) -> None:
+    """MLflow would refuse it only after the model had been logged."""
+    if mlflow.get_registry_uri().startswith("databricks-uc"):
+        # MLflow takes a missing catalog and schema from the Spark session.
+        pattern = r"[^\s./]{1,255}(\.[^\s./]{1,255}){0,2}"
+        rule = "In Unity Catalog a name is catalog.schema.model, with no spaces or '/'"
+    else:
+        pattern = r"(?!\s*$|\.$|\.\.)[^/:]{1,256}"
+        rule = "A name has 1 to 256 characters, no '/' or ':', and does not begin with '..'"
+    if not (isinstance(name, str) and re.fullmatch(pattern, name)):
+        raise SettingsError(f"{name!r:.300} cannot name a registered model. {rule}.")
+
+
+def check_alias(alias: str | None) -> None:
+    """MLflow would refuse it only after the version had been made."""
+    if alias is not None and not re.fullmatch(r"(?!(?i:latest|v\d+)$)[\w-]{1,255}", alias):
+        raise SettingsError(
+            f"{alias!r} cannot be an alias. Use letters, digits, '-' and '_'; MLflow reserves "
+            "'latest' and names such as 'v1'."
+        )
+
+
+def _facts(
+    model_uri: str, gpus: str | None, consent: bool | None
+) -> tuple[str, dict[str, str], str]:
+    """A fixed URI, the tags and the description. Unity Catalog allows no dots in a tag's key."""
+    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
+        logged = LoggedModel.of_this_flavor(model_uri, Path(scratch))
+    flavor = logged.flavors[FLAVOR]
+    facts: dict[str, Any] = {
+        "source": flavor["source"]["name"],
+        "revision": flavor["source"]["revision"],
+        "license": flavor["source"]["license"],
+        "base": flavor["source"].get("base"),
+        "task": flavor["task"],
+        "size_bytes": logged.size,
+        "quantization": flavor["quantization"],
+    }
+    try:
+        planned = plan(logged.uri, gpus=gpus, trust_remote_code=consent)
+    except SettingsError as error:  # its settings name devices that this host lacks, or it has code
+        if gpus is not None:
+            raise
+        flag = "--trust-remote-code" if CONSENT in str(error) else "--gpus"
+        description = f"No memory plan: register it with `{flag}` to get one. {error}"
+        logger.warning("%s", description)
+    else:
+        summary = {
+            "fits": planned.fits,
+            "dtype": planned.dtype,
+            "max_context": planned.max_context,
+            "kv_tokens": planned.kv_tokens,
+            "weights": sum(device.weights for device in planned.devices),
+            "total": sum(device.total for device in planned.devices),
+            "devices": len(planned.devices),
+        }
+        facts["plan"] = json.dumps(summary)
+        description = (
+            f"Memory plan for {gpus or 'the host that registered it'}:\n\n```\n{planned}\n```"
+        )
+    tags = {f"stoker_{key}": str(value) for key, value in facts.items() if value is not None}
+    return logged.uri, tags, description

@@ -1,0 +1,113 @@
+"""Writes the checkpoint folder of a logged model."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from ..devices.memory import release_unused
+from ..errors import CheckpointError
+from ..loader.weights import from_pretrained
+from ..logs import phase
+from ..model_info.checkpoint import IMAGES_ONLY, WEIGHTS, Checkpoint, Head
+from ..model_info.quantization.prequantized import require_reader
+from ..resolve import files
+
+_SAMPLE = " Ünï  côde ﬁ①, it's 12345!\n\t日本語 😀 "  # where tokenizers are most likely to differ
+
+
+def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: Path) -> None:
+    """Safetensors are copied unread. Only quantizing, or converting a pickle, loads a model."""
+    require_reader(source)
+    weights = files.model_weights(source)
+    if not weights:
+        raise CheckpointError(
+            f"The checkpoint has no weights: {files.weight_entries(source)[0]} is missing."
+        )
+    source.tensors()  # refuses a missing or truncated file, by name
+    _refuse_code_from_elsewhere(source)
+    names = files.listing(source.folder)
+    small = files.small_files(names, config_only=False, code=False)
+    small += files.own_code(source) if source.trust_remote_code else []
+    later = files.spare_vocabularies(small)
+    files.copy_files(source, [name for name in small if name not in later], target)
+    if head not in IMAGES_ONLY:
+        _complete_tokenizer(source, later, target)
+
+    quantize = quantization != "none" and not source.quantization_config
+    if quantize or files.PICKLED in weights[0]:
+        with phase(f"Quantizing to {quantization}" if quantize else "Converting to safetensors"):
+            _rewrite(source, head, quantization, target)
+    else:
+        files.copy_files(source, weights, target)
+    for name in files.companions(source):
+        if name.endswith(files.PICKLED):
+            with source.reading(name):
+                tensors = torch.load(source.path(name), map_location="cpu", weights_only=True)
+            (target / name).parent.mkdir(exist_ok=True)
+            save_file(tensors, (target / name).with_name(WEIGHTS))
+        else:
+            files.copy_files(source, [name], target)
+
+
+def _complete_tokenizer(source: Checkpoint, vocabularies: list[str], target: Path) -> None:
+    """Store the first of these that reads back as the source's tokenizer: the files as they are,
+    transformers' own tokenizer.json, or that with the spare `vocabularies`."""
+    expected = _behaviour(source.tokenizer)
+
+    def same() -> bool:
+        stored = Checkpoint(target, trust_remote_code=source.trust_remote_code)
+        try:
+            return _behaviour(stored.tokenizer) == expected
+        except CheckpointError:
+            return False
+
+    declared = source.json("tokenizer_config.json") or {}
+    versions = [n for n in declared.get("fast_tokenizer_files") or () if source.path(n).is_file()]
+    files.copy_files(source, versions, target)
+    if (target / "tokenizer.json").is_file() and same():
+        return
+    before = set(files.listing(target))
+    source.tokenizer.save_pretrained(target)
+    for name in files.matching(set(files.listing(target)) - before, files.NEED_A_LIBRARY):
+        (target / name).unlink()
+    if same():
+        return
+    files.copy_files(source, vocabularies, target)
+    if not same():
+        raise CheckpointError(
+            f"{type(source.tokenizer).__name__} does not read back as it was saved, so a logged "
+            "model would tokenize differently. Use a checkpoint that has a tokenizer.json."
+        )
+
+
+def _behaviour(tokenizer: Any) -> tuple[Any, ...]:
+    ids = []
+    with suppress(Exception):  # what `tokenizers` raises if a vocabulary has no unknown token
+        ids = tokenizer(_SAMPLE, _SAMPLE, verbose=False)["input_ids"]
+    special = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
+    return ids, tokenizer.decode(ids), len(tokenizer), special, tokenizer.chat_template
+
+
+def _rewrite(source: Checkpoint, head: Head, quantization: str, target: Path) -> None:
+    model = from_pretrained(source, head, {"": "cpu"}, "auto", quantization)
+    # It would be checked more strictly than at load, and the source's own is already in place.
+    model.generation_config = type(source.generation_config)()
+    model.save_pretrained(target)
+    del model
+    (target / "generation_config.json").unlink(missing_ok=True)
+    if head == "generate" or (head == "transcribe" and source.config.is_encoder_decoder):
+        source.generation_config.to_json_file(target / "generation_config.json")
+    release_unused()
+
+
+def _refuse_code_from_elsewhere(source: Checkpoint) -> None:
+    elsewhere = [name for name in files.own_classes(source) if "--" in name]
+    if source.trust_remote_code and elsewhere:
+        raise CheckpointError(
+            f"The checkpoint's code is in another repository ({elsewhere[0]}), and a logged model "
+            "may not need the network. Copy that code into a folder with the checkpoint, and "
+            "point `auto_map` at it, in config.json and tokenizer_config.json."
+        )

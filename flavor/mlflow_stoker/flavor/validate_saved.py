@@ -1,0 +1,17 @@
+"""Opens a checkpoint that has just been stored as a load would, so that whatever saves, loads."""
+
+from ..layers.pooling import Pooler
+from ..loader.weights import from_pretrained
+from ..model_info.checkpoint import Checkpoint
+from ..model_info.pooling_spec import read_pooling_spec
+from ..tasks.task import Task
+
+
+def rehearse_load(stored: Checkpoint, task: type[Task]) -> None:
+    """On the meta device, the weights' names and shapes are matched and no memory is taken."""
+    task.check(stored)
+    stored.tensors()
+    if task.head == "embed":
+        Pooler(stored, read_pooling_spec(stored))
+    if not stored.quantization_config:  # a quantizer needs real tensors, and often a GPU
+        from_pretrained(stored, task.head, {"": "meta"}, "auto", "none")

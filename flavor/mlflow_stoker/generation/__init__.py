@@ -1,0 +1,1 @@
+"""From a prompt and params to a reply: decoding rules, grammars, searches and detokenizing."""

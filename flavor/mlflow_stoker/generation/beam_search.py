@@ -1,0 +1,59 @@
+"""Beam search over the paged cache. It keeps the beams that transformers' does."""
+
+from dataclasses import dataclass
+from itertools import count
+
+from ..engine.batch import Token
+from ..engine.request import Request, Sampling
+from ..engine.search import Probe, Strategy
+
+
+@dataclass(frozen=True, slots=True)
+class _Beam:
+    score: float = 0.0
+    ids: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()  # before any penalty
+
+
+def beam_search(
+    request: Request, width: int, length_penalty: float = 1.0, early_stopping: bool | str = False
+) -> Strategy:
+    ends, penalty = request.stop_tokens, request.sampling.repetition_penalty
+    kept = max(2, 1 + len(ends)) * width  # so that `width` go on, however many end
+    running = [_Beam()]
+    finished: list[tuple[float, _Beam]] = []
+    for length in count(1):
+        grown: list[tuple[float, _Beam, int, float]] = []
+        # Neighbours share the most, and each round starts near where the last one ended.
+        for beam in sorted(running, key=lambda beam: beam.ids, reverse=length % 2 == 0):
+            seen = {*request.tokens, *beam.ids} if penalty != 1 else set()
+            watched = (*[()] * len(beam.ids), tuple(seen))
+            sampling = Sampling(logprobs=kept + len(seen), watched=watched)
+            (token,) = yield Probe(beam.ids, length, sampling)
+            options = dict(token.alternatives) | dict(zip(watched[-1], token.watched, strict=True))
+            grown += (
+                (beam.score + logprob * (penalty if id in seen else 1), beam, id, logprob)
+                for id, logprob in options.items()
+            )
+        grown.sort(key=lambda option: -option[0])
+        running = []
+        for rank, (score, parent, id, logprob) in enumerate(grown[:kept]):
+            beam = _Beam(score, (*parent.ids, id), (*parent.logprobs, logprob))
+            if id not in ends and length < request.max_tokens:
+                running.append(beam)
+            elif rank < width:
+                finished.append((score / length**length_penalty, beam))
+        running, finished = running[:width], sorted(finished, key=lambda pair: -pair[0])[:width]
+        if not running:
+            break
+        if len(finished) == width:
+            hoped = (
+                request.max_tokens if early_stopping == "never" and length_penalty > 0 else length
+            )
+            if (
+                early_stopping is True
+                or running[0].score / hoped**length_penalty <= finished[-1][0]
+            ):
+                break
+    best = finished[0][1]
+    return list(map(Token, best.ids, best.logprobs))

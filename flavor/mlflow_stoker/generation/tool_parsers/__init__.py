@@ -1,0 +1,1 @@
+"""How a model writes its reasoning and tool calls: the format, its parser and its grammar."""

@@ -1,0 +1,95 @@
+"""Layers that hold one rank's part of a weight, and exchange results with the other ranks."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..devices.peers import Peers
+from ..model_info.tensor_parallel import Section
+
+WHOLE = slice(None)
+
+
+class Shard(nn.Module):
+    """A linear layer that is cut by its outputs, whose results stay on this rank.
+
+    In every kind of shard, `inner` holds `weight[rows][:, columns]` of the whole layer. A later
+    pass may replace `inner` with anything that is linear in the same inputs.
+    """
+
+    def __init__(
+        self, inner: nn.Module, rows: list[int] | slice = WHOLE, columns: slice = WHOLE
+    ) -> None:
+        super().__init__()
+        self.inner, self.rows, self.columns = inner, rows, columns
+
+    @property
+    def weight(self) -> Tensor:
+        """Model code asks it for a dtype or a device."""
+        return self.inner.weight  # type: ignore[return-value]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.inner(x)
+
+
+class SummedShard(Shard):
+    """Cut by its inputs. It may hold more `columns` than its `own`, so that groups of quantized
+    weights stay whole, and those get zeros."""
+
+    def __init__(self, inner: nn.Module, columns: slice, own: range, peers: Peers) -> None:
+        super().__init__(inner, columns=columns)
+        self._padding, self._peers = (own.start - columns.start, columns.stop - own.stop), peers
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._peers.sum(self.inner(F.pad(x, self._padding) if any(self._padding) else x))
+
+
+class GatheredShard(Shard):
+    """The head, cut by token. Every rank gets all the logits."""
+
+    def __init__(self, inner: nn.Module, tokens: Section, peers: Peers) -> None:
+        own = tokens.held(peers.rank, peers.count)
+        super().__init__(inner, slice(own.start, own.stop))
+        self._widths = [len(tokens.held(rank, peers.count)) for rank in range(peers.count)]
+        self._peers = peers
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._peers.gather(self.inner(x), self._widths)
+
+
+class TableShard(Shard):
+    """The table of tokens. A rank gives zeros for the tokens that another holds."""
+
+    def __init__(self, inner: nn.Module, own: range, peers: Peers) -> None:
+        super().__init__(inner, slice(own.start, own.stop))
+        self._own, self._peers = own, peers
+
+    def forward(self, x: Tensor) -> Tensor:
+        elsewhere = (x < self._own.start) | (x >= self._own.stop)
+        found = self.inner((x - self._own.start).masked_fill(elsewhere, 0))
+        return self._peers.sum(found.masked_fill(elsewhere.unsqueeze(-1), 0))
+
+
+class SummedExperts(nn.Module):
+    def __init__(self, inner: nn.Module, peers: Peers) -> None:
+        super().__init__()
+        self.inner, self._peers = inner, peers
+
+    def forward(self, *arguments: object, **options: object) -> Tensor:
+        return self._peers.sum(self.inner(*arguments, **options))
+
+
+class WholeNorm(nn.Module):
+    """A norm across all heads, or all of an MLP's width, needs the other ranks' parts."""
+
+    def __init__(self, inner: nn.Module, section: Section, peers: Peers) -> None:
+        super().__init__()
+        self.inner, self._peers, self._size = inner, peers, len(section)
+        self._own = own = section.held(peers.rank, peers.count)
+        # Of several ranks with the same key head, the first gives it.
+        self._gives = not peers.rank or section.held(peers.rank - 1, peers.count) != own
+
+    def forward(self, x: Tensor) -> Tensor:
+        own, x = self._own, x if self._gives else torch.zeros_like(x)
+        whole = self._peers.sum(F.pad(x, (own.start, self._size - own.stop)))
+        return self.inner(whole).narrow(-1, own.start, len(own)).contiguous()

@@ -1,0 +1,1 @@
+"""From a checkpoint and its plan to running engines: read, pack, verify and warm up."""

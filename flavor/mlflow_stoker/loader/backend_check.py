@@ -1,0 +1,209 @@
+"""Checks a backend's operators against the reference, on this host and on random numbers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends import catalog
+from ..backends.backend import Backend
+from ..backends.cpu.matrix import StripMatrix
+from ..backends.kv_cache import CacheShape, LayerCache
+from ..backends.lora import Owners, Updates
+from ..backends.metadata import Layout
+from ..backends.operands import NF4_GROUP, AttentionOptions, DecoderBlock, Norm, Weight
+from ..backends.reference import ReferenceBackend
+from ..errors import describe
+from ..layers.attention import AttentionLayer
+from ..logs import logger
+from ..planning.backends import BACKENDS, Traits
+from ..planning.placement import is_gpu
+from ..planning.plan import Plan
+from .verify import Disagreement, failure_of, require_close
+
+# Each span's tokens and its sequence's length: decode and chunked prefill, both far into a
+# sequence and near its start. Then decode alone, for which a kernel may split a row's keys.
+_STEPS = (
+    ((1, 700), (1, 3), (1, 530), (40, 600), (17, 17), (33, 33)),
+    ((1, 700), (1, 3), (1, 530)),
+)
+_REFERENCE = ReferenceBackend()
+
+
+class BackendFailure(Exception):
+    """No form of the planned backend passes its check."""
+
+
+def first_that_passes(name: str, check: Callable[[Backend], None]) -> Backend:
+    try:
+        variants = catalog.variants(name)
+    except ImportError as error:
+        raise BackendFailure(f"it needs a package that is missing ({describe(error)})") from None
+    failures: list[str] = []
+    for backend in variants:
+        if type(backend) is ReferenceBackend:
+            return backend
+        if (failure := failure_of(lambda: check(backend))) is None:  # noqa: B023
+            if failures:
+                slower = "The slower %s are used, as the faster failed their check at load: %s"
+                logger.warning(slower, backend.description, failures[0])
+            return backend
+        logger.info("Not using %s: %s", backend.description, failure)
+        failures.append(failure)
+    raise BackendFailure(f"it failed its check at load ({failures[-1]})")
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """Seeded random operands, the same for the reference as for the backend."""
+
+    device: torch.device
+    dtype: torch.dtype
+    generator: torch.Generator
+
+    @classmethod
+    def on(cls, device: torch.device, dtype: torch.dtype) -> "_Operands":
+        return cls(device, dtype, torch.Generator().manual_seed(0))
+
+    def randn(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype)
+
+    def weight(self, inputs: int, outputs: int, format: str, *, bias: bool = True) -> Weight:
+        """Its outputs are about as large as its inputs."""
+        own, scale = self.randn(outputs) if bias else None, inputs**-0.5
+        if format not in ("int8", "nf4"):
+            return Weight((self.randn(outputs, inputs) * scale).to(getattr(torch, format)), own)
+        codes = torch.randint(256, (outputs, inputs), generator=self.generator, dtype=torch.uint8)
+        codes, scales = codes.to(self.device), self.randn(outputs, inputs // NF4_GROUP).float()
+        if format == "int8":
+            return Weight(codes.view(torch.int8), own, scales[:, :1] * scale / 74)
+        return Weight(codes[:, ::2].contiguous(), own, scales * scale, self.randn(16).float())
+
+    def norm(self, width: int, *, centred: bool = False) -> Norm:
+        return Norm(
+            1 + self.randn(width) / 4, 1e-5, self.randn(width) if centred else None, centred
+        )
+
+    def step(
+        self, spans: Sequence, shape: CacheShape, block_size: int
+    ) -> tuple[Layout, LayerCache]:
+        sizes, lengths = np.array(spans).T
+        width = -(-lengths.max() // block_size)
+        table = np.random.default_rng(0).permutation(len(sizes) * width).reshape(len(sizes), width)
+        cache = LayerCache.allocate(shape, table.size * block_size)
+        for part in (cache.keys, cache.values):
+            part.copy_(self.randn(*part.shape))
+        return Layout(np.cumsum([0, *sizes]), lengths, table, block_size), cache
+
+    def require_equal(self, actual: Tensor, expected: Tensor, what: str) -> None:
+        """Each token is a row of its own, so that one left unwritten is not lost among the rest."""
+        if actual.shape != expected.shape:
+            raise Disagreement(f"its {what} has the shape {tuple(actual.shape)}")
+        tolerance = 1e-5 if self.dtype == torch.float32 else 0.01
+        try:
+            require_close(actual.flatten(1), expected.flatten(1), tolerance)
+        except Disagreement as error:
+            raise Disagreement(f"in its {what}: {error}") from None
+
+
+def check_linears(backend: Backend, plan: Plan) -> None:
+    """In each format that the backend may be given, on each device that computes."""
+    traits = BACKENDS[plan.backend]
+    formats = traits.formats if traits.repacks else traits.formats & {plan.quantization}
+    devices = {device for device_map in plan.replicas for device in device_map.values()}
+    for device in sorted(filter(is_gpu, devices)) or ["cpu"]:
+        check_products(backend, formats, torch.device(device), getattr(torch, plan.dtype))
+
+
+def check_products(
+    backend: Backend, formats: Iterable[str], device: torch.device, dtype: torch.dtype
+) -> None:
+    random = _Operands.on(device, dtype)
+    for format in sorted(formats):
+        weight = random.weight(256, 80, format)
+        matrix = backend.pack(weight)
+        for x in (random.randn(rows, weight.inputs) for rows in (1, 7, 50, 300)):
+            expected = _REFERENCE.linear(x.float(), weight)
+            random.require_equal(backend.linear(x, matrix), expected, f"{format} linear layer")
+
+
+def check_updates(backend: Backend) -> None:
+    """For a backend whose linear kernel adds the adapters' updates."""
+    random, ranks = _Operands.on(torch.device("cpu"), torch.float32), (16, 0, 70, 3)
+    weight, owners = random.weight(256, 80, "float32"), Owners(len(ranks), max(ranks))
+    pairs = [(random.randn(rank, 256) / 16, random.randn(80, rank) / 4) for rank in ranks]
+    matrix, x = cast(StripMatrix, backend.pack(weight)), random.randn(60, 256)
+    matrix.adapt(pairs, owners)
+    owners.choose(torch.arange(60).square() // 300 % 5 - 1)  # in runs of many lengths
+    expected = Updates(pairs, owners, x.dtype).added(x, _REFERENCE.linear(x, weight))
+    random.require_equal(backend.linear(x, matrix), expected, "adapters")
+
+
+def check_decoder(backend: Backend, layers: Sequence[AttentionLayer], traits: Traits) -> None:
+    """Once for each kind of attention that the model asks for, in its own shapes."""
+    kinds = {
+        (layer.heads, layer.shape, asked.window, asked.softcap, asked.sinks is None): layer
+        for layer in layers
+        for asked in [layer.options]
+    }
+    for layer in kinds.values():
+        check_attention(backend, layer.heads, layer.shape, layer.options, traits.block_size)
+    if traits.fuses and not traits.repacks:  # the CPU's are checked in the model alone
+        for device, dtype in {(layer.shape.device, layer.shape.dtype) for layer in layers}:
+            check_blocks(backend, device, dtype, traits.block_size)
+
+
+def check_attention(
+    backend: Backend, heads: int, shape: CacheShape, options: AttentionOptions, block_size: int
+) -> None:
+    random = _Operands.on(shape.device, shape.dtype)
+    options = replace(options, scale=2 * shape.key_width**-0.5)
+    for spans in _STEPS:
+        layout, cache = random.step(spans, shape, block_size)
+        queries = random.randn(int(layout.offsets[-1]), heads, shape.key_width)
+        expected = _REFERENCE.attention(queries.float(), _exact(cache), layout, options)
+        actual = backend.attention(queries, cache, layout, options)
+        random.require_equal(actual, expected, "attention")
+
+
+def check_blocks(
+    backend: Backend, device: torch.device, dtype: torch.dtype, block_size: int
+) -> None:
+    """The norms, the rotation, the write to the cache and the gate, in a small made-up block."""
+    random, format = _Operands.on(device, dtype), str(dtype).removeprefix("torch.")
+    hidden, width, inner = 96, 32, 160
+    block = DecoderBlock(
+        random.norm(hidden),
+        random.weight(hidden, 3 * width, format),
+        random.weight(hidden, width, format),
+        random.weight(hidden, width, format),
+        random.norm(width),
+        random.norm(width),
+        AttentionOptions(width**-0.5),
+        random.weight(3 * width, hidden, format),
+        random.norm(hidden),
+        random.weight(hidden, inner, format),
+        random.weight(hidden, inner, format),
+        "silu",
+        random.weight(inner, hidden, format),
+    )
+    shape = CacheShape(1, width, width, dtype, device)
+    layout, cache = random.step(_STEPS[0], shape, block_size)
+    twin, tokens = _exact(cache), int(layout.offsets[-1])
+    states, angles = random.randn(tokens, hidden), random.randn(tokens, width)
+    cos, sin, centred = angles.cos(), angles.sin(), random.norm(hidden, centred=True)
+    expected = _REFERENCE.norm(states.float(), centred)
+    random.require_equal(backend.norm(states, centred), expected, "norm")
+    expected = _REFERENCE.decoder_blocks(states.float(), (block,), (twin,), layout, cos, sin)
+    actual = backend.decoder_blocks(states, (block,), (cache,), layout, cos, sin)
+    random.require_equal(actual, expected, "block")
+    random.require_equal(cache.keys, twin.keys, "cached keys")
+    random.require_equal(cache.values, twin.values, "cached values")
+
+
+def _exact(cache: LayerCache) -> LayerCache:
+    keys, values = (part.to(torch.float32, copy=True) for part in (cache.keys, cache.values))
+    return replace(cache, keys=keys, values=values)

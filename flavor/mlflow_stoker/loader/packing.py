@@ -1,0 +1,103 @@
+"""The pass that hands a freshly read model's linear layers to its backend."""
+
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ..backends.backend import Backend
+from ..backends.operands import Weight
+from ..devices.memory import discard
+from ..devices.threads import usable_threads
+from ..layers.linear import Linear
+from ..logs import progress
+from ..model_info.meta_model import float32_buffers
+from ..model_info.quantization.bitsandbytes import quantized_weight
+from ..model_info.units import is_lookup, token_table
+from ..planning.backends import Traits
+
+_ROWS_AT_ONCE = 4096  # so that a table of tokens is never held twice while it is copied
+
+
+def weight_of(module: nn.Module) -> Weight | None:
+    if type(module) is nn.Linear:
+        return Weight(module.weight.data, module.bias)
+    if type(module) is Conv1D:
+        return Weight(module.get_parameter("weight").data.T, module.get_parameter("bias"))
+    return quantized_weight(module)
+
+
+def pack_linears(model: nn.Module, backend: Backend, traits: Traits, dtype: torch.dtype) -> None:
+    """In place and a few layers at a time, so that the model is never held twice."""
+    owners = Counter(p.data_ptr() for _, p in model.named_parameters(remove_duplicate=False))
+    places: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if not list(module.children()):
+            places.setdefault(module, []).append(name)
+
+    def pack(module: nn.Module) -> None:
+        if (weight := weight_of(module)) is None or weight.format not in traits.formats:
+            return
+        packed, stored = Linear(backend, weight, dtype), module.get_parameter("weight").data
+        for name in places[module]:
+            model.set_submodule(name, packed)
+        if traits.repacks and owners[stored.data_ptr()] == 1:
+            discard(stored)
+        del module.weight
+
+    with (
+        progress(len(places), "Packing weights", "layer", leave=False) as bar,
+        ThreadPoolExecutor(min(usable_threads(), 4)) as pool,
+    ):
+        for _ in pool.map(pack, places):
+            bar.update()
+
+
+def copy_the_rest(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Copies the weights that were not packed, so that none is a view of the checkpoint. For
+    float32 arithmetic they are widened, all but the table of tokens."""
+    if dtype != torch.float32:
+        _copy(model, lambda weight: weight.dtype)
+        return
+    restore_buffers(model)
+    tokens = token_table(model)
+    tables = {id(tokens)}
+    for module in model.modules():
+        if is_lookup(module) and module.weight is tokens:
+            module.register_forward_hook(_widen_output)
+        else:  # a table that something else computes with cannot stay narrow
+            tables -= {id(weight) for weight in module.parameters(recurse=False)}
+    _copy(model, lambda weight: weight.dtype if id(weight) in tables else torch.float32)
+
+
+def _copy(model: nn.Module, dtype_of: Callable[[Tensor], torch.dtype]) -> None:
+    distinct = Counter(weight.data_ptr() for weight in model.parameters())
+    for weight in model.parameters():
+        if type(weight) is nn.Parameter and weight.is_floating_point():
+            old, new = weight.data, torch.empty_like(weight.data, dtype=dtype_of(weight))
+            parts = (torch.atleast_1d(each).split(_ROWS_AT_ONCE) for each in (old, new))
+            for source, target in zip(*parts, strict=True):
+                target.copy_(source)
+                if distinct[old.data_ptr()] == 1:
+                    discard(source)
+            weight.data = new
+
+
+def _widen_output(module: nn.Embedding, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    if not hasattr(module, "embed_scale"):
+        return output.float()
+    # The stock module has scaled in the table's narrow type, and rounded.
+    return F.embedding(inputs[0], module.weight).float() * module.embed_scale  # type: ignore[operator]
+
+
+def restore_buffers(model: PreTrainedModel) -> None:
+    buffers = {n: b for n, b in model.named_buffers() if b.is_floating_point()}
+    rounded = any(buffer.dtype != torch.float32 for buffer in buffers.values())
+    exact = float32_buffers(model) if rounded else {}
+    for name, buffer in buffers.items():
+        buffer.data = exact.get(name, buffer).to(torch.float32, copy=True)

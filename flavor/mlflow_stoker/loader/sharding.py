@@ -1,0 +1,246 @@
+"""The pass that leaves a rank with its own part of a model, on its device.
+
+The model arrives as views of the mapped checkpoint, in the type in which it is stored, so only
+what is copied out of it is read. Copies are converted, and quantized, one matrix at a time.
+"""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..backends.operands import NF4_GROUP, Weight
+from ..devices.memory import discard
+from ..devices.peers import Peers
+from ..layers.tensor_parallel import (
+    WHOLE,
+    GatheredShard,
+    Shard,
+    SummedExperts,
+    SummedShard,
+    TableShard,
+    WholeNorm,
+)
+from ..model_info import compat
+from ..model_info.moe import hold_experts
+from ..model_info.quantization import bitsandbytes_layers
+from ..model_info.spec import LayerSpec
+from ..model_info.tensor_parallel import Axis, Group, Section, held, vocabulary_of
+from .packing import weight_of
+
+# What attention modules, and their configs, call the numbers that a cut changes.
+_HEADS = ("num_heads", "num_attention_heads", "n_head", "n_heads")
+_KEY_HEADS = ("num_key_value_heads", "num_kv_heads")
+
+
+class Sharder:
+    def __init__(self, peers: Peers, dtype: torch.dtype, quantization: str) -> None:
+        self._peers, self._dtype, self._quantization = peers, dtype, quantization
+        self._placed: set[nn.Module] = set()
+
+    def whole_copy(self, model: PreTrainedModel, name: str) -> nn.Module:
+        """Of one module, uncut, in the form that `shard` gives to its parts."""
+        module, config = model.get_submodule(name), model.config.get_text_config()
+        twin = copy.deepcopy(module, {id(config): config})
+        self._place(twin, name, _Formats(model))
+        self._placed -= set(twin.modules())
+        return twin
+
+    def shard(
+        self, model: PreTrainedModel, groups: Mapping[str, Group], *, quantizes_experts: bool
+    ) -> None:
+        formats = _Formats(model)
+        self._cut_vocabulary(model)
+        for name, group in groups.items():
+            self._cut_group(model.get_submodule(name), name, group, formats)
+        for name, experts in hold_experts(model).items():
+            if quantizes_experts and experts.sources:
+                experts.quantize(self._quantization, self._peers.device)
+            own = range(experts.inner)
+            if not experts.post_norm:  # a part of every expert, so that the routing favours no rank
+                own = self._own_part(Section(experts.inner))
+                model.set_submodule(name, SummedExperts(experts, self._peers))
+            adds_bias = bool(experts.post_norm) or not self._peers.rank
+            experts.keep(own, self._peers.device, self._dtype, adds_bias=adds_bias)
+        self._place(model, "", formats)
+        self._placed.clear()
+
+    def _own_part(self, section: Section) -> range:
+        return section.held(self._peers.rank, self._peers.count)
+
+    def _held(self, axis: Axis) -> list[int]:
+        return held(axis, self._peers.rank, self._peers.count)
+
+    def _cut_vocabulary(self, model: PreTrainedModel) -> None:
+        parts: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
+        for name, tokens in vocabulary_of(model).items():
+            module, own = model.get_submodule(name), self._own_part(tokens)
+            for key, whole in list(module.named_parameters()):
+                if whole not in parts:
+                    part = whole.data[own.start : own.stop]
+                    parts[whole] = _frozen(part.to(self._peers.device, self._dtype, copy=True))
+                setattr(module, key, parts[whole])
+            if isinstance(module, nn.Embedding):
+                module.num_embeddings, module.padding_idx = len(own), None
+                model.set_submodule(name, TableShard(module, own, self._peers))
+            else:
+                model.set_submodule(name, GatheredShard(module, tokens, self._peers))
+            _move_buffers(module, self._peers.device)
+            self._placed.add(module)
+
+    def _cut_group(self, module: nn.Module, name: str, group: Group, formats: "_Formats") -> None:
+        for child, axis in group.outputs.items():
+            rows, whole = self._held(axis), module.get_submodule(child)
+            inner = self._linear(whole, f"{name}.{child}", formats, rows=rows)
+            module.set_submodule(child, Shard(inner, rows))
+        own, path = self._own_part(group.inputs), f"{name}.{group.summed}"
+        step = NF4_GROUP if self._quantization == "nf4" and formats.quantizes(path) else 1
+        columns = slice(own.start // step * step, -(-own.stop // step) * step)
+        inner = self._linear(module.get_submodule(group.summed), path, formats, columns=columns)
+        module.set_submodule(group.summed, SummedShard(inner, columns, own, self._peers))
+        for child, section in group.tensors.items():
+            tensor = module.get_parameter(child)
+            tensor.data = tensor.data[self._held((section,))]
+        for child, section in group.norms.items():
+            module.set_submodule(
+                child, WholeNorm(module.get_submodule(child), section, self._peers)
+            )
+        if group.layer:
+            _tell_of_heads(module, layer_on_rank(group.layer, self._peers.count))
+
+    def _linear(
+        self,
+        module: nn.Module,
+        name: str,
+        formats: "_Formats",
+        rows: list[int] | slice = WHOLE,
+        columns: slice = WHOLE,
+    ) -> nn.Module:
+        """A part of a linear layer, with the values that it has in the whole one."""
+        whole = weight_of(module)
+        assert whole is not None, name
+        weight, dtype = _rows(whole, rows), formats.dtype(name, self._dtype)
+        if columns != WHOLE and self._peers.rank:  # it is added once
+            weight = replace(weight, bias=None)
+        wanted = self._quantization if weight.scales is None and formats.quantizes(name) else "none"
+        if wanted == "int8":  # a row's scale depends on all its columns
+            weight = _columns(
+                bitsandbytes_layers.quantized(self._own(weight, dtype), wanted), columns
+            )
+        else:
+            weight = self._own(_columns(weight, columns), dtype)
+            weight = bitsandbytes_layers.quantized(weight, wanted) if wanted == "nf4" else weight
+        part = _plain(weight) if weight.scales is None else bitsandbytes_layers.holding(weight)
+        discard(module.get_parameter("weight").data)
+        self._placed.add(part)
+        return part
+
+    def _own(self, weight: Weight, dtype: torch.dtype) -> Weight:
+        """A copy on the device."""
+
+        def copied(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+            dense = torch.contiguous_format
+            return tensor.to(self._peers.device, dtype, copy=True, memory_format=dense)
+
+        return Weight(
+            copied(weight.values, dtype if weight.scales is None else None),
+            None if weight.bias is None else copied(weight.bias, dtype),
+            *(None if each is None else copied(each) for each in (weight.scales, weight.levels)),
+        )
+
+    def _place(self, root: nn.Module, prefix: str, formats: "_Formats") -> None:
+        """Brings what stays whole to the device."""
+        for own, module in list(root.named_modules()):
+            name = f"{prefix}.{own}".strip(".")
+            if module in self._placed:
+                continue
+            if self._quantization != "none" and formats.quantizes(name) and weight_of(module):
+                root.set_submodule(own, self._linear(module, name, formats))
+                continue
+            for tensor in module.parameters(recurse=False):
+                converts = tensor.dtype == formats.stored
+                dtype = formats.dtype(name, self._dtype) if converts else tensor.dtype
+                tensor.data = tensor.data.to(self._peers.device, dtype, copy=True)
+            _move_buffers(module, self._peers.device)
+
+
+class _Formats:
+    """The exceptions that `from_pretrained` would have made, by the name of a module."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.stored = model.dtype
+        self._fragile = compat.float32_modules(model)
+        self._unquantized = compat.unquantized_modules(model)
+
+    def _is_fragile(self, name: str) -> bool:
+        return bool(self._fragile & set(name.split(".")))
+
+    def quantizes(self, name: str) -> bool:
+        return name not in self._unquantized and not self._is_fragile(name)
+
+    def dtype(self, name: str, usual: torch.dtype) -> torch.dtype:
+        return torch.float32 if usual == torch.float16 and self._is_fragile(name) else usual
+
+
+def _rows(weight: Weight, rows: list[int] | slice) -> Weight:
+    bias, scales = (None if part is None else part[rows] for part in (weight.bias, weight.scales))
+    return Weight(weight.values[rows], bias, scales, weight.levels)
+
+
+def _columns(weight: Weight, columns: slice) -> Weight:
+    if columns == WHOLE or weight.levels is None or weight.scales is None:
+        return replace(weight, values=weight.values[:, columns])
+    values, scales = (slice(columns.start // n, columns.stop // n) for n in (2, NF4_GROUP))
+    return replace(weight, values=weight.values[:, values], scales=weight.scales[:, scales])
+
+
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+def _plain(weight: Weight) -> nn.Linear:
+    linear = nn.Linear(weight.inputs, weight.outputs, bias=False, device="meta")
+    linear.weight = _frozen(weight.values)
+    if weight.bias is not None:
+        linear.bias = _frozen(weight.bias)
+    return linear
+
+
+def _move_buffers(module: nn.Module, device: torch.device) -> None:
+    for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+        setattr(module, name, buffer.to(device, copy=True))
+
+
+def layer_on_rank(layer: LayerSpec, ranks: int) -> LayerSpec:
+    key_heads = len(Section(layer.key_heads).held(0, ranks))
+    return replace(layer, heads=layer.heads // ranks, key_heads=key_heads)
+
+
+def _tell_of_heads(attention: nn.Module, own: LayerSpec) -> None:
+    if own.latent:  # the stock layer expands it for every head
+        own = replace(own, key_heads=own.heads)
+    heads = dict.fromkeys(_HEADS, own.heads) | dict.fromkeys(_KEY_HEADS, own.key_heads)
+    derived = {
+        "num_key_value_groups": own.heads // own.key_heads,
+        **dict.fromkeys(["split_size", "embed_dim"], own.heads * own.key_width),
+        "kv_dim": own.key_heads * own.key_width,
+    }
+    for name, value in (heads | derived).items():
+        if hasattr(attention, name):
+            setattr(attention, name, value)
+    if hasattr(attention, "config"):
+        attention.config = _ConfigView(attention.config, heads)  # type: ignore[assignment]
+
+
+class _ConfigView:
+    """Not a copy, since the model's choice of an attention function must still reach it."""
+
+    def __init__(self, config: object, changes: Mapping[str, int]) -> None:
+        self._config = config
+        vars(self).update({key: value for key, value in changes.items() if hasattr(config, key)})
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._config, name)

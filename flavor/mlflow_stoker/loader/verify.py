@@ -1,0 +1,108 @@
+"""What the checks at load have in common: made-up rows, and how closely results must agree."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from enum import Enum
+
+import torch
+from torch import Tensor, nn
+
+from ..devices.memory import memory_errors
+from ..engine.batch import Span, Stretch
+from ..engine.flatten import FlatBatch
+from ..engine.step import StepInput
+from ..errors import describe
+from ..logs import logger
+from ..model_info.spec import Inputs
+
+
+class Disagreement(Exception):
+    pass
+
+
+class Batching(Enum):
+    """Which rows a model can be given together without one changing another's result."""
+
+    PADDED = "rows of any length"
+    EQUAL = "rows of one length"
+    ALONE = "one row"
+
+
+def random_rows(
+    inputs: Inputs, lengths: Iterable[int], *, avoid: Sequence[int] = ()
+) -> list[list[int]]:
+    choose, vocabulary = random.Random(0), range(min(inputs.vocabulary, 5000))
+    tokens = [token for token in vocabulary if token not in avoid] or vocabulary
+    return [[choose.choice(tokens) for _ in range(length)] for length in lengths]
+
+
+def step_of(spans: Iterable[Span]) -> StepInput:
+    return FlatBatch(list(spans)).input
+
+
+def own_states(spans: Iterable[Span]) -> Iterator[Span]:
+    """Made-up spans, each with its state in the slot of its id."""
+    for span in spans:
+        yield replace(span, stretches=(Stretch(span.size, span.id if span.start else -1, span.id),))
+
+
+def tolerance_for(model: nn.Module, dtype: torch.dtype, *, in_float32: float) -> float:
+    """The rounding of the model's arithmetic, as a share of its outputs."""
+    layers = {type(module).__name__ for module in model.modules()}
+    if "Linear8bitLt" in layers:  # it rounds activations, which magnifies any difference
+        return 0.2
+    quantized = getattr(model, "is_quantized", False)
+    if dtype == torch.float32:
+        return 10 * in_float32 if quantized else in_float32
+    return 0.16 if quantized else 0.08
+
+
+def require_close(actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    """Both are [rows, width]. Half of the rows must be within the tolerance, and all near it."""
+    actual, expected = actual.float().cpu(), expected.float().cpu()
+    if not expected.isfinite().all():
+        raise Disagreement("it computes NaN or infinity, so its weights may be damaged")
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+    if not (errors.median() <= tolerance and errors.max() <= 10 * tolerance):
+        raise Disagreement(f"run this way, its results differ by {errors.max():.2%}")
+
+
+def require_close_logits(
+    actual: Tensor, expected: Tensor, model: nn.Module, dtype: torch.dtype | None = None
+) -> None:
+    """Adding a number to all of a row's logits changes nothing, so each is taken from its mean."""
+    tolerance = tolerance_for(model, dtype or actual.dtype, in_float32=1e-3)
+    centred = (part.float() - part.float().mean(-1, keepdim=True) for part in (actual, expected))
+    require_close(next(centred), next(centred), tolerance)
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, Disagreement) else describe(error)
+
+
+def failure_of(check: Callable[[], object]) -> str | None:
+    """Why a check fails, or None if it passes. A lack of memory is no verdict, and is raised."""
+    try:
+        with memory_errors():
+            check()
+    except MemoryError:
+        raise
+    except Exception as error:
+        return cause_of(error)
+    return None
+
+
+def passes(name: str, check: Callable[[], object]) -> bool:
+    """For a faster way that the model can do without. If it fails, the log says why."""
+    if failure := failure_of(check):
+        logger.info("Not using %s: %s", name, failure)
+    return failure is None
+
+
+def widest_batching(check: Callable[[list[int]], object]) -> Batching:
+    """`check` compares some of the made-up rows, run together, with each run alone. Rows 0 and 1
+    have the same length."""
+    if passes("padding", lambda: check([0, 1, 2, 3])):
+        return Batching.PADDED
+    return Batching.EQUAL if passes("batches", lambda: check([0, 1])) else Batching.ALONE

@@ -1,0 +1,195 @@
+"""Reads weights onto their devices. None is left randomly initialised, and none ignored."""
+
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from logging import LogRecord
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from ..devices.memory import memory_errors
+from ..errors import CheckpointError
+from ..model_info import compat
+from ..model_info.checkpoint import BODY_ONLY, FLOATS, WEIGHTS, Checkpoint, Head
+from ..model_info.moe import hold_experts
+from ..model_info.quantization import compressed_tensors
+from ..model_info.quantization.bitsandbytes import (
+    BITSANDBYTES,
+    EXPERTS_TOO,
+    config_for_reading,
+    quantization_config,
+    quantizes_experts,
+    stored_quantization,
+)
+from ..model_info.quantization.prequantized import require_reader
+from ..planning.precision import EXPANDABLE
+from .moe_weights import experts_set_aside, find_sources
+from .unexpected_keys import unexplained
+
+_Read = tuple[PreTrainedModel, dict[str, Any]]  # with the report of what was missing or left over
+
+# transformers changes torch's default dtype and device, process-wide, while it builds a model.
+building = threading.RLock()
+
+
+def read_model(
+    checkpoint: Checkpoint,
+    head: Head,
+    device_map: dict[str, str],
+    dtype: str,
+    quantization: str,
+    *,
+    for_packing: bool = False,
+) -> PreTrainedModel:
+    """A model that is read `for_packing` cannot run until a backend has taken its weights. With
+    no `quantization`, a checkpoint of a method that can be expanded is."""
+    if not checkpoint.weight_files():
+        raise CheckpointError(f"The weight file {WEIGHTS} is missing.")
+    arguments = checkpoint, head, device_map, dtype, quantization
+    return from_pretrained(*arguments, for_packing=for_packing, use_safetensors=True)
+
+
+def from_pretrained(
+    checkpoint: Checkpoint,
+    head: Head,
+    device_map: dict[str, str],
+    dtype: str,
+    quantization: str,
+    *,
+    for_packing: bool = False,
+    **options: Any,
+) -> PreTrainedModel:
+    stored = stored_quantization(checkpoint)
+    require_reader(checkpoint)
+    options["config"] = config_for_reading(checkpoint, expand=quantization == "none")
+    if quantizing := quantization != "none" and stored == "none":
+        options["quantization_config"] = quantization_config(quantization)
+    read = partial(_read, checkpoint, head, device_map, dtype, options)
+    with building, checkpoint.reading("weights"), memory_errors(), _own_report():
+        if stored != "none" and quantizes_experts(checkpoint):
+            with experts_set_aside(stored):
+                model, report = read()
+        elif stored == "none" and (quantizing or for_packing):
+            model, report = _without_copying_experts(read, checkpoint) or read()
+        else:
+            model, report = read()
+        _refuse_gaps(model, report, head)
+        if stored in (*BITSANDBYTES, *EXPANDABLE) and dtype != "auto":
+            _convert_the_rest(model, getattr(torch, checkpoint.dtype), getattr(torch, dtype))
+        if stored == compressed_tensors.METHOD:
+            compressed_tensors.take_over(model, expand=quantization == "none")
+        for name, experts in hold_experts(model).items() if quantizing else ():
+            owner = max((key for key in device_map if f"{name}.".startswith(f"{key}.")), default="")
+            experts.quantize(quantization, device_map[owner])
+            setattr(model.config.quantization_config, EXPERTS_TOO, True)
+    return model.eval().requires_grad_(False)
+
+
+def _read(
+    checkpoint: Checkpoint,
+    head: Head,
+    device_map: dict[str, str],
+    dtype: str,
+    options: dict[str, Any],
+) -> _Read:
+    devices = set(device_map.values())
+    if len(devices) == 1 and "disk" not in devices:
+        device_map = {"": next(iter(devices))}
+    if "disk" in devices:
+        options = {**options, "offload_folder": tempfile.mkdtemp(prefix="stoker-offload-")}
+    model, report = checkpoint.auto_class(head).from_pretrained(
+        checkpoint.folder,
+        dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+        device_map={name: _index(device) for name, device in device_map.items()},
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that they are in the report, and refused
+        use_kernels=False,  # they would be fetched from the Hub
+        **checkpoint.options,
+        **options,
+    )
+    if "disk" in devices:
+        weakref.finalize(model, shutil.rmtree, options["offload_folder"], ignore_errors=True)
+    return model, report
+
+
+def _without_copying_experts(read: Callable[[], _Read], checkpoint: Checkpoint) -> _Read | None:
+    """None if only transformers knows how they are stored."""
+    with experts_set_aside("none"):
+        model, report = read()
+    if (found := find_sources(model, checkpoint.tensors())) is None:
+        return None
+    prefix = f"{model.base_model_prefix}."
+    found = {name.removeprefix(prefix) for name in found}
+    unused = [key for key in report["unexpected_keys"] if key.removeprefix(prefix) not in found]
+    return model, {**report, "unexpected_keys": unused}
+
+
+def _convert_the_rest(model: PreTrainedModel, stored: torch.dtype, wanted: torch.dtype) -> None:
+    """transformers leaves the other weights of a quantized checkpoint in their stored type."""
+    fragile = compat.float32_modules(model) if wanted == torch.float16 else set()
+    for name, weight in model.named_parameters():
+        if type(weight) is torch.nn.Parameter and weight.dtype == stored:
+            weight.data = weight.data.to(torch.float32 if fragile & {*name.split(".")} else wanted)
+
+
+def undo_rounding(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+    """For arithmetic in float32, of the few tensors that are stored in another type than most."""
+    weights, usual = dict(model.named_parameters()), {getattr(torch, checkpoint.dtype)}
+    odd = {k: t for k, t in checkpoint.tensors().items() if t.dtype in FLOATS.keys() - usual}
+    for key, place in compat.destinations(model, odd, weights):
+        weight = weights[place.name]
+        if not place.steps and weight.dtype in usual and weight.shape == odd[key].shape:
+            weight.data = odd[key].float()
+
+
+def _index(device: str) -> str | int:
+    return int(device.removeprefix("cuda:")) if device.startswith("cuda:") else device
+
+
+@contextmanager
+def _own_report() -> Iterator[None]:
+    """transformers' report says that missing weights were initialised; we refuse them instead."""
+    logger = transformers.logging.get_logger("transformers.modeling_utils")
+
+    def keep(record: LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
+def _refuse_gaps(model: PreTrainedModel, report: dict[str, Any], head: Head) -> None:
+    name = type(model).__name__
+    # Only training masks frames of sound, and older checkpoints do not have that vector.
+    missing = {key for key in report["missing_keys"] if not key.endswith("masked_spec_embed")}
+    if head in BODY_ONLY and any(key.startswith("pooler.") for key in missing):
+        missing = {key for key in missing if not key.startswith("pooler.")}
+        model.pooler = None  # embeddings never read it
+    misshapen = {entry[0] for entry in report["mismatched_keys"]}
+    for keys, fault in ((missing, "are missing"), (misshapen, "have the wrong shape")):
+        if keys:
+            raise CheckpointError(
+                f"These weights of {name} {fault} in the checkpoint: {_some(keys)}. It is "
+                "incomplete, or was not trained for this task."
+            )
+    if unused := unexplained(report["unexpected_keys"], model, head):
+        raise CheckpointError(
+            f"The checkpoint has tensors that {name} does not use: {_some(unused)}. Without them "
+            "its answers may be wrong. Check that config.json describes these weights, with their "
+            "layers and quantization. If they are not needed, open the checkpoint with "
+            "transformers and log the (model, tokenizer) pair."
+        )
+
+
+def _some(keys: set[str]) -> str:
+    return ", ".join(sorted(keys)[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")

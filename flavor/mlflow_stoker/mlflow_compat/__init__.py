@@ -1,0 +1,1 @@
+"""What we take from MLflow beyond its documentation, and our errors in its terms."""

@@ -1,0 +1,81 @@
+"""What each block of a decoder caches, as its config and modules describe it. The check at load
+corrects this by what the layers do."""
+
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from . import compat
+from .mamba import mixers_of, state_size
+from .spec import LayerSpec
+
+_RECURRENT = {"conv", "mamba", "linear_attention", "recurrent"}
+_FEED_FORWARD = {"mlp", "moe"}
+
+
+def heads_of(config: PreTrainedConfig) -> int:
+    return getattr(config, "num_attention_heads", None) or 1
+
+
+def cached_layers(
+    blocks: Mapping[str, nn.Module], config: PreTrainedConfig, *, absorbs: bool
+) -> Iterator[LayerSpec]:
+    """Unless it `absorbs`, latent attention is counted with its heads expanded."""
+    kinds, modes, configs = (
+        dict(enumerate(each or ()))
+        for each in (
+            getattr(config, "layer_types", None),
+            getattr(config, "kv_sharing_modes", None),
+            compat.layer_configs(config),
+        )
+    )
+    for order, (name, block) in enumerate(blocks.items()):
+        number = name.rpartition(".")[2]
+        index = int(number) if number.isdigit() else order
+        own, mixers = configs.get(index, configs[0]), mixers_of(block)
+        kind = kinds.get(index, "recurrent" if mixers else None)
+        if kind not in _RECURRENT | _FEED_FORWARD:
+            latent = absorbs and any(map(compat.latent_expansion, block.modules()))
+            slides = kind is None or "sliding" in kind
+            yield LayerSpec(
+                name,
+                heads_of(own),
+                *_shape(block, own, latent=latent),
+                window=(getattr(own, "sliding_window", None) or None) if slides else None,
+                latent=latent,
+                borrows=modes.get(index) == "reuse",
+            )
+        if mixers or kind in _RECURRENT:
+            yield LayerSpec(name, state=sum(map(state_size, mixers.values())))
+
+
+def _shape(block: nn.Module, config: PreTrainedConfig, *, latent: bool) -> tuple[int, int, int]:
+    """The key heads, and the widths of a key and a value."""
+    heads = heads_of(config)
+    if latent:
+        return 1, config.kv_lora_rank + config.qk_rope_head_dim, config.kv_lora_rank
+    if hasattr(config, "qk_nope_head_dim"):
+        return heads, config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    declared = (
+        getattr(module, "out_features", 0) // width
+        if name.endswith(".k_proj")
+        else getattr(module, "num_kv_heads", None)
+        for name, module in block.named_modules()
+    )
+    key_heads = next(filter(None, declared), getattr(config, "num_key_value_heads", None))
+    return key_heads or heads, width, getattr(config, "v_head_dim", None) or width
+
+
+def cache_obstacle(blocks: Mapping[str, nn.Module], config: PreTrainedConfig) -> str | None:
+    """Why our cache cannot serve these layers, where that shows without running them."""
+    layers = list(cached_layers(blocks, config, absorbs=True))
+    if any(layer.kind == "recurrent" and not layer.state for layer in layers):
+        return "our cache holds no state for its kind of recurrent layer"
+    if any(name.endswith("indexer") for b in blocks.values() for name, _ in b.named_modules()):
+        return "its attention picks tokens with an indexer, for which our cache holds nothing"
+    attending = (blocks[layer.name] for layer in layers if layer.heads)
+    if not all(map(compat.looks_up_attention, attending)):
+        return "it does not support registered attention functions"
+    return None

@@ -1,0 +1,87 @@
+"""A checkpoint with its plan for this host: all that is settled before any weight is read."""
+
+from dataclasses import dataclass, replace
+
+from ..backends.catalog import obstacles
+from ..devices.host import inspect_host
+from ..planning.advice import make_plan
+from ..planning.footprint import Footprint
+from ..planning.hardware import Hardware
+from ..planning.plan import Plan
+from ..planning.planner import for_context
+from ..settings import Settings
+from .checkpoint import Checkpoint, Head
+from .draft import draft_checkpoint, naming_the_draft
+from .lora import Adapter, read_adapters, require_continuous, with_adapters
+from .meta_model import read_spec
+from .pooling_spec import PoolingSpec
+from .spec import ModelSpec
+from .vision_language import with_sight
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    checkpoint: Checkpoint
+    head: Head
+    settings: Settings
+    spec: ModelSpec
+    hardware: Hardware  # as it was before the model was loaded
+    plan: Plan
+    adapters: tuple[Adapter, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.adapters:
+            require_continuous(self.spec)
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.spec.footprint
+
+    @property
+    def pooling(self) -> PoolingSpec | None:
+        return self.spec.pooling
+
+    @property
+    def draft(self) -> "Blueprint | None":
+        """Its draft model's own."""
+        checkpoint, spec, plan = draft_checkpoint(self.settings), self.spec.draft, self.plan.draft
+        if checkpoint is None or spec is None or plan is None:
+            return None
+        return Blueprint(checkpoint, "generate", Settings.of({}), spec, self.hardware, plan)
+
+    def replanned(
+        self, *, spec: ModelSpec | None = None, hardware: Hardware | None = None
+    ) -> "Blueprint":
+        spec, hardware = spec or self.spec, hardware or self.hardware
+        hardware = replace(hardware, obstacles={**self.hardware.obstacles, **hardware.obstacles})
+        plan = make_plan(spec.footprint, hardware, self.settings)
+        return replace(self, spec=spec, hardware=hardware, plan=plan)
+
+    def without_backend(self, cause: str) -> "Blueprint":
+        """Planned for the next backend. Raises if the settings name this one."""
+        return self.replanned(hardware=replace(self.hardware, obstacles={self.plan.backend: cause}))
+
+
+def draw_up(
+    checkpoint: Checkpoint,
+    head: Head,
+    settings: Settings,
+    hardware: Hardware | None = None,
+    *,
+    this_host: bool = True,
+) -> Blueprint:
+    """Unless the plan is for `this_host`, every backend is taken to be installed."""
+    spec = with_sight(read_spec(checkpoint, head), checkpoint, settings)
+    if adapters := read_adapters(settings.adapters):
+        spec = with_adapters(spec, checkpoint, adapters)
+    if draft := draft_checkpoint(settings):
+        with naming_the_draft():
+            spec = spec.with_draft(read_spec(draft, "generate"))
+    hardware = hardware or inspect_host(with_gpus=settings.device_map != "cpu")
+    if this_host and settings.backend in ("auto", "cpu"):
+        hardware = replace(hardware, obstacles=obstacles())
+    plan = make_plan(spec.footprint, hardware, settings)
+    if (fitted := for_context(spec.footprint, settings)).path != spec.footprint.path:
+        cause = f"max_context is over {fitted.shared_context}, where its attention changes"
+        spec = spec.in_micro_batches(cause)
+    return Blueprint(checkpoint, head, settings, spec, hardware, plan, adapters)

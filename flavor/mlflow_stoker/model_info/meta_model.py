@@ -1,0 +1,162 @@
+"""Reads a ModelSpec off a copy of the model whose parameters take no memory."""
+
+import copy
+import inspect
+from dataclasses import replace
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..loader.weights import building
+from ..planning.footprint import Footprint
+from . import compat, generation_defaults
+from .cached_layers import cache_obstacle, cached_layers, heads_of
+from .checkpoint import IMAGES_ONLY, Checkpoint, Head
+from .moe import routed_width
+from .parts import parts_of
+from .pooling_spec import read_pooling_spec
+from .quantization.bitsandbytes import stored_quantization
+from .sentence_config import read_sentence_config
+from .spec import Inputs, ModelSpec
+from .speech import speech_footprint
+from .tensor_parallel import read_sharing
+from .text_side import text_prefix
+from .units import block_classes, is_linear, outputs_of, units_of
+from .vision import image_footprint
+
+_UNDECLARED_CONTEXT = 2048
+
+
+def build_skeleton(checkpoint: Checkpoint, head: Head) -> PreTrainedModel:
+    """The model on the meta device."""
+    config = copy.deepcopy(checkpoint.config)
+    with building, checkpoint.reading("config.json"), torch.device("meta"):
+        return checkpoint.auto_class(head).from_config(
+            config, dtype=torch.float32, trust_remote_code=checkpoint.trust_remote_code
+        )
+
+
+def float32_buffers(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """The buffers that a float32 load would have built. A 16-bit load rounds some of them."""
+    with building, init_empty_weights(include_buffers=False):
+        twin = type(model)(copy.deepcopy(model.config))
+    stored = twin.state_dict().keys()
+    return {name: buffer for name, buffer in twin.named_buffers() if name not in stored}
+
+
+def read_spec(checkpoint: Checkpoint, head: Head) -> ModelSpec:
+    pooling = read_pooling_spec(checkpoint) if head == "embed" else None
+    model = build_skeleton(checkpoint, head)
+    if head in (*IMAGES_ONLY, "transcribe"):
+        size = speech_footprint if head == "transcribe" else image_footprint
+        return ModelSpec((), {}, Inputs(frozenset(), 0, None), None, size(checkpoint, model))
+    footprint, classes = _footprint(checkpoint, head, model), block_classes(model)
+    within = text_prefix(model)
+    blocks = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).__name__ in classes and name.startswith(within)
+    }
+    inputs = Inputs(
+        frozenset(inspect.signature(model.forward).parameters),
+        model.get_input_embeddings().weight.shape[0],
+        getattr(model.config.get_text_config(), "pad_token_id", None),
+    )
+    fusable = {name: parts for name, block in blocks.items() if (parts := parts_of(block))}
+    footprint = replace(footprint, fusable=0 < len(fusable) == len(blocks))
+    spec = ModelSpec((), fusable, inputs, pooling, footprint)
+    if head != "generate":
+        return spec
+    caching = {
+        unit.name: blocks[unit.name]
+        for unit in footprint.units
+        if unit.name in blocks
+        and "encoder" not in unit.name.split(".")
+        and _has_matrices(blocks[unit.name])
+    }
+    config, obstacle = model.config.get_text_config(), None
+    if not model.config.is_encoder_decoder:
+        obstacle = _obstacle(checkpoint, inputs) or cache_obstacle(caching, config)
+    spec = spec.with_layers(list(cached_layers(caching, config, absorbs=not obstacle)))
+    if obstacle:
+        return spec.in_micro_batches(obstacle)
+    sharing = read_sharing(model, spec.layers, footprint.units)
+    return replace(spec, footprint=replace(spec.footprint, sharing=sharing))
+
+
+def _has_matrices(block: nn.Module) -> bool:
+    """A list of norms or of projections is no list of layers."""
+    parts = (part for part in block.modules() if part is not block)
+    return any(isinstance(part, nn.Linear) or is_linear(part) for part in parts)
+
+
+def _obstacle(checkpoint: Checkpoint, inputs: Inputs) -> str | None:
+    if rules := generation_defaults.rules(checkpoint):
+        return f"its generation config sets {', '.join(rules)}"
+    if "logits_to_keep" not in inputs.arguments:
+        return "it cannot keep the logits of chosen tokens only"
+    return None
+
+
+def _footprint(checkpoint: Checkpoint, head: Head, model: PreTrainedModel) -> Footprint:
+    configs = compat.layer_configs(model.config.get_text_config())
+    config, output = configs[0], model.get_output_embeddings()
+    matrices = [m for m in model.modules() if is_linear(m) and m is not output]
+    halves = (config, getattr(model.config, "encoder", None))  # an EncoderDecoderModel has two
+    limit = min(filter(None, (_position_limit(model, half) for half in halves)), default=None)
+    tokenizer_length = (checkpoint.json("tokenizer_config.json") or {}).get("model_max_length")
+    if not tokenizer_length or tokenizer_length > 10**7:
+        tokenizer_length = None
+    if head == "generate":
+        context = limit or tokenizer_length or _UNDECLARED_CONTEXT
+    else:
+        declared = read_sentence_config(checkpoint, head).max_length
+        context = declared or tokenizer_length or limit or _UNDECLARED_CONTEXT
+    generates, seq2seq = head == "generate", model.config.is_encoder_decoder
+    return Footprint(
+        units=tuple(units_of(model, checkpoint, generates=generates or head == "fill")),
+        path="encode" if not generates else "generate" if seq2seq else "continuous",
+        dtype=checkpoint.dtype,
+        hidden=config.hidden_size,
+        intermediate=max([*map(outputs_of, matrices), routed_width(model)]),
+        heads=max(map(heads_of, configs)),
+        largest_matrix=max((m.weight.numel() for m in matrices), default=0),
+        context=min(int(context), limit or int(context)),
+        context_limit=limit,
+        shared_context=min(filter(None, map(_shared_context, configs)), default=None),
+        step_limit=_unscaled_tokens(config),
+        explicit_scores=not compat.supports_sdpa(model)
+        or bool(getattr(config, "attn_logit_softcapping", None))
+        or bool(getattr(config, "relative_attention_num_buckets", None)),
+        quantization=stored_quantization(checkpoint),
+    )
+
+
+def _position_limit(model: nn.Module, config: PreTrainedConfig) -> int | None:
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not limit or limit < 0 or config.model_type in ("t5", "mt5", "umt5"):
+        return None
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)  # RoBERTa's positions start after it
+    return limit if padding is None else limit - padding - 1
+
+
+def _unscaled_tokens(config: PreTrainedConfig) -> int | None:
+    """Temperature tuning scales a query by its place in the step, and not in its own sequence.
+    Below this many tokens the scale is 1."""
+    return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else None
+
+
+def _shared_context(config: PreTrainedConfig) -> int | None:
+    """Long RoPE picks its frequencies from the longest row in a step, which would couple rows,
+    and chunked attention lives in a mask that our attention never sees."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    unscaled = _unscaled_tokens(config)  # a row's last token is generated, but never computed
+    limits = [getattr(config, "attention_chunk_size", None), unscaled and unscaled + 1] + [
+        spec["original_max_position_embeddings"]
+        for spec in (rope, *rope.values())
+        if isinstance(spec, dict) and spec.get("rope_type") == "longrope"
+    ]
+    return min(filter(None, limits), default=None)

@@ -1,0 +1,116 @@
+"""bitsandbytes: reading what a checkpoint holds, and configuring int8 and nf4."""
+
+import copy
+import logging
+
+import torch
+import transformers
+from torch import nn
+
+from ...backends.operands import NF4_GROUP, Weight
+from ...errors import CheckpointError
+from ...planning.precision import EXPANDABLE
+from .. import compat
+from ..checkpoint import Checkpoint
+from . import compressed_tensors
+
+# Some quantizers describe their work only in a file of their own, which transformers never reads.
+_SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+BITSANDBYTES = ("int8", "nf4", "fp4")
+EXPERTS_TOO = "quantized_experts"  # our key in the `quantization_config` of bitsandbytes
+FULL_PRECISION = "the checkpoint in full precision, and set `quantization` to 'int8' or 'nf4'."
+_REMEDY = f"Start from {FULL_PRECISION}"
+
+
+def stored_quantization(checkpoint: Checkpoint) -> str:
+    """The checkpoint's method. Refuses one that would be misread."""
+    config = checkpoint.quantization_config
+    if not config:
+        if side := next((name for name in _SIDE_FILES if checkpoint.path(name).is_file()), None):
+            raise CheckpointError(
+                f"The checkpoint's {side} says that it is quantized, but config.json has no "
+                f"`quantization_config`, so its weights would be misread. {_REMEDY}"
+            )
+        return "none"
+    if config.get("load_in_8bit"):
+        return "int8"
+    if config.get("load_in_4bit"):
+        return config.get("bnb_4bit_quant_type", "fp4")
+    method = str(config.get("quant_method", "unknown"))
+    if not compat.reads_quantization(method):
+        raise CheckpointError(
+            f"The checkpoint is quantized with {method!r} (`quant_method` in config.json), which "
+            f"transformers {transformers.__version__} cannot read. {_REMEDY}"
+        )
+    if method == compressed_tensors.METHOD and (what := compressed_tensors.unsupported(config)):
+        raise CheckpointError(f"The checkpoint {what}, which is not supported. {_REMEDY}")
+    return method
+
+
+def config_for_reading(checkpoint: Checkpoint, *, expand: bool) -> transformers.PreTrainedConfig:
+    config, method = copy.deepcopy(checkpoint.config), stored_quantization(checkpoint)
+    if method == compressed_tensors.METHOD:
+        config.quantization_config = compressed_tensors.config_for_reading(
+            checkpoint.quantization_config
+        )
+    elif method in EXPANDABLE and expand:
+        config.quantization_config = checkpoint.quantization_config | {"dequantize": True}
+    return config
+
+
+def quantization_config(quantization: str) -> transformers.BitsAndBytesConfig:
+    if quantization == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+
+
+def quantizes_experts(checkpoint: Checkpoint) -> bool:
+    """Whether int8 and nf4 cover its experts. bitsandbytes passes over them, so a checkpoint that
+    someone else quantized with it holds them in full."""
+    config = checkpoint.quantization_config
+    return not config or bool(config.get(EXPERTS_TOO))
+
+
+def configure(model: nn.Module, dtype: torch.dtype, threshold: float) -> None:
+    """Set how quantized layers compute, whatever the checkpoint was saved with.
+
+    An outlier threshold above 0 picks columns by looking at all the rows in a step.
+    """
+    import bitsandbytes
+
+    for module in model.modules():
+        if isinstance(module, bitsandbytes.nn.Linear8bitLt):
+            module.state.threshold = threshold
+        elif isinstance(module, bitsandbytes.nn.Linear4bit):
+            module.compute_dtype, module.compute_type_is_set = dtype, True
+            # That repacking, on some processors, computes in bfloat16 whatever was asked for.
+            module.support_avx512bf16_for_cpu = False
+
+
+def quantized_weight(module: nn.Module) -> Weight | None:
+    """The weights of one of bitsandbytes' layers, if they alone say what it computes."""
+    if not type(module).__module__.startswith("bitsandbytes."):
+        return None
+    import bitsandbytes
+
+    if isinstance(module, bitsandbytes.nn.Linear8bitLt) and not module.state.threshold:
+        peaks = module.state.SCB if module.weight.SCB is None else module.weight.SCB
+        return Weight(module.weight.data, module.bias, peaks.unsqueeze(1) / 127)
+    if not isinstance(module, bitsandbytes.nn.Linear4bit):
+        return None
+    state, outputs = module.weight.quant_state, module.out_features
+    if state.blocksize != NF4_GROUP or module.in_features % NF4_GROUP:
+        return None
+    scales = state.absmax
+    if state.nested:  # the scales are quantized too
+        scales = bitsandbytes.functional.dequantize_blockwise(scales, state.state2) + state.offset
+    codes = module.weight.data.flatten().view(torch.uint8).view(outputs, -1)
+    return Weight(codes, module.bias, scales.view(outputs, -1), state.code)
+
+
+def _not_about_casting(record: logging.LogRecord) -> bool:
+    """bitsandbytes says this at every multiplication whose input is not float16."""
+    return "inputs will be cast" not in str(record.msg)
+
+
+logging.getLogger("bitsandbytes.autograd._functions").addFilter(_not_about_casting)

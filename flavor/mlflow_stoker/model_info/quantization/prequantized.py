@@ -1,0 +1,127 @@
+"""Checkpoints that come quantized: which matrices are, how large, and what reads them."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ...errors import CheckpointError
+from ...planning.precision import HUB_KERNELS
+from .. import compat
+from ..checkpoint import FLOATS, Checkpoint
+from ..text_side import text_prefix
+from . import compressed_tensors
+from .bitsandbytes import BITSANDBYTES, FULL_PRECISION, quantizes_experts, stored_quantization
+
+_PACKAGES = {  # through which transformers reads each method
+    "aqlm": ("aqlm",),
+    "auto-round": ("auto-round",),
+    "awq": ("gptqmodel",),
+    compressed_tensors.METHOD: ("compressed-tensors",),
+    "fbgemm_fp8": ("fbgemm-gpu-genai",),
+    "gptq": ("gptqmodel", "optimum"),
+    "hqq": ("hqq",),
+    "quanto": ("optimum-quanto",),
+    "quark": ("amd-quark",),
+    "torchao": ("torchao",),
+}
+_EXCLUDING = ("modules_to_not_convert", "ignore", "ignored_layers", "llm_int8_skip_modules")
+
+
+def packages_for(checkpoint: Checkpoint) -> tuple[str, ...]:
+    method = stored_quantization(checkpoint)
+    return ("kernels",) if method in HUB_KERNELS else _PACKAGES.get(method, ())
+
+
+def require_reader(checkpoint: Checkpoint) -> None:
+    """`kernels` is not among them, since without it the weights are expanded."""
+    method = stored_quantization(checkpoint)
+    needed = _PACKAGES.get(method, ())
+    if missing := [name for name in needed if not any(metadata.distributions(name=name))]:
+        extra = " (the `compressed` extra)" * (method == compressed_tensors.METHOD)
+        raise CheckpointError(
+            f"The checkpoint is quantized with {method}, and reading that needs a package that is "
+            f"not installed. Run `pip install {' '.join(missing)}`{extra}. Or start from "
+            f"{FULL_PRECISION}"
+        )
+
+
+def packed_bytes(
+    checkpoint: Checkpoint, model: PreTrainedModel, matrices: Mapping[str, Tensor]
+) -> dict[str, int]:
+    """The size of each of the model's `matrices` that stays quantized once it is read. It comes
+    from the weight files' headers, or else from the config's description of them."""
+    method, config = stored_quantization(checkpoint), checkpoint.quantization_config
+    if checkpoint.has_weights:
+        sizes = _from_headers(checkpoint.tensors(), model, matrices)
+    else:
+        bits = _bits(method, config)
+        sizes = {
+            name: int(matrices[name].numel() * bits / 8)
+            for name in _described(method, config, model, matrices)
+        }
+    experts = {name for name, matrix in matrices.items() if matrix.dim() == 3}
+    if method == compressed_tensors.METHOD and experts & sizes.keys():
+        compressed_tensors.require_readable_experts(config)
+    if method in (
+        compressed_tensors.METHOD,
+        *BITSANDBYTES,
+    ):  # transformers holds their experts in full
+        sizes = {name: size for name, size in sizes.items() if name not in experts}
+    ours = experts if quantizes_experts(checkpoint) else ()
+    return sizes | {name: int(matrices[name].numel() * _bits(method, config) / 8) for name in ours}
+
+
+def _from_headers(
+    tensors: Mapping[str, Tensor], model: PreTrainedModel, matrices: Mapping[str, Tensor]
+) -> dict[str, int]:
+    """Codes, scales and zero points lie beside where the plain matrix would."""
+    sizes: Counter[str] = Counter()
+    narrow = set()
+    for key, tensor in tensors.items():
+        plain, fused = re.subn(r"(?<=_proj)(_blocks|_scales|_scale_inv)?$", "", key)
+        plain = plain if fused else re.sub(r"\.weight\..*|\.(?!bias$)\w+$", ".weight", key)
+        sizes[plain] += tensor.nbytes
+        if tensor.dtype not in FLOATS:
+            narrow.add(plain)
+    found: Counter[str] = Counter()
+    for plain, place in compat.destinations(model, narrow, matrices):
+        found[place.name] += sizes[plain]
+    return dict(found)
+
+
+def _described(
+    method: str, config: Mapping[str, Any], model: PreTrainedModel, matrices: Mapping[str, Tensor]
+) -> list[str]:
+    listed = [entry for key in _EXCLUDING for entry in config.get(key) or ()]
+    excluded = re.compile("|".join(map(_pattern, [*listed, *compat.unquantized_modules(model)])))
+    within = text_prefix(model) if method in ("gptq", "awq") else ""  # they need sample text
+    return [
+        name
+        for name, matrix in matrices.items()
+        if name.startswith(within)
+        and not excluded.search(name.rpartition(".")[0])
+        and (method != "mxfp4" or matrix.dim() == 3)
+    ]
+
+
+def _pattern(entry: str) -> str:
+    """An entry is a regular expression after `re:`, or else whole parts of a module's name."""
+    if entry.startswith("re:"):
+        return f"(?:{entry.removeprefix('re:')})"
+    return r"(?:^|\.)" + ".*".join(map(re.escape, entry.split("*"))) + r"(?:\.|$)"
+
+
+def _bits(method: str, config: Mapping[str, Any]) -> float:
+    """For each weight, with its share of the scales and zero points."""
+    if method == compressed_tensors.METHOD:
+        return compressed_tensors.bits(config)
+    if method in ("gptq", "awq"):
+        bits, group = config.get("bits", 4), config.get("group_size", 128)
+        return bits + ((16 + bits) / group if group > 0 else 0)
+    known = {"int8": 8, "fp8": 8, "mxfp8": 8.25, "nf4": 4.5, "fp4": 4.5, "mxfp4": 4.25}
+    return known.get(method) or (config.get("bits") or (4 if method.endswith("fp4") else 8)) + 1

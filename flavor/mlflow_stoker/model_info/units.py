@@ -1,0 +1,112 @@
+"""Counts a model's weights, in the largest pieces that a device map may not cut."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ..planning.footprint import Unit
+from . import compat
+from .checkpoint import Checkpoint
+from .moe import expert_matrices, is_transposed
+from .quantization.bitsandbytes import stored_quantization
+from .quantization.prequantized import packed_bytes
+
+
+def is_linear(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def is_lookup(module: nn.Module) -> bool:
+    return type(module) is nn.Embedding or (
+        isinstance(module, nn.Embedding) and hasattr(module, "embed_scale")
+    )
+
+
+def outputs_of(linear: nn.Linear | Conv1D) -> int:
+    return linear.weight.shape[isinstance(linear, Conv1D)]
+
+
+def token_table(model: PreTrainedModel) -> Tensor | None:
+    """A model of images has none."""
+    try:
+        return getattr(model.get_input_embeddings(), "weight", None)
+    except NotImplementedError:
+        return None
+
+
+def block_classes(model: PreTrainedModel) -> set[str]:
+    lists = (m for m in model.modules() if isinstance(m, nn.ModuleList) and m)
+    return compat.unsplittable_classes(model) | {type(modules[0]).__name__ for modules in lists}
+
+
+def _split(
+    module: nn.Module, name: str, blocks: set[str], stored: set[str]
+) -> Iterator[tuple[str, nn.Module | Tensor]]:
+    if name and (type(module).__name__ in blocks or not list(module.children())):
+        yield name, module
+        return
+    for path, tensor in (*module.named_parameters(name, False), *module.named_buffers(name, False)):
+        if path in stored:
+            yield path, tensor
+    for child_name, child in module.named_children():
+        yield from _split(child, f"{name}.{child_name}".lstrip("."), blocks, stored)
+
+
+def _quantized(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, int]:
+    """The matrices that are quantized, with their stored bytes, or those that could be."""
+    matrices = {
+        f"{path}.{own}": tensor
+        for path, module in model.named_modules()
+        for own, tensor in (
+            {"weight": module.get_parameter("weight")}
+            if is_linear(module)
+            else expert_matrices(module)
+        ).items()
+    }
+    if stored_quantization(checkpoint) != "none":
+        return packed_bytes(checkpoint, model, matrices)
+    fragile, spared = compat.float32_modules(model), compat.unquantized_modules(model)
+    return {
+        name: 0
+        for name, matrix in matrices.items()
+        if matrix.dim() == 3
+        or not (fragile & {*name.split(".")} or name.removesuffix(".weight") in spared)
+    }
+
+
+def units_of(model: PreTrainedModel, checkpoint: Checkpoint, *, generates: bool) -> Iterator[Unit]:
+    fragile = compat.float32_modules(model)
+    table, quantized = token_table(model), _quantized(model, checkpoint)
+    owners: dict[int, str] = {}
+    for name, piece in _split(model, "", block_classes(model), set(model.state_dict())):
+        if isinstance(piece, Tensor):
+            yield Unit(name, other=piece.numel())
+            continue
+        counts: Counter[str] = Counter(other=sum(buffer.numel() for buffer in piece.buffers()))
+        tied_to = None
+        for path, module in piece.named_modules(prefix=name):
+            experts = expert_matrices(module)
+            if generates:  # attention over the latent holds a plain copy of these
+                counts["other"] += compat.latent_expansion_size(module)
+            for own, weight in module.named_parameters(recurse=False):
+                size, matrix = weight.numel(), own == "weight" and is_linear(module)
+                if id(weight) in owners:
+                    tied_to = owners[id(weight)] if owners[id(weight)] != name else tied_to
+                    counts["tied"] += size * matrix
+                elif (packed := quantized.get(f"{path}.{own}")) is not None:
+                    transposed = is_transposed(module) if experts else isinstance(module, Conv1D)
+                    rows = size // weight.shape[-2 if transposed else -1]
+                    counts.update(linear=size, linear_rows=rows, packed=packed)
+                elif matrix and fragile & set(path.split(".")):
+                    counts.update(unquantized=size, fragile=size)
+                elif matrix or own in experts:
+                    counts["unquantized"] += size
+                else:
+                    counts["embedding" if weight is table else "other"] += size
+                owners.setdefault(id(weight), name)
+        if (generates or checkpoint.answers) and piece is model.get_output_embeddings():
+            counts["logits"] = model.get_output_embeddings().weight.shape[0]
+        yield Unit(name, tied_to=tied_to, optional=not list(piece.parameters()), **counts)

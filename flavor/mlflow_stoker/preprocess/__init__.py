@@ -1,0 +1,1 @@
+"""From text, images and audio to what a model reads."""

@@ -1,0 +1,188 @@
+"""Decodes an image within the memory budget, once its header has shown its size."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from ..budget import run_within_budget
+from ..cancellation import raise_if_stopped
+from ..errors import InputError, StokerError, describe
+from .media_cells import opened
+from .pixels import as_shown
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Of Pillow's other formats, some decode as they open, and one runs Ghostscript.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".avif", ".pbm", ".pgm", ".ppm"),
+    *(".heic", ".heif"),  # so that a phone's photos are refused by name, and not passed over
+)
+EXAMPLE = (  # a white square
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAFElEQVR42mP8"
+    "zwABTAyjjFEGyQwAzx8Bf7QK4E8AAAAASUVORK5CYII="
+)
+_MOST_ELONGATED = 200  # a processor that scales the short side up would make a thin image huge
+_MOST_SCANS = 500  # cameras and editors write about ten
+_MOST_PREVIEWS = 64
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a tag of TIFF, and its bits
+_PEAK_BYTES = 16  # for each pixel, while it is decoded and a processor copies it
+_T = TypeVar("_T")
+
+
+def read_image(value: Any, name: str, max_pixels: int, prepare: Callable[["Image"], _T]) -> _T:
+    """What `prepare` makes of the image, which it is given upright, opaque, and in L or RGB."""
+    from PIL import Image
+
+    def work() -> _T:
+        with _refusing(name, max_pixels):
+            plain = as_shown(image, name)
+        if plain is not image and image is not value:
+            image.close()  # which frees its pixels
+        raise_if_stopped()
+        try:
+            return prepare(plain)
+        except Exception as error:  # as for an image that is smaller than a patch
+            raise InputError(f"The model's processor refused `{name}`: {describe(error)}") from None
+
+    with ExitStack() as stack:
+        with _refusing(name, max_pixels):
+            if isinstance(value, Image.Image):
+                image = value
+            elif isinstance(value, list) or hasattr(value, "__array__"):
+                image = Image.fromarray(_pixels(np.asarray(value), name, max_pixels))
+            else:
+                image = _open(stack.enter_context(opened(value, name)))
+            _check_size(*image.size, name, max_pixels)
+            _check_frames(image, name)
+        return run_within_budget(_PEAK_BYTES * image.width * image.height, work)
+
+
+class _Watched:
+    """A file whose decoder can be stopped at each read."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self.scans: int | None = None  # counted only in a progressive JPEG
+
+    def read(self, size: int = -1) -> bytes:
+        raise_if_stopped()
+        data = self._file.read(size)
+        if self.scans is not None:
+            self.scans += data.count(b"\xff\xda")
+            if self.scans > _MOST_SCANS:
+                raise ValueError(f"a progressive JPEG may have at most {_MOST_SCANS} scans")
+        return data
+
+    def close(self) -> None:
+        pass
+
+
+def _open(file: IO[bytes]) -> "Image":
+    from PIL import Image
+
+    Image.init()
+    watched: Any = _Watched(file)
+    image = Image.open(watched, formats=[f for f in FORMATS if f in Image.OPEN])
+    if image.info.get("progressive"):  # a few bytes can ask for a pass over every pixel
+        watched.scans, image.decodermaxblock = 0, 1024
+    return image
+
+
+@contextmanager
+def _refusing(name: str, max_pixels: int) -> Iterator[None]:
+    from PIL import Image
+
+    try:
+        yield
+    except StokerError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise _too_large(name, "more", max_pixels) from None
+    except Image.UnidentifiedImageError:
+        raise InputError(
+            f"`{name}` is damaged, or is not in one of the formats {', '.join(FORMATS)}. Convert "
+            "others, such as HEIC, SVG and PDF, to JPEG or PNG."
+        ) from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise_if_stopped()
+        raise InputError(f"`{name}` cannot be read as an image: {describe(error)}") from None
+
+
+def _check_frames(image: "Image", name: str) -> None:
+    """The further frames of a phone's MPO are previews and depth maps. Whoever has turned a PIL
+    image to a later frame, or has closed its file, has chosen one."""
+    several = False
+    with suppress(ValueError):
+        several = (
+            image.format != "MPO" and not image.tell() and getattr(image, "is_animated", False)
+        )
+        if several and image.format == "TIFF":
+            several = _has_more_pages(image)
+    if several:
+        raise InputError(
+            f"`{name}` has several pages or frames, and a row takes one. Give each a row of its "
+            "own, as a file or as the `copy()` of a PIL image."
+        )
+
+
+def _has_more_pages(tiff: Any) -> bool:
+    """A smaller copy of the first page, or its mask, is none."""
+    try:
+        for frame in range(1, _MOST_PREVIEWS):
+            tiff.seek(frame)
+            if not tiff.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+                break
+    except EOFError:
+        return False
+    finally:
+        tiff.seek(0)
+    return True
+
+
+def _check_size(width: int, height: int, name: str, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise _too_large(name, f"{width:,} by {height:,}", max_pixels)
+    if not width * height or max(width, height) > _MOST_ELONGATED * min(width, height):
+        raise InputError(
+            f"`{name}` is {width:,} by {height:,} pixels, and one side may be at most "
+            f"{_MOST_ELONGATED} times the other. Crop it."
+        )
+
+
+def _too_large(name: str, size: str, max_pixels: int) -> InputError:
+    return InputError(
+        f"`{name}` is too large: max_image_pixels={max_pixels:,}, and it has {size}. Shrink it."
+    )
+
+
+def _pixels(array: np.ndarray, name: str, max_pixels: int) -> np.ndarray:
+    array = array[..., 0] if array.shape[2:] == (1,) else array
+    if (array.ndim == 2 or array.shape[2:] in ((3,), (4,))) and array.dtype.kind in "ui":
+        _check_size(array.shape[1], array.shape[0], name, max_pixels)
+        if 0 <= array.min() <= array.max() <= 255:
+            return array.astype(np.uint8, copy=False)
+        if array.dtype.name == "uint16":
+            return np.right_shift(array, 8, out=np.empty(array.shape, np.uint8), casting="unsafe")
+    raise InputError(
+        f"`{name}` is an array of {array.dtype} in the shape {array.shape}. It should hold whole "
+        "numbers from 0 to 255, or to 65,535 in uint16, as [height, width] or "
+        "[height, width, 3 or 4]."
+    )
+
+
+def made_up(seed: int, size: tuple[int, int] = (64, 64)) -> "Image":
+    """Noise, for the checks at load."""
+    from PIL import Image
+
+    return Image.fromarray(
+        np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8)
+    )
+
+
+def arrays_of(prepared: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {name: np.ascontiguousarray(value) for name, value in prepared.items()}

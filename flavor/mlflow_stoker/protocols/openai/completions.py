@@ -1,0 +1,118 @@
+"""The `llm/v1/completions` task. Prompts are always sent as they stand."""
+
+from collections import defaultdict
+from typing import Any, ClassVar
+
+from ...engine.batch import Token
+from ...engine.events import Delta, Finished
+from ...engine.job import Job
+from ...errors import InputError
+from ...params import CompletionParams
+from ...preprocess.encoder_input import within_limit
+from ...preprocess.prompts import Prompt
+from ...tasks.columns import Fields
+from ...tasks.task import Exchange, Route, Row
+from .echo import Echo, EchoedPrompt
+from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiExchange, OpenAiGeneration
+from .requests import MAX_ECHOED, MAX_INPUTS, CompletionRequest, texts_or_tokens
+
+_MOST_TOKENS = 2**21  # of a request's prompts, which are all held at once
+
+
+class Completions(OpenAiGeneration):
+    name = "llm/v1/completions"
+    Params = CompletionParams
+    required = ("prompt",)
+    optional = tuple(name for name in CompletionRequest.columns() if name != "prompt")
+    example: ClassVar[Row] = {"prompt": "Hi", "max_tokens": 2}
+    route = Route("/v1/completions", CompletionRequest, RESPONSE_KEYS)
+
+    @classmethod
+    def answer(cls, params: CompletionParams) -> Fields:
+        return {"text": "text"}
+
+    def begin(self, row: Row, params: CompletionParams, *, stream: bool = False) -> Exchange:
+        request = CompletionRequest.parse(row)
+        params, prompter = params.overridden(request.sampling()), self.prompter(request)
+        items = texts_or_tokens(request.prompt, "prompt")
+        if len(items) * request.n > MAX_INPUTS:
+            raise InputError(f"`n` times the number of prompts may not exceed {MAX_INPUTS}.")
+        reserve = 0 if request.max_tokens == 0 else params.max_tokens
+        made = (
+            prompter.raw(item, reserve) if isinstance(item, str) else prompter.tokens(item, reserve)
+            for item in items
+        )
+        prompts = within_limit(made, "prompt", _MOST_TOKENS)
+        grammar = request.grammar(params.json_schema)
+        jobs = self.jobs(
+            request, prompts, params, stream=stream, logprobs=request.logprobs, grammar=grammar
+        )
+        completion = _Completion(self, request, prompts, jobs)
+        if not request.echo:
+            return completion
+        _check_echo(request, prompts)
+        tokenizer = prompter.backend
+        echoed = [EchoedPrompt.of(*pair, tokenizer) for pair in zip(prompts, items, strict=True)]
+        return Echo(completion, echoed, completion.logprobs, tokenizer, generates=reserve != 0)
+
+
+def _check_echo(request: CompletionRequest, prompts: list[Prompt]) -> None:
+    if not prompts[0].continued:
+        raise InputError("`echo` needs a model that continues its prompt, not an encoder-decoder.")
+    each = request.n * ((request.logprobs or 0) + 1)
+    if each * sum(len(prompt.tokens) for prompt in prompts) > MAX_ECHOED:
+        raise InputError(
+            f"With `echo`, the prompts' tokens times `n` times one more than `logprobs` may not "
+            f"exceed {MAX_ECHOED:,}. Split the request."
+        )
+
+
+class _Completion(OpenAiExchange):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self, task: Completions, request: CompletionRequest, prompts: list[Prompt], jobs: list[Job]
+    ) -> None:
+        super().__init__(task, request, prompts, jobs)
+        self._deltas: dict[int, list[Delta]] = defaultdict(list)
+
+    def choice(self, key: int, end: Finished) -> dict[str, Any]:
+        return {
+            "text": end.value,
+            "finish_reason": self._reason(key, end),
+            "logprobs": self.logprobs(self._deltas[key]),
+        }
+
+    def pieces(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
+        if isinstance(event, Finished):
+            return [{"text": "", "finish_reason": self._reason(key, event), "logprobs": None}]
+        self._deltas[key].append(event)
+        logprobs = self.logprobs([event])
+        piece = {"text": event.text, "finish_reason": None, "logprobs": logprobs}
+        return [piece] if event.text or logprobs else []
+
+    def _reason(self, key: int, end: Finished) -> str:
+        """A constrained output that a stop string ended is not whole."""
+        job = self.jobs[key]
+        cut = job.request.sampling.constraint and job.writer and job.writer.stopped
+        return "length" if cut else end.reason
+
+    def logprobs(self, deltas: list[Delta]) -> dict[str, list[Any]] | None:
+        if not self.with_logprobs:
+            return None
+        text = self.token_bytes.text
+        tokens = [delta.token for delta in deltas]
+        return {
+            "tokens": [text(token.id) for token in tokens],
+            "token_logprobs": [max(token.logprob or 0.0, LEAST_LOGPROB) for token in tokens],
+            "top_logprobs": [self._likeliest(token) for token in tokens],
+            "text_offset": [delta.offset for delta in deltas],
+        }
+
+    def _likeliest(self, token: Token) -> dict[str, float]:
+        """The chosen token is always among them. Of two that read the same, the likelier counts."""
+        likeliest: dict[str, float] = {}
+        for id, logprob in (*token.alternatives, (token.id, token.logprob or 0.0)):
+            likeliest.setdefault(self.token_bytes.text(id), max(logprob, LEAST_LOGPROB))
+        return likeliest

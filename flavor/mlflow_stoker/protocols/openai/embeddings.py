@@ -1,0 +1,97 @@
+"""The `llm/v1/embeddings` task."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...errors import InputError, TooLongError
+from ...params import EmbeddingParams
+from ...preprocess.encoder_input import Encoded, within_limit
+from ...preprocess.tokenizer import TOO_LONG
+from ...tasks.columns import Fields, Sometimes
+from ...tasks.embed import FeatureExtraction
+from ...tasks.task import Exchange, Route, Row
+from ...tasks.truncation import TRUNCATED, mark_if_truncated
+from .requests import EmbeddingRequest, texts_or_tokens
+
+
+class Embeddings(FeatureExtraction):
+    name = "llm/v1/embeddings"
+    Params = EmbeddingParams
+    required = ("input",)
+    optional = tuple(name for name in EmbeddingRequest.columns() if name != "input")
+    example: ClassVar[Row] = {"input": "Hi"}
+    route = Route(
+        "/v1/embeddings", EmbeddingRequest, ("object", "model", "data", "usage"), vectors=True
+    )
+    tabular = False
+
+    @classmethod
+    def outputs(cls, params: Any) -> Fields:
+        item: Fields = {"object": "text", "index": "count", "embedding": ["number"]}
+        return {
+            "object": "text",
+            "model": "text",
+            "data": [item | {TRUNCATED: Sometimes("boolean")}],
+            "usage": {"prompt_tokens": "count", "total_tokens": "count"},
+        }
+
+    def check_storable(self, row: Row) -> None:
+        if row.get("encoding_format") == "base64":
+            raise InputError("Batch results hold vectors as numbers. Leave out `encoding_format`.")
+
+    def begin(self, row: Row, params: EmbeddingParams, *, stream: bool = False) -> Exchange:
+        request = EmbeddingRequest.parse(row)
+        params = params.overridden(request.model_dump(include=set(EmbeddingParams.model_fields)))
+        self.check_params(params)
+        inputs = within_limit(self._inputs(request, params), "input")
+        tokens = sum(len(encoded.tokens) for encoded in inputs)
+
+        def respond(vectors: list[np.ndarray]) -> dict[str, Any]:
+            data = [
+                {"object": "embedding", "index": index, "embedding": _format(vector, request)}
+                | mark_if_truncated(inputs[index].truncated)
+                for index, vector in enumerate(vectors)
+            ]
+            usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+            return {"object": "list", "data": data, "model": self.model_name, "usage": usage}
+
+        return self._embed(inputs, params, respond)
+
+    def _inputs(self, request: EmbeddingRequest, params: EmbeddingParams) -> Iterator[Encoded]:
+        for index, item in enumerate(texts_or_tokens(request.input, "input", some_blank=True)):
+            text = item if isinstance(item, str) else self._input.text_of(item)
+            if text is None:
+                raise InputError(
+                    "`input` has token ids that this model's tokenizer would not write, with its "
+                    "special tokens, for any text. Send text, or ids from /tokenize. LangChain "
+                    "sends OpenAI's ids unless you set check_embedding_ctx_length=False."
+                )
+            if count := request.truncate_prompt_tokens:
+                (text,) = self._input.fitted([text], count, self._prompt(params))
+            if (encoded := self._encode(text, params)).truncated and not count:
+                self._check_cut(index)
+            yield encoded
+
+    def _check_cut(self, index: int) -> None:
+        """MLflow's callers get the mark, which the signature declares."""
+
+
+class EmbeddingsRoute(Embeddings):
+    """OpenAI's API refuses a long input, and its clients show no mark on one that was cut."""
+
+    def _check_cut(self, index: int) -> None:
+        if self._blueprint.settings.truncation is None:
+            raise TooLongError(
+                f"{TOO_LONG} `input[{index}]` has more than max_context="
+                f"{self._blueprint.plan.max_context} tokens. Shorten it or, to have it cut, send "
+                "`truncate_prompt_tokens` or serve with `truncation` set to 'left' or 'right'."
+            )
+
+
+def _format(vector: np.ndarray, request: EmbeddingRequest) -> str | list[float]:
+    if request.encoding_format == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    return vector.tolist()

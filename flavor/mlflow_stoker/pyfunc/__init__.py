@@ -1,1 +1,0 @@
-"""The model as MLflow sees it: the PythonModel, signatures and typed records."""

@@ -1,0 +1,154 @@
+"""`stoker.json`, which describes a logged checkpoint. docs/format.md gives the format."""
+
+import json
+import zlib
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, with_config
+
+from ..convert.interface import OldInterface
+from ..errors import CheckpointError, SettingsError
+from ..model_info.checkpoint import Checkpoint
+from . import checksums
+from .checksums import Checksums
+from .files import ADAPTER_CONFIG, matching, require_inside
+
+FLAVOR = "stoker"
+FORMAT_VERSION = 4
+MANIFEST = "stoker.json"
+CHECKPOINT = "artifacts/checkpoint"  # within the model's folder
+DRAFT = "draft"  # a draft model's folder, within the checkpoint
+CODE = "code"  # the folder in which MLflow keeps the copy of this package
+CONSENT = "trust_remote_code"  # the setting that only a caller can give
+
+
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True)
+class Manifest:
+    task: str
+    settings: dict[str, Any]  # what the user chose, not what the planner made of it
+    params: dict[str, Any]
+    source: dict[str, str | None]  # name, revision and license
+    files: dict[str, int]  # sizes by name
+    checksums: Checksums | None  # None in format 1
+    compatible: OldInterface | None = None
+    remote_code: bool = False  # it was logged to run a checkpoint's own code
+    included: list[str] = field(default_factory=list)  # the files that the user named
+    carried: Checksums = field(default_factory=dict)  # of the script and the package's copy
+
+    def write(self, folder: Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if self.compatible is None:
+            del content["compatible"]
+        content["checksum"] = _checksum(content)
+        (folder / MANIFEST).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        checkpoint = Checkpoint(folder)
+        if (content := checkpoint.json(MANIFEST)) is None:
+            raise CheckpointError(f"The model is incomplete: {CHECKPOINT}/{MANIFEST} is missing.")
+        with checkpoint.reading(MANIFEST):
+            if (version := content["format_version"]) > FORMAT_VERSION:
+                raise CheckpointError(
+                    f"The model has format version {version}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade mlflow-stoker, or use `mlflow.pyfunc.load_model`, "
+                    "which can run the code that the model carries."
+                )
+            if version >= 4 and content.pop("checksum") != _checksum(content):
+                raise checksums.damaged(MANIFEST)
+            del content["format_version"]
+            trusted = content["settings"].pop(CONSENT, False)  # a model cannot vouch for itself
+            if version < 4:
+                _upgrade(content, trusted, checkpoint)
+            if version < 2:
+                content["checksums"] = None
+            elif content["checksums"] is None:
+                raise ValueError("it has no checksums")
+            return TypeAdapter(cls).validate_python(content)
+
+    def verify(self, folder: Path) -> None:
+        """Checks the names and sizes of the files, but not their contents."""
+        checkpoint = Checkpoint(folder)
+        logged = folder.match(CHECKPOINT)  # or else a deployment's copy
+        require_inside(folder.parents[1] if logged else folder, folder)
+        for name, size in self.files.items():
+            path = checkpoint.path(name)
+            if not path.is_file():
+                raise _incomplete(name)
+            if (found := path.stat().st_size) != size:
+                raise CheckpointError(
+                    f"The model's file {name} is truncated or altered: it has {found:,} bytes, "
+                    f"and had {size:,} when it was logged."
+                )
+        _refuse_added(checksums.sizes_in(folder), {*self.files, MANIFEST})
+        with checkpoint.reading("tokenizer_config.json"):  # transformers opens these as they stand
+            declared = checkpoint.json("tokenizer_config.json") or {}
+            for name in declared.get("fast_tokenizer_files", ()):
+                checkpoint.path(name)
+
+    def verify_carried(self, root: Path) -> None:
+        """What MLflow runs. An installed package needs no copy, so that may be gone as a whole."""
+        if not self.carried:
+            return
+        found = code_in(root)
+        _refuse_added(found, self.carried)
+        needed = {n: sums for n, sums in self.carried.items() if found or "/" not in n}
+        for name in needed:
+            if not Checkpoint(root).path(name).is_file():
+                raise _incomplete(name)
+        checksums.check(root, needed)
+
+
+def code_in(root: Path) -> list[str]:
+    """The files that MLflow puts on `sys.path`, by their names in the model's folder."""
+    names = checksums.sizes_in(root / CODE)
+    return [f"{CODE}/{name}" for name in names if not checksums.is_litter(name)]
+
+
+def require_consent(remote_code: bool | None, consent: bool) -> None:
+    """Running such a model without its code would give other answers, if any."""
+    if remote_code and not consent:
+        raise SettingsError(
+            f"This model needs to run Python code of its own, which is in {CHECKPOINT}/ or in its "
+            f"base. Read that code, and if you trust it, set {CONSENT}=True."
+        )
+
+
+def _upgrade(content: dict[str, Any], trusted: bool, checkpoint: Checkpoint) -> None:
+    """Spells out what formats 1 to 3 implied, so that such a model keeps its answers."""
+    code = matching(content["files"], ("*.py", f"{DRAFT}/*.py", ADAPTER_CONFIG))
+    content["remote_code"], params = bool(trusted and code), content["params"]
+    if content["task"] in ("text-generation", "image-text-to-text"):
+        if params.keys() & {"top_p", "top_k", "min_p"}:
+            params.setdefault("temperature", 0.0)
+        if params.get("template"):  # its signature declares these, and its callers may send them
+            params["option_columns"] = ["max_tokens", "temperature", "top_p", "seed", "stop"]
+    elif content["task"] == "zero-shot-classification" and (
+        config := checkpoint.json("config.json")
+    ):
+        labels = config.get("id2label") or {0: "", 1: ""}
+        names = [*labels.values(), *(config.get("label2id") or ())]
+        if not any(name.lower().startswith("entail") for name in names):
+            params["entailment_id"] = len(labels) - 1
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    """Of the values and their order, so that it does not depend on spaces or line endings."""
+    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
+
+
+def _incomplete(name: str) -> CheckpointError:
+    return CheckpointError(f"The model is incomplete: {name} is missing. Log it again.")
+
+
+def _refuse_added(found: Collection[str], logged: Collection[str]) -> None:
+    for name in found:
+        if name not in logged and not checksums.is_litter(name):
+            raise CheckpointError(
+                f"The model is altered: {name} was added after it was logged, and could change its "
+                f"answers. Remove that file, or to keep it, log the folder {CHECKPOINT} again."
+            )

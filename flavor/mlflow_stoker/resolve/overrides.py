@@ -1,0 +1,69 @@
+"""What a source may not say of itself, and an argument can: its labels and its pooling."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import SettingsError
+from ..logs import logger
+from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.pooling_spec import MODES
+from ..validation import nearest
+from . import files
+from .source import Source
+
+Labels = Sequence[str] | Mapping[int, str]
+_LABELLED: tuple[Head, ...] = ("classify", "tag", "classify_image")
+
+
+def with_labels(
+    opened: Source, checkpoint: Checkpoint, head: Head, labels: Labels | None, target: Path
+) -> Source:
+    if labels is None:
+        if opened.lacks_labels and head in _LABELLED and checkpoint.config.num_labels > 1:
+            logger.warning(
+                "The adapter holds no label names, so its classes are called %.200s. To name them, "
+                "give `labels` in the order of their ids, or --label for each.",
+                ", ".join(checkpoint.config.id2label.values()),
+            )
+        return opened
+    if head not in _LABELLED:
+        raise SettingsError("`labels` applies only to a classifier. Leave it out.")
+    count = checkpoint.config.num_labels
+    given = labels.items() if isinstance(labels, Mapping) else enumerate(labels)
+    names = {str(id): name for id, name in given if isinstance(name, str) and name.strip()}
+    unfit = isinstance(labels, str | set | frozenset) or len({*names.values()}) < len(labels)
+    if unfit or names.keys() != {*map(str, range(count))}:
+        raise SettingsError(
+            f"The model has {count} classes, so `labels` should be a list of {count} different "
+            f"names, in the order of their ids, and not {labels!r:.200}."
+        )
+    named = {"id2label": names, "label2id": {name: int(id) for id, name in names.items()}}
+    files.overlay(opened.folder, target, {"config.json": checkpoint.json("config.json") | named})
+    return replace(opened, folder=target)
+
+
+def with_pooling(opened: Source, mode: str, target: Path) -> Source:
+    """Any Dense and Normalize modules after the pooling are kept."""
+    if mode not in MODES.values():
+        raise SettingsError(f"Unknown `pooling` {mode!r}. {nearest(mode, MODES.values())}")
+    checkpoint, written = Checkpoint(opened.folder), pooling_files(mode)
+    for folder, kind in files.modules(checkpoint).items():
+        if kind == "Pooling":
+            declared = checkpoint.json(name := f"{folder}/config.json") or {}
+            kept = {key: value for key, value in declared.items() if key not in MODES}
+            written = {name: kept | {"pooling_mode": mode}}
+    files.overlay(opened.folder, target, written)
+    return replace(opened, folder=target, unknown_pooling=None)
+
+
+def pooling_files(mode: str) -> dict[str, Any]:
+    """Those of an embedder that pools in this way, and does no more."""
+    return {
+        "modules.json": [
+            {"path": "", "type": "sentence_transformers.models.Transformer"},
+            {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+        ],
+        "1_Pooling/config.json": {"pooling_mode": mode},
+    }

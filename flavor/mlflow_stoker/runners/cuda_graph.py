@@ -1,0 +1,128 @@
+"""Replays decoding steps as CUDA graphs, so that a step costs one launch and not hundreds."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends.cuda.capture import NeedsTheHost, Recorder, Work
+from ..backends.cuda.indices import arrays_of, bind
+from ..backends.kv_cache import PagedCache
+from ..backends.metadata import Layout
+from ..devices.transfer import staged, views
+from ..engine.batch import Span
+from ..engine.request import Request
+from ..engine.step import StepInput
+from ..errors import describe
+from ..loader.verify import require_close_logits, step_of
+from ..logs import logger, phase
+from ..planning.plan import Plan
+from .decoder import DecoderRunner
+
+
+class _Graph(NamedTuple):
+    arrays: Tensor  # the bytes that it reads a step from
+    replay: Work
+
+
+def graphs_for(runner: DecoderRunner, plan: Plan) -> "DecodeGraphs | None":
+    try:
+        if runner.cache.states:
+            raise NeedsTheHost("the host orders the work of recurrent layers")
+        with phase("Capturing CUDA graphs"):
+            return DecodeGraphs(runner, Recorder(runner.device), plan)
+    except NeedsTheHost as cause:
+        logger.info("Not using CUDA graphs: %s", cause)
+    except Exception as error:
+        logger.warning("CUDA graphs are off, so decoding is slower: %s", describe(error))
+    return None
+
+
+class DecodeGraphs:
+    """Steps are padded to a few numbers of rows. Each has one graph, whatever the rows' lengths,
+    which is captured at start-up and checked against the ordinary forward pass."""
+
+    def __init__(self, runner: DecoderRunner, record: Callable[[Work], Work], plan: Plan) -> None:
+        most = min(plan.max_sequences, plan.max_batch_tokens)
+        sizes = {min(base << shift, most) for base in (1, 3) for shift in range(most.bit_length())}
+        self._sizes = sorted({most, *sizes})
+        self._widest = -(-plan.max_context // runner.cache.block_size)
+        self._graphs: dict[int, _Graph] = {}
+        size = runner.cache.size
+        checked = min(most, size.blocks, size.window_blocks or size.blocks)
+        _make_up_history(runner.cache, checked)
+        idle = runner.logits(_decoding(runner, [1]))
+        self._output = idle.new_empty(most, idle.shape[1])  # or each would keep logits of its own
+        for rows in reversed(self._sizes):  # so that the smaller fit in the memory of the first
+            self._graphs[rows] = self._capture(runner, record, rows)
+            lengths = np.arange(min(rows, checked)) * 7 + 20
+            step = _decoding(runner, (lengths % min(plan.max_context, 70) + 1).tolist())
+            replayed = self._replay(runner, step, rows)
+            require_close_logits(replayed, runner.logits(step), runner.model)
+
+    def logits(self, runner: DecoderRunner, step: StepInput) -> Tensor | None:
+        count = len(step.tokens)
+        if len(step.sampled) != count or count > self._sizes[-1]:
+            return None
+        if max(step.block_table.shape[1], step.window_table.shape[1]) > self._widest:
+            return None
+        return self._replay(runner, step, next(size for size in self._sizes if size >= count))
+
+    def _replay(self, runner: DecoderRunner, step: StepInput, rows: int) -> Tensor:
+        graph, data = self._graphs[rows], staged(_padded(runner, step, rows)[1], runner.device)
+        graph.arrays.narrow(0, 0, len(data)).copy_(data, non_blocking=True)
+        graph.replay()
+        return self._output.narrow(0, 0, len(step.tokens))
+
+    def _capture(self, runner: DecoderRunner, record: Callable[[Work], Work], rows: int) -> _Graph:
+        layout, arrays = _padded(runner, _decoding(runner, [1], self._widest), rows)
+        data = staged(arrays, runner.device).to(runner.device)
+        tensors, output = views(data, arrays), self._output.narrow(0, 0, rows)
+        bind(layout, tensors)
+        return _Graph(
+            data, record(lambda: output.copy_(runner.forward(tensors["inputs"], 0, layout)))
+        )
+
+
+def _decoding(runner: DecoderRunner, lengths: list[int], width: int = 0) -> StepInput:
+    """Made-up rows, each of which keeps to one block of each pool."""
+    size, spans = runner.cache.size, []
+    width = width or -(-max(lengths) // size.block_size)
+    for row, length in enumerate(lengths):
+        windows = [len(lengths) - 1 - row] * width if size.window_blocks else []
+        history, blocks = [3 + length % 7] * length, [row] * width
+        request = Request((), 1, adapter=(row + 1) % (runner.owners.adapters + 1) - 1)
+        spans.append(Span(row, request, history, length - 1, length, blocks, False, windows))
+    return step_of(spans)
+
+
+def _make_up_history(cache: PagedCache, blocks: int) -> None:
+    """Among keys that are all alike, a graph could read the wrong ones and not be found out."""
+    for part in (part for layer in cache.layers for part in (layer.keys, layer.values)):
+        own = part.narrow(0, 0, blocks * cache.block_size)
+        own.normal_(generator=torch.Generator(own.device).manual_seed(0))
+
+
+def _padded(
+    runner: DecoderRunner, step: StepInput, rows: int
+) -> tuple[Layout, dict[str, np.ndarray]]:
+    """The added rows have one token each, in the spare blocks."""
+    cache, count = runner.cache, len(step.tokens)
+    inputs = np.zeros((3 if runner.owners.adapters else 2, rows), np.int64)
+    inputs[:2, :count], inputs[2:] = (step.tokens, step.lengths - 1), -1
+    if step.adapters is not None:
+        inputs[2, :count] = step.adapters
+
+    def table(own: np.ndarray, spare: int) -> np.ndarray:
+        return np.concatenate([own, np.full((rows - count, own.shape[1]), spare)])
+
+    layout = Layout(
+        np.arange(rows + 1),
+        inputs[1] + 1,
+        table(step.block_table, cache.spare_block),
+        cache.block_size,
+        window_table=table(step.window_table, cache.spare_window_block),
+    )
+    return layout, {"inputs": inputs, **arrays_of(layout)}

@@ -1,0 +1,189 @@
+"""Guesses from a draft model, which follows a few rows in a cache of its own.
+
+It samples by each row's own rules and with the row's own noise, so the two models tend to choose
+alike. Nothing here can change an answer: a guess is kept only if it is the row's next token.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from ..engine.batch import Span
+from ..engine.kv_cache.manager import CacheManager
+from ..engine.request import Sequence
+from ..engine.spec_decode.budget import Payoff
+from ..engine.spec_decode.proposals import repeats_itself, worthwhile
+from ..engine.step import Runner, SampledTokens
+from ..errors import describe
+from ..loader.verify import step_of
+from ..logs import logger
+from ..planning.plan import Plan
+
+_CATCHING_UP = 16  # tokens; a longer span counts as reading: of a prompt, or of what it has missed
+
+
+@dataclass(eq=False)
+class _Follower:
+    """A row in the draft model's cache."""
+
+    sequence: Sequence  # it shares the row's list of tokens
+    guesses: list[int] = field(default_factory=list)  # the latest; all but the last are computed
+    midway: bool = False  # through reading
+
+
+@dataclass
+class _Round:
+    """A step in flight."""
+
+    payoff: Payoff
+    rows: list[Sequence]
+    known: int  # their tokens before it
+    began: float
+    plain: bool
+    guessed: bool = False
+    reading: float = 0.0  # seconds
+
+
+class ModelDrafter:
+    def __init__(
+        self,
+        runner: Runner,
+        cache: CacheManager,
+        plan: Plan,
+        vocabulary: int,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        """`plan` is the draft model's, and `vocabulary` counts the tokens that both models have."""
+        self._runner, self._cache, self._plan = runner, cache, plan
+        self._vocabulary, self._clock = vocabulary, clock
+        self._followers: dict[int, _Follower] = {}
+        self._payoffs: defaultdict[int, Payoff] = defaultdict(Payoff)  # by the rows in a step
+        self._round: _Round | None = None
+        self._failed = self._has_paused = False
+
+    def guess(self, rows: list[Sequence], most: int) -> dict[int, list[int]]:
+        self._round = None
+        if self._failed or not most or len(rows) > self._plan.max_sequences:
+            return {}
+        payoff, known = self._payoffs[len(rows)], sum(len(row.tokens) for row in rows)
+        self._round = round = _Round(payoff, rows, known, self._clock(), payoff.needs_timing)
+        if round.plain:
+            return {row.id: [] for row in rows}
+        if not (payoff.may_guess and (payoff.may_read or self._followers)):
+            self._tell_of_pause(len(rows))
+            return {}
+        try:
+            return self._draft(round, most)
+        except Exception as error:
+            self._failed, self._round = True, None
+            logger.warning("The draft model failed, and is no longer used: %s", describe(error))
+            return {}
+
+    def checked(self) -> None:
+        if (round := self._round) is None:
+            return
+        seconds = self._clock() - round.began
+        if round.plain:
+            round.payoff.timed(seconds)
+        elif round.guessed:
+            tokens = (sum(len(row.tokens) for row in round.rows) - round.known) / len(round.rows)
+            round.payoff.stepped(tokens, seconds - round.reading, round.reading)
+        else:
+            round.payoff.stepped()
+
+    def forget(self, row: Sequence) -> None:
+        if follower := self._followers.pop(row.id, None):
+            self._cache.release(follower.sequence)
+
+    def _draft(self, round: _Round, most: int) -> dict[int, list[int]]:
+        limits = {
+            follower: limit
+            for row in round.rows
+            if (limit := self._limit(row, most)) > 0
+            and (follower := self._follow(row, round.payoff))
+            and self._cache.grow(follower.sequence, limit - 1)
+        }
+        spans, chances = self._unread(list(limits)), dict.fromkeys(limits, 1.0)
+        round.guessed = bool(spans)
+        while spans:
+            began = self._clock()
+            output = self._runner.execute(step_of(spans.values()))
+            assert isinstance(output, SampledTokens)
+            seconds = self._clock() - began
+            if any(span.size > _CATCHING_UP for span in spans.values()):
+                round.reading = seconds
+            # Another guess costs a step here, and a row there. About half of them are right.
+            least = 2 * (seconds / round.payoff.plain_seconds + worthwhile(len(round.rows)))
+            sampled, spans = [(f, span) for f, span in spans.items() if span.samples], {}
+            for (follower, span), token, logprob in zip(
+                sampled, output.tokens.tolist(), output.logprobs.tolist(), strict=True
+            ):
+                if not 0 <= token < self._vocabulary:
+                    continue
+                follower.guesses.append(token)
+                chances[follower] *= math.exp(logprob / 2)  # they agree more often than it is sure
+                if len(follower.guesses) < limits[follower] and chances[follower] > least:
+                    history = [*span.history, token]
+                    spans[follower] = replace(
+                        span, history=history, start=span.end, end=len(history), draft=True
+                    )
+        return {f.sequence.id: list(f.guesses) for f in limits if f.guesses}
+
+    def _limit(self, row: Sequence, most: int) -> int:
+        """How many guesses the model may make for the row."""
+        request, rules = row.request, row.request.sampling
+        if request.media or rules.constraint or rules.forced or repeats_itself(row):
+            return 0
+        if rules.logit_bias and rules.logit_bias.tokens.max(initial=0) >= self._vocabulary:
+            return 0
+        left = request.max_tokens - row.generated - 1
+        return min(most, left, self._plan.max_context - len(row.tokens))
+
+    def _follow(self, row: Sequence, payoff: Payoff) -> _Follower | None:
+        """With its right guesses counted as computed. None if the model cannot take the row."""
+        follower = self._followers.get(row.id) or (self._admit(row) if payoff.may_read else None)
+        if follower is None:
+            return None
+        own, end = follower.sequence, follower.sequence.computed
+        for guess, token in zip(follower.guesses[:-1], own.tokens[end:-1], strict=False):
+            if guess != token:
+                break
+            end += 1
+        self._cache.publish(own, end)
+        self._cache.advance(own, end)
+        follower.guesses = []
+        if own.pending > _CATCHING_UP and not (payoff.may_read or follower.midway):
+            return None
+        return follower if max(own.tokens[end:]) < self._vocabulary else None
+
+    def _admit(self, row: Sequence) -> _Follower | None:
+        rules = replace(row.request.sampling, logprobs=0)
+        own = Sequence(row.id, row.caller, replace(row.request, sampling=rules))
+        own.tokens = row.tokens
+        prefix = self._cache.cached_prefix(own)
+        if not self._cache.has_room(own, prefix, 0):
+            return None
+        self._cache.admit(own, prefix, ())
+        return self._followers.setdefault(row.id, _Follower(own))
+
+    def _unread(self, followers: list[_Follower]) -> dict[_Follower, Span]:
+        """The tokens that the model has yet to see, the shortest runs first. A long prompt takes
+        several rounds, so that no stream waits for all of it."""
+        spans, budget = {}, self._plan.max_batch_tokens
+        for follower in sorted(followers, key=lambda each: each.sequence.pending):
+            if count := min(follower.sequence.pending, budget):
+                span = spans[follower] = self._cache.schedule(follower.sequence, count)[0]
+                self._cache.advance(follower.sequence, span.end)
+                follower.midway, budget = not span.samples, budget - count
+        return spans
+
+    def _tell_of_pause(self, rows: int) -> None:
+        if not self._has_paused:
+            self._has_paused = True
+            logger.info(
+                "The draft model takes more time than it saves in steps of %d row(s). Where that "
+                "is so it is paused, and tried again now and then.",
+                rows,
+            )

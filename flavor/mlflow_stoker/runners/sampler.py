@@ -1,0 +1,167 @@
+"""Chooses the next token of every row in a step, each by its own rules.
+
+The work is done where the logits are. The rules go there in one copy, which a GPU takes while it
+is still running the model, and nothing waits for it until the results come back in another.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..devices.transfer import download, upload
+from ..engine.step import SampledTokens, SamplingInput
+from .gumbel import Draws
+
+_COLDEST = 1e-5  # a lower temperature is greedy; dividing by it could overflow
+# For each byte of a mask, eight booleans that say which of its tokens are banned.
+_BANNED = np.unpackbits(~np.arange(256, dtype=np.uint8), bitorder="little").view(np.int64)
+
+Sent = Mapping[str, Tensor]
+
+
+def sample(logits: Tensor, rules: SamplingInput) -> SampledTokens:
+    return start_sampling(logits, rules)()
+
+
+def start_sampling(logits: Tensor, rules: SamplingInput) -> Callable[[], SampledTokens]:
+    """`logits` is [rows, vocabulary], and is overwritten. The result waits for the tokens."""
+    logits, (rows, vocabulary) = logits.float(), logits.shape
+    if logits.is_cpu and is_plain(rules):
+        return partial(_greedy, logits.numpy())
+    reported, warm = map(np.flatnonzero, (rules.logprobs >= 0, rules.temperature >= _COLDEST))
+    most = int(min(rules.logprobs.max(initial=0), vocabulary))
+    arrays = _arrays(rules, reported, vocabulary)
+    if draws := Draws(rules, warm, vocabulary) if len(warm) else None:
+        arrays |= draws.arrays | {"warm": warm}
+    sent = upload(arrays, logits.device)
+
+    logprobs = logits[sent["reported"]].log_softmax(-1) if len(reported) else None
+    _penalize(logits, sent)
+    _bias(logits, rules, sent)
+    _constrain(logits, sent)
+    best, chosen = _argmax(logits)
+    if draws and len(warm) == rows:
+        chosen = draws.tokens(logits, best, sent)
+    elif draws:
+        chosen[sent["warm"]] = draws.tokens(logits[sent["warm"]], best[sent["warm"]], sent)
+    if "forced" in sent:
+        chosen = torch.where(sent["forced"] >= 0, sent["forced"], chosen)
+    results = {"tokens": torch.where(best.isfinite(), chosen, -1)}
+    if logprobs is not None:
+        results["logprobs"] = logprobs.gather(1, chosen[sent["reported"]].unsqueeze(1)).squeeze(1)
+        results["top_logprobs"], results["top_tokens"] = logprobs.topk(most)
+        results["watched"] = logprobs[sent["watchers"], sent["watched"]]
+    fetch = download(results)
+
+    def wait() -> SampledTokens:
+        found = fetch()
+        output = SampledTokens(
+            found.pop("tokens"),
+            np.zeros(rows, np.float32),
+            np.zeros((rows, most), np.int64),
+            np.zeros((rows, most), np.float32),
+            found.pop("watched", np.zeros(rules.watched.shape[1], np.float32)),
+        )
+        for name, values in found.items():
+            getattr(output, name)[reported] = values
+        return output
+
+    return wait
+
+
+def is_plain(rules: SamplingInput) -> bool:
+    """Whether no row has any rule. After a step the processor's caches are cold, and lists then
+    cost less than numpy's functions."""
+    given = rules.prompt_tokens, rules.output_tokens, rules.bias_values, rules.masked_rows
+    return (
+        max(rules.temperature.tolist(), default=0) < _COLDEST
+        and max(rules.logprobs.tolist() + rules.forced.tolist(), default=-1) < 0
+        and not any(map(len, given))
+    )
+
+
+def _greedy(logits: np.ndarray) -> SampledTokens:
+    chosen, none = logits.argmax(-1), np.zeros((len(logits), 0), np.float32)
+    for row, token in enumerate(chosen.tolist()):
+        if not math.isfinite(logits.item(row, token)):
+            chosen[row] = -1
+    logprobs = np.zeros(len(logits), np.float32)
+    return SampledTokens(chosen, logprobs, none.astype(np.int64), none, none.ravel())
+
+
+def _arrays(rules: SamplingInput, reported: np.ndarray, vocabulary: int) -> dict[str, np.ndarray]:
+    """Those of the rules that some row has."""
+    arrays: dict[str, np.ndarray] = {}
+    if len(reported):
+        watchers, watched = reported.searchsorted(rules.watched[0]), rules.watched[1]
+        arrays |= {"reported": reported, "watchers": watchers, "watched": watched}
+    if rules.prompt_tokens.size or rules.output_tokens.size:
+        arrays |= {"output_tokens": rules.output_tokens, "output_sizes": rules.output_sizes}
+    if rules.prompt_tokens.size:
+        if rules.prompt_tokens.max() >= vocabulary:  # on a GPU that would end every row
+            raise IndexError("`repetition_penalty` met a token of the prompt that has no logit")
+        arrays |= {"prompt_tokens": rules.prompt_tokens, "prompt_sizes": rules.prompt_sizes}
+        arrays["repetition"] = rules.repetition_penalty.astype(np.float32)
+    if rules.output_tokens.size and (rules.frequency_penalty.any() or rules.presence_penalty.any()):
+        arrays["frequency"] = rules.frequency_penalty.astype(np.float32)
+        arrays["presence"] = rules.presence_penalty.astype(np.float32)
+    if rules.bias_values.size:
+        arrays |= {"bias_tokens": rules.bias_tokens, "bias_values": rules.bias_values}
+        arrays["by_bias"] = rules.bias.argsort()
+    if len(rules.masked_rows):
+        missing = max(0, -(-vocabulary // 8) - rules.masks.shape[1])
+        arrays |= {"masked_rows": rules.masked_rows, "banned": _BANNED}
+        arrays["masks"] = np.pad(rules.masks, ((0, 0), (0, missing)))
+    if (rules.forced >= 0).any():
+        arrays["forced"] = rules.forced
+    return arrays
+
+
+def _argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's largest logit and its index. A NaN counts as the largest."""
+    if logits.device.type != "cpu":
+        return logits.max(-1)
+    chosen = torch.from_numpy(logits.numpy().argmax(-1))  # vectorised, unlike torch's
+    return logits.gather(1, chosen[:, None])[:, 0], chosen
+
+
+def _penalize(logits: Tensor, sent: Sent) -> None:
+    """A token that was seen twice is given the same value twice."""
+    if "output_tokens" not in sent:
+        return
+    written = _places(sent["output_tokens"], sent["output_sizes"])
+    if "repetition" in sent:
+        seen = torch.cat([_places(sent["prompt_tokens"], sent["prompt_sizes"]), written], 1)
+        values, factor = logits[seen.unbind()], sent["repetition"][seen[0]]
+        logits[seen.unbind()] = torch.where(values < 0, values * factor, values / factor)
+    if "frequency" in sent:
+        rows, _ = where = written.unbind()
+        values = logits[where]
+        logits[where] = torch.zeros_like(values)  # for a moment, each holds its token's count
+        counts = logits.index_put_(where, torch.ones_like(values), accumulate=True)[where]
+        logits[where] = values - (counts * sent["frequency"][rows] + sent["presence"][rows])
+
+
+def _places(tokens: Tensor, sizes: Tensor) -> Tensor:
+    """[2, n]: each token under its row."""
+    return torch.stack([torch.repeat_interleave(sizes, output_size=len(tokens)), tokens.long()])
+
+
+def _bias(logits: Tensor, rules: SamplingInput, sent: Sent) -> None:
+    """Each bias is spread over the vocabulary once, however many rows share it."""
+    if "bias_values" in sent:
+        _, *groups = sent["by_bias"].split(np.bincount(rules.bias + 1).tolist())
+        dense = logits.new_zeros(len(groups), logits.shape[1])
+        dense[sent["bias_tokens"].unbind()] = sent["bias_values"]
+        for rows, bias in zip(groups, dense.unbind(), strict=True):
+            logits.index_add_(0, rows, bias.expand(len(rows), -1))
+
+
+def _constrain(logits: Tensor, sent: Sent) -> None:
+    if "masks" in sent:
+        rows, banned = sent["masked_rows"], sent["banned"][sent["masks"].int()].view(torch.bool)
+        logits[rows] = logits[rows].masked_fill_(banned.narrow(1, 0, logits.shape[1]), -math.inf)

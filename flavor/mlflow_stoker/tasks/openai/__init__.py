@@ -1,1 +1,0 @@
-"""The `llm/v1` tasks, whose rows are requests in OpenAI's shape."""

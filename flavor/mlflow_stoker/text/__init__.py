@@ -1,1 +1,0 @@
-"""Text to tokens and back: prompts, truncation, incremental decoding and stop strings."""

@@ -1,0 +1,93 @@
+"""Arrow's columns as input, and results as Arrow."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from mlflow_stoker.api.frames import as_frame, rows_of
+from mlflow_stoker.api.results import Table, arrow_type
+from mlflow_stoker.batch.io.readers import cells_of
+from mlflow_stoker.errors import InputError
+from mlflow_stoker.tasks.catalog import TASKS, task_named
+from mlflow_stoker.tasks.columns import Sometimes
+
+TEXTS = ["a", None, "b"]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"text": pa.array(TEXTS)},
+        {"Text": pa.chunked_array([TEXTS[:1], TEXTS[1:]]), "id": range(3)},
+        {"text": pa.array(TEXTS).dictionary_encode(), "id": pa.array([1, 2, 3])},
+        {"text": pd.array(TEXTS, "string")},
+        {"text": pd.Index(TEXTS)},
+        {"text": list(pa.array(TEXTS))},
+        pa.array(TEXTS),
+        pa.table({"text": TEXTS}),
+        pa.record_batch({"text": TEXTS}),
+    ],
+)
+def test_a_column_of_any_library_gives_a_row_for_each_value(data):
+    task = task_named("text-classification")
+    inputs = task.inputs(task.Params())
+    assert list(rows_of(as_frame(data, task, inputs), inputs)) == [{"text": "a"}, {}, {"text": "b"}]
+
+
+def sample(kind, *, full):
+    """Unless it is `full`, its lists are empty and it lacks what it may lack."""
+    if isinstance(kind, Sometimes):
+        return sample(kind.kind, full=full) if full else None
+    if isinstance(kind, dict):
+        return {name: sample(each, full=full) for name, each in kind.items()}
+    if kind == ["float32"]:
+        return np.ones(2, np.float32)
+    if isinstance(kind, list):
+        return [sample(kind[0], full=full)] if full else []
+    return {"text": "a", "boolean": True, "count": 1, "integer": 1}.get(kind, 0.5)
+
+
+SCHEMA = {"properties": {"n": {"type": "array", "items": {"type": "number"}}}, "type": "object"}
+MORE = {"top_k": 2, "timestamps": True, "chat_template_kwargs": {}, "schema": SCHEMA}
+
+
+@pytest.mark.parametrize("task", [task for task in TASKS if task.tabular], ids=lambda t: t.name)
+def test_results_have_the_same_arrow_types_in_every_call(task, tmp_path):
+    kinds = task.outputs(task.Params.picked_from(MORE))
+    wanted = [*map(arrow_type, kinds.values()), pa.string()]
+    good, sparse, bad = sample(kinds, full=True), sample(kinds, full=False), InputError("No.")
+    for outcomes in ([], [good], [sparse], [bad], [good, bad]):
+        table = Table(kinds, pd.RangeIndex(len(outcomes)))
+        for position, outcome in enumerate(outcomes):
+            table.put(position, outcome)
+        frame = pd.DataFrame(index=range(len(outcomes))).join(table.result())
+        found = pa.Table.from_pandas(frame).schema.types
+        assert found == wanted
+        assert frame["error"].tolist() == [None if o is not bad else "No." for o in outcomes]
+        frame.to_parquet(tmp_path / "out.parquet")
+        assert len(pd.read_parquet(tmp_path / "out.parquet")) == len(outcomes)
+
+
+def test_a_column_with_no_value_behaves_as_any_other():
+    def result(outcome):
+        (table := Table({"label": "text"}, pd.Index([7]))).put(0, outcome)
+        return table.result()
+
+    clean, failed = result({"label": "a"}), result(InputError("No."))
+    assert clean["error"][7] is None and clean.iloc[0]["error"] is None
+    assert clean.to_json(orient="records") == '[{"label":"a","error":null}]'
+    assert clean["error"].fillna("").str.len().tolist() == [0]
+    assert failed[failed["label"] == "a"].empty
+    assert len(failed[failed["label"] != "a"]) == 1
+    assert not clean["error"].any() and not clean[["error"]].any().any()
+    assert pd.concat([clean, failed])["error"].fillna("").tolist() == ["", "No."]
+
+
+def test_a_period_is_read_as_its_text_and_not_as_a_count():
+    months = pd.PeriodIndex(["2024-01", None], freq="M")
+    own = pa.Table.from_pandas(pd.DataFrame({"month": months}))
+    notes = {"ARROW:extension:name": "pandas.period", "ARROW:extension:metadata": '{"freq": "M"}'}
+    plain = pa.table([[648, None]], pa.schema([pa.field("month", pa.int64(), metadata=notes)]))
+    for table in (own, plain):
+        assert cells_of(table, ["month"]) == [{"month": "2024-01"}, {"month": None}]

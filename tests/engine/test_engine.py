@@ -1,0 +1,177 @@
+"""The engine loop, driven by runners that do as the test says."""
+
+import queue
+import threading
+
+import numpy as np
+import pytest
+
+from mlflow_stoker import ClosedError, DeadlineError, DoesNotFitError, EngineError, OverloadedError
+from mlflow_stoker.cancellation import Deadline
+from mlflow_stoker.engine.channel import Channel
+from mlflow_stoker.engine.engine import Engine
+from mlflow_stoker.engine.events import Failed, Finished
+from mlflow_stoker.engine.job import Job
+from mlflow_stoker.engine.kv_cache.manager import CacheManager, CacheSize
+from mlflow_stoker.engine.replicas import Replicas, Stream
+from mlflow_stoker.engine.request import Request
+from mlflow_stoker.engine.scheduler import TokenScheduler
+from mlflow_stoker.engine.step import SampledTokens
+from tests.support.engine import SilentWriter
+
+
+class FakeRunner:
+    def __init__(self, before=lambda step: None):
+        self.before, self.batches = before, []
+
+    def execute(self, step):
+        self.batches.append(np.diff(step.offsets).tolist())
+        self.before(step)
+        rows = len(step.sampled)
+        return SampledTokens(np.full(rows, 7), np.zeros(rows), *np.zeros((2, rows, 0)))
+
+
+class Gate:
+    """Holds each step until the test lets it go, or hands it an exception."""
+
+    def __init__(self):
+        self.entered, self.orders = threading.Semaphore(0), queue.SimpleQueue()
+
+    def __call__(self, step):
+        self.entered.release()
+        if (order := self.orders.get(timeout=30)) is not None:
+            raise order
+
+    def open(self):
+        for _ in range(100):
+            self.orders.put(None)
+
+
+def make_engine(runner, rows=8):
+    return Engine(TokenScheduler(CacheManager(CacheSize(256, 4)), 4096), runner, rows, 64)
+
+
+def job(key, length=4, limit=3):
+    return Job(key, Request((key,) * length, limit), SilentWriter())
+
+
+def run_to_end(engine, jobs):
+    events = []
+    engine.submit(Channel(events.extend), jobs)
+    while engine.step():
+        pass
+    assert sorted(event.key for event in events) == sorted(job.key for job in jobs)
+    assert engine.usage()["kv_tokens_used"] == 0
+    return {event.key: event for event in events}
+
+
+def test_callers_share_steps():
+    engine, heard = make_engine(runner := FakeRunner()), [[], []]
+    for key, events in enumerate(heard):
+        engine.submit(Channel(events.extend), [job(key)])
+    while engine.step():
+        pass
+    assert runner.batches == [[4, 4], [1, 1], [1, 1]]
+    assert heard == [[Finished(key, "", 4, 3, "length")] for key in (0, 1)]
+
+
+@pytest.mark.parametrize("how", ["cancelled", "expired"])
+def test_work_stops_within_a_step(how):
+    engine, events = make_engine(runner := FakeRunner()), []
+    channel = Channel(events.extend, Deadline(1000))
+    engine.submit(channel, [job(key, limit=100) for key in range(20)])
+    engine.step()
+    if how == "cancelled":
+        channel.cancelled = True
+    else:
+        channel.deadline.opened -= 1001
+    assert not engine.step()
+    assert len(runner.batches) == 1
+    assert engine.usage()["kv_tokens_used"] == 0
+    assert [type(e.error) for e in events] == ([] if how == "cancelled" else [DeadlineError] * 20)
+
+
+def test_a_row_that_raises_fails_alone():
+    def explode(step):
+        if 5 in step.tokens:
+            raise ValueError("poison")
+
+    events = run_to_end(make_engine(FakeRunner(explode)), [job(key) for key in range(12)])
+    assert [key for key, event in events.items() if isinstance(event, Failed)] == [5]
+    assert isinstance(events[5].error, EngineError)
+    assert "poison" in str(events[5].error)
+
+
+def test_out_of_memory_shrinks_the_step_and_fails_only_what_cannot_run_alone():
+    def run_out(step):
+        if len(step.tokens) > 10 or step.lengths.max() > 50:
+            raise MemoryError
+
+    jobs = [job(0, length=60), *(job(key, length=30) for key in range(1, 6))]
+    events = run_to_end(make_engine(FakeRunner(run_out)), jobs)
+    assert isinstance(events.pop(0).error, DoesNotFitError)
+    assert all(event.completion_tokens == 3 for event in events.values())
+
+
+def test_a_dying_engine_tells_every_caller():
+    replicas = Replicas([make_engine(FakeRunner(gate := Gate()))], max_queue=8)
+    with Stream(replicas, None) as running, Stream(replicas, None) as waiting:
+        running.submit([job(0)])
+        gate.entered.acquire()
+        waiting.submit([job(1)])
+        gate.orders.put(SystemExit("gone"))
+        for stream in (running, waiting):
+            assert "has died" in str(stream.next_event().error)
+    assert "has died" in replicas.problem(60)
+    with pytest.raises(ClosedError, match="has died"):
+        Stream(replicas, None)
+
+
+def test_a_full_queue_refuses_and_recovers():
+    replicas = Replicas([make_engine(FakeRunner(gate := Gate()), rows=1)], max_queue=1)
+    with Stream(replicas, None) as first:
+        first.submit([job(0)])
+        gate.entered.acquire()
+        with Stream(replicas, None) as second:
+            second.submit([job(1)])
+            with pytest.raises(OverloadedError, match="max_queue=1"):
+                Stream(replicas, None)
+            gate.open()
+            assert isinstance(second.next_event(), Finished)
+    with Stream(replicas, None) as third:
+        third.submit([job(2)])
+        assert isinstance(third.next_event(), Finished)
+    replicas.close()
+
+
+def test_a_burst_fills_the_free_places_before_the_queue():
+    replicas = Replicas([make_engine(FakeRunner(), rows=4)], max_queue=2)
+    for _ in range(6):
+        Stream(replicas, None)
+    with pytest.raises(OverloadedError):
+        Stream(replicas, None)
+    replicas.close()
+
+
+def test_a_stalled_engine_is_reported_and_does_not_hold_its_caller():
+    replicas = Replicas([make_engine(FakeRunner(gate := Gate()))], max_queue=8)
+    assert replicas.problem(0) is None
+    with Stream(replicas, Deadline(0.5)) as stream, pytest.raises(DeadlineError, match="timeout"):
+        stream.submit([job(0)])
+        stream.next_event()
+    assert "no step" in replicas.problem(0.1)
+    gate.open()
+    replicas.close()
+
+
+def test_replicas_share_a_call_and_outlive_each_other():
+    engines = [make_engine(FakeRunner()) for _ in range(2)]
+    replicas = Replicas(engines, max_queue=8)
+    with Stream(replicas, None) as stream:
+        stream.submit([job(key, limit=1) for key in range(6)])
+        assert {stream.next_event().key for _ in range(6)} == set(range(6))
+        assert [engine.usage()["step_rows"] for engine in engines] == [3, 3]
+        engines[0].stop()
+        stream.submit([job(key) for key in range(2)])
+        assert all(isinstance(stream.next_event(), Finished) for _ in range(2))
+    replicas.close()

@@ -1,0 +1,164 @@
+"""What users of earlier releases have on disk.
+
+Each archive was written by the release that brought in its format. Never regenerate one: add
+another for a new format. From format 2 on, models leave out their copy of the package.
+"""
+
+import io
+import json
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+import mlflow
+import pytest
+from click.testing import CliRunner
+from mlflow.pyfunc import scoring_server
+
+import mlflow_stoker as stoker
+from mlflow_stoker.cli import main
+from mlflow_stoker.deploy.local import launch
+from mlflow_stoker.deploy.local.state import Folder
+from mlflow_stoker.flavor.load import start
+from mlflow_stoker.packaging import entry
+from mlflow_stoker.resolve.manifest import CHECKPOINT, Manifest
+from mlflow_stoker.resolve.source import stored_source
+from mlflow_stoker.server.listener import listen
+from tests.support.adapters import write_adapter
+from tests.support.deployments import command, processes_in, under_load
+from tests.support.servers import free_port
+
+
+def unpack(name, folder):
+    with tarfile.open(Path(__file__).parents[1] / f"stored/{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def unmarked(records):
+    """Without the column `truncated`, which these fixtures are older than. None of them was cut."""
+    assert not any(record.pop("truncated", False) for record in records)
+    return records
+
+
+def read(path):
+    return json.loads(path.read_bytes())
+
+
+@pytest.mark.parametrize("version", range(1, entry.FORMAT_VERSION + 1))
+def test_a_model_stored_in_each_format_gives_its_answers(tmp_path, version):
+    expected = read(unpack(f"format-{version}", tmp_path) / "expected.json")
+    for load in (stoker.load_model, mlflow.pyfunc.load_model):
+        result = load(str(tmp_path / "model")).predict(expected["input"])
+        if "truncated" not in expected["output"][0]:  # a column from 0.3.0 on
+            result = result.drop(columns="truncated", errors="ignore")
+        assert result.to_dict("records") == expected["output"]
+
+
+def test_an_adapter_and_a_compatible_model_stored_in_format_3_give_their_answers(
+    tracking, tmp_path
+):
+    expected = read(unpack("format-3", tmp_path) / "expected.json")
+    mlflow.register_model((tmp_path / "base").as_uri(), "base")
+    with stoker.load_model(tmp_path / "unmerged") as model:
+        assert model.predict("Hello").to_dict("records") == expected["unmerged"]
+    compatible = mlflow.pyfunc.load_model(tmp_path / "compatible")
+    assert compatible.predict(["Hello"]) == expected["compatible"]
+
+
+def test_a_signature_from_before_adapters_keeps_its_csv_reader_and_refuses_them(
+    tmp_path, monkeypatch
+):
+    uri = unpack("format-2", tmp_path) / "model"
+    schema = mlflow.pyfunc.load_model(uri).metadata.get_input_schema()
+    assert scoring_server.parse_csv_input(io.StringIO("prompt\nNA\n"), schema).prompt[0] == "NA"
+    checkpoint = shutil.copytree(
+        uri / CHECKPOINT, tmp_path / Manifest.read(uri / CHECKPOINT).source["name"]
+    )
+    monkeypatch.setenv("STOKER_ADAPTERS", f"one={write_adapter(tmp_path / 'one', checkpoint)}")
+    with pytest.raises(stoker.SettingsError, match="older than the column `adapter`"):
+        mlflow.pyfunc.load_model(uri)
+
+
+def test_a_release_that_reads_only_format_1_runs_the_code_that_a_new_model_carries(
+    saved, tiny, monkeypatch
+):
+    uri = saved(tiny())
+    monkeypatch.setattr(entry, "FORMAT_VERSION", 1)
+    model = mlflow.pyfunc.load_model(uri)
+    assert type(model.unwrap_python_model()).__module__.startswith("mlflow_stoker_")
+    assert model.predict({"prompt": "Hello"}, {"max_tokens": 2}).error[0] is None
+
+
+@pytest.mark.parametrize("kind", ["1", "1-blank-lines", "1-columns", "2", "3", "4"])
+def test_a_job_that_was_stopped_resumes_under_the_rules_of_its_format(tmp_path, kind):
+    model = unpack("format-1", tmp_path) / "model"
+    job = unpack(f"scoring-checkpoint-{kind}", tmp_path)
+    files = [str(path) for path in (model, job / "in.csv", job / "out.jsonl")]
+    result = CliRunner().invoke(main, ["score", *files, *read(job / "options.json")])
+    assert (result.exit_code, result.stdout) == (0, "10 rows scored, 0 failed.\n")
+    assert "6 row(s) came from an earlier run" in result.stderr
+    assert (job / "out.jsonl").read_bytes() == (job / "expected.jsonl").read_bytes()
+    assert not (job / "out.jsonl.stoker").exists()
+
+
+def test_a_deployment_stored_in_format_1_keeps_both_releases_and_its_key(deployer, tmp_path):
+    expected, folder = read(unpack("deployment-1", tmp_path) / "expected.json"), Folder.named("web")
+    (listed,) = deployer.list_deployments()
+    assert listed == listed | expected["get"] | {"log": str(folder.log)}
+    old_log = folder.log.read_text()
+    current = folder.read().current
+    with stoker.Model(
+        start(stored_source(folder.releases / current.models[0].id), current.settings)
+    ) as model:
+        records = model.predict(expected["request"]["inputs"]).to_dict("records")
+        assert unmarked(records) == expected["current"]
+
+    folder.record.write_text(json.dumps(read(folder.record) | {"port": free_port()}))
+    restored = deployer.update_deployment("web", config={"rollback": True})
+    assert (restored["model_uri"], restored["previous_uri"]) == ("models:/m/1", "models:/m/2")
+    assert (restored["settings"], folder.keys()) == ({"max_context": 64}, ["example-key"])
+    records = deployer.predict("web", expected["request"])["predictions"]
+    assert unmarked(records) == expected["previous"]
+    assert read(folder.record)["format_version"] == 2
+    assert folder.kept_log.read_text().startswith(old_log)
+
+
+def test_a_deployment_stored_in_format_2_keeps_its_models_adapters_and_keys(deployer, tmp_path):
+    expected, folder = read(unpack("deployment-2", tmp_path) / "expected.json"), Folder.named("web")
+    assert deployer.get_deployment("web") == expected["get"] | {"log": str(folder.log)}
+    folder.record.write_text(json.dumps(read(folder.record) | {"port": free_port()}))
+    deployer.update_deployment("web", config={"rollback": True})
+    assert folder.keys() == ["first-key", "second-key"]
+    for name, answer in expected["previous"].items():
+        assert deployer.predict(f"web/{name}", expected["request"])["predictions"] == answer
+
+
+@pytest.mark.slow
+def test_a_supervisor_from_before_an_upgrade_is_listed_updated_and_stopped(
+    deployer, tmp_path, monkeypatch
+):
+    """`supervisor-1` is the first release's, which after an upgrade starts today's workers."""
+    expected, folder = read(unpack("deployment-1", tmp_path) / "expected.json"), Folder.named("web")
+    folder.record.write_text(json.dumps(read(folder.record) | {"port": (port := free_port())}))
+    folder.api_key.unlink()
+    with monkeypatch.context() as old, listen("127.0.0.1", port) as listener:
+        old.setenv("PYTHONPATH", str(unpack("supervisor-1", tmp_path)), prepend=os.pathsep)
+        old.setattr(launch, "__package__", "earlier.deploy")
+        launch._launch(folder, listener)
+    copy = folder.releases / folder.read().current.models[0].id
+    stoker.save_model(copy, model := tmp_path / "model")
+
+    with under_load(port, [("/invocations", expected["request"])] * 2) as (replies, _):
+        assert f"web: serving, http://127.0.0.1:{port}" in command(main, "status")
+        command(main, "deploy", model, "--name", "web")
+        command(main, "deploy", "--name", "web", "--max-context", 32)
+    assert unmarked(replies[0]["predictions"]) == expected["current"]
+    record = read(folder.record)
+    assert (record["format_version"], record["current"]["settings"]["max_context"]) == (1, 32)
+    assert record["previous"]["model_uri"] == str(model)
+    for change in (f"chat={model}", "--api-key=new"):
+        assert "stoker stop web" in command(main, "deploy", change, "--name", "web", status=2)
+    command(main, "stop", "web")
+    assert processes_in(tmp_path / "home") == []

@@ -1,0 +1,149 @@
+"""Ranks start by themselves, keep to loopback, fail aloud, and end with their parent."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+
+import mlflow_stoker as stoker
+from mlflow_stoker import ClosedError
+from mlflow_stoker.loader.tensor_parallel import group
+from mlflow_stoker.packaging import entry
+from tests.support.engine import Reference, greedy, random_prompts, running
+from tests.support.ranks import ForkedRanks
+from tests.support.servers import server, stock_worker, stoker_serve, wait_until
+
+PROMPTS = random_prompts([3, 9, 5])
+PARAMS = {"max_tokens": 8, "ignore_eos": True, "temperature": 0.9, "seed": 3}
+BODY = {"inputs": [{"prompt": "Hello"}, {"prompt": "Hello there"}], "params": PARAMS}
+
+
+@pytest.fixture
+def ranks(monkeypatch, tmp_path):
+    return ForkedRanks(monkeypatch, tmp_path)
+
+
+def in_the_third_step(fault, faulty, runner, peers):
+    """Between two layers, and so between two collectives."""
+    steps = []
+
+    def hook(*_):
+        steps.append(None)
+        if len(steps) == 3 and peers.rank in faulty:
+            fault()
+
+    runner.model.model.layers[0].register_forward_hook(hook)
+
+
+def signalled(number):
+    os.kill(os.getpid(), number)
+
+
+def out_of_memory():
+    raise RuntimeError("CUDA out of memory")
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (partial(signalled, signal.SIGKILL), "was killed"),
+        (partial(signalled, signal.SIGSTOP), "has hung, with no sign of life"),
+        (partial(time.sleep, 600), "has hung, with no progress"),
+        (out_of_memory, "failed in the middle of a step .*out of memory"),
+    ],
+    ids=["killed", "stopped", "stuck", "failed"],
+)
+def test_a_lost_rank_fails_the_waiting_rows_before_their_timeout(
+    tiny, ranks, monkeypatch, fault, words
+):
+    ranks.prepare = partial(in_the_third_step, fault, [1])
+    if "progress" in words:
+        monkeypatch.setattr(group, "_STUCK", 3)
+    with running(tiny(), tensor_parallel=2, timeout=12) as scorer:
+        with pytest.raises(ClosedError, match=f"Rank 1 of 2, on cpu, {words}"):
+            list(scorer.score([{"prompt": "a"}, {"prompt": "b"}], scorer.params(PARAMS)))
+        assert "Rank 1 of 2" in scorer.replicas.problem(600)
+        with pytest.raises(ClosedError, match="Rank 1 of 2"):
+            greedy(scorer, PROMPTS, 1)
+        wait_until(lambda: not any(psutil.pid_exists(rank.pid) for rank in ranks.processes))
+
+
+def test_a_step_that_fails_on_every_rank_is_retried(tiny, ranks):
+    ranks.prepare = partial(in_the_third_step, out_of_memory, [0, 1])
+    with running(tiny(), tensor_parallel=2) as scorer:
+        Reference(tiny()).check(PROMPTS, greedy(scorer, PROMPTS, 8))
+        assert scorer.replicas.usage()["retries"] == 1
+
+
+def test_a_rank_that_dies_while_it_loads_fails_the_load(tiny, ranks):
+    ranks.prepare = die_as_the_second
+    with (
+        pytest.raises(ClosedError, match="Rank 1 of 2, on cpu, ended with status 3"),
+        running(tiny(), tensor_parallel=2),
+    ):
+        pass
+    assert all(rank.poll() is not None for rank in ranks.processes)
+
+
+def die_as_the_second(_, peers):
+    if peers.rank:
+        os._exit(3)
+
+
+@pytest.fixture(scope="module")
+def uri(saved, tiny):
+    return saved(tiny(), tensor_parallel=2)
+
+
+@pytest.fixture(scope="module")
+def expected(uri):
+    with stoker.load_model(uri, tensor_parallel=1) as model:
+        return model.predict(BODY["inputs"], PARAMS).text.tolist()
+
+
+def ranks_of(served, expected):
+    status, body = served.call("/invocations", BODY)
+    assert (status, [row["text"] for row in body["predictions"]]) == (200, expected)
+    children = psutil.Process(served.process.pid).children()
+    found = [child for child in children if "runners.ranks" in " ".join(child.cmdline())]
+    assert len(found) == 2
+    for rank in found:
+        assert {connection.laddr.ip for connection in rank.net_connections()} == {"127.0.0.1"}
+    return found
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def with_the_carried_code(*arguments):
+    entry.FORMAT_VERSION = 0  # so that the model passes over the installed package
+    stock_worker(*arguments)
+
+
+def test_the_stock_servers_ranks_run_the_carried_code_and_die_with_it(uri, expected):
+    (carried,) = Path(uri, "code").iterdir()
+    with server(with_the_carried_code, uri) as served:
+        found = ranks_of(served, expected)
+        assert f"{carried.name}.runners.ranks" in found[0].cmdline()
+        assert not any("/pandas/" in each.path for each in found[0].memory_maps())
+        found[0].suspend()
+        served.process.send_signal(signal.SIGKILL)
+        wait_until(lambda: all(map(has_ended, found)), 30)
+
+
+def test_the_servers_health_says_that_an_idle_rank_was_killed(uri, expected):
+    with stoker_serve(uri) as served:
+        first, second = ranks_of(served, expected)
+        first.kill()
+        wait_until(lambda: served.status("/health") == 503, 30)
+        assert "was killed" in str(served.call("/health")[1])
+        assert served.call("/invocations", BODY)[0] == 503
+        wait_until(lambda: has_ended(second), 30)

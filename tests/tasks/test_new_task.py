@@ -1,0 +1,131 @@
+"""A task that is defined here, and nowhere else, works wherever ours do."""
+
+import json
+from typing import ClassVar
+
+import mlflow
+import pandas as pd
+import pytest
+from fastapi.testclient import TestClient
+from pyspark.sql.pandas.types import from_arrow_schema
+
+import mlflow_stoker as stoker
+from mlflow_stoker.api.records import record_schema, score_records
+from mlflow_stoker.deploy.local.smoke import smoke_test
+from mlflow_stoker.model_info.sentence_config import SentenceConfig
+from mlflow_stoker.params import Params
+from mlflow_stoker.protocols.openai.requests import OpenAiRequest
+from mlflow_stoker.server.app import App
+from mlflow_stoker.tasks import catalog
+from mlflow_stoker.tasks.encoding import Encoding, encoder_input
+from mlflow_stoker.tasks.task import Route, Task
+from mlflow_stoker.validation import Count
+
+
+class PeakParams(Params):
+    peaks: Count | None = None
+
+
+class PeakRequest(OpenAiRequest):
+    phrase: str
+
+
+class Peaks(Task):
+    """The largest values of an embedding, and their places."""
+
+    name = "peak-finding"
+    head = "embed"
+    Params = PeakParams
+    required = ("phrase",)
+    example: ClassVar = {"phrase": "Hi"}
+    route = Route("/v1/peaks", PeakRequest, ("found",))
+    span_type = "PARSER"
+
+    def __init__(self, blueprint, model_name):
+        super().__init__(blueprint, model_name)
+        self._input = encoder_input(blueprint, SentenceConfig(), pairs=False)
+
+    @classmethod
+    def suits(cls, checkpoint):
+        return hasattr(checkpoint.config, "has_peaks")
+
+    @classmethod
+    def outputs(cls, params):
+        return {"found": [{"place": "count", "value": "number"}]}
+
+    def begin(self, row, params, *, stream=False):
+        encoded = self._input.encode(PeakRequest.parse(row).phrase)
+        return Encoding([encoded], lambda vectors: peaks_of(vectors[0], params.peaks or 1))
+
+
+def peaks_of(vector, count):
+    places = (-vector).argsort()[:count].tolist()
+    return {
+        "found": [{"place": place, "value": round(float(vector[place]), 3)} for place in places]
+    }
+
+
+@pytest.fixture(scope="module")
+def uri(tiny, saved):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(catalog, "TASKS", [Peaks, *catalog.TASKS])
+        yield saved(tiny("bert", has_peaks=True), peaks=2)
+
+
+@pytest.fixture(scope="module")
+def model(uri):
+    with stoker.load_model(uri) as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def vector(uri, tiny, saved):
+    with stoker.load_model(saved(tiny("bert", has_peaks=True), task="feature-extraction")) as plain:
+        return plain.predict("cat").embedding[0]
+
+
+def test_it_is_inferred_and_predicts(model, vector):
+    assert model.task == "peak-finding"
+    answered, failed = model.predict(["cat", None]).to_dict("records")
+    assert answered == peaks_of(vector, 2) | {"error": None}
+    assert failed == {"found": [], "error": "The field 'phrase' is required."}
+    smoke_test(model._scorer)
+
+
+def test_its_signature_lets_its_column_and_param_through(uri, vector):
+    loaded = mlflow.pyfunc.load_model(uri)
+    signature = loaded.metadata.signature
+    assert signature.inputs.input_names() == ["phrase"]
+    assert signature.outputs.input_names() == ["found", "error"]
+    assert [(p.name, p.dtype.name, p.default) for p in signature.params] == [("peaks", "long", 2)]
+    result = loaded.predict(pd.DataFrame({"phrase": ["cat"]}), {"peaks": 3})
+    assert result.found[0] == peaks_of(vector, 3)["found"]
+
+
+def test_batch_jobs_get_its_types(model, vector):
+    schema = record_schema(Peaks, PeakParams())
+    spark_type = "struct<found:array<struct<place:bigint,value:double>>,error:string>"
+    assert from_arrow_schema(schema).simpleString() == spark_type
+    table = score_records(model._scorer, [{"phrase": "cat"}], PeakParams())
+    assert table.to_pylist() == [peaks_of(vector, 1) | {"error": None}]
+
+
+def test_it_is_traced(model, tracking):
+    model.predict_fn()(phrase="cat")
+    (span,) = mlflow.get_trace(mlflow.get_last_active_trace_id(), flush=True).data.spans
+    assert (span.name, span.span_type) == ("peak-finding", "PARSER")
+
+
+def test_the_server_serves_and_describes_it(model, vector):
+    app = App(api_key=None, stalled_after=60)
+    app.attach(model._scorer)
+    client = TestClient(app)
+    assert client.post("/v1/peaks", json={"phrase": "cat"}).json() == peaks_of(vector, 2)
+    refused = client.post("/v1/peaks", json={"phrase": "cat", "prase": "dog"})
+    assert (refused.status_code, "Did you mean 'phrase'" in refused.text) == (400, True)
+    invoked = client.post("/invocations", json={"inputs": ["cat"], "params": {"peaks": 1}})
+    assert invoked.json() == {"predictions": [peaks_of(vector, 1) | {"error": None}]}
+    described = client.get("/openapi.json").json()
+    assert "PeakRequest" in json.dumps(described["paths"]["/v1/peaks"])
+    assert "peaks" in described["components"]["schemas"]["PeakParams"]["properties"]
+    assert '"/v1/peaks"' in client.get("/metrics").text
