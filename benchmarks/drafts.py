@@ -6,12 +6,12 @@ from typing import Any
 from .harness import Contender, Run, loaded, ratio, times_table
 from .workloads import SMOL, SMOL_LARGE, Generate, Rows, generation_workloads, salted
 
-# *single* is random words, after which a model repeats itself and prompt lookup guesses well.
+# *single* is random words, after which a model repeats itself and prompt lookup drafts well.
 _PROSE: Rows = [{"prompt": "Here is how a refrigerator works, step by step.", "max_tokens": 48}]
 _WARM_UP: Rows = [{"prompt": "Warm up", "max_tokens": 4}]
 
 
-def _writer(uri: str, **settings: Any) -> Generate:
+def _detokenizer(uri: str, **settings: Any) -> Generate:
     """Its amount of work is a checksum of its text, so contenders that differ are an error."""
     import zlib
 
@@ -24,20 +24,20 @@ def _writer(uri: str, **settings: Any) -> Generate:
 
 
 def run(bench: Run) -> None:
-    ours = partial(_writer, bench.saved(SMOL_LARGE), max_context=512, max_sequences=12)
+    ours = partial(_detokenizer, bench.saved(SMOL_LARGE), max_context=512, max_sequences=12)
     field_of: dict[str, Contender] = {
-        "no guesses": partial(ours, max_draft_tokens=0),
+        "no drafts": partial(ours, max_draft_tokens=0),
         "prompt lookup": ours,
         "draft model": partial(ours, draft_model=SMOL),
     }
     workloads = {"single": generation_workloads(bench.workloads)["single"], "prose": _PROSE}
     with loaded(field_of, _WARM_UP) as field:
         results = {
-            name: field.race([salted(rows, n) for n in range(bench.rounds)], {"no guesses"})
+            name: field.race([salted(rows, n) for n in range(bench.rounds)], {"no drafts"})
             for name, rows in workloads.items()
         }
     times_table(results)
     for name, times in results.items():
-        for peer in ("no guesses", "prompt lookup"):
+        for peer in ("no drafts", "prompt lookup"):
             gain = ratio(times[peer], times["draft model"])
             bench.target(f"{name} with a draft model, times as fast as {peer}", gain, 0.9)

@@ -135,10 +135,11 @@ class Settings(Strict):
         None,
         ge=0,
         le=64,
-        description="The most tokens guessed ahead for a row in a step; 0 for none.",
+        description="The most draft tokens for a row in a step; 0 for none.",
     )
     draft_model: Annotated[str, BeforeValidator(_source)] = Field(
-        "none", description="A small model with the same tokenizer that makes guesses, or none."
+        "none",
+        description="A small model with the same tokenizer that proposes draft tokens, or none.",
     )
     max_queue: Count = Field(1024, description="The most calls that may wait to start.")
     timeout: Annotated[float, Field(gt=0)] | None = Field(
@@ -155,7 +156,7 @@ class Settings(Strict):
         None, description="Options of a vision-language model's image processor, as JSON."
     )
     max_audio_seconds: Annotated[float, Field(gt=0)] = Field(
-        3600, description="The longest sound in a row, checked before it is decoded."
+        3600, description="The longest audio in a row, checked before it is decoded."
     )
     on_error: Literal["record", "raise"] = Field(
         "record", description="For a bad row: record it in the error column, or raise."

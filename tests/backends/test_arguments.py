@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mlflow_stoker.backends.kv_cache import LayerCache
-from mlflow_stoker.backends.metadata import Layout
+from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.backends.operands import AttentionOptions, GroupedLinear, Weight
 from mlflow_stoker.backends.reference import ReferenceBackend
 from tests.support.operands import norm, paged_step, weight
@@ -44,7 +44,7 @@ def test_linears_and_norms(compiled):
 
 
 @pytest.mark.parametrize(
-    ("offsets", "lengths", "table"),
+    ("query_start_loc", "seq_lens", "table"),
     [
         ([0, 2], [9], [[0, 1]]),  # longer than its blocks
         ([0, 2], [1], [[0, 1]]),  # a span that is longer than its sequence
@@ -57,15 +57,17 @@ def test_linears_and_norms(compiled):
         ([0, 2], [5], None),
     ],
 )
-def test_spans(compiled, offsets, lengths, table):
-    layout = Layout(np.array(offsets), np.array(lengths), table and np.array(table), 4)
+def test_spans(compiled, query_start_loc, seq_lens, table):
+    metadata = AttentionMetadata(
+        np.array(query_start_loc), np.array(seq_lens), table and np.array(table), 4
+    )
     cache = LayerCache(*torch.randn(2, 8, 1, 4))
     with refused():
-        compiled.attention(torch.randn(2, 1, 4), cache, layout, AttentionOptions(1.0))
+        compiled.attention(torch.randn(2, 1, 4), cache, metadata, AttentionOptions(1.0))
 
 
 def test_heads(compiled):
-    layout, cache = paged_step([(2, 5)], 4, 2, 4, 4)
+    metadata, cache = paged_step([(2, 5)], 4, 2, 4, 4)
     for queries, own, options in (
         (torch.randn(2, 3, 4), cache, AttentionOptions(1.0)),
         (torch.randn(2, 2, 5), cache, AttentionOptions(1.0)),
@@ -74,11 +76,11 @@ def test_heads(compiled):
         (torch.randn(2, 2, 4), cache, AttentionOptions(1.0, window=-1)),
     ):
         with refused():
-            compiled.attention(queries, own, layout, options)
+            compiled.attention(queries, own, metadata, options)
 
 
 @pytest.mark.parametrize("width", [576, 577])
 def test_the_widest_heads_and_those_that_are_left_to_torch(compiled, width):
-    layout, cache = paged_step([(50, 55)], 4, 1, width, width)
-    given = torch.randn(50, 1, width), cache, layout, AttentionOptions(0.05)
+    metadata, cache = paged_step([(50, 55)], 4, 1, width, width)
+    given = torch.randn(50, 1, width), cache, metadata, AttentionOptions(0.05)
     torch.testing.assert_close(compiled.attention(*given), ReferenceBackend().attention(*given))

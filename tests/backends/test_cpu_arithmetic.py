@@ -1,4 +1,4 @@
-"""What is particular to the CPU kernels: pieces of float32, bfloat16, and sums in one order."""
+"""What is particular to the CPU kernels: terms of float32, bfloat16, and sums in one order."""
 
 import random
 import re
@@ -10,7 +10,7 @@ import torch
 
 from mlflow_stoker.backends import catalog
 from mlflow_stoker.backends.kv_cache import LayerCache
-from mlflow_stoker.backends.metadata import Layout
+from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.backends.operands import AttentionOptions, Weight
 from mlflow_stoker.backends.reference import ReferenceBackend
 from tests.support.operands import FORMATS, paged_step, weight
@@ -58,13 +58,13 @@ def test_attention_in_bfloat16(backend, seed):
     group, widths = choose.choice([1, 3, 7]), [(64, 64), (21, 21), (40, 83)][seed % 3]
     lengths = [choose.choice([1, 2, 17, 64, 65, 150]) for _ in range(5)]
     spans = [(min(length, choose.choice([1, 1, 2, 9, 33, 70])), length) for length in lengths]
-    layout, cache = paged_step(spans, choose.choice([1, 4, 16]), 2, *widths, torch.bfloat16)
-    queries = torch.randn(int(layout.offsets[-1]), 2 * group, widths[0]).bfloat16()
+    metadata, cache = paged_step(spans, choose.choice([1, 4, 16]), 2, *widths, torch.bfloat16)
+    queries = torch.randn(int(metadata.query_start_loc[-1]), 2 * group, widths[0]).bfloat16()
     exact = LayerCache(cache.keys.float(), cache.values.float())
     sinks = torch.randn(2 * group).bfloat16()
     for options in (AttentionOptions(0.15), AttentionOptions(0.2, 37, 2.5, sinks)):
-        actual = backend.attention(queries, cache, layout, options).float()
-        expected = REFERENCE.attention(queries.float(), exact, layout, options)
+        actual = backend.attention(queries, cache, metadata, options).float()
+        expected = REFERENCE.attention(queries.float(), exact, metadata, options)
         assert ((actual - expected).norm(dim=-1) <= 0.01 * expected.norm(dim=-1)).all()
 
 
@@ -80,10 +80,10 @@ def test_a_product_is_the_same_among_any_number_of_rows(compiled, format, dtype)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("window", [None, 45])
 def test_attention_is_the_same_in_decode_and_in_prefill(compiled, window, dtype):
-    layout, cache = paged_step([(150, 150)], 4, 2, 40, 72, dtype)
+    metadata, cache = paged_step([(150, 150)], 4, 2, 40, 72, dtype)
     queries, options = torch.randn(150, 6, 40).to(dtype), AttentionOptions(0.2, window)
-    whole = compiled.attention(queries, cache, layout, options)
+    whole = compiled.attention(queries, cache, metadata, options)
     for size, end in ((1, 1), (1, 64), (1, 150), (2, 130), (5, 99), (30, 141)):
-        part = Layout(np.array([0, size]), np.array([end]), layout.block_table, 4)
+        part = AttentionMetadata(np.array([0, size]), np.array([end]), metadata.block_table, 4)
         actual = compiled.attention(queries[end - size : end], cache, part, options)
         assert torch.equal(actual, whole[end - size : end])

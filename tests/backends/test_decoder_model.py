@@ -1,4 +1,4 @@
-"""A whole decoder in one call, and the screen through which greedy rows read its head."""
+"""A whole decoder in one call, and the prefilter through which greedy rows read its head."""
 
 from dataclasses import replace
 
@@ -22,19 +22,19 @@ def random_model(format="float32", dtype=torch.float32, *, bias=False):
         (decoder_block(format, HIDDEN, WIDTH),),
         norm(HIDDEN),
         weight(HIDDEN, VOCABULARY, format, bias=bias),
-        screened=True,
+        prefiltered=True,
     )
 
 
 def step(spans, sampled=None, dtype=torch.float32):
     """A function that runs the same step on a fresh copy of the cache."""
-    layout, cache = paged_step(spans, 4, 2, WIDTH, WIDTH, dtype)
-    tokens = torch.randint(VOCABULARY, (int(layout.offsets[-1]),)).tolist()
+    metadata, cache = paged_step(spans, 4, 2, WIDTH, WIDTH, dtype)
+    tokens = torch.randint(VOCABULARY, (int(metadata.query_start_loc[-1]),)).tolist()
     sampled = [*range(len(spans))] if sampled is None else sampled
 
     def run(operator, model, **options):
         caches = (LayerCache(cache.keys.clone(), cache.values.clone()),)
-        return operator(tokens, sampled, model, caches, layout, **options)
+        return operator(tokens, sampled, model, caches, metadata, **options)
 
     return run
 
@@ -106,7 +106,7 @@ def test_the_screen_hides_no_damaged_weight(compiled, damage):
 
 
 def test_wrong_sizes_and_indexes_never_reach_c(compiled):
-    model, (layout, cache) = random_model(), paged_step([(2, 5)], 4, 2, WIDTH, WIDTH)
+    model, (metadata, cache) = random_model(), paged_step([(2, 5)], 4, 2, WIDTH, WIDTH)
     for tokens, sampled, changes in (
         ([0, VOCABULARY], [0], {}),
         ([0, -1], [0], {}),
@@ -123,4 +123,4 @@ def test_wrong_sizes_and_indexes_never_reach_c(compiled):
     ):
         own = packed(compiled, replace(model, **changes))
         with pytest.raises(ValueError, match="CPU kernels"):
-            compiled.decoder_model(tokens, sampled, own, (cache,), layout)
+            compiled.decoder_model(tokens, sampled, own, (cache,), metadata)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mlflow_stoker.backends.kv_cache import LayerCache
-from mlflow_stoker.backends.metadata import Layout
+from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.backends.operands import (
     AttentionOptions,
     EncoderBlock,
@@ -93,23 +93,23 @@ def test_attention(backend, seed):
     widths = choose.choice([(16, 16), (21, 21), (24, 13), (1, 2)])
     lengths = [choose.choice([1, 2, 17, 64, 65, 150, 530]) for _ in range(5)]
     spans = [(min(length, choose.choice([1, 1, 2, 9, 33, 70])), length) for length in lengths]
-    layout, cache = paged_step(spans, choose.choice([1, 4, 16]), key_heads, *widths)
-    queries = torch.randn(int(layout.offsets[-1]), key_heads * group, widths[0])
+    metadata, cache = paged_step(spans, choose.choice([1, 4, 16]), key_heads, *widths)
+    queries = torch.randn(int(metadata.query_start_loc[-1]), key_heads * group, widths[0])
     options = [AttentionOptions(0.4), AttentionOptions(0.7, choose.choice([1, 5, 64, 100]))]
     sinks = torch.randn(key_heads * group)
     options += [AttentionOptions(1.0, 70, 2.5, sinks), AttentionOptions(0.3, softcap=50.0)]
     for own in options:
-        close(*(each.attention(queries, cache, layout, own) for each in (backend, REFERENCE)))
+        close(*(each.attention(queries, cache, metadata, own) for each in (backend, REFERENCE)))
 
 
 def test_the_references_attention_is_the_textbooks():
     torch.manual_seed(0)
-    layout, cache = paged_step([(1, 9), (1, 300), (270, 280), (1, 1)], 4, 2, 8, 5)
+    metadata, cache = paged_step([(1, 9), (1, 300), (270, 280), (1, 1)], 4, 2, 8, 5)
     queries, sinks = torch.randn(273, 6, 8), torch.randn(6)
     for options in (AttentionOptions(0.5), AttentionOptions(0.5, 20, 3.0, sinks)):
-        actual = REFERENCE.attention(queries, cache, layout, options)
-        for token, span in enumerate(np.arange(4).repeat(layout.sizes)):
-            seen = layout.slots(span, np.arange(layout.positions[token] + 1))[
+        actual = REFERENCE.attention(queries, cache, metadata, options)
+        for token, span in enumerate(np.arange(4).repeat(metadata.sizes)):
+            seen = metadata.slots(span, np.arange(metadata.positions[token] + 1))[
                 -(options.window or 0) :
             ]
             keys, values = (p[seen].repeat_interleave(3, 1) for p in (cache.keys, cache.values))
@@ -133,15 +133,17 @@ def test_decoder_blocks(backend, format, hidden, width, head_norms):
     blocks = block, replace(block, activation="gelu", mlp_norm=norm(hidden))
     own = tuple(packed(backend, each) for each in blocks)
     for spans in ([(1, 5)], [(1, 70), (20, 20), (35, 99), (1, 1)]):
-        layout, cache = paged_step(spans, 4, 2, width, width)
+        metadata, cache = paged_step(spans, 4, 2, width, width)
         caches, twins = (
             tuple(LayerCache(cache.keys.clone(), cache.values.clone()) for _ in blocks)
             for _ in range(2)
         )
-        states, angles = (torch.randn(int(layout.offsets[-1]), n) for n in (hidden, width))
+        states, angles = (
+            torch.randn(int(metadata.query_start_loc[-1]), n) for n in (hidden, width)
+        )
         turns = angles.cos(), angles.sin()
-        expected = REFERENCE.decoder_blocks(states, blocks, twins, layout, *turns)
-        close(backend.decoder_blocks(states, own, caches, layout, *turns), expected)
+        expected = REFERENCE.decoder_blocks(states, blocks, twins, metadata, *turns)
+        close(backend.decoder_blocks(states, own, caches, metadata, *turns), expected)
         for ours, theirs in zip(caches, twins, strict=True):
             close(ours.keys.nan_to_num(), theirs.keys.nan_to_num())
             close(ours.values.nan_to_num(), theirs.values.nan_to_num())
@@ -159,9 +161,9 @@ def test_encoder_blocks(backend, format, hidden):
     blocks = block, replace(block, activation="relu")
     own = tuple(packed(backend, each) for each in blocks)
     for sizes in ([1, 1, 13, 70, 2, 49], [3, 30, 1] * 19):  # the second go in several groups
-        layout, states = (
-            Layout(np.cumsum([0, *sizes]), np.array(sizes)),
+        metadata, states = (
+            AttentionMetadata(np.cumsum([0, *sizes]), np.array(sizes)),
             torch.randn(sum(sizes), hidden),
         )
-        expected = REFERENCE.encoder_blocks(states, blocks, layout)
-        close(backend.encoder_blocks(states, own, layout), expected)
+        expected = REFERENCE.encoder_blocks(states, blocks, metadata)
+        close(backend.encoder_blocks(states, own, metadata), expected)

@@ -1,19 +1,19 @@
-"""Convolutions and scans over a step's stretches equal their definitions, token by token."""
+"""Convolutions and scans over a step's segments equal their definitions, token by token."""
 
 import numpy as np
 import pytest
 import torch
 
-from mlflow_stoker.backends.metadata import Layout
+from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.backends.operands import Recurrence
 from mlflow_stoker.backends.reference import ReferenceBackend
 
 # Decoding rows; a prompt that leaves a snapshot in slot 3; rows that start from it in the same
-# step; an empty stretch, which only copies; and a row that then overwrites the snapshot.
-STRETCHES = np.array(
+# step; an empty segment, which only copies; and a row that then overwrites the snapshot.
+SEGMENTS = np.array(
     [(1, 0, 0), (1, 1, 1), (70, -1, 3), (2, 3, 2), (1, 3, 4), (1, 4, 5), (0, 3, 6), (1, -1, 3)]
 )
-TOKENS = int(STRETCHES[:, 0].sum())
+TOKENS = int(SEGMENTS[:, 0].sum())
 SCANS = {  # key heads, heads, key width, value width, the width of a decay, and the other parts
     "delta rule": (2, 4, 5, 83, 1, "strength"),
     "delta rule with a decay for each number": (1, 1, 7, 3, 7, "strength"),
@@ -26,14 +26,16 @@ def assert_as_defined(operator, advance, shape):
     """`advance` takes a state past one token, and returns the new state and the output."""
     states = torch.cat([torch.randn(7, *shape), torch.zeros(1, *shape)])
     wanted, outputs, tokens = states.clone(), [], iter(range(TOKENS))
-    for size, source, target in STRETCHES.tolist():
+    for size, source, target in SEGMENTS.tolist():
         state = wanted[source]
         for _ in range(size):
             state, output = advance(state, next(tokens))
             outputs.append(output)
         wanted[target] = state
-    offsets = np.array([0, TOKENS])
-    actual = operator(states, Layout(offsets, offsets[1:], stretches=STRETCHES))
+    query_start_loc = np.array([0, TOKENS])
+    actual = operator(
+        states, AttentionMetadata(query_start_loc, query_start_loc[1:], state_segments=SEGMENTS)
+    )
     torch.testing.assert_close(actual, torch.stack(outputs), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(states, wanted, atol=1e-4, rtol=1e-4)
 
@@ -91,14 +93,16 @@ def test_a_backend(backend):
 
 
 @pytest.mark.parametrize(
-    ("stretches", "words"),
+    ("state_segments", "words"),
     [
-        ([(2, 0, 0)], "a stretch for each token"),
+        ([(2, 0, 0)], "a segment for each token"),
         ([(3, 0, 2)], "states that exist"),
-        ([(4, 0, 0), (-1, 0, 0)], "whole stretches"),
+        ([(4, 0, 0), (-1, 0, 0)], "whole segments"),
     ],
 )
-def test_no_kernel_is_given_stretches_out_of_bounds(compiled, stretches, words):
-    layout = Layout(np.array([0, 3]), np.array([3]), stretches=np.array(stretches))
+def test_no_kernel_is_given_stretches_out_of_bounds(compiled, state_segments, words):
+    metadata = AttentionMetadata(
+        np.array([0, 3]), np.array([3]), state_segments=np.array(state_segments)
+    )
     with pytest.raises(ValueError, match=words):
-        compiled.convolution(torch.ones(3, 4), torch.ones(2, 4), torch.ones(2, 1, 4), layout)
+        compiled.convolution(torch.ones(3, 4), torch.ones(2, 4), torch.ones(2, 1, 4), metadata)

@@ -45,10 +45,10 @@ def test_prompts_are_gathered_once_and_only_as_far_as_the_plan_allows(monkeypatc
 
 
 def test_a_nan_in_a_rows_keys_reaches_that_row_alone(cases):
-    layout, cache = paged_step(DECODING, 16, 1, 16, 16)
-    cache.keys[layout.slots(0, 300)] = torch.nan
+    metadata, cache = paged_step(DECODING, 16, 1, 16, 16)
+    cache.keys[metadata.slots(0, 300)] = torch.nan
     (queries, cache), _ = cases.both(torch.randn(2, 2, 16), cache)
-    output = cases.backend.attention(queries, cache, layout, AttentionOptions(1.0))
+    output = cases.backend.attention(queries, cache, metadata, AttentionOptions(1.0))
     assert output[0].isnan().all() and output[1].isfinite().all()
 
 
@@ -75,12 +75,12 @@ def test_decoder_blocks(cases):
 
 
 def test_operands_that_would_be_read_past_their_end_are_refused(cases):
-    layout, cache = paged_step(DECODING, 16, 2, 16, 16)
+    metadata, cache = paged_step(DECODING, 16, 2, 16, 16)
     cache = moved(cache, "cpu", cases.dtype)
     for shape in ((3, 2, 16), (2, 3, 16), (2, 2, 8)):
         queries = torch.zeros(shape, dtype=cases.dtype)
         with pytest.raises(ValueError, match="the CUDA kernels need"):
-            cases.backend.attention(queries, cache, layout, AttentionOptions(1.0))
+            cases.backend.attention(queries, cache, metadata, AttentionOptions(1.0))
 
 
 class Unchecked(Cases):

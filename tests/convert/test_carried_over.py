@@ -28,7 +28,7 @@ TAGGER = {"auto": "AutoModelForTokenClassification", "num_labels": 3}
 
 
 @pytest.fixture
-def recipe(tmp_path_factory):
+def save_spec(tmp_path_factory):
     """What would be logged, with nothing written."""
 
     def make(source, params=None, **options):
@@ -46,8 +46,8 @@ def adapter(tiny, tmp_path_factory):
     return folder
 
 
-def test_an_adapters_labels_are_given_or_missed(adapter, recipe, tracking, logs):
-    recipe(adapter)
+def test_an_adapters_labels_are_given_or_missed(adapter, save_spec, tracking, logs):
+    save_spec(adapter)
     assert sum("no label names, so its classes are called LABEL_0" in line for line in logs) == 1
     result = CliRunner().invoke(main, ["log", str(adapter), "--label", "neg", "--label", "pos"])
     with stoker.load_model(result.stdout.split()[-1]) as model:
@@ -55,36 +55,36 @@ def test_an_adapters_labels_are_given_or_missed(adapter, recipe, tracking, logs)
     assert sum("no label names" in line for line in logs) == 1
 
 
-def test_labels_rename_any_classifier_and_leave_its_folder_alone(tiny, recipe):
+def test_labels_rename_any_classifier_and_leave_its_folder_alone(tiny, save_spec):
     before = (config := tiny("bert", **CLASSIFIER) / "config.json").read_text()
-    found = recipe(config.parent, labels={2: "c", 0: "a", 1: "b"}).checkpoint.config
+    found = save_spec(config.parent, labels={2: "c", 0: "a", 1: "b"}).checkpoint.config
     assert (found.id2label, found.label2id) == (dict(enumerate("abc")), {"a": 0, "b": 1, "c": 2})
     assert config.read_text() == before
     unordered, from_one = {"a", "b", "c"}, {1: "a", 2: "b", 3: "c"}
     for labels in (["a", "b"], ["a", "a", "b"], "abc", ["a", "b", " "], from_one, unordered):
         with pytest.raises(stoker.SettingsError, match="3 different names"):
-            recipe(config.parent, labels=labels)
+            save_spec(config.parent, labels=labels)
     with pytest.raises(stoker.SettingsError, match="only to a classifier"):
-        recipe(tiny(), labels=["a", "b"])
+        save_spec(tiny(), labels=["a", "b"])
 
 
-def test_an_embedder_whose_origin_is_gone_needs_its_pooling(tiny, recipe, tmp_path):
+def test_an_embedder_whose_origin_is_gone_needs_its_pooling(tiny, save_spec, tmp_path):
     origin = write_embedder(tiny("bert", template=None), tmp_path / "origin")
     model = transformers.AutoModel.from_pretrained(origin)
     pair = model, transformers.AutoTokenizer.from_pretrained(origin)
-    kept = recipe(origin, pooling="max").checkpoint
+    kept = save_spec(origin, pooling="max").checkpoint
     assert kept.json("pool/config.json")["pooling_mode"] == "max"
     assert len(kept.json("modules.json")) == 4
     shutil.rmtree(origin)
     with pytest.raises(stoker.CheckpointError, match=r"pooling is unknown.*`pooling`"):
-        recipe(pair)
+        save_spec(pair)
     assert stoker.plan(pair).fits
     stoker.save_model(pair, tmp_path / "model", pooling="cls", pip_requirements=[])
     with torch.no_grad():
         first = [model(**pair[1](text, return_tensors="pt"))[0][0, 0] for text in TEXTS]
     np.testing.assert_allclose(vectors(tmp_path / "model"), np.stack(first), atol=1e-4)
     with pytest.raises(stoker.SettingsError, match="Unknown `pooling`"):
-        recipe(pair, pooling="first")
+        save_spec(pair, pooling="first")
     with pytest.raises(stoker.SettingsError, match="only to an embedder"):
         stoker.save_model(tiny(), tmp_path / "other", task="text-generation", pooling="cls")
 
@@ -113,9 +113,9 @@ def test_a_pipeline_answers_as_its_arguments_say(tiny, tmp_path):
         ),
     ],
 )
-def test_a_pipelines_arguments_become_defaults(tiny, recipe, task, kind, arguments, params):
+def test_a_pipelines_arguments_become_defaults(tiny, save_spec, task, kind, arguments, params):
     folder = tiny("bert", **kind) if kind else tiny()
-    assert recipe(transformers.pipeline(task, str(folder), **arguments)).params.given() == params
+    assert save_spec(transformers.pipeline(task, str(folder), **arguments)).params.given() == params
 
 
 @pytest.mark.parametrize(
@@ -125,18 +125,18 @@ def test_a_pipelines_arguments_become_defaults(tiny, recipe, task, kind, argumen
         ("text-classification", CLASSIFIER, "function_to_apply", "none"),
     ],
 )
-def test_an_argument_that_has_no_place_must_be_dropped(tiny, recipe, task, kind, name, value):
+def test_an_argument_that_has_no_place_must_be_dropped(tiny, save_spec, task, kind, name, value):
     folder = tiny("bert", **kind) if kind else tiny()
     pipeline = transformers.pipeline(task, str(folder), **{name: value})
     with pytest.raises(stoker.SettingsError, match=rf"{name}={value!r}.*drop=\['{name}'\]"):
-        recipe(pipeline)
+        save_spec(pipeline)
     with pytest.raises(stoker.SettingsError, match="merge=False cannot carry"):
-        recipe(pipeline, merge=False)
-    assert recipe(pipeline, drop=[name]).params.given() == {}
+        save_spec(pipeline, merge=False)
+    assert save_spec(pipeline, drop=[name]).params.given() == {}
     assert stoker.plan(pipeline).fits
 
 
-def test_a_registered_prompts_config_and_format_are_defaults(tiny, recipe, tracking):
+def test_a_registered_prompts_config_and_format_are_defaults(tiny, save_spec, tracking):
     schema = {"type": "object", "properties": {"good": {"type": "boolean"}}}
     wrapped = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": schema}}
     config = {"model_name": "other", "max_tokens": 30, "temperature": 0.5}
@@ -144,7 +144,7 @@ def test_a_registered_prompts_config_and_format_are_defaults(tiny, recipe, track
         uri = mlflow.genai.register_prompt(
             "rate", "Rate {{body}}", response_format=form, model_config=config
         ).uri
-        found = recipe(tiny(), {"template": uri, "temperature": 0}).params
+        found = save_spec(tiny(), {"template": uri, "temperature": 0}).params
         assert (found.max_tokens, found.temperature) == (30, 0)
         assert json.loads(found.json_schema) == schema
     assert "json_schema" not in with_prompt_text({"template": uri, "choices": ["a", "b"]})
@@ -152,23 +152,23 @@ def test_a_registered_prompts_config_and_format_are_defaults(tiny, recipe, track
     config = {"stop_sequences": ["."], "reasoning_effort": "low"}
     uri = mlflow.genai.register_prompt("rate", "Rate {{body}}", model_config=config).uri
     with pytest.raises(stoker.SettingsError, match=r"drop=\['reasoning_effort'\]"):
-        recipe(tiny(), {"template": uri})
-    assert recipe(tiny(), {"template": uri}, drop=["reasoning_effort"]).params.stop == ["."]
+        save_spec(tiny(), {"template": uri})
+    assert save_spec(tiny(), {"template": uri}, drop=["reasoning_effort"]).params.stop == ["."]
 
 
-def test_a_prompts_config_yields_to_a_constraint_that_is_given(tiny, recipe, tracking):
+def test_a_prompts_config_yields_to_a_constraint_that_is_given(tiny, save_spec, tracking):
     config = {"temperature": 0.7, "top_p": 0.9, "presence_penalty": 1, "stop_sequences": ["."]}
     uri = mlflow.genai.register_prompt("mood", "Rate {{body}}", model_config=config).uri
-    found = recipe(tiny(), {"template": uri, "choices": ["a", "b"]}).params
+    found = save_spec(tiny(), {"template": uri, "choices": ["a", "b"]}).params
     assert found.given() == {"template": "Rate {body}", "choices": ["a", "b"]}
-    found = recipe(tiny(), {"template": uri, "regex": "[1-5]"}).params
+    found = save_spec(tiny(), {"template": uri, "regex": "[1-5]"}).params
     assert (found.temperature, found.stop) == (0.7, None)
 
 
-def test_a_logged_default_can_be_dropped(saved, tiny, recipe):
+def test_a_logged_default_can_be_dropped(saved, tiny, save_spec):
     source = saved(tiny(), template="Rate from 1 to 5: {body}", max_context=64)
-    assert recipe(source).params.template
-    assert recipe(source, drop=["template"]).params.template is None
+    assert save_spec(source).params.template
+    assert save_spec(source, drop=["template"]).params.template is None
 
 
 def test_beside_mlflow_skinny_nothing_that_the_whole_of_mlflow_caps_is_pinned(monkeypatch):

@@ -138,10 +138,10 @@ def test_an_update_changes_only_what_it_names(workspace):
     second = {"uri": "models:/main.nlp.tiny/2"}
     assert "other, live. Say which to replace" in deploy(**second, status=2)
 
-    rehearsed = deploy("--served-entity", "live", "--dry-run", **second)["config"]
+    previewed = deploy("--served-entity", "live", "--dry-run", **second)["config"]
     deploy("--served-entity", "live", **second)
     live = live | {"entity_version": "2"}
-    assert workspace.endpoints["web"] == rehearsed == {"served_entities": [other, live], **rest}
+    assert workspace.endpoints["web"] == previewed == {"served_entities": [other, live], **rest}
 
     changes = "--workload-size=Large --no-scale-to-zero --max-context= --no-prefix-cache"
     deploy(*changes.split(), **second)

@@ -90,7 +90,7 @@ def test_one_model_of_several_changes_while_the_others_answer(deployer, tiny, sa
 
 @pytest.fixture
 def followed(tracking, deployer, saved, tiny, monkeypatch):
-    """A follower of `m@live`, at version 1 of 2, whose rollouts are only recorded."""
+    """A alias watcher of `m@live`, at version 1 of 2, whose rollouts are only recorded."""
     for _ in range(2):
         mlflow.register_model(f"file://{saved(tiny())}", "m")
     mlflow.MlflowClient().set_registered_model_alias("m", "live", "1")
@@ -100,7 +100,7 @@ def followed(tracking, deployer, saved, tiny, monkeypatch):
     folder.write(Record("web", "127.0.0.1", free_port(), Release((copy,), {})))
     folder.follow.write_text("{}")
     monkeypatch.setattr(lifecycle, "follow", Mock())
-    return lambda: alias_watcher.Follower(folder).check()
+    return lambda: alias_watcher.AliasWatcher(folder).check()
 
 
 def test_a_registry_that_is_down_changes_nothing(followed, tracking, monkeypatch):
@@ -138,7 +138,7 @@ def test_a_follower_on_a_full_disk_tries_each_minute(followed, monkeypatch):
     monkeypatch.setattr(alias_watcher, "time", Mock(time=lambda: now))
     monkeypatch.setattr(alias_watcher, "write_json", Mock(side_effect=full))
     mlflow.MlflowClient().set_registered_model_alias("m", "live", "2")
-    lifecycle.follow.side_effect, one = full, alias_watcher.Follower(Folder.named("web"))
+    lifecycle.follow.side_effect, one = full, alias_watcher.AliasWatcher(Folder.named("web"))
     tried = {}
     for now in (0, 59, 60, 120):
         assert not one.check()

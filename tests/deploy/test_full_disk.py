@@ -42,7 +42,7 @@ def running(disk, tmp_path, monkeypatch):
     folder.write(Record("web", "127.0.0.1", 1, OLD))
     one = supervisor.Supervisor(folder, socket.create_server(("127.0.0.1", 0)).detach(), 0)
     one._step()
-    with one._stand_in._listener:
+    with one._responder._listener:
         yield one, folder
 
 

@@ -19,7 +19,7 @@ REQUEST = b"POST /invocations HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\n{}
 def cover(monkeypatch):
     monkeypatch.setattr(probe_responder, "MAX_WAITING", 3)
     with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as clients:
-        cover = probe_responder.StandIn(listener)
+        cover = probe_responder.ProbeResponder(listener)
 
         def connect(*pieces):
             client = clients.enter_context(socket.create_connection(listener.getsockname(), 30))

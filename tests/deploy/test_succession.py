@@ -100,7 +100,7 @@ def test_consent_to_code_lasts_for_the_copy_that_has_served(update, tiny, saved,
         lined_up(folder, release)
     folder.write(Record("web", "127.0.0.1", 1, release))
     (planned,) = lined_up(folder, release).values()
-    assert planned.blueprint.checkpoint.trust_remote_code
+    assert planned.engine_config.checkpoint.trust_remote_code
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import mlflow_stoker as stoker
 from mlflow_stoker.deploy.targets.container import write_container
 from mlflow_stoker.engine.request import Bias, Sampling
-from mlflow_stoker.engine.spec_decode.budget import Payoff
+from mlflow_stoker.engine.spec_decode.budget import DraftBudget
 from tests.support.adapters import write_adapter
 from tests.support.engine import Reference, generated, greedy, random_prompts, running
 from tests.support.tiny import VOCABULARY, byte_tokenizer, tiny_model
@@ -21,7 +21,7 @@ ROWS, PARAMS = ["one", "and another"], {"max_tokens": 24, "ignore_eos": True}
 
 
 def write_sure(folder, noise=0.0):
-    """A model that is sure of itself, so that it guesses several tokens ahead."""
+    """A model that is sure of itself, so that it draft tokens several tokens ahead."""
     model = tiny_model().requires_grad_(False)
     model.lm_head.weight *= 6
     for weight in model.parameters():
@@ -44,11 +44,11 @@ def near(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def always_worth_it(monkeypatch):
     """A tiny model is no slower than its draft model, which would soon be paused."""
-    for name, value in {"may_guess": True, "may_read": True, "plain_seconds": 1e6}.items():
-        monkeypatch.setattr(Payoff, name, value)
+    for name, value in {"may_propose": True, "may_read": True, "plain_seconds": 1e6}.items():
+        monkeypatch.setattr(DraftBudget, name, value)
 
 
-def guesses(scorer, tokens):
+def draft_tokens(scorer, tokens):
     """Those that were right, and all."""
     usage = scorer.replicas.usage()
     return tokens - usage["step_rows"], usage["draft_tokens"]
@@ -58,7 +58,7 @@ def test_greedy_text_is_that_of_generate_under_chunks_and_preemption(model, near
     small = {"max_batch_tokens": 32, "kv_cache_memory": 176 * 512}
     with running(model, draft_model=near, **small) as scorer:
         Reference(model).check(PROMPTS, greedy(scorer, PROMPTS, 60))
-        right, made = guesses(scorer, 180)
+        right, made = draft_tokens(scorer, 180)
         assert 0 < right < made
         assert scorer.replicas.usage()["preemptions"]
 
@@ -76,7 +76,7 @@ def test_each_seed_gives_the_same_tokens_and_so_the_same_distribution(model, nea
         expected = generated(scorer, PROMPTS, 60, rules)
     with running(model, draft_model=near) as scorer:
         assert generated(scorer, PROMPTS, 60, rules) == expected
-        assert guesses(scorer, 180)[0] > 40
+        assert draft_tokens(scorer, 180)[0] > 40
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -85,7 +85,7 @@ def test_a_model_that_drafts_itself_is_always_right(model, backend):
     with running(model, draft_model=model, backend=backend) as scorer:
         for seed in (1, 2):  # the second starts from a cached prefix
             generated(scorer, PROMPTS[1:2], 60, Sampling(temperature=6.0, seed=seed))
-        right, made = guesses(scorer, 120)
+        right, made = draft_tokens(scorer, 120)
     assert right > 45
     assert made - right < 25, "only prompt lookup may err"
 

@@ -17,7 +17,7 @@ from mlflow_stoker.engine.replicas import Replicas, Stream
 from mlflow_stoker.engine.request import Request
 from mlflow_stoker.engine.scheduler import TokenScheduler
 from mlflow_stoker.engine.step import SampledTokens
-from tests.support.engine import SilentWriter
+from tests.support.engine import SilentDetokenizer
 
 
 class FakeRunner:
@@ -25,7 +25,7 @@ class FakeRunner:
         self.before, self.batches = before, []
 
     def execute(self, step):
-        self.batches.append(np.diff(step.offsets).tolist())
+        self.batches.append(np.diff(step.query_start_loc).tolist())
         self.before(step)
         rows = len(step.sampled)
         return SampledTokens(np.full(rows, 7), np.zeros(rows), *np.zeros((2, rows, 0)))
@@ -52,7 +52,7 @@ def make_engine(runner, rows=8):
 
 
 def job(key, length=4, limit=3):
-    return Job(key, Request((key,) * length, limit), SilentWriter())
+    return Job(key, Request((key,) * length, limit), SilentDetokenizer())
 
 
 def run_to_end(engine, jobs):
@@ -66,13 +66,13 @@ def run_to_end(engine, jobs):
 
 
 def test_callers_share_steps():
-    engine, heard = make_engine(runner := FakeRunner()), [[], []]
-    for key, events in enumerate(heard):
+    engine, decoded = make_engine(runner := FakeRunner()), [[], []]
+    for key, events in enumerate(decoded):
         engine.submit(Channel(events.extend), [job(key)])
     while engine.step():
         pass
     assert runner.batches == [[4, 4], [1, 1], [1, 1]]
-    assert heard == [[Finished(key, "", 4, 3, "length")] for key in (0, 1)]
+    assert decoded == [[Finished(key, "", 4, 3, "length")] for key in (0, 1)]
 
 
 @pytest.mark.parametrize("how", ["cancelled", "expired"])
@@ -104,7 +104,7 @@ def test_a_row_that_raises_fails_alone():
 
 def test_out_of_memory_shrinks_the_step_and_fails_only_what_cannot_run_alone():
     def run_out(step):
-        if len(step.tokens) > 10 or step.lengths.max() > 50:
+        if len(step.tokens) > 10 or step.seq_lens.max() > 50:
             raise MemoryError
 
     jobs = [job(0, length=60), *(job(key, length=30) for key in range(1, 6))]

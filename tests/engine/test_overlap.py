@@ -14,7 +14,7 @@ from mlflow_stoker.engine.kv_cache.manager import CacheManager, CacheSize
 from mlflow_stoker.engine.request import Request, Sampling
 from mlflow_stoker.engine.scheduler import TokenScheduler
 from mlflow_stoker.engine.step import SampledTokens
-from tests.support.engine import SilentWriter
+from tests.support.engine import SilentDetokenizer
 
 STOP = 3
 RULES = {
@@ -73,8 +73,8 @@ class Device:
 
     def compute(self, step, spoil):
         pools, contexts, fed = ["block_table", *["window_table"] * bool(self.size.window)], [], []
-        for span, tokens in enumerate(np.split(step.tokens, step.offsets[1:-1])):
-            start = step.lengths[span] - len(tokens)
+        for span, tokens in enumerate(np.split(step.tokens, step.query_start_loc[1:-1])):
+            start = step.seq_lens[span] - len(tokens)
             context = self.slots[self.slot(step, pools[0], span, start - 1)] if start else []
             for position, token in enumerate(tokens.tolist(), start):
                 fed.append((context, context := [*context, token]))
@@ -83,7 +83,7 @@ class Device:
                 for at in range(max(0, start + 1 - reach), len(context)):
                     assert self.slots[self.slot(step, pool, span, at)] == context[: at + 1]
             contexts.append(context)
-        for size, source, target in step.stretches.tolist():
+        for size, source, target in step.state_segments.tolist():
             state = self.states[source]
             for before, after in (fed.pop(0) for _ in range(size)):
                 assert state == before
@@ -112,7 +112,7 @@ def overlapping(size=SIZES[0], faults=None, rows=4, tokens=8, drafts=0):
 
 def submit(engine, request, deliver):
     channel = Channel(deliver)
-    engine.submit(channel, [Job(0, request, SilentWriter(), deltas=True)])
+    engine.submit(channel, [Job(0, request, SilentDetokenizer(), deltas=True)])
     return channel
 
 

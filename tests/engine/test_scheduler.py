@@ -69,7 +69,7 @@ class Simulation:
     def recur(self, batch):
         """A state is all the tokens that it has taken in."""
         tokens = [(s, at) for s in batch for at in range(s.start, s.end)]
-        for size, source, target in FlatBatch(batch).input.stretches.tolist():
+        for size, source, target in FlatBatch(batch).input.state_segments.tolist():
             state = self.states[source]
             for span, at in (tokens.pop(0) for _ in range(size)):
                 assert state == span.history[:at]
@@ -89,7 +89,7 @@ class Simulation:
         if crash:
             self.slots |= {slot: "garbage" for slot, _ in writes}
             for span in batch:
-                self.states |= {stretch.target: "garbage" for stretch in span.stretches}
+                self.states |= {segment.target: "garbage" for segment in span.state_segments}
             self.scheduler.abort(batch)
             return batch
         self.slots |= dict(writes)

@@ -8,7 +8,7 @@ from mlflow_stoker.engine.kv_cache.manager import CacheManager, CacheSize
 from mlflow_stoker.engine.request import Request, Sequence
 from mlflow_stoker.engine.scheduler import TokenScheduler
 from mlflow_stoker.engine.step import SampledTokens
-from mlflow_stoker.runners.draft_model import ModelDrafter
+from mlflow_stoker.runners.draft_model import DraftModelProposer
 
 SIZE, VOCABULARY = CacheSize(2048, 4), 50_000
 
@@ -21,7 +21,7 @@ class Counting:
 
     def execute(self, step):
         self.world.now += self.costs[0] + self.costs[1] * len(step.tokens)
-        last = step.tokens[step.offsets[step.sampled + 1] - 1].tolist()
+        last = step.tokens[step.query_start_loc[step.sampled + 1] - 1].tolist()
         tokens = np.array([0 if self.errs(token) else token + 1 for token in last], np.int64)
         nothing = np.zeros((len(last), 0))
         return SampledTokens(tokens, np.full(len(last), -0.4), nothing, nothing)
@@ -36,7 +36,7 @@ class World:
         self.cache = CacheManager(SIZE)
         if draft_cost:
             self.draft = Counting(self, draft_cost, 0.004, errs)
-            self.scheduler.drafter = ModelDrafter(
+            self.scheduler.proposer = DraftModelProposer(
                 self.draft, self.cache, self, VOCABULARY, lambda: self.now
             )
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from mlflow_stoker import InputError
-from mlflow_stoker.generation.detokenizer import TextWriter
+from mlflow_stoker.generation.detokenizer import Detokenizer
 from mlflow_stoker.generation.token_bytes import TokenBytes
 from mlflow_stoker.preprocess.prompts import Prompter
 from tests.support.tiny import byte_tokenizer
@@ -35,14 +35,14 @@ letters = st.sampled_from("ab 🦊猫é\n") | st.characters(codec="utf-8", exclu
 
 
 def write(tokenizer, prompt, tokens, stops=()):
-    writer, chunks = TextWriter(tokenizer, prompt, stops), []
+    detokenizer, chunks = Detokenizer(tokenizer, prompt, stops), []
     for token in tokens:
-        chunks.append(writer.push(token))
-        if writer.stopped:
+        chunks.append(detokenizer.push(token))
+        if detokenizer.stopped:
             break
-    chunks.append(writer.flush())
-    assert "".join(chunks) == writer.text
-    return writer.text
+    chunks.append(detokenizer.flush())
+    assert "".join(chunks) == detokenizer.text
+    return detokenizer.text
 
 
 @settings(max_examples=500)
@@ -91,11 +91,11 @@ def test_the_leading_space_survives_any_end_of_the_prompt(prompt):
 @given(st.sampled_from(TOKENIZERS), st.text(letters, max_size=20), st.integers(1, 20))
 def test_a_tokens_offset_is_that_of_its_character_whatever_is_held(tokenizer, text, held):
     text = text.replace("\ufffd", "")
-    writer = TextWriter(tokenizer, tokenizer.encode("a").ids, [text[:held] + "<never>"])
+    detokenizer = Detokenizer(tokenizer, tokenizer.encode("a").ids, [text[:held] + "<never>"])
     encoding = tokenizer.encode(text, add_special_tokens=False)
     for token, (start, _) in zip(encoding.ids, encoding.offsets, strict=True):
-        writer.push(token)
-        assert writer.offset == start
+        detokenizer.push(token)
+        assert detokenizer.offset == start
 
 
 def test_tokens_keep_their_leading_space():

@@ -80,7 +80,7 @@ def test_choices_share_their_bias_and_nothing_that_changes(scorer):
     assert [job.key for job in jobs] == list(range(6))
     assert all(sampling.logit_bias is samplings[0].logit_bias for sampling in samplings)
     assert len({sampling.seed for sampling in samplings}) == 3
-    assert len({id(s.constraint) for s in samplings}) == len({id(j.writer) for j in jobs}) == 6
+    assert len({id(s.constraint) for s in samplings}) == len({id(j.detokenizer) for j in jobs}) == 6
 
 
 @pytest.mark.parametrize(

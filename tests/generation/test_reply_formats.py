@@ -64,7 +64,7 @@ ASKED = [{"role": "user", "content": "Go."}]
 each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
 
-def said(family, thought="", text="", calls=()):
+def said(family, reasoning_text="", text="", calls=()):
     """As the template takes it. Kimi's ids name their functions."""
     named = "c.id }}<|tool_call_argument" in family.call
     listed = [
@@ -74,7 +74,7 @@ def said(family, thought="", text="", calls=()):
         }
         for at, (name, arguments) in enumerate(calls)
     ]
-    return {"role": "assistant", family.key: thought, "content": text, "tool_calls": listed}
+    return {"role": "assistant", family.key: reasoning_text, "content": text, "tool_calls": listed}
 
 
 def seeded(family, seed):
@@ -161,9 +161,9 @@ def tokenizer(scorer, family, monkeypatch):
     return tokenizer
 
 
-def dictated(exchange, pieces):
+def dictated(processor, pieces):
     events = [*(Delta(0, piece, Token(3)) for piece in pieces), Finished(0, "".join(pieces), 1)]
-    return [chunk for event in events for chunk in exchange.feed(0, event)], exchange.result()
+    return [chunk for event in events for chunk in processor.feed(0, event)], processor.result()
 
 
 def tools(schemas=SCHEMAS, **more):
@@ -203,7 +203,7 @@ def through_responses(scorer, pieces):
             yield kinds.get(event["type"].split(".")[1], "arguments"), event["delta"]
 
     body = {"input": ASKED, "tools": [{"type": "function", **t["function"]} for t in tools()]}
-    task = Responses(scorer.blueprint, "m", scorer.task)
+    task = Responses(scorer.engine_config, "m", scorer.task)
     events, whole = dictated(task.begin(body, scorer.defaults, stream=True), pieces)
     return (
         joined(each for item in whole["output"] for each in found(item)),
@@ -227,7 +227,7 @@ def through_messages(scorer, pieces):
 
     offered = [{"name": name, "input_schema": schema} for name, schema in SCHEMAS.items()]
     body = {"messages": ASKED, "tools": offered, "max_tokens": 9}
-    task = Messages(scorer.blueprint, "m", scorer.task)
+    task = Messages(scorer.engine_config, "m", scorer.task)
     events, whole = dictated(task.begin(body, scorer.defaults, stream=True), pieces)
     blocks = (event.get("content_block") or event.get("delta") or {} for event in events)
     return joined(found(whole["content"], True)), joined(found(blocks, False))
@@ -236,16 +236,16 @@ def through_messages(scorer, pieces):
 @each_family
 @pytest.mark.parametrize("through", [through_chat, through_responses, through_messages])
 def test_a_reply_is_read_back_through_each_protocol(scorer, tokenizer, family, through):
-    thought, *_ = calling = seeded(family, 9)
-    for expected in (calling, (thought, "Four, {or} <so>.\n", [])):
+    reasoning_text, *_ = calling = seeded(family, 9)
+    for expected in (calling, (reasoning_text, "Four, {or} <so>.\n", [])):
         text = family.written(tokenizer, said(family, *expected))
         for pieces in ([text], characters(tokenizer, text)):
             same(through(scorer, pieces), [expected, expected])
 
 
 def constraint_of(scorer, **fields):
-    exchange = scorer.task.begin({"messages": ASKED, **fields}, scorer.defaults)
-    return exchange, exchange.jobs[0].request.sampling.constraint
+    processor = scorer.task.begin({"messages": ASKED, **fields}, scorer.defaults)
+    return processor, processor.jobs[0].request.sampling.constraint
 
 
 def bits(mask):
@@ -285,11 +285,13 @@ def test_a_forced_or_strict_call_is_held_in_the_models_own_form(scorer, tokenize
 def test_whatever_a_forced_call_may_write_fits_its_schema(scorer, tokenizer, family):
     for seed in range(6):
         fields = {"tools": tools({"f": BOUNDED}), "tool_choice": "required"}
-        exchange, constraint = constraint_of(scorer, reasoning_effort="none", **fields)
-        choose, tokens, writer = random.Random(seed), [], exchange.jobs[0].writer
+        processor, constraint = constraint_of(scorer, reasoning_effort="none", **fields)
+        choose, tokens, detokenizer = random.Random(seed), [], processor.jobs[0].detokenizer
         while (token := choose.choice(bits(constraint(tokens)).nonzero()[0])) not in (0, 2):
             tokens.append(int(token))
-        (choice,) = dictated(exchange, [*map(writer.push, tokens), writer.flush()])[1]["choices"]
+        (choice,) = dictated(processor, [*map(detokenizer.push, tokens), detokenizer.flush()])[1][
+            "choices"
+        ]
         (call,) = choice["message"]["tool_calls"]
         checker = jsonschema.FormatChecker()
         jsonschema.validate(
@@ -298,11 +300,11 @@ def test_whatever_a_forced_call_may_write_fits_its_schema(scorer, tokenizer, fam
 
 
 @pytest.mark.parametrize("family", [FAMILIES["gpt-oss"], FAMILIES["Command A"]])
-@pytest.mark.parametrize("thought", ["", "Hm."])
-def test_a_schema_binds_the_answer_within_its_markup(scorer, tokenizer, family, thought):
+@pytest.mark.parametrize("reasoning_text", ["", "Hm."])
+def test_a_schema_binds_the_answer_within_its_markup(scorer, tokenizer, family, reasoning_text):
     shape = {"response_format": {"type": "json", "value": {"const": 7}}}
     for text in "78":
-        written = family.written(tokenizer, said(family, thought, text))
+        written = family.written(tokenizer, said(family, reasoning_text, text))
         assert allows(scorer, tokenizer, written, **shape) == (text == "7")
         assert allows(scorer, tokenizer, written, tools=tools(), **shape) == (text == "7")
 
@@ -444,12 +446,12 @@ def test_a_response_template_is_followed_as_the_reply_streams(
     for through in (through_chat, through_responses, through_messages):
         same(through(scorer, pieces), [("Hm.", "So.", SEATS)] * 2)
         same(through(scorer, list("No tags.")), [("", "No tags.", [])] * 2)
-    exchange = scorer.task.begin(
+    processor = scorer.task.begin(
         {"messages": ASKED, "tools": tools()}, scorer.defaults, stream=True
     )
-    chunks = exchange.feed(0, Delta(0, text, Token(3)))
+    chunks = processor.feed(0, Delta(0, text, Token(3)))
     assert chunks[-1]["choices"][0]["delta"] == {"content": "So."}
-    assert exchange.jobs[0].writer.push(tokenizer.convert_tokens_to_ids("<|tool_call>"))
+    assert processor.jobs[0].detokenizer.push(tokenizer.convert_tokens_to_ids("<|tool_call>"))
 
 
 @pytest.mark.parametrize(

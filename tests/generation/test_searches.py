@@ -118,12 +118,12 @@ def test_a_stop_ends_a_choice_and_a_stream_has_the_label(model, tiny):
     assert stopped.scores[0] == pytest.approx(totals.softmax(0).tolist(), abs=1e-4)
 
 
-def test_a_choice_follows_the_templates_space_and_has_no_thoughts_before_it(tiny):
+def test_a_choice_follows_the_templates_space_and_has_no_reasoning_before_it(tiny):
     spaced = TEMPLATE.replace("]{{ m.content }}", "] {{ m.content }}")
-    thoughts = "<think>{% if enable_thinking is false %}</think>{% endif %}"
+    reasoning_text = "<think>{% if enable_thinking is false %}</think>{% endif %}"
     for template, prompt, lead in (
         (spaced, "[user] Hi\n[assistant]", " "),
-        (TEMPLATE + thoughts, "[user]Hi\n[assistant]<think></think>", ""),
+        (TEMPLATE + reasoning_text, "[user]Hi\n[assistant]<think></think>", ""),
     ):
         with running(tiny(template=template)) as scorer:
             (row,) = answers(scorer, ROWS[:1], choices=["a", "b"])

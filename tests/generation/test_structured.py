@@ -44,11 +44,11 @@ def chat(tiny):
 
 def respond(chat, text):
     """The whole choice, and the streamed deltas, had the model written `text`."""
-    exchange = chat.task.begin(REQUEST, chat.defaults, stream=True)
+    processor = chat.task.begin(REQUEST, chat.defaults, stream=True)
     tokens = byte_tokenizer().encode(text, add_special_tokens=False)
     events = [Delta(0, letter, Token(token)) for letter, token in zip(text, tokens, strict=True)]
-    chunks = [c for event in [*events, Finished(0, text, 1)] for c in exchange.feed(0, event)]
-    return exchange.result()["choices"][0], [chunk["choices"][0]["delta"] for chunk in chunks]
+    chunks = [c for event in [*events, Finished(0, text, 1)] for c in processor.feed(0, event)]
+    return processor.result()["choices"][0], [chunk["choices"][0]["delta"] for chunk in chunks]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Thoughts and calls are read the same however the text arrives, and tools' schemas are closed."""
+"""Reasoning and calls are read the same however the text arrives, and tools' schemas are closed."""
 
 from itertools import groupby
 

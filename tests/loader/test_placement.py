@@ -8,11 +8,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import mlflow_stoker as stoker
 from mlflow_stoker import DoesNotFitError, SettingsError
 from mlflow_stoker.backends import kv_cache
-from mlflow_stoker.backends.metadata import Layout
+from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.backends.operands import AttentionOptions
 from mlflow_stoker.backends.reference import ReferenceBackend
 from mlflow_stoker.engine.kv_cache.manager import CacheSize
-from mlflow_stoker.layers.attention import PagedStep
+from mlflow_stoker.layers.attention import ForwardContext
 from mlflow_stoker.loader import load
 from tests.support.engine import Reference, greedy, random_prompts, running
 
@@ -63,14 +63,16 @@ def test_memory_that_runs_out_in_the_warm_up_fails_the_load(tiny, monkeypatch):
 def test_each_layers_cache_and_indices_follow_its_device():
     """Fake tensors raise if two devices meet in one operation."""
     devices, modules = ["cuda:0", "cuda:1", "cpu"], [torch.nn.Identity() for _ in range(3)]
-    layout = Layout(np.array([0, 1, 4]), np.array([6, 3]), np.array([[0, 1], [2, 0]]), 4)
+    metadata = AttentionMetadata(
+        np.array([0, 1, 4]), np.array([6, 3]), np.array([[0, 1], [2, 0]]), 4
+    )
     with FakeTensorMode(allow_non_fake_inputs=True):
         shapes = [kv_cache.CacheShape(2, 8, 8, torch.float32, torch.device(d)) for d in devices]
         cache, ids = (
             kv_cache.PagedCache(shapes, CacheSize(3, 4)),
             {m: [id] for id, m in enumerate(modules)},
         )
-        step = PagedStep(ReferenceBackend(), cache, layout, ids)
+        step = ForwardContext(ReferenceBackend(), cache, metadata, ids)
         for device, module in reversed(list(zip(devices, modules, strict=True))):
             query, key = (torch.empty(4, heads, 8, device=device) for heads in (4, 2))
             output = step(module, query, key, key, AttentionOptions(1.0, softcap=30.0))

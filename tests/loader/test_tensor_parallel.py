@@ -61,8 +61,8 @@ def with_biases(folder, kind, **options):
 def check_family(folder, count, ranks, prompts=PROMPTS, **settings):
     with running(folder, **settings) as whole:
         seeded = generated(whole, prompts, 6, SEEDED)
-        per_token = 4 * whole.blueprint.spec.footprint.kv  # bytes, in float32
-        config = whole.blueprint.checkpoint.config
+        per_token = 4 * whole.engine_config.spec.footprint.kv  # bytes, in float32
+        config = whole.engine_config.checkpoint.config
     key_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     copies = max(1, count // key_heads)
     room = (max(map(len, prompts)) + 16) // 16 * 16 + 16

@@ -1,4 +1,4 @@
-"""A recording is heard to its end, or is an error."""
+"""A recording is decoded to its end, or is an error."""
 
 import struct
 import tracemalloc
@@ -12,9 +12,9 @@ from mlflow_stoker import DeadlineError, InputError
 from mlflow_stoker.cancellation import Deadline
 from mlflow_stoker.preprocess import audio
 from tests.soak import fuzz_media
-from tests.support.audio import RATE, muxed, recorded, sound_files, tune, wav_claiming
+from tests.support.audio import RATE, audio_files, muxed, recorded, tune, wav_claiming
 
-FILES = sound_files(2)
+FILES = audio_files(2)
 NO_LENGTH = ("piped.wav", "bare.mp3")  # nothing in these shows where they should end
 ID3V1, ID3V2 = b"TAG" + b"x" * 125, b"ID3\3\0\0\0\0\2\0" + b"\xff\xfb\x90\x00" * 64
 APE = b"".join(
@@ -27,7 +27,7 @@ APE = b"".join(
 
 
 def read(cell, max_seconds=3600):
-    return audio.read_sound(cell, "audio", RATE, max_seconds)
+    return audio.read_audio(cell, "audio", RATE, max_seconds)
 
 
 def patched(content, marker, offset, new):
@@ -37,9 +37,9 @@ def patched(content, marker, offset, new):
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_is_the_same_sound(name):
-    heard, end = read(FILES[name]), tune(2)[-8000:-1000]
-    assert len(heard) / RATE == pytest.approx(2, abs=0.1)
-    match = np.correlate(heard[-11_000:], end).max() / (end @ end)  # a codec may delay it
+    decoded, end = read(FILES[name]), tune(2)[-8000:-1000]
+    assert len(decoded) / RATE == pytest.approx(2, abs=0.1)
+    match = np.correlate(decoded[-11_000:], end).max() / (end @ end)  # a codec may delay it
     assert match == pytest.approx(1, abs=0.1)
     assert name.endswith(audio.SUFFIXES)
 
@@ -48,9 +48,9 @@ def test_every_format_is_the_same_sound(name):
 @pytest.mark.parametrize("name", FILES)
 def test_joined_files_are_each_heard_as_they_are_alone(name, between):
     content = FILES[name]
-    heard, alone = read(ID3V2 + content + between + content + between), read(content)
-    assert len(heard) == pytest.approx(2 * len(alone), abs=2)
-    np.testing.assert_allclose(heard[: len(alone) - 999], alone[:-999], atol=1e-4)
+    decoded, alone = read(ID3V2 + content + between + content + between), read(content)
+    assert len(decoded) == pytest.approx(2 * len(alone), abs=2)
+    np.testing.assert_allclose(decoded[: len(alone) - 999], alone[:-999], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_a_film_without_sound_and_a_huge_index_are_refused():
     with av.open(film := BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("mpeg4", 1, width=32, height=32)
         container.mux([*stream.encode(av.VideoFrame(32, 32)), *stream.encode(None)])
-    with pytest.raises(InputError, match="no sound track"):
+    with pytest.raises(InputError, match="no audio track"):
         read(film.getvalue())
     with pytest.raises(InputError, match="over 4,000,000 packets"):
         read(patched(FILES["plain.m4a"], b"stsz", 8, struct.pack(">II", 1, 10**7)))

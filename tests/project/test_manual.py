@@ -34,7 +34,7 @@ NEEDS = ("Needs a GPU", "Needs an account", "Needs Docker", "Needs a cluster and
 
 
 @pytest.fixture(scope="module")
-def stand_in(tiny, tmp_path_factory):
+def tiny_for(tiny, tmp_path_factory):
     """The folder of a tiny model of the same kind as a Hub id's."""
 
     def find(id):
@@ -113,7 +113,7 @@ def runnable(page):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if runnable(p) and p.stem not in RUN_ELSEWHERE], ids=lambda p: p.stem
 )
-def test_a_pages_examples_run(page, real, stand_in, tracking, deployer, monkeypatch):
+def test_a_pages_examples_run(page, real, tiny_for, tracking, deployer, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")  # so that what `set_experiment` does is undone
     monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
     for folder in ("photos", "calls"):  # which the pages ask their reader to bring
@@ -124,7 +124,7 @@ def test_a_pages_examples_run(page, real, stand_in, tracking, deployer, monkeypa
 
     with ExitStack() as stack:
         stack.callback(mlflow.flush_trace_async_logging)
-        reader, script = Reader(stack, str if real else stand_in), ""
+        reader, script = Reader(stack, str if real else tiny_for), ""
         for block in runnable(page):
             if block.title:
                 Path(block.title).write_text(block.code)

@@ -96,7 +96,7 @@ def clients(tmp_path_factory):
 @pytest.fixture
 def use(clients, monkeypatch):
     """Gives the model another chat template."""
-    tokenizer = clients.scorer.blueprint.checkpoint.tokenizer
+    tokenizer = clients.scorer.engine_config.checkpoint.tokenizer
     return lambda template: monkeypatch.setattr(tokenizer, "chat_template", template)
 
 
@@ -209,9 +209,9 @@ def blocks(clients, **fields):
 
 def test_a_budget_ends_the_reasoning(clients):
     rest = [("text", "One moment."), ("tool_use", None)]
-    for budget, thought in ((1, "Let me"), (9, "Let me see.")):
+    for budget, reasoning_text in ((1, "Let me"), (9, "Let me see.")):
         thinking = {"type": "enabled", "budget_tokens": budget}
-        assert blocks(clients, thinking=thinking) == [("thinking", thought), *rest]
+        assert blocks(clients, thinking=thinking) == [("thinking", reasoning_text), *rest]
     omitted = {"type": "adaptive", "display": "omitted"}
     assert blocks(clients, thinking=omitted) == [("thinking", ""), *rest]
 
@@ -236,14 +236,14 @@ def turn(role, content, **more):
 
 
 def test_what_a_request_asks_to_show_or_hide(clients):
-    def thought(text):
+    def reasoning_text(text):
         return turn("assistant", [{"type": "thinking", "thinking": text, "signature": ""}])
 
     source = {"type": "text", "media_type": "text/plain", "data": "Ebb."}
     turns = [
         turn("user", [{"type": "document", "title": "Tides", "source": source}]),
         turn("system", "Gone.", clear_at="next_user_message"),
-        *(thought("Old."), *ASKED, thought("New."), *ASKED),
+        *(reasoning_text("Old."), *ASKED, reasoning_text("New."), *ASKED),
     ]
     tools = [TOOL | {"input_examples": [{"a": 123}]}]
     body = {"messages": turns, "max_tokens": 1, "tools": tools} | edits("clear_thinking")

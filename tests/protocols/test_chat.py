@@ -21,9 +21,9 @@ TEMPLATE = (
     "{% if add_generation_prompt %}[assistant]"
     "{{ '<think></think>' if enable_thinking is false }}{% endif %}"
 )
-THOUGHTS = ["<think>", "\nLet me", " see.\n", "</think>", "\n\n"]
+REASONING = ["<think>", "\nLet me", " see.\n", "</think>", "\n\n"]
 CALL = ['{"name": "add", "arguments": {"a"', ": 12, ", '"b": "}x"}}']
-SCRIPT = [*THOUGHTS, "One", " moment.", "<tool_call>", *CALL, "</tool_call>"]
+SCRIPT = [*REASONING, "One", " moment.", "<tool_call>", *CALL, "</tool_call>"]
 ARGUMENTS = {"a": 12, "b": "}x"}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}
 FUNCTION = {"name": "add", "parameters": SCHEMA}
@@ -74,7 +74,7 @@ class Clients:
     def prompt(self, path, body):
         service = self.http.app.service
         task, params = service.task(service.models[0], path)
-        return self.scorer.blueprint.checkpoint.tokenizer.decode(
+        return self.scorer.engine_config.checkpoint.tokenizer.decode(
             task.begin(body, params).jobs[0].request.tokens
         )
 
@@ -106,7 +106,7 @@ def random(tiny):
         yield clients
 
 
-def test_chat_parts_thoughts_content_and_calls(scripted):
+def test_chat_parts_reasoning_content_and_calls(scripted):
     choice = scripted.chat(tools=TOOLS, logprobs=True)
     message = choice.message
     assert (message.reasoning, message.content) == ("Let me see.", "One moment.")
@@ -126,10 +126,10 @@ def test_the_older_form_of_tools_is_answered_in_kind(scripted):
 
 def test_responses(scripted):
     whole = scripted.openai.responses.create(**RESPONSE)
-    thoughts, _, call = whole.output
-    assert (thoughts.content[0].text, whole.output_text) == ("Let me see.", "One moment.")
+    reasoning_text, _, call = whole.output
+    assert (reasoning_text.content[0].text, whole.output_text) == ("Let me see.", "One moment.")
     assert (call.name, json.loads(call.arguments), whole.status) == ("add", ARGUMENTS, "completed")
-    assert whole.usage.output_tokens_details.reasoning_tokens == len(THOUGHTS)
+    assert whole.usage.output_tokens_details.reasoning_tokens == len(REASONING)
     events = list(scripted.openai.responses.create(**RESPONSE, stream=True))
     assert [event.sequence_number for event in events] == list(range(len(events)))
     deltas = [event.delta for event in events if event.type.endswith(".delta")]
@@ -149,11 +149,18 @@ def test_responses(scripted):
 
 def test_messages(scripted):
     whole = scripted.anthropic.messages.create(**MESSAGE)
-    thoughts, text, call = whole.content
-    assert (thoughts.thinking, text.text, call.input) == ("Let me see.", "One moment.", ARGUMENTS)
+    reasoning_text, text, call = whole.content
+    assert (reasoning_text.thinking, text.text, call.input) == (
+        "Let me see.",
+        "One moment.",
+        ARGUMENTS,
+    )
     with scripted.anthropic.messages.stream(**MESSAGE) as stream:
         joined = stream.get_final_message()
-    assert (joined.content[0].thinking, joined.content[1].text) == (thoughts.thinking, text.text)
+    assert (joined.content[0].thinking, joined.content[1].text) == (
+        reasoning_text.thinking,
+        text.text,
+    )
     assert (joined.content[2].input, joined.usage.to_dict()) == (ARGUMENTS, whole.usage.to_dict())
     assert joined.stop_reason == whole.stop_reason == "tool_use"
     counted = scripted.anthropic.messages.count_tokens(**CHAT, tools=MESSAGE["tools"])

@@ -45,27 +45,27 @@ def rename(adapter, *changes, **config):
     file.write_text(json.dumps(json.loads(file.read_text()) | config))
 
 
-def transcript(model, processor, sound):
+def transcript(model, processor, waveform):
     parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
-    return transformers.pipeline("automatic-speech-recognition", model, **parts)(sound)["text"]
+    return transformers.pipeline("automatic-speech-recognition", model, **parts)(waveform)["text"]
 
 
 @pytest.mark.parametrize("task", [None, "SEQ_2_SEQ_LM"])
 def test_whisper(tmp_path, task):
-    base, sound = write_whisper(tmp_path, suppress_tokens=NO_TEXT), tune(1.5)
+    base, waveform = write_whisper(tmp_path, suppress_tokens=NO_TEXT), tune(1.5)
     processor = transformers.AutoProcessor.from_pretrained(base)
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(base)
-    before = transcript(model, processor, sound)
+    before = transcript(model, processor, waveform)
     model = tuned(model, tmp_path / "adapter", task_type=task, target_modules=["q_proj", "v_proj"])
     stoker.save_model((model, processor), tmp_path / "pair", pip_requirements=[])
-    expected = transcript(model.merge_and_unload(), processor, sound)
+    expected = transcript(model.merge_and_unload(), processor, waveform)
     assert expected != before
     for source in ("adapter", "pair"):
-        assert answer(tmp_path / source, [{"audio": sound}]).text == expected
+        assert answer(tmp_path / source, [{"audio": waveform}]).text == expected
 
 
 def test_wav2vec2_with_letters_of_its_own_on_a_pretrained_base(tmp_path):
-    sound, processor = tune(3), transformers.AutoProcessor.from_pretrained(write_ctc(tmp_path))
+    waveform, processor = tune(3), transformers.AutoProcessor.from_pretrained(write_ctc(tmp_path))
     body = transformers.AutoModel.from_pretrained(tmp_path, vocab_size=32)
     for part in (body, processor.feature_extractor):
         part.save_pretrained(tmp_path / "base")
@@ -73,8 +73,8 @@ def test_wav2vec2_with_letters_of_its_own_on_a_pretrained_base(tmp_path):
     config = {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["lm_head"]}
     model = tuned(model, tmp_path / "adapter", **config)
     processor.save_pretrained(tmp_path / "adapter")
-    expected = transcript(model.merge_and_unload(), processor, sound)
-    assert answer(tmp_path / "adapter", [{"audio": sound}]).text == expected != ""
+    expected = transcript(model.merge_and_unload(), processor, waveform)
+    assert answer(tmp_path / "adapter", [{"audio": waveform}]).text == expected != ""
 
 
 @pytest.mark.parametrize(("kind", "task"), [("vit", None), ("vit", "SEQ_CLS"), ("dinov2", None)])

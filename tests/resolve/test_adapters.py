@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 
 import mlflow_stoker as stoker
-from mlflow_stoker.backends.cpu.matrix import StripMatrix
+from mlflow_stoker.backends.cpu.matrix import PanelMatrix
 from mlflow_stoker.batch.description import describe_job
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.targets import databricks
@@ -134,8 +134,8 @@ def test_choices_beams_and_echo_are_those_of_the_merged_model(tiny, saved, eight
 
 
 def test_a_wrong_kernel_gives_way_to_plain_torch(tiny, saved, eight, frame, monkeypatch):
-    adapt = StripMatrix.adapt
-    monkeypatch.setattr(StripMatrix, "adapt", lambda m, pairs, own: adapt(m, pairs[::-1], own))
+    adapt = PanelMatrix.adapt
+    monkeypatch.setattr(PanelMatrix, "adapt", lambda m, pairs, own: adapt(m, pairs[::-1], own))
     with stoker.load_model(saved(tiny()), adapters=eight) as model:
         assert "in its adapters" in model.plan.backend_note
         assert texts(model, frame) == list(frame.expected)
@@ -220,7 +220,7 @@ def test_logged_unmerged_it_is_small_and_loads_alone(tiny, eight, tracking, tmp_
         with model:
             assert model.predict(PROMPT, RAW | {"adapter": "default"}).text[0] == expected
     with stoker.load_model(stoker.log_model(uri).model_uri) as merged:
-        assert not merged._scorer.blueprint.adapters
+        assert not merged._scorer.engine_config.adapters
         assert merged.predict(PROMPT, RAW).text[0] == expected
     with pytest.raises(CheckpointError, match="another base: models:/base/1"):
         stoker.load_model("models:/base/2", adapters={"one": uri})

@@ -89,18 +89,18 @@ def test_parts_are_called_directly_only_where_that_changes_no_bit(tiny, logs, sc
         Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, 8))
 
 
-@pytest.mark.parametrize(("intermediate", "screened"), [(64, True), (4096, False)])
+@pytest.mark.parametrize(("intermediate", "prefiltered"), [(64, True), (4096, False)])
 def test_a_head_is_screened_where_it_is_a_large_part_and_the_plan_counts_that(
-    tiny, intermediate, screened
+    tiny, intermediate, prefiltered
 ):
     folder = tiny(intermediate_size=intermediate)
     with running(folder, backend="reference") as scorer:
         plain = scorer.plan.devices[0].weights
     with running(folder) as scorer:
         whole = scorer.replicas._engines[0]._runner.whole
-        assert whole.screened == screened
-        screen = whole.head.outputs * (whole.head.inputs + 8)  # a scale and a bound for each row
-        assert scorer.plan.devices[0].weights == plain + screened * screen
+        assert whole.prefiltered == prefiltered
+        prefilter = whole.head.outputs * (whole.head.inputs + 8)  # a scale and a bound for each row
+        assert scorer.plan.devices[0].weights == plain + prefiltered * prefilter
         Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, 8))
 
 

@@ -77,7 +77,7 @@ def forgetting_long_rows(attend):
 
     def faulty(queries, cache, indices, *others):
         output = attend(queries, cache, indices, *others)
-        output[indices.offsets[:-1][indices.lengths > 512][1:].long()] = 0
+        output[indices.query_start_loc[:-1][indices.seq_lens > 512][1:].long()] = 0
         return output
 
     return faulty

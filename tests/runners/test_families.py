@@ -40,7 +40,7 @@ def test_unequal_rows_in_chunks_with_preemption(tmp_path, kind):
     model, limits = write_family(tmp_path, kind), {"max_batch_tokens": 15, "max_sequences": 3}
     planned = stoker.plan(tmp_path, **limits).devices[0]
     with running(tmp_path, **limits) as scorer:
-        kinds = ", ".join(sorted({layer.kind for layer in scorer.blueprint.spec.layers}))
+        kinds = ", ".join(sorted({layer.kind for layer in scorer.engine_config.spec.layers}))
         assert (scorer.kernels[0], kinds) == (CONTINUOUS, FAMILIES[kind].caches)
         (held,) = scorer.plan.devices
         assert (held.kv_cache, held.state) == (planned.kv_cache, planned.state)

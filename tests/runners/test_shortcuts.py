@@ -38,7 +38,7 @@ def test_drafts_agree_with_generate(tiny, kind):
         Reference(folder).check(prompts, greedy(scorer, prompts, 80))
         usage = scorer.replicas.usage()
     right = 2 * 80 - usage["step_rows"]
-    assert 10 < right < usage["draft_tokens"], "it should have guessed both right and wrong"
+    assert 10 < right < usage["draft_tokens"], "it should have drafted both right and wrong"
 
 
 @pytest.mark.parametrize(

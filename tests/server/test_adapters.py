@@ -13,7 +13,7 @@ from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.local.copies import lined_up
 from mlflow_stoker.deploy.local.releases import revised
 from mlflow_stoker.deploy.local.state import Folder, Record
-from mlflow_stoker.flavor.multi_model import Wanted, load_all, open_together
+from mlflow_stoker.flavor.multi_model import Wanted, load_all, open_models
 from mlflow_stoker.server.app import App
 from tests.support.adapters import PROMPT, pefts_text, write_adapter
 from tests.support.deployments import command, under_load
@@ -67,7 +67,7 @@ def offered(client):
 def test_a_request_chooses_an_adapter_by_its_name(publish, folders, texts, tracing):
     info = publish(folders[0])
     base = Wanted(None, "models:/base/1", {"tracing": tracing, "adapters": {"own": folders[1]}})
-    with serving(open_together([base], {}, {}, {"legal": "models:/law@live"})) as client:
+    with serving(open_models([base], {}, {}, {"legal": "models:/law@live"})) as client:
         assert offered(client) == {"base": texts[3], "own": texts[1], "legal": texts[0]}
         served = {"registered_name": "law", "version": "1", "model_id": info.model_id}
         reply = completion(client, "legal")
@@ -97,7 +97,7 @@ def test_a_request_chooses_an_adapter_by_its_name(publish, folders, texts, traci
 def test_an_adapter_needs_one_model_and_its_own_name(tiny, folders, kinds, key, words):
     models = [Wanted(n, str(tiny(kind)), {}) for n, kind in zip("ab", kinds.split(), strict=False)]
     with pytest.raises(stoker.SettingsError, match=words):
-        open_together(models, {}, {}, {key: folders[0]})
+        open_models(models, {}, {}, {key: folders[0]})
 
 
 def test_a_release_needs_neither_the_registry_nor_the_folders(publish, folders, texts, tmp_path):

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.flavor import load
-from mlflow_stoker.flavor.multi_model import Wanted, open_together
+from mlflow_stoker.flavor.multi_model import Wanted, open_models
 from mlflow_stoker.server.naming import from_model_uri, named_sources
 from tests.support.servers import stoker_serve, wait_until
 
@@ -170,7 +170,7 @@ def test_models_that_fit_only_alone_are_refused_before_any_loads(tiny, monkeypat
     cap = {"max_memory": int(1.5 * stoker.plan(tiny(), device_map="cpu").devices[0].total)}
     models = [Wanted(name, str(tiny()), cap | {"device_map": "cpu"}) for name in ("a", "b")]
     with pytest.raises(stoker.DoesNotFitError, match=r"(?s)not fit together.*\(a .*, b .*weights"):
-        open_together(models, cap, {})
+        open_models(models, cap, {})
 
 
 @pytest.mark.parametrize(

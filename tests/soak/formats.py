@@ -34,7 +34,7 @@ def image_formats():
     return [Dimension(name, partial(_image, name), 2**20, limit, 4) for name in image.FORMATS]
 
 
-def _sound(suffix, seconds):
+def _audio(suffix, seconds):
     file = io.BytesIO()
     file.name = f"sound{suffix}"
     with av.open(file, "w") as container:
@@ -49,13 +49,13 @@ def _sound(suffix, seconds):
     return file.getvalue()
 
 
-def sound_formats():
+def audio_formats():
     """Those that this build of FFmpeg can write."""
     found, limit = [], int(_SETTINGS.max_audio_seconds) - 1
     for suffix in audio.SUFFIXES:
         with suppress(ValueError, av.FFmpegError):
-            _sound(suffix, 1)
-            found.append(Dimension(suffix, partial(_sound, suffix), 30, limit, 4 * _RATE))
+            _audio(suffix, 1)
+            found.append(Dimension(suffix, partial(_audio, suffix), 30, limit, 4 * _RATE))
     return found
 
 

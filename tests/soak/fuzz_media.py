@@ -1,4 +1,4 @@
-"""Damaged images and sounds, from a seed. Each must be read, or refused with an `InputError`."""
+"""Damaged images and audio, from a seed. Each must be read, or refused with an `InputError`."""
 
 import warnings
 from functools import cache
@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image
 
 from mlflow_stoker import InputError
-from mlflow_stoker.preprocess.audio import read_sound
+from mlflow_stoker.preprocess.audio import read_audio
 from mlflow_stoker.preprocess.image import read_image
 from tests.soak.report import Finding
-from tests.support.audio import RATE, recorded, sound_files, tune
+from tests.support.audio import RATE, audio_files, recorded, tune
 from tests.support.images import encoded, files, picture
 
 _EXTREMES = (0, 1, 2**7, 2**15, 2**16 - 1, 2**24, 2**31 - 1, 2**31, 2**32 - 1)
@@ -21,8 +21,8 @@ def _image(content):
     read_image(content, "image", 2**22, np.asarray)
 
 
-def _sound(content):
-    read_sound(content, "audio", RATE, 30)
+def _audio(content):
+    read_audio(content, "audio", RATE, 30)
 
 
 @cache
@@ -35,9 +35,9 @@ def _originals():
         images[f"frames.{kind}"] = encoded(
             picture(), kind, save_all=True, append_images=[picture(1)]
         )
-    sounds = sound_files(1) | {k: recorded(tune(1), kind=k) for k in ("AU", "CAF", "W64", "NIST")}
+    clips = audio_files(1) | {k: recorded(tune(1), kind=k) for k in ("AU", "CAF", "W64", "NIST")}
     return [(name, _image, content) for name, content in images.items()] + [
-        (name, _sound, content) for name, content in sounds.items()
+        (name, _audio, content) for name, content in clips.items()
     ]
 
 
@@ -77,4 +77,4 @@ def run(seed, cases):
             faults.append(f"seed {seed}, case {case}, {name}: {error!r}")
     figure = f"{cases:,} files, {refused:,} refused, {len(faults)} other errors"
     holds = not faults and 0 < refused < cases
-    return Finding("Damaged images and sounds", "\n".join([figure, *faults[:10]]), holds)
+    return Finding("Damaged images and audio", "\n".join([figure, *faults[:10]]), holds)

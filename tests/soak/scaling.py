@@ -245,7 +245,7 @@ def requests_of(meter):
             yield kind.route.path, field, dimensions, partial(to_route, kind.route, model)
         if kind.route.form:
             found = [
-                each.within("", lambda file: {"file": file}) for each in formats.sound_formats()
+                each.within("", lambda file: {"file": file}) for each in formats.audio_formats()
             ]
             yield "sound", "file", found, partial(to_route, kind.route, "ctc")
     for task in inputs.table_tasks():

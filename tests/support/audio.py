@@ -1,4 +1,4 @@
-"""Sounds as people have them, and tiny random-weight models that transcribe them."""
+"""Audio as people have them, and tiny random-weight models that transcribe them."""
 
 import json
 import struct
@@ -44,18 +44,18 @@ def muxed(seconds, format, codec, rate=48_000, channels=1, *, piped=False, video
     file, layout = BytesIO(), {1: "mono", 2: "stereo", 8: "7.1"}[channels]
     with av.open(_Pipe(file) if piped else file, "w", format, options) as container:
         pictures = video and container.add_stream("mpeg4", 1, width=32, height=32)
-        sound = container.add_stream(codec, rate, layout=layout)
+        waveform = container.add_stream(codec, rate, layout=layout)
         for second in range(seconds + 2 if video else 0):
             black = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))
             container.mux(pictures.encode(black if second <= seconds else None))
         samples = tune(seconds, rate=rate).repeat(channels)[None]
         frame = av.AudioFrame.from_ndarray(samples, "flt", layout)
         frame.rate, frame.pts = rate, 0
-        container.mux([*sound.encode(frame), *sound.encode(None)])
+        container.mux([*waveform.encode(frame), *waveform.encode(None)])
     return file.getvalue()
 
 
-def sound_files(seconds):
+def audio_files(seconds):
     """One tune by each name, as recorders, phones, browsers and pipes write it."""
     made = partial(muxed, seconds)
     return {
@@ -85,7 +85,7 @@ def sound_files(seconds):
 
 
 def wav_claiming(size):
-    """A second of sound, whose header says that it has this many bytes."""
+    """A second of audio, whose header says that it has this many bytes."""
     wav = recorded(tune(1))
     return wav[:40] + struct.pack("<I", size) + wav[44:]
 

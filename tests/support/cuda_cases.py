@@ -56,14 +56,14 @@ class Cases:
 
     def attention(self, key_heads, group, key_width, value_width, spans, options):
         """Every slot that no span has holds NaN."""
-        layout, cache = paged_step(spans, 16, key_heads, key_width, value_width)
-        queries = torch.randn(int(layout.offsets[-1]), key_heads * group, key_width)
+        metadata, cache = paged_step(spans, 16, key_heads, key_width, value_width)
+        queries = torch.randn(int(metadata.query_start_loc[-1]), key_heads * group, key_width)
         sinks = 2 + torch.randn(key_heads * group) if "sinks" in options else None
         options = AttentionOptions(2 * key_width**-0.5, **options | {"sinks": sinks})
         own, exact = self.both(queries, cache, options)
-        expected = REFERENCE.attention(*exact[:2], layout, exact[2])
+        expected = REFERENCE.attention(*exact[:2], metadata, exact[2])
         assert expected.isfinite().all()
-        self.close(self.backend.attention(*own[:2], layout, own[2]), expected)
+        self.close(self.backend.attention(*own[:2], metadata, own[2]), expected)
 
     def int8_linear(self, rows, inputs, outputs, *, bias, activation=None):
         matrices = (weight(inputs, outputs, "int8", bias=bias) for _ in range(2))
@@ -104,14 +104,14 @@ class Cases:
             "silu",
             weight(75, hidden, format),
         )
-        layout, cache = paged_step([(1, 70), (5, 5), (3, 18)], 16, 2, width, width)
+        metadata, cache = paged_step([(1, 70), (5, 5), (3, 18)], 16, 2, width, width)
         states, angles = torch.randn(9, hidden), torch.randn(9, width)
         cache, results = LayerCache(cache.keys, cache.values), []
         given = self.both(states, block, cache, cache, angles.cos(), angles.sin())
         for each, (x, own, *caches, cos, sin) in zip((self.backend, REFERENCE), given, strict=True):
             matrices = {k: each.pack(v) for k, v in vars(own).items() if isinstance(v, Weight)}
             blocks = replace(own, **matrices), replace(own, **matrices, activation="gelu")
-            output = each.decoder_blocks(x, blocks, tuple(caches), layout, cos, sin)
+            output = each.decoder_blocks(x, blocks, tuple(caches), metadata, cos, sin)
             results.append([output, *(part for c in caches for part in (c.keys, c.values))])
         for actual, expected in zip(*results, strict=True):
             self.close(actual, expected, 4)

@@ -11,19 +11,19 @@ import torch
 import transformers
 
 from mlflow_stoker.api.scorer import Scorer
-from mlflow_stoker.backends.metadata import Layout
+from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.engine.events import Delta, Failed
 from mlflow_stoker.engine.job import Job
 from mlflow_stoker.engine.replicas import Stream
 from mlflow_stoker.engine.request import Request, Sampling
 from mlflow_stoker.errors import SettingsError
 from mlflow_stoker.model_info.checkpoint import Checkpoint
-from mlflow_stoker.model_info.engine_config import draw_up
+from mlflow_stoker.model_info.engine_config import create_engine_config
 from mlflow_stoker.settings import Settings
 from mlflow_stoker.tasks.catalog import task_named
 
 
-class SilentWriter:
+class SilentDetokenizer:
     stopped = False
     text = ""
     offset = 0
@@ -38,8 +38,8 @@ class SilentWriter:
 @contextmanager
 def running(folder, task="text-generation", **settings):
     kind = task_named(task)
-    blueprint = draw_up(Checkpoint(Path(folder)), kind.head, Settings.of(settings))
-    scorer = Scorer(blueprint, kind, kind.Params(), "test")
+    engine_config = create_engine_config(Checkpoint(Path(folder)), kind.head, Settings.of(settings))
+    scorer = Scorer(engine_config, kind, kind.Params(), "test")
     try:
         yield scorer
     finally:
@@ -50,7 +50,7 @@ def cramped(folder, tokens, **settings):
     """With small steps, and the least cache that holds a row of this many tokens."""
     settings |= {"max_context": tokens, "max_batch_tokens": 7}
     with pytest.raises(SettingsError, match="too little for one row") as refusal:
-        draw_up(
+        create_engine_config(
             Checkpoint(Path(folder)), "generate", Settings.of(settings | {"kv_cache_memory": 1})
         )
     least = int(re.search(r"Raise it to (\d+)", str(refusal.value))[1])
@@ -65,7 +65,7 @@ def greedy(scorer, prompts, limits):
 def generated(scorer, prompts, limits, sampling):
     limits = [limits] * len(prompts) if isinstance(limits, int) else limits
     jobs = [
-        Job(key, Request(tuple(prompt), limit, sampling), SilentWriter(), deltas=True)
+        Job(key, Request(tuple(prompt), limit, sampling), SilentDetokenizer(), deltas=True)
         for key, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))
     ]
     tokens, left = [[] for _ in jobs], len(jobs)
@@ -87,8 +87,10 @@ def all_logits(scorer, tokens):
     """After each token of one sequence, from an idle decoder. It overwrites the prefix cache."""
     runner, count = scorer.replicas._engines[0]._runner, len(tokens)
     table = np.arange(-(-count // runner.cache.block_size))[None]
-    layout = Layout(np.array([0, count]), np.array([count]), table, runner.cache.block_size)
-    return runner.forward(torch.tensor([tokens, range(count)]), 0, layout)
+    metadata = AttentionMetadata(
+        np.array([0, count]), np.array([count]), table, runner.cache.block_size
+    )
+    return runner.forward(torch.tensor([tokens, range(count)]), 0, metadata)
 
 
 def logprobs(scorer, prompts, limits):

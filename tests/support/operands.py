@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from mlflow_stoker.backends.kv_cache import CacheShape, LayerCache
-from mlflow_stoker.backends.metadata import Layout
+from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.backends.operands import (
     NF4_GROUP,
     AttentionOptions,
@@ -64,15 +64,15 @@ def decoder_block(format, hidden, width, *, head_norms=False):
 
 
 def paged_step(spans, block_size, key_heads, key_width, value_width, dtype=torch.float32):
-    """A layout of (size, length) spans over scattered blocks, and a cache with NaN in every slot
+    """A metadata of (size, length) spans over scattered blocks, and a cache with NaN in every slot
     that none of them has."""
     sizes, lengths = np.array(spans).T
     width = -(-lengths.max() // block_size)
     table = torch.randperm(len(spans) * width).view(len(spans), width).numpy()
-    layout = Layout(np.concatenate([[0], sizes.cumsum()]), lengths, table, block_size)
+    metadata = AttentionMetadata(np.concatenate([[0], sizes.cumsum()]), lengths, table, block_size)
     shape = CacheShape(key_heads, key_width, value_width, dtype, torch.device("cpu"))
     cache = LayerCache.allocate(shape, table.size * block_size)
-    used = np.concatenate([layout.slots(at, np.arange(end)) for at, end in enumerate(lengths)])
+    used = np.concatenate([metadata.slots(at, np.arange(end)) for at, end in enumerate(lengths)])
     for part in (cache.keys, cache.values):
         part.fill_(torch.nan)[used] = torch.randn(len(used), *part.shape[1:]).to(dtype)
-    return layout, cache
+    return metadata, cache

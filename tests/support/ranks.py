@@ -47,8 +47,8 @@ def _work(orders, pulse, folder, prepare):
         held["weights"] = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
         pack(model, *arguments)
 
-    def measured(blueprint, peers):
-        started = start(blueprint, peers)
+    def measured(engine_config, peers):
+        started = start(engine_config, peers)
         layers = started.runner.cache.layers
         held["cache"] = sum(layer.keys[0].nbytes + layer.values[0].nbytes for layer in layers)
         (folder / str(os.getpid())).write_text(json.dumps(held))

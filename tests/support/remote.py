@@ -8,7 +8,7 @@ import numpy as np
 from mlflow_stoker.engine import step as seam
 from mlflow_stoker.loader.load import start_replicas
 from mlflow_stoker.model_info.checkpoint import Checkpoint
-from mlflow_stoker.model_info.engine_config import draw_up
+from mlflow_stoker.model_info.engine_config import create_engine_config
 from mlflow_stoker.settings import Settings
 
 
@@ -24,7 +24,7 @@ def as_bytes(value):
 
 def from_bytes(data):
     fields = dict(np.load(io.BytesIO(data)))
-    if "offsets" not in fields:
+    if "query_start_loc" not in fields:
         return (seam.Vectors if "values" in fields else seam.SampledTokens)(**fields)
     nested = {name.partition(".")[2]: fields.pop(name) for name in list(fields) if "." in name}
     return seam.StepInput(**fields, sampling=seam.SamplingInput(**nested))
@@ -42,7 +42,7 @@ class Remote:
 
 
 def serve(folder, head, connection):
-    _, (replica,) = start_replicas(draw_up(Checkpoint(folder), head, Settings.of({})))
+    _, (replica,) = start_replicas(create_engine_config(Checkpoint(folder), head, Settings.of({})))
     while data := connection.recv_bytes():
         connection.send_bytes(as_bytes(replica.runner.execute(from_bytes(data))))
     replica.runner.close()

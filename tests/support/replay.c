@@ -1,5 +1,5 @@
 // Runs kernel calls that replay.py sends, in a process that can be built with a sanitizer or for
-// another processor. Each piece of memory is an allocation of its own, of its exact size.
+// another processor. Each term of memory is an allocation of its own, of its exact size.
 //
 // A request is the kernel's name (32 bytes), the regions of memory (a count, then each one's size
 // and bytes) and the pointers among them (a count, then each one's region and offset, and those of

@@ -41,9 +41,9 @@ class Peaks(Task):
     route = Route("/v1/peaks", PeakRequest, ("found",))
     span_type = "PARSER"
 
-    def __init__(self, blueprint, model_name):
-        super().__init__(blueprint, model_name)
-        self._input = encoder_input(blueprint, SentenceConfig(), pairs=False)
+    def __init__(self, engine_config, model_name):
+        super().__init__(engine_config, model_name)
+        self._input = encoder_input(engine_config, SentenceConfig(), pairs=False)
 
     @classmethod
     def suits(cls, checkpoint):

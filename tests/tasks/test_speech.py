@@ -22,7 +22,7 @@ import mlflow_stoker as stoker
 from benchmarks.speech import WHISPER, sentences
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.local.smoke import smoke_test
-from mlflow_stoker.preprocess.audio import read_sound
+from mlflow_stoker.preprocess.audio import read_audio
 from mlflow_stoker.server.app import App
 from mlflow_stoker.tasks.speech import windows
 from tests.support.audio import (
@@ -145,8 +145,8 @@ def test_a_segments_figures_are_those_by_which_transformers_finds_silence(model,
 
 def test_silent_windows_are_skipped_and_later_times_count_them(model, saved, tmp_path):
     clip = np.concatenate([tune(2, seed) * (seed % 2) for seed in range(6)])
-    heard = verbose(model, clip)
-    limits = {"logprob_threshold": 0.0, "no_speech_threshold": heard[0].no_speech_prob * 0.9999}
+    decoded = verbose(model, clip)
+    limits = {"logprob_threshold": 0.0, "no_speech_threshold": decoded[0].no_speech_prob * 0.9999}
     with stoker.load_model(saved(write_whisper(tmp_path, **limits))) as skipping:
         options = {"return_timestamps": True, "generate_kwargs": limits | {"temperature": 0.0}}
         wanted = transformers.pipeline(TASK, str(tmp_path))(clip, **options)["text"]
@@ -212,7 +212,7 @@ def test_a_ctc_model_equals_its_pipeline_in_chunks(saved, tmp_path):
 def test_any_rate_and_channels_are_the_same_sound(rate, channels, kind, subtype, error):
     gains = np.linspace(0.5, 1.5, channels) if channels > 1 else [1]
     content = recorded(tune(5, rate=rate)[:, None] * gains, rate, kind, subtype)
-    assert (read_sound(content, "audio", RATE, 60) - tune(5)).std() <= error
+    assert (read_audio(content, "audio", RATE, 60) - tune(5)).std() <= error
 
 
 def test_every_form_of_a_cell_is_the_same_sound(model, tmp_path):
@@ -226,10 +226,10 @@ def test_every_form_of_a_cell_is_the_same_sound(model, tmp_path):
     texts = model.predict(pd.DataFrame({"audio": pd.Series(cells, dtype=object)})).text
     assert set(texts) == {*model.predict(clip).text, *model.predict(clip.tolist()).text}
     assert texts.nunique() == 1
-    resampled = read_sound({"raw": tune(1, rate=8000), "sampling_rate": 8000}, "audio", RATE, 9)
+    resampled = read_audio({"raw": tune(1, rate=8000), "sampling_rate": 8000}, "audio", RATE, 9)
     assert (resampled - tune(1)).std() < 0.01
     for streamed in (wav_claiming(0x7FFFF000), wav_claiming(2**32 - 1), flac_claiming(0)):
-        assert (read_sound(streamed, "audio", RATE, 9) - tune(1)).std() < 1e-4
+        assert (read_audio(streamed, "audio", RATE, 9) - tune(1)).std() < 1e-4
 
 
 def test_a_bad_cell_is_its_rows_error(model):
@@ -255,7 +255,7 @@ def test_a_bad_cell_is_its_rows_error(model):
 def test_ten_hours_are_refused_from_the_header(model):
     claims = [flac_claiming(36_000), wav_claiming(36_000 * 2 * RATE)]
     with pytest.raises(stoker.InputError, match="too long"):  # where no header tells
-        read_sound(flac_claiming(0), "audio", RATE, 0.5)
+        read_audio(flac_claiming(0), "audio", RATE, 0.5)
     tracemalloc.start()
     errors, (_, peak) = model.predict(claims).error, tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -326,7 +326,7 @@ def test_whisper_tiny_equals_its_pipeline(saved):
         clips = [said[1], said[:7].ravel()]
         assert_as_pipeline(model, WHISPER, clips, {"timestamps": True}, return_timestamps=True)
         stereo = {"raw": np.stack([said[0]] * 2), "sampling_rate": RATE}
-        mp3 = recorded(np.stack([read_sound(stereo, "", 44_100, 9)] * 2, 1), 44_100, "MP3")
+        mp3 = recorded(np.stack([read_audio(stereo, "", 44_100, 9)] * 2, 1), 44_100, "MP3")
         assert model.predict(mp3).text[0] == result.text[0]
 
 

@@ -148,8 +148,8 @@ def test_a_bad_image_is_its_rows_error(llava):
 
 def test_the_plan_counts_the_tower_and_the_model_requires_pillow(saved, family):
     stored = saved(family("idefics3"))
-    seeing, blind = (stoker.plan(stored, max_images=count).devices[0] for count in (1, 0))
-    assert seeing.activations > blind.activations
+    seeing, text_only = (stoker.plan(stored, max_images=count).devices[0] for count in (1, 0))
+    assert seeing.activations > text_only.activations
     assert "pillow==" in Path(stored, "requirements.txt").read_text()
 
 

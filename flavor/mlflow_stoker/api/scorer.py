@@ -28,9 +28,9 @@ from ..errors import (
 )
 from ..loader.load import start_replicas
 from ..logs import VERBATIM, logger, phase
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..params import Params
-from ..tasks.task import Exchange, Row, Task
+from ..tasks.task import OutputProcessor, Row, Task
 from .identity import Identity
 
 if TYPE_CHECKING:
@@ -50,31 +50,31 @@ class Scorer:
     compatible: "OldInterface | None" = None  # how MLflow's callers know a converted model
 
     def __init__(
-        self, blueprint: Blueprint, task: type[Task], defaults: Params, model_name: str
+        self, engine_config: EngineConfig, task: type[Task], defaults: Params, model_name: str
     ) -> None:
-        self.plan, self.settings = blueprint.plan, blueprint.settings
+        self.plan, self.settings = engine_config.plan, engine_config.settings
         if not self.plan.fits:
             raise DoesNotFitError(f"No weights were read.\n{self.plan}")
         logger.info("%s", self.plan, extra=VERBATIM)
         with phase("Reading the tokenizer"):
-            self.task = task(blueprint, model_name)
+            self.task = task(engine_config, model_name)
         defaults = defaults.with_truncation(self.settings.truncation)
-        self.defaults = defaults.with_adapters() if blueprint.adapters else defaults
-        self.blueprint, replicas = start_replicas(blueprint)
+        self.defaults = defaults.with_adapters() if engine_config.adapters else defaults
+        self.engine_config, replicas = start_replicas(engine_config)
         self._cleanup = ExitStack()
         for replica in replicas:
             self._cleanup.callback(replica.runner.close)
-        self.plan, self.kernels = self.blueprint.plan, replicas[0].kernels
+        self.plan, self.kernels = self.engine_config.plan, replicas[0].kernels
         tokens = self.plan.max_batch_tokens
         engines = [
             Engine(r.scheduler, r.runner, r.max_rows, tokens, overlaps=r.overlaps) for r in replicas
         ]
         self.replicas = Replicas(engines, self.settings.max_queue, respect_cpu_limit)
         self.close = weakref.finalize(self, _shut_down, self.replicas, self._cleanup, os.getpid())
-        if self.blueprint is not blueprint:  # the check at load changed it
+        if self.engine_config is not engine_config:  # the check at load changed it
             with ExitStack() as on_failure:
                 on_failure.callback(self.close)
-                self.task = task(self.blueprint, model_name)
+                self.task = task(self.engine_config, model_name)
                 on_failure.pop_all()
         logger.info("Ready, with %s.", "; ".join(self.kernels))
 
@@ -93,8 +93,10 @@ class Scorer:
         """Another task on the same engines, with the logged defaults that apply to it."""
         if kind.head != self.task.head:
             raise CheckpointError(f"Its task is {self.task.name}.")
-        kind.check(self.blueprint.checkpoint)
-        task = self.task if type(self.task) is kind else kind(self.blueprint, self.task.model_name)
+        kind.check(self.engine_config.checkpoint)
+        task = (
+            self.task if type(self.task) is kind else kind(self.engine_config, self.task.model_name)
+        )
         return task, kind.Params.picked_from(self.defaults.given())
 
     def params(self, given: Any) -> Params:
@@ -122,14 +124,14 @@ class Scorer:
                 if window.fullness <= 0.5:
                     for index, row in pending:
                         try:
-                            exchange = deadline.run(partial(self.task.start, row, params))
+                            processor = deadline.run(partial(self.task.start, row, params))
                         except InputError as error:
                             self.replicas.count_refused_row()
                             yield index, error.with_traceback(None)
                             continue
-                        truncated += exchange.truncated
-                        window.add(index, exchange)
-                        if any(job.request.media for job in exchange.jobs):  # slow to prepare
+                        truncated += processor.truncated
+                        window.add(index, processor)
+                        if any(job.request.media for job in processor.jobs):  # slow to prepare
                             stream.submit(window.take_new_jobs())
                         if window.fullness >= 1:
                             break
@@ -146,18 +148,18 @@ class Scorer:
         if not self.task.streams:
             raise InputError(f"The task {self.task.name} does not stream. Use `predict`.")
         deadline = Deadline(self.settings.timeout)
-        exchange = deadline.run(partial(self.task.start, row, params, stream=True))
-        self.warn_of_truncation(exchange.truncated)
-        return self._chunks(exchange, deadline)
+        processor = deadline.run(partial(self.task.start, row, params, stream=True))
+        self.warn_of_truncation(processor.truncated)
+        return self._chunks(processor, deadline)
 
-    def _chunks(self, exchange: Exchange, deadline: Deadline) -> Iterator[dict[str, Any]]:
+    def _chunks(self, processor: OutputProcessor, deadline: Deadline) -> Iterator[dict[str, Any]]:
         with Stream(self.replicas, deadline) as stream:
-            stream.submit(exchange.jobs)
-            while not exchange.done:
+            stream.submit(processor.jobs)
+            while not processor.done:
                 event = stream.next_event()
                 if isinstance(event, Failed):
                     raise event.error
-                yield from exchange.feed(event.key, event)
+                yield from processor.feed(event.key, event)
 
     def warn_of_truncation(self, rows: int) -> None:
         if rows:
@@ -180,8 +182,8 @@ class _Window:
     """The rows of one call that are with the engine."""
 
     def __init__(self, max_tokens: int) -> None:
-        self.jobs: dict[int, tuple[int, Exchange, Job]] = {}  # by key in the stream
-        self._failed: weakref.WeakSet[Exchange] = weakref.WeakSet()
+        self.jobs: dict[int, tuple[int, OutputProcessor, Job]] = {}  # by key in the stream
+        self._failed: weakref.WeakSet[OutputProcessor] = weakref.WeakSet()
         self._new: list[Job] = []
         self._keys = count()
         self._tokens = 0
@@ -194,10 +196,10 @@ class _Window:
         rows, media = len(self.jobs) / _WINDOW_ROWS, self._media_bytes / _WINDOW_MEDIA
         return max(rows, self._tokens / self._max_tokens, media)
 
-    def add(self, index: int, exchange: Exchange) -> None:
-        for job in exchange.jobs:
+    def add(self, index: int, processor: OutputProcessor) -> None:
+        for job in processor.jobs:
             key = next(self._keys)
-            self.jobs[key] = index, exchange, job
+            self.jobs[key] = index, processor, job
             self._new.append(replace(job, key=key))
             self._count(job, 1)
 
@@ -219,20 +221,20 @@ class _Window:
     def receive(self, stream: Stream) -> Outcome | None:
         """Wait for one event, and return the outcome of the row that it ends, if it ends one."""
         event = stream.next_event()
-        index, exchange, job = self.jobs[event.key]
+        index, processor, job = self.jobs[event.key]
         if not isinstance(event, Delta):
             del self.jobs[event.key]
             self._count(job, -1)
-        if exchange in self._failed:
+        if processor in self._failed:
             return None
         if isinstance(event, Failed):
             if isinstance(event.error, ClosedError | DeadlineError):
                 raise event.error  # the call's failure, not the row's
-            self._failed.add(exchange)
+            self._failed.add(processor)
             return index, event.error
-        exchange.feed(job.key, event)
+        processor.feed(job.key, event)
         try:
-            return (index, exchange.result()) if exchange.done else None
+            return (index, processor.result()) if processor.done else None
         except (ClosedError, DeadlineError):
             raise
         except StokerError as error:

@@ -12,7 +12,7 @@ from ..engine.events import Delta, Finished
 from ..errors import StokerError
 from ..params import Params
 from ..preprocess.media_cells import described
-from ..tasks.task import Exchange, Row, Task
+from ..tasks.task import OutputProcessor, Row, Task
 from .scorer import Scorer
 
 MAX_ROWS = 100  # of a call's inputs and outputs that a span keeps; usage counts them all
@@ -63,7 +63,7 @@ class Call:
         view.task = self  # type: ignore[assignment]
         return view
 
-    def begin(self, row: Row, params: Any, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
         position, self._rows = self._rows, self._rows + 1
         if position < MAX_ROWS:
             media = {name: described(row[name]) for name in self._task.media if name in row}
@@ -134,8 +134,8 @@ def plain(result: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in result.items()}
 
 
-class _Watched(Exchange):
-    def __init__(self, inner: Exchange, call: Call, position: int) -> None:
+class _Watched(OutputProcessor):
+    def __init__(self, inner: OutputProcessor, call: Call, position: int) -> None:
         super().__init__(inner.jobs, truncated=inner.truncated)
         self._inner, self._call, self._position = inner, call, position
         self._result: dict[str, Any] | None = None

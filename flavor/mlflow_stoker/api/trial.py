@@ -17,7 +17,7 @@ from ..errors import StokerError
 from ..loader.backend_check import check_attention, check_blocks, check_products, first_that_passes
 from ..loader.verify import Disagreement
 from ..model_info.checkpoint import Checkpoint
-from ..model_info.engine_config import draw_up
+from ..model_info.engine_config import create_engine_config
 from ..planning.backends import BACKENDS
 from ..planning.hardware import Gpu
 from ..planning.render import size
@@ -97,12 +97,14 @@ def _answers(folder: Path, stock: transformers.PreTrainedModel, **settings: Any)
     shared = choose(k=32)
     prompts = [(shared + choose(k=length))[:length] for length in _PROMPTS]
     task, limits = task_named("text-generation"), {"max_batch_tokens": 512, "max_sequences": 8}
-    blueprint = draw_up(Checkpoint(folder), task.head, Settings.of(limits | settings))
-    gpus = [each for each in blueprint.plan.devices if each.name.startswith("cuda")]
+    engine_config = create_engine_config(
+        Checkpoint(folder), task.head, Settings.of(limits | settings)
+    )
+    gpus = [each for each in engine_config.plan.devices if each.name.startswith("cuda")]
     measured = gpus[0] if len(gpus) == 1 else None  # ranks are other processes
     if measured:
         torch.cuda.reset_peak_memory_stats(measured.name)
-    scorer = Scorer(blueprint, task, task.Params(), "trial")
+    scorer = Scorer(engine_config, task, task.Params(), "trial")
     try:
         rows = [{"prompt": " ".join(map(str, prompt))} for prompt in prompts]
         results = dict(scorer.score(rows, scorer.params({"max_tokens": _ANSWER})))

@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from .kv_cache import LayerCache
-from .metadata import Layout
+from .metadata import AttentionMetadata
 from .operands import (
     Activation,
     AttentionOptions,
@@ -44,23 +44,31 @@ class Backend(Protocol):
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor: ...
 
     def attention(
-        self, queries: Tensor, cache: LayerCache, layout: Layout, options: AttentionOptions
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        options: AttentionOptions,
     ) -> Tensor: ...
 
-    def convolution(self, x: Tensor, taps: Tensor, states: Tensor, layout: Layout) -> Tensor: ...
+    def convolution(
+        self, x: Tensor, taps: Tensor, states: Tensor, metadata: AttentionMetadata
+    ) -> Tensor: ...
 
-    def scan(self, recurrence: Recurrence, states: Tensor, layout: Layout) -> Tensor: ...
+    def scan(
+        self, recurrence: Recurrence, states: Tensor, metadata: AttentionMetadata
+    ) -> Tensor: ...
 
     def decoder_blocks(
         self,
-        states: Tensor,
+        hidden_states: Tensor,
         blocks: tuple[DecoderBlock, ...],
         caches: tuple[LayerCache, ...],
-        layout: Layout,
+        metadata: AttentionMetadata,
         cos: Tensor,
         sin: Tensor,
     ) -> Tensor:
-        """It may overwrite `states`."""
+        """It may overwrite `hidden_states`."""
 
     def decoder_model(
         self,
@@ -68,13 +76,13 @@ class Backend(Protocol):
         sampled: list[int],
         model: DecoderModel,
         caches: tuple[LayerCache, ...],
-        layout: Layout,
+        metadata: AttentionMetadata,
         *,
         greedy: bool = False,
     ) -> Tensor:
         """With `greedy`, logits below a row's largest may be rough, and are still below it."""
 
     def encoder_blocks(
-        self, states: Tensor, blocks: tuple[EncoderBlock, ...], layout: Layout
+        self, hidden_states: Tensor, blocks: tuple[EncoderBlock, ...], metadata: AttentionMetadata
     ) -> Tensor:
-        """It may overwrite `states`."""
+        """It may overwrite `hidden_states`."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..engine.kv_cache.manager import CacheSize
-from .metadata import Layout
+from .metadata import AttentionMetadata
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class LayerCache:
             return cls(keys, keys.narrow(2, 0, shape.value_width))
         return cls(keys, _allocate(shape, slots, shape.value_width))
 
-    def store(self, layout: Layout, keys: Tensor, values: Tensor) -> None:
+    def store(self, metadata: AttentionMetadata, keys: Tensor, values: Tensor) -> None:
         """Write a step's [tokens, heads, width] keys and values."""
-        slots = layout.slot_mapping_on(self.keys.device)
+        slots = metadata.slot_mapping_on(self.keys.device)
         self.keys.index_put_((slots,), keys)
         self.values.index_put_((slots,), values)
 

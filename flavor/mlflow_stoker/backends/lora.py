@@ -12,7 +12,7 @@ T = TypeVar("T")
 Pair = tuple[Tensor, Tensor]  # down [rank, inputs], and up [outputs, rank] with the scale in it
 
 
-class Owners:
+class LoraMapping:
     """The adapter of each token of the step that is running. A model's layers share one."""
 
     def __init__(self, adapters: int = 0, largest_rank: int = 0) -> None:
@@ -39,13 +39,13 @@ class Owners:
         return self._derived[key]
 
 
-class Updates:
+class LoraUpdates:
     """In plain torch, which specifies the CPU's kernel. All adapters are one pair of matrices, and
     a token keeps the ranks of its own, so that the number of launches does not grow with them."""
 
-    def __init__(self, pairs: Sequence[Pair], owners: Owners, dtype: torch.dtype) -> None:
+    def __init__(self, pairs: Sequence[Pair], lora: LoraMapping, dtype: torch.dtype) -> None:
         """A pair for each adapter, which has rank 0 if it leaves this layer alone."""
-        self._owners = owners
+        self._lora = lora
         self._down = torch.cat([down for down, _ in pairs]).to(dtype)
         self._up = torch.cat([up for _, up in pairs], 1).to(dtype)
         ranks = torch.tensor([len(down) for down, _ in pairs])
@@ -56,9 +56,9 @@ class Updates:
         if self._down.device != (device := y.device):  # in the first step, which a check runs
             parts = self._down, self._up, self._adapter_of_rank
             self._down, self._up, self._adapter_of_rank = (part.to(device) for part in parts)
-        if (of_tokens := self._owners.of_tokens) is None:
+        if (of_tokens := self._lora.of_tokens) is None:
             return y
-        owners = self._owners.derived(device, lambda: of_tokens.to(device))
-        narrowed = F.linear(x.reshape(len(owners), -1).to(self._down), self._down)
-        narrowed = torch.where(owners[:, None] == self._adapter_of_rank, narrowed, 0)
+        lora = self._lora.derived(device, lambda: of_tokens.to(device))
+        narrowed = F.linear(x.reshape(len(lora), -1).to(self._down), self._down)
+        narrowed = torch.where(lora[:, None] == self._adapter_of_rank, narrowed, 0)
         return y + F.linear(narrowed, self._up).view(y.shape).to(y)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 Derived = TypeVar("Derived")
 
-_NO_STRETCHES = np.empty((0, 3), np.int64)
+_NO_SEGMENTS = np.empty((0, 3), np.int64)
 
 
-class Layout:
+class AttentionMetadata:
     """A step's tokens lie in one row, in spans that each continue one sequence.
 
     With no block table there is no cache: each span is a whole sequence, as in an encoder, and a
@@ -22,35 +22,37 @@ class Layout:
 
     def __init__(
         self,
-        offsets: np.ndarray,  # [spans + 1], where each span starts in the row
-        lengths: np.ndarray,  # [spans], of each sequence at the end of its span
+        query_start_loc: np.ndarray,  # [spans + 1], where each span starts in the row
+        seq_lens: np.ndarray,  # [spans], of each sequence at the end of its span
         block_table: np.ndarray | None = None,  # [spans, blocks]
         block_size: int = 1,
         *,
         window_table: np.ndarray | None = None,  # if sliding layers have blocks of their own
-        stretches: np.ndarray = _NO_STRETCHES,  # as in StepInput; slot -1 holds zeros
+        state_segments: np.ndarray = _NO_SEGMENTS,  # as in StepInput; slot -1 holds zeros
     ) -> None:
-        self.stretches = stretches
-        self.windowed: Layout | None = None
+        self.state_segments = state_segments
+        self.windowed: AttentionMetadata | None = None
         if window_table is not None and window_table.size:
-            self.windowed = Layout(offsets, lengths, window_table, block_size)
-        self.offsets, self.lengths, self.block_size = offsets, lengths, block_size
+            self.windowed = AttentionMetadata(query_start_loc, seq_lens, window_table, block_size)
+        self.query_start_loc, self.seq_lens, self.block_size = query_start_loc, seq_lens, block_size
         self.paged = block_table is not None
-        self.block_table = offsets[:-1, None][:, :0] if block_table is None else block_table
+        self.block_table = query_start_loc[:-1, None][:, :0] if block_table is None else block_table
         self._derived: dict[Hashable, object] = {}
 
-    def of_layer(self, window: int | None) -> "Layout":
-        """The layout of a layer that has this window. Blocks behind it may be another row's."""
+    def of_layer(self, window: int | None) -> "AttentionMetadata":
+        """The metadata of a layer that has this window. Blocks behind it may be another row's."""
         return self.windowed if window and self.windowed else self
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        return self.offsets[1:] - self.offsets[:-1]
+        return self.query_start_loc[1:] - self.query_start_loc[:-1]
 
     @cached_property
     def positions(self) -> np.ndarray:
         """Of each token in its sequence."""
-        return np.arange(self.offsets[-1]) + (self.lengths - self.offsets[1:]).repeat(self.sizes)
+        return np.arange(self.query_start_loc[-1]) + (
+            self.seq_lens - self.query_start_loc[1:]
+        ).repeat(self.sizes)
 
     @cached_property
     def slot_mapping(self) -> np.ndarray:
@@ -59,7 +61,7 @@ class Layout:
 
     def slots(self, spans: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
         if not self.paged:
-            return self.offsets[spans] + positions
+            return self.query_start_loc[spans] + positions
         block, within = np.divmod(positions, self.block_size)
         return self.block_table[spans, block] * self.block_size + within
 

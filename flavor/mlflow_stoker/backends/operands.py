@@ -134,7 +134,7 @@ class DecoderModel:
     blocks: tuple[DecoderBlock, ...]
     norm: Norm
     head: Matrix
-    screened: bool = False  # the plan has room for an int8 copy of the head
+    prefiltered: bool = False  # the plan has room for an int8 copy of the head
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,16 +5,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .metadata import Layout
+from .metadata import AttentionMetadata
 from .operands import Recurrence
 from .state_segments import Group, groups_of
 
 _CHUNK = 64  # tokens of a prompt that are scanned at once
 
 
-def convolution(x: Tensor, taps: Tensor, states: Tensor, layout: Layout) -> Tensor:
+def convolution(x: Tensor, taps: Tensor, states: Tensor, metadata: AttentionMetadata) -> Tensor:
     outputs = []
-    for group in groups_of(layout, states):
+    for group in groups_of(metadata, states):
         seen = torch.cat([states.index_select(0, group.sources), group.of(x)], 1)
         states.index_copy_(0, group.targets, seen.narrow(1, group.size, states.shape[1]))
         if group.size:
@@ -22,9 +22,9 @@ def convolution(x: Tensor, taps: Tensor, states: Tensor, layout: Layout) -> Tens
     return torch.cat(outputs)
 
 
-def scan(recurrence: Recurrence, states: Tensor, layout: Layout) -> Tensor:
+def scan(recurrence: Recurrence, states: Tensor, metadata: AttentionMetadata) -> Tensor:
     outputs = []
-    for group in groups_of(layout, states):
+    for group in groups_of(metadata, states):
         state = states.index_select(0, group.sources)
         at_once = _CHUNK if group.size > 1 and recurrence.rates is None else 1
         for start in range(0, group.size, at_once):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from . import recurrences
 from .kv_cache import LayerCache
-from .metadata import Layout
+from .metadata import AttentionMetadata
 from .operands import (
     Activation,
     AttentionOptions,
@@ -79,12 +79,16 @@ class ReferenceBackend:
         return x * cos.unsqueeze(1) + torch.cat([-high, low], -1) * sin.unsqueeze(1)
 
     def attention(
-        self, queries: Tensor, cache: LayerCache, layout: Layout, options: AttentionOptions
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        options: AttentionOptions,
     ) -> Tensor:
         """`queries` and the result are [tokens, heads, width]. The cache already holds the keys
         and values of these tokens. Neighbouring heads share a key head."""
         outputs = []
-        for tile in tiles_of(layout, options.window, options.causal, cache.keys):
+        for tile in tiles_of(metadata, options.window, options.causal, cache.keys):
             query = tile.queries(queries)
             key, value = (tile.gather(part, like=query) for part in (cache.keys, cache.values))
             if options.softcap or options.sinks is not None:
@@ -97,28 +101,30 @@ class ReferenceBackend:
             outputs.append(tile.by_token(output))
         return torch.cat(outputs)
 
-    def convolution(self, x: Tensor, taps: Tensor, states: Tensor, layout: Layout) -> Tensor:
+    def convolution(
+        self, x: Tensor, taps: Tensor, states: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
         """Of each channel over time, in float32. `x` and the result are [tokens, channels], `taps`
-        is [n, channels], and `states` has each slot's last n - 1 inputs. The layout's stretches run
+        is [n, channels], and `states` has each slot's last n - 1 inputs. The step's segments run
         in order, so that one may start from what an earlier one left."""
-        return recurrences.convolution(x, taps, states, layout)
+        return recurrences.convolution(x, taps, states, metadata)
 
-    def scan(self, recurrence: Recurrence, states: Tensor, layout: Layout) -> Tensor:
+    def scan(self, recurrence: Recurrence, states: Tensor, metadata: AttentionMetadata) -> Tensor:
         """[tokens, heads, value width]. `states` is [slots, heads, key width, value width], and
         is carried as in `convolution`."""
-        return recurrences.scan(recurrence, states, layout)
+        return recurrences.scan(recurrence, states, metadata)
 
     def decoder_blocks(
         self,
-        states: Tensor,  # [tokens, hidden]
+        hidden_states: Tensor,  # [tokens, hidden]
         blocks: tuple[DecoderBlock, ...],
         caches: tuple[LayerCache, ...],
-        layout: Layout,
+        metadata: AttentionMetadata,
         cos: Tensor,
         sin: Tensor,
     ) -> Tensor:
         for block, cache in zip(blocks, caches, strict=True):
-            x = self.norm(states, block.attention_norm)
+            x = self.norm(hidden_states, block.attention_norm)
             queries, keys, values = (
                 self.linear(x, matrix).unflatten(1, (-1, cos.shape[1]))
                 for matrix in (block.query, block.key, block.value)
@@ -128,14 +134,16 @@ class ReferenceBackend:
                     self.norm(queries, block.query_norm),
                     self.norm(keys, block.key_norm),
                 )
-            cache.store(layout, self.rotary(keys, cos, sin), values)
-            attended = self.attention(self.rotary(queries, cos, sin), cache, layout, block.options)
-            states = self.linear(attended.flatten(1), block.output, residual=states)
+            cache.store(metadata, self.rotary(keys, cos, sin), values)
+            attended = self.attention(
+                self.rotary(queries, cos, sin), cache, metadata, block.options
+            )
+            hidden_states = self.linear(attended.flatten(1), block.output, residual=hidden_states)
 
-            x = self.norm(states, block.mlp_norm)
+            x = self.norm(hidden_states, block.mlp_norm)
             inner = self.linear(x, block.up, gate=block.gate, activation=block.activation)
-            states = self.linear(inner, block.down, residual=states)
-        return states
+            hidden_states = self.linear(inner, block.down, residual=hidden_states)
+        return hidden_states
 
     def decoder_model(
         self,
@@ -143,33 +151,35 @@ class ReferenceBackend:
         sampled: list[int],
         model: DecoderModel,
         caches: tuple[LayerCache, ...],
-        layout: Layout,
+        metadata: AttentionMetadata,
         *,
         greedy: bool = False,
     ) -> Tensor:
         """The logits after the last token of each span in `sampled`, widened to float32."""
-        cos, sin = model.angles[layout.positions].unbind(1)
-        states = model.table[tokens].to(cos.dtype)
-        states = self.decoder_blocks(states, model.blocks, caches, layout, cos, sin)
-        last = states[layout.offsets[1:][sampled] - 1]
+        cos, sin = model.angles[metadata.positions].unbind(1)
+        hidden_states = model.table[tokens].to(cos.dtype)
+        hidden_states = self.decoder_blocks(hidden_states, model.blocks, caches, metadata, cos, sin)
+        last = hidden_states[metadata.query_start_loc[1:][sampled] - 1]
         return self.linear(self.norm(last, model.norm), model.head).float()
 
     def encoder_blocks(
-        self, states: Tensor, blocks: tuple[EncoderBlock, ...], layout: Layout
+        self, hidden_states: Tensor, blocks: tuple[EncoderBlock, ...], metadata: AttentionMetadata
     ) -> Tensor:
         for block in blocks:
             queries, keys, values = (
-                self.linear(states, matrix).unflatten(1, (block.heads, -1))
+                self.linear(hidden_states, matrix).unflatten(1, (block.heads, -1))
                 for matrix in (block.query, block.key, block.value)
             )
             options = AttentionOptions(queries.shape[2] ** -0.5, causal=False)
-            attended = self.attention(queries, LayerCache(keys, values), layout, options)
-            states = self.linear(attended.flatten(1), block.output, residual=states)
-            states = self.norm(states, block.attention_norm)
+            attended = self.attention(queries, LayerCache(keys, values), metadata, options)
+            hidden_states = self.linear(attended.flatten(1), block.output, residual=hidden_states)
+            hidden_states = self.norm(hidden_states, block.attention_norm)
 
-            inner = self.linear(states, block.up, activation=block.activation)
-            states = self.norm(self.linear(inner, block.down, residual=states), block.mlp_norm)
-        return states
+            inner = self.linear(hidden_states, block.up, activation=block.activation)
+            hidden_states = self.norm(
+                self.linear(inner, block.down, residual=hidden_states), block.mlp_norm
+            )
+        return hidden_states
 
 
 def _product(x: Tensor, weight: Weight) -> Tensor:

@@ -1,6 +1,6 @@
-"""Cuts a step into dense pieces, for attention that cannot read a paged cache in place.
+"""Cuts a step into dense tiles, for attention that cannot read a paged cache in place.
 
-A tile is either a stretch of one span's tokens, or several spans of one token. Both are small
+A tile is either a segment of one span's tokens, or several spans of one token. Both are small
 enough that the copy of their keys, and their mask, stay within what the plan allows.
 """
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..planning.costs import GATHER_TOKENS, QUERY_TILE
-from .metadata import Layout
+from .metadata import AttentionMetadata
 
 
 class Tile:
@@ -19,7 +19,12 @@ class Tile:
     in each span the middle two change places, so that a group reads its keys once."""
 
     def __init__(
-        self, layout: Layout, tokens: range, spans: range, reach: "_Reach", cached: Tensor
+        self,
+        metadata: AttentionMetadata,
+        tokens: range,
+        spans: range,
+        reach: "_Reach",
+        cached: Tensor,
     ) -> None:
         self._tokens, self._spans, self._key_heads = tokens, len(spans), cached.shape[1]
         self._decoding = len(tokens) == len(spans)
@@ -29,7 +34,7 @@ class Tile:
         start, end = first[:, :1], last[:, -1:]
         keys = start + np.arange((end - start).max() + 1)  # [spans, 1, keys]
         # Padding repeats the span's own last slot: a mask would not hide a NaN in someone else's.
-        slots = layout.slots(np.array(spans)[:, None, None], np.minimum(keys, end))
+        slots = metadata.slots(np.array(spans)[:, None, None], np.minimum(keys, end))
         self._slots = torch.from_numpy(slots.ravel()).to(cached.device)
         visible = ((first <= keys) & (keys <= last)).repeat(
             self._key_heads if self._decoding else 1, 0
@@ -61,33 +66,35 @@ class Tile:
 _Reach = tuple[np.ndarray, np.ndarray]  # the first and last position that each token sees
 
 
-def tiles_of(layout: Layout, window: int | None, causal: bool, cached: Tensor) -> list[Tile]:
+def tiles_of(
+    metadata: AttentionMetadata, window: int | None, causal: bool, cached: Tensor
+) -> list[Tile]:
     """They are made once for all the layers whose keys are like `cached`."""
 
     def build() -> list[Tile]:
-        positions = layout.positions
+        positions = metadata.positions
         first = np.maximum(positions + 1 - window, 0) if window else np.zeros_like(positions)
-        last = positions if causal else (layout.lengths - 1).repeat(layout.sizes)
-        pieces = _pieces(layout, last + 1 - first)
-        return [Tile(layout, tokens, spans, (first, last), cached) for tokens, spans in pieces]
+        last = positions if causal else (metadata.seq_lens - 1).repeat(metadata.sizes)
+        tiles = _tile_ranges(metadata, last + 1 - first)
+        return [Tile(metadata, tokens, spans, (first, last), cached) for tokens, spans in tiles]
 
-    return layout.derived((Tile, window, causal, cached.shape[1], cached.device), build)
+    return metadata.derived((Tile, window, causal, cached.shape[1], cached.device), build)
 
 
-def _pieces(layout: Layout, seen: np.ndarray) -> Iterator[tuple[range, range]]:
+def _tile_ranges(metadata: AttentionMetadata, seen: np.ndarray) -> Iterator[tuple[range, range]]:
     """The tokens and the spans of each tile. `seen` counts the keys that each token sees."""
-    span, sizes, offsets = 0, layout.sizes.tolist(), layout.offsets.tolist()
+    span, sizes, query_start_loc = 0, metadata.sizes.tolist(), metadata.query_start_loc.tolist()
     while span < len(sizes):
-        start, end = offsets[span], span + 1
+        start, end = query_start_loc[span], span + 1
         if sizes[span] > 1:
-            for low in range(start, offsets[end], QUERY_TILE):
-                yield range(low, min(low + QUERY_TILE, offsets[end])), range(span, end)
+            for low in range(start, query_start_loc[end], QUERY_TILE):
+                yield range(low, min(low + QUERY_TILE, query_start_loc[end])), range(span, end)
         else:
             longest = seen[start]
             while end < len(sizes) and sizes[end] == 1:
-                longest = max(longest, seen[offsets[end]])
+                longest = max(longest, seen[query_start_loc[end]])
                 if (end + 1 - span) * longest > GATHER_TOKENS:
                     break
                 end += 1
-            yield range(start, offsets[end]), range(span, end)
+            yield range(start, query_start_loc[end]), range(span, end)
         span = end

@@ -54,7 +54,7 @@ def score(model_uri: str, source: Path, output: Path, **options: Any) -> None:
     """Score the rows of INPUT, and write them with their results to OUTPUT.
 
     Each file is .csv, .tsv or .jsonl, which may end in .gz, or else .parquet or .xlsx. INPUT may be
-    a folder of Parquet parts, images or sounds. After a crash or Ctrl-C, the same command resumes.
+    a folder of Parquet parts, images or audio. After a crash or Ctrl-C, the same command resumes.
     The exit status is 0 if every row was scored, 1 if some failed, and 2 on an error.
     """
     settings = {name: options.pop(name) for name in Settings.model_fields}

@@ -8,11 +8,11 @@ from ..engine.job import Job
 from ..errors import InputError
 from ..generation.generator import Generator
 from ..generation.searches import Searches
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..params import CompletionParams, GenerationParams
 from ..preprocess.tokenizer import clip, encode_texts, require_text
 from ..tasks.columns import Fields
-from ..tasks.task import Exchange, Row, Task
+from ..tasks.task import OutputProcessor, Row, Task
 from ..validation import Count
 
 
@@ -29,10 +29,10 @@ class Continuation(Task):
     example: ClassVar[Row] = {"prompt": "Hi", "max_length": 4}
     span_type = "LLM"
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        self._generator = Generator(blueprint, may_sample=False)
-        self._searches = Searches(blueprint, self._generator)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._generator = Generator(engine_config, may_sample=False)
+        self._searches = Searches(engine_config, self._generator)
 
     @classmethod
     def outputs(cls, params: Any) -> Fields:
@@ -42,10 +42,14 @@ class Continuation(Task):
         self._generator.check_params(params)
         self._searches.check_params(GenerationParams.of(params.given()), templated=False)
 
-    def begin(self, row: Row, params: ContinuationParams, *, stream: bool = False) -> Exchange:
-        prompter, blueprint = self._generator.prompter, self._blueprint
+    def begin(
+        self, row: Row, params: ContinuationParams, *, stream: bool = False
+    ) -> OutputProcessor:
+        prompter, engine_config = self._generator.prompter, self._engine_config
         text = require_text(row.get("prompt"), "prompt", allow_blank=True)
-        text = clip(text, blueprint.plan.max_context, blueprint.settings.truncation or "error")
+        text = clip(
+            text, engine_config.plan.max_context, engine_config.settings.truncation or "error"
+        )
         (encoding,) = encode_texts(prompter.backend, [text], special=True)
         prompt = prompter.tokens(encoding.ids, params.max_tokens)
         if limit := row.get("max_length"):
@@ -58,7 +62,7 @@ class Continuation(Task):
         return _Tokens(job, truncated=prompt.truncated)
 
 
-class _Tokens(Exchange):
+class _Tokens(OutputProcessor):
     def __init__(self, job: Job, *, truncated: bool) -> None:
         super().__init__([job], truncated=truncated)
         self._ids: list[int] = []

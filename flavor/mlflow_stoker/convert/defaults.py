@@ -167,21 +167,21 @@ def _template(prefix: str, template: str, column: str) -> str | None:
 
 
 def _compatible(opened: Source, old: OldInterface, checkpoint: Checkpoint) -> Source:
-    from .pipelines import stand_in_for  # transformers' pipelines are slow to import
+    from .pipelines import pipeline_for  # transformers' pipelines are slow to import
 
     remedy = "Convert it without `compatible`, and change its callers."
     inputs = getattr(old.model_signature, "inputs", None)
     joins_columns = old.pipeline == "text2text-generation" and inputs and inputs.has_input_names()
     own_code = old.pipeline in (checkpoint.json("config.json").get("custom_pipelines") or ())
-    if (stand_in := stand_in_for(old)) is None or joins_columns or own_code:
+    if (pipeline_like := pipeline_for(old)) is None or joins_columns or own_code:
         raise SettingsError(f"compatible=True cannot keep this {old.pipeline} pipeline. {remedy}")
     settings = dict(opened.settings)
     if opened.task == "question-answering":
         length = min(_ANSWER_WINDOW, checkpoint.tokenizer.model_max_length)
         settings.setdefault("max_context", length)
-    elif stand_in.cuts and old.options.get("stride") is None:
+    elif pipeline_like.cuts and old.options.get("stride") is None:
         settings["truncation"] = "right"
-    if others := stand_in.refused(old, checkpoint, settings.get("max_context")):
+    if others := pipeline_like.refused(old, checkpoint, settings.get("max_context")):
         raise SettingsError(
             f"compatible=True cannot keep the old model's {listed(others)}. {remedy}"
         )

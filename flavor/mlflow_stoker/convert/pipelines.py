@@ -38,16 +38,16 @@ _WRAPPERS_OWN = ("include_prompt", "collapse_whitespace")  # options that no pip
 _tasks: WeakKeyDictionary[Scorer, Task] = WeakKeyDictionary()  # each copies a tokenizer
 
 
-class StandIn:
+class EnginePipeline:
     kind: ClassVar[type[Task]]
     cuts: ClassVar[bool] = False  # its pipeline cut a long text, where our task reads windows
     _answer: ClassVar[Callable[..., Any]]  # it names the options that it applies itself
 
     def __init__(self, scorer: Scorer, old: OldInterface) -> None:
         self.task, self._defaults = old.pipeline, old.defaults
-        self.tokenizer: Any = scorer.blueprint.checkpoint.tokenizer
+        self.tokenizer: Any = scorer.engine_config.checkpoint.tokenizer
         if scorer not in _tasks:
-            _tasks[scorer] = task = self.kind(scorer.blueprint, scorer.task.model_name)
+            _tasks[scorer] = task = self.kind(scorer.engine_config, scorer.task.model_name)
             if isinstance(task, EncoderTask):
                 task.takes_blanks = True
         self._scorer, self._view = scorer, copy.copy(scorer)  # the engines live with the first
@@ -65,7 +65,7 @@ class StandIn:
         return self._answer(*inputs, **_over(self._defaults, options))
 
     def _params(self, options: Options) -> dict[str, Any]:
-        checkpoint, context = self._scorer.blueprint.checkpoint, self._scorer.plan.max_context
+        checkpoint, context = self._scorer.engine_config.checkpoint, self._scorer.plan.max_context
         params, others = translated(options, self.kind, checkpoint, context)
         if others:
             raise InputError(f"A converted model cannot obey {listed(others)}. Leave that out.")
@@ -89,7 +89,7 @@ def _shaped(texts: Texts, results: list[Any]) -> Any:
     return results[0] if isinstance(texts, str) else results
 
 
-class _Generator(StandIn, transformers.TextGenerationPipeline):
+class _Generator(EnginePipeline, transformers.TextGenerationPipeline):
     """It also stands in for the pipelines of seq2seq models, whose replies have the same shape."""
 
     kind = Continuation
@@ -123,14 +123,14 @@ class _Generator(StandIn, transformers.TextGenerationPipeline):
         return _shaped(texts, results)
 
 
-class _Classifier(StandIn, transformers.TextClassificationPipeline):
+class _Classifier(EnginePipeline, transformers.TextClassificationPipeline):
     kind = TextClassification
 
     def _answer(self, texts: Texts, **options: Any) -> Any:
         if "top_k" not in options:
             best = self._score(texts, options)
             return [{"label": row.label, "score": row.score} for row in best.itertuples()]
-        count = options["top_k"] or self._scorer.blueprint.checkpoint.config.num_labels
+        count = options["top_k"] or self._scorer.engine_config.checkpoint.config.num_labels
         results = [
             [{"label": a, "score": b} for a, b in zip(row.labels, row.scores, strict=True)]
             for row in self._score(texts, options | {"top_k": count}).itertuples()
@@ -138,7 +138,7 @@ class _Classifier(StandIn, transformers.TextClassificationPipeline):
         return _shaped(texts, results)
 
 
-class _Tagger(StandIn, transformers.TokenClassificationPipeline):
+class _Tagger(EnginePipeline, transformers.TokenClassificationPipeline):
     kind = TokenClassification
     cuts = True
 
@@ -150,7 +150,7 @@ class _Tagger(StandIn, transformers.TokenClassificationPipeline):
         return _shaped(texts, [[{"entity": label} for label in own] for own in labels])
 
 
-class _ZeroShot(StandIn, transformers.ZeroShotClassificationPipeline):
+class _ZeroShot(EnginePipeline, transformers.ZeroShotClassificationPipeline):
     kind = ZeroShotClassification
     cuts = True
 
@@ -164,7 +164,7 @@ class _ZeroShot(StandIn, transformers.ZeroShotClassificationPipeline):
         return results
 
 
-class _Answerer(StandIn):
+class _Answerer(EnginePipeline):
     """transformers no longer has its class, so MLflow knows it by its `task`."""
 
     kind = QuestionAnswering
@@ -175,7 +175,7 @@ class _Answerer(StandIn):
         return [{"answer": answer} for answer in self._score(rows, options).answer]
 
 
-class _MaskFiller(StandIn, transformers.FillMaskPipeline):
+class _MaskFiller(EnginePipeline, transformers.FillMaskPipeline):
     kind = FillMask
 
     def _answer(self, texts: Texts, **options: Any) -> Any:
@@ -183,7 +183,7 @@ class _MaskFiller(StandIn, transformers.FillMaskPipeline):
         return results[0] if len(results) == 1 else results
 
 
-class _Extractor(StandIn, transformers.FeatureExtractionPipeline):
+class _Extractor(EnginePipeline, transformers.FeatureExtractionPipeline):
     kind: ClassVar[type[Task]] = TokenEmbedding
 
     def _answer(self, texts: Texts, **options: Any) -> Any:
@@ -197,7 +197,7 @@ class _Extractor(StandIn, transformers.FeatureExtractionPipeline):
         return _shaped(texts, [[np.array(states, np.float64)]])
 
 
-class _FirstTokens(StandIn, transformers.FeatureExtractionPipeline):
+class _FirstTokens(EnginePipeline, transformers.FeatureExtractionPipeline):
     """For `llm/v1/embeddings`, whose checkpoint is converted to pool the first token."""
 
     kind = FeatureExtraction
@@ -206,7 +206,7 @@ class _FirstTokens(StandIn, transformers.FeatureExtractionPipeline):
         return [[[vector]] for vector in self._score(texts, options).embedding]
 
 
-class _Sentences(StandIn):
+class _Sentences(EnginePipeline):
     kind = FeatureExtraction
 
     def _answer(
@@ -224,7 +224,7 @@ class _Sentences(StandIn):
     encode = _answer
 
 
-_STAND_INS: dict[str, type[StandIn]] = {
+_PIPELINES: dict[str, type[EnginePipeline]] = {
     "text-generation": _Generator,
     "text-classification": _Classifier,
     "token-classification": _Tagger,
@@ -236,8 +236,8 @@ _STAND_INS: dict[str, type[StandIn]] = {
 }
 
 
-def stand_in_for(old: OldInterface) -> type[StandIn] | None:
+def pipeline_for(old: OldInterface) -> type[EnginePipeline] | None:
     if old.pipeline == "conversational":  # it kept one conversation for all its callers
         return None
-    found = _STAND_INS.get(our_name(old.pipeline))
+    found = _PIPELINES.get(our_name(old.pipeline))
     return _FirstTokens if found is _Extractor and old.inference_task else found

@@ -13,7 +13,7 @@ from ..mlflow_compat.errors import as_mlflow_errors
 from ..settings import Settings
 from .interface import SENTENCES, OldInterface
 
-# MLflow would fetch a tokenizer from the Hub to match `stop`. The stand-in gets it by this name.
+# MLflow would fetch a tokenizer from the Hub to match `stop`. The pipeline gets it by this name.
 _STOP = {"stop": "stop_strings"}
 
 
@@ -31,9 +31,9 @@ class OldModel:
         self, scorer: Scorer, old: OldInterface, config: Mapping[str, Any] | None = None
     ) -> None:
         """`config` is the `model_config` of this load."""
-        from .pipelines import stand_in_for  # transformers' pipelines are slow to import
+        from .pipelines import pipeline_for  # transformers' pipelines are slow to import
 
-        if (kind := stand_in_for(old)) is None:
+        if (kind := pipeline_for(old)) is None:
             raise InputError(f"This release cannot answer as a {old.pipeline} pipeline did.")
         self._old = old
         if old.pipeline == SENTENCES:

@@ -1,6 +1,6 @@
-"""The OpenMP team of the calling thread, which torch's operators and our kernels share.
+"""The OpenMP thread pool of the calling thread, which torch's operators and our kernels share.
 
-Two teams would fight: each keeps spinning on the cores for a while after its work ends.
+Two pools would fight: each keeps spinning on the cores for a while after its work ends.
 """
 
 import ctypes
@@ -23,7 +23,7 @@ def _symbol(name: str) -> "ctypes._NamedFuncPointer | None":
 
 
 def openmp_fork() -> int | None:
-    """The address of the function that runs work on the team. GNU's and LLVM's both have it."""
+    """The address of the function that runs work on the pool. GNU's and LLVM's both have it."""
     fork = _symbol("GOMP_parallel")
     return None if fork is None else ctypes.cast(fork, ctypes.c_void_p).value
 
@@ -41,7 +41,7 @@ def respect_cpu_limit() -> None:
                 limit(count)
 
 
-def retire_openmp_team() -> None:
+def retire_openmp_threads() -> None:
     """End the calling thread's workers. They start again if it needs them.
 
     Once the workers of all threads outnumber the cores, GNU OpenMP puts them to sleep between

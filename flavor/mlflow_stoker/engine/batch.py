@@ -10,7 +10,7 @@ from ..errors import StokerError
 from .request import Request, Sequence
 
 
-class Stretch(NamedTuple):
+class StateSegment(NamedTuple):
     """Tokens that carry a recurrent state from one slot to another, or to the same one."""
 
     size: int
@@ -28,9 +28,9 @@ class Span:
     start: int
     end: int
     blocks: list[int]
-    draft: bool = False  # it follows a span with the same id, and its last token is a guess
+    draft: bool = False  # it follows a span with the same id, and its last token is a draft token
     window_blocks: list[int] = field(default_factory=list)  # those behind the window are not read
-    stretches: tuple[Stretch, ...] = ()  # more than one where a snapshot is taken
+    state_segments: tuple[StateSegment, ...] = ()  # more than one where a snapshot is taken
     token_array: array = field(default_factory=lambda: array("i"))  # its sequence's
 
     @classmethod

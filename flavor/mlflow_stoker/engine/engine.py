@@ -14,7 +14,7 @@ from .batch import Batch, Result, Scheduler
 from .channel import Channel
 from .events import Delta, Event, Failed, Finished
 from .job import Job
-from .pending_step import Flight
+from .pending_step import PendingStep
 from .request import Sequence
 from .scheduler import TokenScheduler
 from .step import QueuingRunner, Runner
@@ -66,7 +66,7 @@ class Engine:
         overlaps: bool = False,
     ) -> None:
         self._overlaps = overlaps
-        self._flight: Flight | None = None  # started, and not yet waited for
+        self._pending: PendingStep | None = None  # started, and not yet waited for
         self._scheduler = scheduler
         self._runner: Runner | None = runner
         self._throttle = Throttle(max_rows, max_tokens)
@@ -115,7 +115,7 @@ class Engine:
         try:
             while True:
                 with self._wake:
-                    self._wake.wait_for(lambda: self.stopped or self.load or self._flight)
+                    self._wake.wait_for(lambda: self.stopped or self.load or self._pending)
                 if self.stopped:
                     break
                 self.step()
@@ -125,7 +125,7 @@ class Engine:
                 ClosedError(f"The engine has died ({describe(error)}). Load the model again.")
             )
         finally:
-            self._runner = self._flight = None  # frees the weights
+            self._runner = self._pending = None  # frees the weights
             for channel, job in [*self._inbox, *((r.channel, r.job) for r in self._rows.values())]:
                 if self.stopped and not channel.cancelled:
                     channel.deliver([Failed(job.key, self.stopped)])
@@ -135,53 +135,55 @@ class Engine:
         """Admit what has arrived, and run one batch. False if there was nothing to run."""
         self._admit()
         self._sweep()
-        flight, self._flight = self._flight, None
-        if flight is None:
+        pending, self._pending = self._pending, None
+        if pending is None:
             batch = self._scheduler.next_batch(self._throttle.rows, self._throttle.tokens)
             if not batch or self._runner is None:
                 if self._rows:
                     raise EngineError("rows are waiting that the scheduler can never run")
                 return False
-            flight = self._start(Flight(batch))
-        following = self._ahead_of(flight.batch) if self._overlaps else None
+            pending = self._start(PendingStep(batch))
+        following = self._ahead_of(pending.batch) if self._overlaps else None
         try:
-            output = flight.wait()
+            output = pending.wait()
         except Exception as error:
-            self._recover(self._scheduler.abort(flight.batch), error)
+            self._recover(self._scheduler.abort(pending.batch), error)
             return True
         if following:
-            following.follow(flight, output)
-            self._flight = self._start(following)
-        turning = [id for results in flight.flat.results(output) for id in self._report(results)]
-        self._scheduler.commit(flight.batch)
+            following.follow(pending, output)
+            self._pending = self._start(following)
+        turning = [id for results in pending.flat.results(output) for id in self._report(results)]
+        self._scheduler.commit(pending.batch)
         for row in (self._rows[id] for id in turning if id in self._rows):
             self._scheduler.restart(row.sequence, row.job.running)
         self._throttle.succeeded()
         return True
 
-    def _start(self, flight: Flight) -> Flight:
-        self._stepping = {self._rows[span.id].channel for span in flight.batch}
+    def _start(self, pending: PendingStep) -> PendingStep:
+        self._stepping = {self._rows[span.id].channel for span in pending.batch}
         for channel in self._stepping:
             channel.started = True
-        rows = len({span.id for span in flight.batch})
+        rows = len({span.id for span in pending.batch})
         self._totals["steps"] += 1
         self._totals["step_rows"] += rows
         if self.observer:
-            self.observer.step(rows, sum(span.size for span in flight.batch))
+            self.observer.step(rows, sum(span.size for span in pending.batch))
         runner = cast(QueuingRunner, self._runner)
-        flight.start(runner.start if self._overlaps else lambda step: partial(runner.execute, step))
-        return flight
+        pending.start(
+            runner.start if self._overlaps else lambda step: partial(runner.execute, step)
+        )
+        return pending
 
     def _abandoned(self) -> bool:
         return bool(self.stopped) or all(channel.over for channel in self._stepping)
 
-    def _ahead_of(self, batch: Batch) -> Flight | None:
+    def _ahead_of(self, batch: Batch) -> PendingStep | None:
         """A search decides by each token what its row computes next."""
         if any(span.id in self._rows and self._rows[span.id].job.search for span in batch):
             return None
         scheduler, limits = cast(TokenScheduler, self._scheduler), self._throttle
         with scheduler.ahead_of(batch, limits.rows, limits.tokens) as following:
-            return Flight(following) if following else None
+            return PendingStep(following) if following else None
 
     def _admit(self) -> None:
         with self._wake:

@@ -27,14 +27,14 @@ class FlatBatch:
         self.input = StepInput(
             tokens=_integers(chain.from_iterable(s.history[s.start : s.end] for s in spans)),
             segments=_integers(chain.from_iterable(span.request.segments for span in spans)),
-            offsets=_integers(accumulate((span.size for span in spans), initial=0)),
+            query_start_loc=_integers(accumulate((span.size for span in spans), initial=0)),
             sequences=_integers(span.id for span in spans),
-            lengths=_integers(span.end for span in spans),
+            seq_lens=_integers(span.end for span in spans),
             max_tokens=_integers(span.request.max_tokens for span in spans),
             unpooled=_integers(span.request.unpooled for span in spans),
             block_table=_table([span.blocks for span in spans]),
             window_table=_table([span.window_blocks for span in spans]),
-            stretches=_stretches(spans),
+            state_segments=_state_segments(spans),
             sampled=_integers(at for at, span in enumerate(spans) if span.samples),
             sampling=self._sampling(),
             media=tuple(
@@ -52,7 +52,7 @@ class FlatBatch:
         assert isinstance(output, SampledTokens)
         yielded = dict(zip((s.id for s in earlier._sampled), output.tokens.tolist(), strict=True))
         step, rules = self.input, self.input.sampling
-        lasts = step.offsets[step.sampled + 1] - 1
+        lasts = step.query_start_loc[step.sampled + 1] - 1
         rows = np.flatnonzero(step.tokens[lasts] == AWAITED)
         ids = step.sequences[step.sampled[rows]]
         tokens = _integers(map(yielded.__getitem__, ids.tolist()))
@@ -62,9 +62,9 @@ class FlatBatch:
         rules.output_tokens[rules.output_sizes.cumsum()[rows[penalized]] - 1] = tokens[penalized]
 
     def results(self, output: StepOutput) -> Iterator[dict[int, Result]]:
-        """By sequence id. A row whose guesses were right has a result in several rounds."""
+        """By sequence id. A row whose draft tokens were right has a result in several rounds."""
         if isinstance(output, Vectors | TokenVectors):
-            whole, cuts = isinstance(output, Vectors), self.input.offsets[1:-1]
+            whole, cuts = isinstance(output, Vectors), self.input.query_start_loc[1:-1]
             rows = output.values if whole else np.split(output.values, cuts)
             yield {
                 span.id: rows[place].copy() if np.isfinite(rows[place]).all() else _not_finite()
@@ -168,14 +168,14 @@ def _table(rows: list[list[int]]) -> np.ndarray:
     return table
 
 
-def _stretches(spans: Batch) -> np.ndarray:
-    """A row's forced tokens lengthen the stretch that they follow."""
+def _state_segments(spans: Batch) -> np.ndarray:
+    """A row's forced tokens lengthen the segment that they follow."""
     found: list[list[int]] = []
     for span in spans:
-        if span.draft and span.stretches:
+        if span.draft and span.state_segments:
             found[-1][0] += span.size
         else:
-            found += map(list, span.stretches)
+            found += map(list, span.state_segments)
     return np.array(found, np.int64).reshape(-1, 3)
 
 

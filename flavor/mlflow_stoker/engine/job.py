@@ -10,7 +10,7 @@ from .request import Request, Sequence
 from .search import Search
 
 
-class Writer(Protocol):
+class TextDecoder(Protocol):
     """Turns one row's tokens into text. Both methods return the text that they release."""
 
     offset: int  # where the latest token begins in the text
@@ -30,7 +30,7 @@ class Writer(Protocol):
 class Job:
     key: int  # the caller's name for the row, repeated in its events
     request: Request
-    writer: Writer | None = None
+    detokenizer: TextDecoder | None = None
     deltas: bool = False
     # For a row that only scores a given text: the prompt tokens that it stands for. What it is
     # made to write is no completion.
@@ -66,26 +66,26 @@ class Job:
         request = self.request
         if isinstance(output, StokerError):
             return [Failed(self.key, output)]
-        if self.writer is None or not isinstance(output, Token):
+        if self.detokenizer is None or not isinstance(output, Token):
             return [Finished(self.key, output, len(request.tokens))]
         sequence.tokens.append(output.id)
         end_of_text = output.id in request.stop_tokens
-        text = "" if end_of_text else self.writer.push(output.id)
+        text = "" if end_of_text else self.detokenizer.push(output.id)
         at_limit = sequence.generated == request.max_tokens
-        ended = end_of_text or self.writer.stopped or at_limit
+        ended = end_of_text or self.detokenizer.stopped or at_limit
         if ended:
-            text += self.writer.flush()
+            text += self.detokenizer.flush()
         events: list[Event] = []
         if self.deltas:
-            offset = len(self.writer.text) if end_of_text else self.writer.offset
+            offset = len(self.detokenizer.text) if end_of_text else self.detokenizer.offset
             events.append(Delta(self.key, text, output, offset))
         if ended:
             by_choice = end_of_text and not (at_limit and self.forced_end)
-            reason = "stop" if by_choice or self.writer.stopped else "length"
+            reason = "stop" if by_choice or self.detokenizer.stopped else "length"
             events.append(
                 Finished(
                     self.key,
-                    self.writer.text,
+                    self.detokenizer.text,
                     len(request.tokens) if self.scored is None else self.scored,
                     sequence.generated if self.scored is None else 0,
                     reason,

@@ -1,4 +1,4 @@
-"""An image or a sound, as the model's processor has prepared it, and its place in a request."""
+"""An image or audio, as the model's processor has prepared it, and its place in a request."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

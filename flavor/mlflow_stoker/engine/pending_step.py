@@ -10,7 +10,7 @@ from .step import StepInput, StepOutput
 Wait = Callable[[], StepOutput]
 
 
-class Flight:
+class PendingStep:
     """Whatever goes wrong is raised by `wait`, by when the batch before it has been reported."""
 
     def __init__(self, batch: Batch) -> None:
@@ -19,7 +19,7 @@ class Flight:
         with self._until_wait():
             self.flat = FlatBatch(batch)
 
-    def follow(self, earlier: "Flight", output: StepOutput) -> None:
+    def follow(self, earlier: "PendingStep", output: StepOutput) -> None:
         if not self._errors:
             self.flat.follow(earlier.flat, output)
 

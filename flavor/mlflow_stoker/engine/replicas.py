@@ -14,7 +14,7 @@ from .channel import Channel
 from .engine import Engine, Observer
 from .events import Event
 from .job import Job
-from .usage import tallied
+from .usage import count_usage
 
 _LONGEST_WAIT = 1.0  # seconds
 
@@ -54,7 +54,7 @@ class Replicas:
                 "along. Load it in each process, and start processes with 'spawn'."
             )
         self._live()
-        channel = Channel(tallied(deliver), deadline)
+        channel = Channel(count_usage(deliver), deadline)
         with self._lock:
             self._queued = [c for c in self._queued if not (c.started or c.cancelled)]
             # Calls that will find a free place in the next step are not waiting.

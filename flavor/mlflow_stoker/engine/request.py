@@ -97,7 +97,9 @@ class Sequence:
     behind: int = 0  # the first of those, which its window has passed and it no longer holds
     state: int = -1  # its slot in recurrent layers
     source: int = -1  # the slot that its next token continues: its own, a snapshot, or none
-    junctions: list[int] = field(default_factory=list)  # where to take snapshots of its state
+    snapshot_positions: list[int] = field(
+        default_factory=list
+    )  # where to take snapshots of its state
     hashes: list[bytes] = field(default_factory=list)  # of the full blocks hashed so far
     searchable: str = ""  # the tokens so far, a character each, in which drafts are looked up
     token_array: array = field(default_factory=lambda: array("i"))  # see Span.history_array

@@ -8,7 +8,7 @@ from itertools import count, islice
 from .batch import Batch, Span
 from .kv_cache.manager import CacheManager
 from .request import AWAITED, Request, Sequence
-from .spec_decode.proposals import Drafter, draft, spans_of
+from .spec_decode.proposals import Proposer, draft, spans_of
 
 _LOOKAHEAD = 64  # waiting rows that are searched for a prefix to share
 
@@ -30,7 +30,7 @@ class TokenScheduler:
         self._cache = cache
         self._max_attended = max_attended
         self._max_draft = max_draft if cache.rewindable else 0
-        self.drafter: Drafter | None = None
+        self.proposer: Proposer | None = None
         self._waiting: dict[int, deque[Sequence]] = {}  # by caller
         self._running: dict[int, Sequence] = {}  # by id, oldest first
         self._load: Counter[int] = Counter()  # running rows by caller
@@ -52,8 +52,8 @@ class TokenScheduler:
         self._rows -= 1
 
     def restart(self, sequence: Sequence, request: Request) -> None:
-        if self.drafter:
-            self.drafter.forget(sequence)
+        if self.proposer:
+            self.proposer.forget(sequence)
         if not self._cache.rewind(sequence, sequence.turn_to(request)):
             self._requeue(sequence)
 
@@ -67,7 +67,7 @@ class TokenScheduler:
         batch = [self._schedule(sequence, 1) for sequence in decoding]
         budget = max_tokens - len(batch)
         started = [sequence for sequence in running if sequence.pending > 1]
-        guesses = 0 if started or self._waiting else self._max_draft
+        draft_tokens = 0 if started or self._waiting else self._max_draft
         admitting = True
         while budget > 0:
             heads = [queue[0] for queue in self._waiting.values()] if admitting else []
@@ -82,7 +82,7 @@ class TokenScheduler:
             batch.append(self._schedule(sequence, min(sequence.pending, budget)))
             budget -= batch[-1].size
         room = max(0, min(budget, max_rows - len(batch)))
-        drafts = self._drafts(batch[: len(decoding)], room, guesses)
+        drafts = self._drafts(batch[: len(decoding)], room, draft_tokens)
         return [each for span in batch for each in (span, *drafts.get(span.id, ()))]
 
     @contextmanager
@@ -92,7 +92,11 @@ class TokenScheduler:
         if a row would have to give way. The earlier is still to be committed, or aborted."""
         rows = [self._running[s.id] for s in batch if s.id in self._running and s.samples]
         rules = (row.request.sampling for row in rows)
-        if self._max_draft or self.drafter or any(rule.forced or rule.constraint for rule in rules):
+        if (
+            self._max_draft
+            or self.proposer
+            or any(rule.forced or rule.constraint for rule in rules)
+        ):
             yield []
             return
         for row in rows:
@@ -112,12 +116,14 @@ class TokenScheduler:
     def commit(self, batch: Batch) -> None:
         for span in batch:
             sequence = self._running.get(span.id)
-            if sequence and span.end < len(sequence.tokens):  # not so after a wrong guess
-                if span.size == 1:  # a right guess, or an awaited token, may have filled a block
+            if sequence and span.end < len(sequence.tokens):  # not so after a wrong draft token
+                if (
+                    span.size == 1
+                ):  # a right draft token, or an awaited token, may have filled a block
                     self._published += self._cache.publish(sequence, span.end)
                 self._cache.advance(sequence, span.end)
-        if self.drafter:
-            self.drafter.checked()
+        if self.proposer:
+            self.proposer.checked()
 
     def abort(self, batch: Batch) -> Batch:
         self._cache.forget(self._published_before + self._published)
@@ -145,19 +151,19 @@ class TokenScheduler:
             "draft_tokens": self._drafted,
         }
 
-    def _drafts(self, decoding: Batch, room: int, max_guesses: int) -> dict[int, Batch]:
-        """A row's next tokens, forced or guessed. They take only rows, blocks and attention that
+    def _drafts(self, decoding: Batch, room: int, max_draft_tokens: int) -> dict[int, Batch]:
+        """A row's next tokens, forced or drafted. They take only rows, blocks and attention that
         nothing else needs."""
         running = self._running.values()
         spans: dict[int, Batch] = {}
         attended = sum(len(sequence.tokens) for sequence in running)
         rows = [self._running[span.id] for span in decoding]
-        each = min(max_guesses, room // len(rows)) if rows else 0
-        guessed = self.drafter.guess(rows, each) if self.drafter else {}
+        each = min(max_draft_tokens, room // len(rows)) if rows else 0
+        proposed = self.proposer.propose(rows, each) if self.proposer else {}
         for span, sequence in zip(decoding, rows, strict=True):
             request, done = sequence.request, sequence.generated
             forced = request.sampling.forced[done : done + room]
-            if not (wanted := len(forced) or max_guesses) or request.sampling.constraint:
+            if not (wanted := len(forced) or max_draft_tokens) or request.sampling.constraint:
                 continue  # a grammar cannot go back
             most = min(
                 wanted,
@@ -167,7 +173,7 @@ class TokenScheduler:
                 (self._cache.available - len(running)) * self._cache.size.block_size,
             )
             if most > 0:
-                known = forced or guessed.get(span.id)
+                known = forced or proposed.get(span.id)
                 tokens = draft(sequence, most, len(running)) if known is None else [*known[:most]]
                 self._cache.grow(sequence, len(tokens))
                 spans[span.id] = spans_of(span, tokens)
@@ -241,8 +247,8 @@ class TokenScheduler:
     def _stop(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
         self._cache.release(sequence)
-        if self.drafter:
-            self.drafter.forget(sequence)
+        if self.proposer:
+            self.proposer.forget(sequence)
         self._load[sequence.caller] -= 1
         if not self._load[sequence.caller]:
             del self._load[sequence.caller]

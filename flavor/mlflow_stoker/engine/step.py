@@ -44,14 +44,16 @@ class StepInput:
 
     tokens: ndarray  # [tokens]
     segments: ndarray  # [tokens], an encoder's token types; empty if there are none
-    offsets: ndarray  # [spans + 1], where each span starts
+    query_start_loc: ndarray  # [spans + 1], where each span starts
     sequences: ndarray  # [spans], their ids
-    lengths: ndarray  # [spans], of each sequence at the end of its span
+    seq_lens: ndarray  # [spans], of each sequence at the end of its span
     max_tokens: ndarray  # [spans]
     unpooled: ndarray  # [spans], leading tokens that an embedding leaves out, or before a mask
     block_table: ndarray  # [spans, blocks]
     window_table: ndarray  # the same for sliding layers; no blocks unless they have their own
-    stretches: ndarray  # [n, 3]: all the tokens in order, each `Stretch` as size, source and target
+    state_segments: (
+        ndarray  # [n, 3]: all the tokens in order, each `StateSegment` as size, source and target
+    )
     sampled: ndarray  # [rows], the spans that a new token follows
     sampling: SamplingInput
     media: tuple[tuple[int, Media], ...] = ()  # each with the span that covers some of it

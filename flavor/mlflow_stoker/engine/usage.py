@@ -8,15 +8,15 @@ from .events import Event, Finished
 Deliver = Callable[[list[Event]], None]
 
 # Prompt and completion tokens of each row that has finished. Engines append on their own threads.
-current_tally: ContextVar[list[tuple[int, int]] | None] = ContextVar("stoker_tally", default=None)
+current_usage: ContextVar[list[tuple[int, int]] | None] = ContextVar("stoker_usage", default=None)
 
 
-def tallied(deliver: Deliver) -> Deliver:
-    if (tally := current_tally.get()) is None:
+def count_usage(deliver: Deliver) -> Deliver:
+    if (usage := current_usage.get()) is None:
         return deliver
 
     def count(events: list[Event]) -> None:
-        tally.extend(
+        usage.extend(
             [(e.prompt_tokens, e.completion_tokens) for e in events if isinstance(e, Finished)]
         )
         deliver(events)

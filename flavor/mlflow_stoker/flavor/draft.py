@@ -15,7 +15,7 @@ from ..resolve.source import Source
 from ..settings import Settings
 from ..tasks.catalog import task_named
 from .store import store_checkpoint
-from .validate_saved import rehearse_load
+from .validate_saved import validate_saved
 
 _TASK = "text-generation"
 
@@ -51,7 +51,8 @@ def with_draft(
 
 
 def _require_same_tokens(model: Checkpoint, draft: Checkpoint) -> None:
-    """Added tokens may differ, as between a base model and its tuned form. That costs guesses."""
+    """Added tokens may differ, as between a base model and its tuned form. That costs draft
+    tokens."""
     if not all(files.matching(files.listing(c.folder), files.VOCABULARIES) for c in (model, draft)):
         return  # a plan needs only the configs
     added = {id for each in (model, draft) for id in each.tokenizer.added_tokens_decoder}
@@ -61,7 +62,7 @@ def _require_same_tokens(model: Checkpoint, draft: Checkpoint) -> None:
     )
     if ours != theirs:
         raise SettingsError(
-            "The `draft_model` has another tokenizer than the model, so its guesses would be "
+            "The `draft_model` has another tokenizer than the model, so its draft tokens would be "
             "wrong. Choose a small model of the same family."
         )
 
@@ -78,5 +79,5 @@ def store_draft(
     with naming_the_draft():
         store_checkpoint(draft, "generate", "none", target / DRAFT)
         stored = Checkpoint(target / DRAFT, trust_remote_code=draft.trust_remote_code)
-        rehearse_load(stored, task_named(_TASK))
+        validate_saved(stored, task_named(_TASK))
     return settings | {"draft_model": DRAFT}, stored

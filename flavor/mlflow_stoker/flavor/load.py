@@ -16,9 +16,9 @@ from ..api.model import Model
 from ..api.scorer import Scorer
 from ..errors import CheckpointError
 from ..logs import phase
-from ..model_info.engine_config import Blueprint, draw_up
+from ..model_info.engine_config import EngineConfig, create_engine_config
 from ..resolve import files
-from ..resolve.adapters import attached
+from ..resolve.adapters import attach_adapters
 from ..resolve.checksums import checking
 from ..resolve.logged import LoggedModel
 from ..resolve.manifest import CHECKPOINT, CONSENT, Manifest, require_consent
@@ -80,11 +80,11 @@ def fetch_any(
 @dataclass(frozen=True)
 class Planned:
     """A model that has a plan, and of which no weight has been read. A server of several models
-    holds one for each, and divides the memory among their blueprints, before it loads any."""
+    holds one for each, and divides the memory among their engine configs, before it loads any."""
 
     source: Source
     kind: type[Task]
-    blueprint: Blueprint
+    engine_config: EngineConfig
     downloads: tempfile.TemporaryDirectory[str] | None = None  # of a base, adapters or a draft
 
     def load(self, name: str | None = None) -> Scorer:
@@ -93,7 +93,7 @@ class Planned:
         name = name or source.origin.get("name") or "model"
         with ExitStack() as on_failure:
             with checking(source.folder, source.unchecked):
-                scorer = Scorer(self.blueprint, self.kind, params, name)
+                scorer = Scorer(self.engine_config, self.kind, params, name)
                 on_failure.callback(scorer.close)
             on_failure.pop_all()
         scorer.identity, scorer.compatible = source.identity, source.compatible
@@ -120,13 +120,15 @@ def plan_source(
     if source.unmerged or source.adapters or settings.adapters or settings.draft_model != "none":
         downloads = tempfile.TemporaryDirectory(prefix="stoker-", ignore_cleanup_errors=True)
         with phase("Fetching any base, adapters and draft model"):
-            source, settings = attached(source, resolve, Path(downloads.name))
+            source, settings = attach_adapters(source, resolve, Path(downloads.name))
             source, settings = with_draft(source, settings, Path(downloads.name))
     with phase("Planning"):
         checkpoint = source.checkpoint(settings.trust_remote_code)
         kind = choose_task(task or source.task, checkpoint)
         kind.check(checkpoint)
-        return Planned(source, kind, draw_up(checkpoint, kind.head, settings), downloads)
+        return Planned(
+            source, kind, create_engine_config(checkpoint, kind.head, settings), downloads
+        )
 
 
 def start(source: Source, arguments: Values, **options: Any) -> Scorer:

@@ -35,7 +35,7 @@ class Wanted:
     revision: str | None = None
 
 
-def open_together(
+def open_models(
     models: Sequence[Wanted],
     shared: Values,
     defaults: Values,
@@ -60,7 +60,7 @@ def open_together(
             sources[at] = replace(source, adapters=source.adapters | {name: adapter})
         lineup = line_up(models, sources, defaults)
         if len(lineup) > 1:
-            lineup = divided(lineup, host_of(lineup).capped(caps(lineup, shared)))
+            lineup = divide_memory(lineup, host_of(lineup).capped(caps(lineup, shared)))
         scorers = load_all(lineup)
         on_failure.pop_all()
     for scorer, scratch in zip(scorers, scratches, strict=True):
@@ -109,35 +109,37 @@ def line_up(models: Sequence[Wanted], sources: Sequence[Source], defaults: Value
 
 
 def host_of(lineup: Lineup) -> Hardware:
-    blueprints = [planned.blueprint for planned in lineup.values()]
-    host = inspect_host(with_gpus=any(each.settings.device_map != "cpu" for each in blueprints))
-    obstacles = {k: v for each in blueprints for k, v in each.hardware.obstacles.items()}
+    engine_configs = [planned.engine_config for planned in lineup.values()]
+    host = inspect_host(with_gpus=any(each.settings.device_map != "cpu" for each in engine_configs))
+    obstacles = {k: v for each in engine_configs for k, v in each.hardware.obstacles.items()}
     return replace(host, obstacles=obstacles)
 
 
 def plans_of(lineup: Lineup) -> dict[str, Plan]:
-    return {name: planned.blueprint.plan for name, planned in lineup.items()}
+    return {name: planned.engine_config.plan for name, planned in lineup.items()}
 
 
 def caps(lineup: Lineup, shared: Values) -> Settings:
     """Only the limit on the sum of all the models. An Apple GPU's is left to each plan."""
     first, *others = lineup.values()
-    limit = (Settings.resolve({}, shared) if others else first.blueprint.settings).max_memory
+    limit = (Settings.resolve({}, shared) if others else first.engine_config.settings).max_memory
     if isinstance(limit, dict):
         limit = {device: size for device, size in limit.items() if device != "mps"}
     return Settings.of({"max_memory": limit})
 
 
-def divided(lineup: Lineup, host: Hardware) -> Lineup:
+def divide_memory(lineup: Lineup, host: Hardware) -> Lineup:
     """With plans that fit `host` together. Raises if there are several and they cannot."""
-    blueprints = {name: planned.blueprint for name, planned in lineup.items()}
+    engine_configs = {name: planned.engine_config for name, planned in lineup.items()}
     if len(lineup) == 1:
-        blueprints = {name: each.replanned(hardware=host) for name, each in blueprints.items()}
+        engine_configs = {
+            name: each.replanned(hardware=host) for name, each in engine_configs.items()
+        }
     else:
-        needs = {name: (each.footprint, each.settings) for name, each in blueprints.items()}
+        needs = {name: (each.footprint, each.settings) for name, each in engine_configs.items()}
         for name, (plan, share) in multi_model.divide(needs, host).items():
-            blueprints[name] = replace(blueprints[name], plan=plan, hardware=share)
-    return {name: replace(lineup[name], blueprint=blueprints[name]) for name in lineup}
+            engine_configs[name] = replace(engine_configs[name], plan=plan, hardware=share)
+    return {name: replace(lineup[name], engine_config=engine_configs[name]) for name in lineup}
 
 
 def load_all(lineup: Lineup) -> list[Scorer]:

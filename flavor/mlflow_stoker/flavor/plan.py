@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..devices.host import inspect_host
-from ..model_info.engine_config import draw_up
+from ..model_info.engine_config import create_engine_config
 from ..planning.plan import Plan
-from ..resolve.adapters import attached
+from ..resolve.adapters import attach_adapters
 from ..resolve.resolver import open_source
 from ..settings import Settings
 from ..tasks.catalog import choose_task
@@ -34,9 +34,11 @@ def plan(
             source, Path(scratch), revision=revision, config_only=True, given=given, task=task
         )
         resolve = partial(Settings.resolve, arguments=settings)
-        opened, resolved = attached(opened, resolve, Path(scratch), config_only=True)
+        opened, resolved = attach_adapters(opened, resolve, Path(scratch), config_only=True)
         opened, resolved = with_draft(opened, resolved, Path(scratch), config_only=True)
         checkpoint = opened.checkpoint(resolved.trust_remote_code)
         head = choose_task(task or opened.task, checkpoint).head
         host = inspect_host(with_gpus=gpus is None and resolved.device_map != "cpu")
-        return draw_up(checkpoint, head, resolved, host.described_by(gpus, resolved)).plan
+        return create_engine_config(
+            checkpoint, head, resolved, host.described_by(gpus, resolved)
+        ).plan

@@ -29,10 +29,10 @@ from .draft import store_draft
 from .environment import carry_code, checkpoint_requirements, default_requirements
 from .pyfunc import ARTIFACT
 from .registry import annotate, check_alias, check_name
-from .save_spec import Recipe, prepare
+from .save_spec import SaveSpec, prepare
 from .signature import signature_of
 from .store import store_checkpoint
-from .validate_saved import rehearse_load
+from .validate_saved import validate_saved
 
 
 def save_model(
@@ -78,7 +78,7 @@ def save_model(
         raise SettingsError(f"{target} already exists and is not empty. Choose another path.")
     environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
     with _writing(target), tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        recipe = prepare(
+        save_spec = prepare(
             source,
             Path(scratch),
             task,
@@ -97,7 +97,11 @@ def save_model(
         # Built beside its place and then renamed, so that a half-written model never looks whole.
         with tempfile.TemporaryDirectory(prefix=".stoker-", dir=target.parent) as staging:
             _write(
-                Path(staging, "model"), Model(metadata=metadata), recipe, input_example, environment
+                Path(staging, "model"),
+                Model(metadata=metadata),
+                save_spec,
+                input_example,
+                environment,
             )
             Path(staging, "model").replace(target)
 
@@ -142,7 +146,7 @@ def log_model(
     environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
     require_client(patches.artifact_location())
     with _writing("the artifact store"), tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        recipe = prepare(
+        save_spec = prepare(
             source,
             Path(scratch),
             task,
@@ -157,7 +161,9 @@ def log_model(
             drop=drop,
             include=include,
         )
-        if mistaken := sorted({*(params or ())} & {*recipe.task.Params.model_fields} - {*settings}):
+        if mistaken := sorted(
+            {*(params or ())} & {*save_spec.task.Params.model_fields} - {*settings}
+        ):
             logger.warning(
                 "`params` are only recorded in MLflow, and change no answer. To make %s the "
                 "model's defaults, give each as an argument of its own.",
@@ -165,7 +171,7 @@ def log_model(
             )
 
         def save(path: Path, model: Model) -> None:
-            _write(path, model, recipe, input_example, environment)
+            _write(path, model, save_spec, input_example, environment)
 
         with phase("Logging to the tracking store"):
             info = patches.log(
@@ -180,7 +186,7 @@ def log_model(
                 prompts=prompts,
             )
     if registered_model_name is not None:
-        version, consent = info.registered_model_version, recipe.settings.trust_remote_code
+        version, consent = info.registered_model_version, save_spec.settings.trust_remote_code
         annotate(info.model_uri, registered_model_name, version, alias, consent)
     return info
 
@@ -227,9 +233,9 @@ def _add_requirements(path: Path, needed: list[str], extras: list[str] | None) -
 
 
 def _write(
-    path: Path, model: Model, recipe: Recipe, input_example: Any, environment: dict[str, Any]
+    path: Path, model: Model, save_spec: SaveSpec, input_example: Any, environment: dict[str, Any]
 ) -> None:
-    task, old, arguments = recipe.task, recipe.compatible, dict(environment)
+    task, old, arguments = save_spec.task, save_spec.compatible, dict(environment)
     extras = arguments.pop("extras", None)
     if not task.tabular:  # how MLflow and Databricks recognise an OpenAI-shaped model
         model.metadata = {"task": task.name, **(model.metadata or {})}
@@ -245,8 +251,10 @@ def _write(
             python_model=str(loader),
             code_paths=[str(code)],
             artifacts={ARTIFACT: str(placeholder)},
-            signature=(old.model_signature or False) if old else signature_of(task, recipe.params),
-            input_example=input_example if old else _example(input_example, recipe),
+            signature=(old.model_signature or False)
+            if old
+            else signature_of(task, save_spec.params),
+            input_example=input_example if old else _example(input_example, save_spec),
             model_config=model_config(old),
             streamable=task.streams and not old,
             **arguments,
@@ -254,16 +262,16 @@ def _write(
 
     folder = path / CHECKPOINT
     with phase("Writing the checkpoint"):
-        stored = recipe.checkpoint
-        if recipe.adapter:
+        stored = save_spec.checkpoint
+        if save_spec.adapter:
             (folder / "config.json").unlink()  # the placeholder
         else:
-            files.copy_files(stored, list(recipe.included), folder)
-            store_checkpoint(stored, task.head, recipe.quantization, folder)
+            files.copy_files(stored, list(save_spec.included), folder)
+            store_checkpoint(stored, task.head, save_spec.quantization, folder)
             stored = Checkpoint(folder, trust_remote_code=stored.trust_remote_code)
-        rehearse_load(stored, task)
-        settings = store_adapters(recipe.settings, recipe.adapter, folder)
-        base = recipe.checkpoint.folder if recipe.adapter else None
+        validate_saved(stored, task)
+        settings = store_adapters(save_spec.settings, save_spec.adapter, folder)
+        base = save_spec.checkpoint.folder if save_spec.adapter else None
         settings, draft = store_draft(settings, folder, base)
         settings.pop(CONSENT, None)
         sizes = {
@@ -277,13 +285,13 @@ def _write(
     Manifest(
         task.name,
         settings,
-        recipe.params.given(),
-        recipe.origin,
+        save_spec.params.given(),
+        save_spec.origin,
         sizes,
         sums,
         old,
         remote_code=remote_code,
-        included=list(recipe.included),
+        included=list(save_spec.included),
         carried=checksums.compute(path, [loader.name, *code_in(path)]),
     ).write(folder)
     patches.forget_temporary_paths(model, loader.name, {ARTIFACT: CHECKPOINT})
@@ -292,9 +300,9 @@ def _write(
         format_version=FORMAT_VERSION,
         stoker_version=__version__,
         task=task.name,
-        source=recipe.origin,
-        unmerged=recipe.adapter is not None,
-        quantization=recipe.quantization,
+        source=save_spec.origin,
+        unmerged=save_spec.adapter is not None,
+        quantization=save_spec.quantization,
         settings=settings,
         compatible=bool(old),
         remote_code=remote_code,
@@ -303,12 +311,14 @@ def _write(
     model.save(path / "MLmodel")
 
 
-def _example(example: Any, recipe: Recipe) -> Any:
+def _example(example: Any, save_spec: SaveSpec) -> Any:
     """In a form that MLflow can check against the signature. It may come as (data, params)."""
     if isinstance(example, tuple):
-        return _example(example[0], recipe), example[1]
-    if example is None or (isinstance(example, dict) and not recipe.task.tabular):
+        return _example(example[0], save_spec), example[1]
+    if example is None or (isinstance(example, dict) and not save_spec.task.tabular):
         return example
-    frame = as_frame(example, recipe.task, recipe.task.inputs(recipe.params)).infer_objects()
-    media = (name for name in recipe.task.media if name in frame)
+    frame = as_frame(
+        example, save_spec.task, save_spec.task.inputs(save_spec.params)
+    ).infer_objects()
+    media = (name for name in save_spec.task.media if name in frame)
     return frame.assign(**{name: frame[name].map(as_json) for name in media})

@@ -10,11 +10,11 @@ from ..convert.interface import OldInterface
 from ..errors import InputError, SettingsError
 from ..logs import phase
 from ..model_info.checkpoint import Checkpoint
-from ..model_info.engine_config import draw_up
+from ..model_info.engine_config import create_engine_config
 from ..params import Params
 from ..planning.hardware import Gpu, Hardware
 from ..resolve import files
-from ..resolve.adapters import OWN, attached, open_adapter, require_same_tokenizer
+from ..resolve.adapters import OWN, attach_adapters, open_adapter, require_same_tokenizer
 from ..resolve.in_memory import arguments_of, is_bare_model, read_tokenizer, with_tokenizer
 from ..resolve.overrides import Labels, with_labels
 from ..resolve.resolver import open_source
@@ -29,7 +29,7 @@ _AMPLE = 2**60
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SaveSpec:
     checkpoint: Checkpoint
     origin: dict[str, str | None]
     task: type[Task]
@@ -56,7 +56,7 @@ def prepare(
     pooling: str | None = None,
     drop: Collection[str] | None = None,
     include: Collection[str] | None = None,
-) -> Recipe:
+) -> SaveSpec:
     """`options` holds settings and default params together. The environment is not read: it
     belongs to the host that loads."""
     param_names = all_param_names()
@@ -103,7 +103,7 @@ def prepare(
             require_same_tokenizer(OWN, tokenizer, opened.folder, given.trust_remote_code)
         elif tokenizer is not None:
             opened = with_tokenizer(opened, tokenizer, scratch / "with-tokenizer")
-        opened, settings = attached(
+        opened, settings = attach_adapters(
             opened, lambda own: Settings.of({**own, **given.given()}), scratch
         )
         opened, settings = with_draft(opened, settings, scratch)
@@ -123,18 +123,20 @@ def prepare(
     included = _included(opened, checkpoint, include)
 
     # A plan on a boundless host refuses just those settings that no host could obey.
-    blueprint = draw_up(checkpoint, kind.head, settings, _boundless_host(settings), this_host=False)
+    engine_config = create_engine_config(
+        checkpoint, kind.head, settings, _boundless_host(settings), this_host=False
+    )
     try:
         params = with_prompt_text(dict.fromkeys(drop or ()) | params, kind.Params.model_fields)
         kept = {name: value for name, value in opened.params.items() if name not in (drop or ())}
         defaults = kind.Params.picked_from(kept).overridden(params)
         defaults = defaults.with_truncation(settings.truncation)
-        kind(blueprint, "").check_params(defaults)
+        kind(engine_config, "").check_params(defaults)
     except InputError as error:
         raise SettingsError(f"For the task {kind.name}: {error}") from None
-    stored = blueprint.footprint.quantization  # which is kept, even if a host would expand it
-    quantization = blueprint.plan.quantization if stored == "none" else stored
-    return Recipe(
+    stored = engine_config.footprint.quantization  # which is kept, even if a host would expand it
+    quantization = engine_config.plan.quantization if stored == "none" else stored
+    return SaveSpec(
         checkpoint,
         opened.origin,
         kind,

@@ -7,7 +7,7 @@ from ..model_info.pooling_spec import read_pooling_spec
 from ..tasks.task import Task
 
 
-def rehearse_load(stored: Checkpoint, task: type[Task]) -> None:
+def validate_saved(stored: Checkpoint, task: type[Task]) -> None:
     """On the meta device, the weights' names and shapes are matched and no memory is taken."""
     task.check(stored)
     stored.tensors()

@@ -12,7 +12,7 @@ _CONTEXT = 8  # tokens of the prompt: enough to hold its last character whole
 _UNFINISHED = "\ufffd"  # what decoders write for part of a character
 
 
-class TextWriter:
+class Detokenizer:
     """Streamed and unstreamed calls both get their text from here, so the two cannot differ.
 
     Special tokens are left out of the text, but for those in `shown`. A stop string counts whether

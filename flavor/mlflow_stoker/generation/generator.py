@@ -14,14 +14,14 @@ from ..errors import CheckpointError, InputError
 from ..logs import logger
 from ..model_info import generation_defaults
 from ..model_info.checkpoint import Checkpoint, is_generating
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..params import CompletionParams
 from ..preprocess.chat_template import before_answer, reads, try_rendering, variables_of
 from ..preprocess.image_prompts import prompter_for
 from ..preprocess.prompts import DEFAULT_MAX_TOKENS, Prompt
 from ..validation import nearest
 from .decoding import Decoding
-from .detokenizer import TextWriter
+from .detokenizer import Detokenizer
 from .grammar import Grammars, schema_grammar
 from .reasoning import AfterReasoning
 from .tool_parsers.format_probe import format_of
@@ -45,13 +45,13 @@ def require_language_model(checkpoint: Checkpoint) -> None:
 
 
 class Generator:
-    def __init__(self, blueprint: Blueprint, *, may_sample: bool) -> None:
-        checkpoint, self._max_context = blueprint.checkpoint, blueprint.plan.max_context
-        self._paged = blueprint.footprint.path == "continuous"
-        self.prompter = prompter_for(blueprint)
+    def __init__(self, engine_config: EngineConfig, *, may_sample: bool) -> None:
+        checkpoint, self._max_context = engine_config.checkpoint, engine_config.plan.max_context
+        self._paged = engine_config.footprint.path == "continuous"
+        self.prompter = prompter_for(engine_config)
         self._vocabulary = checkpoint.config.get_text_config().vocab_size
-        self._adapters = {adapter.name: at for at, adapter in enumerate(blueprint.adapters)}
-        configured = {"": checkpoint} | {a.name: a.over(checkpoint) for a in blueprint.adapters}
+        self._adapters = {adapter.name: at for at, adapter in enumerate(engine_config.adapters)}
+        configured = {"": checkpoint} | {a.name: a.over(checkpoint) for a in engine_config.adapters}
         self._decodings = {n: Decoding(c, may_sample=may_sample) for n, c in configured.items()}
         # The adapters share their grammars, so any one's end token ends a constrained output.
         ends = (id for decoding in self._decodings.values() for id in decoding.turn_ends)
@@ -209,9 +209,9 @@ class Generator:
                     adapter=adapter,
                     cache_salt=salt,
                 )
-                writer = TextWriter(self.prompter.backend, context, stops, shown)
+                detokenizer = Detokenizer(self.prompter.backend, context, stops, shown)
                 forced_end = "forced_eos_token_id" in decoding.rules
-                job = Job(len(jobs), request, writer, deltas, forced_end=forced_end)
+                job = Job(len(jobs), request, detokenizer, deltas, forced_end=forced_end)
                 jobs.append(
                     decoding.with_beams(job, beams, paged=self._paged) if beams > 1 else job
                 )

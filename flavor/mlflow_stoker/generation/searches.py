@@ -6,19 +6,19 @@ from typing import Any
 from ..engine.job import Job
 from ..engine.search import Search
 from ..errors import InputError
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..params import GenerationParams
 from ..preprocess.tokenizer import encode_texts, require_text
 from .choices import Choices, Tokens
-from .detokenizer import TextWriter
+from .detokenizer import Detokenizer
 from .generator import Generator
 
 _SAMPLED = ("temperature", "frequency_penalty", "presence_penalty", "ignore_eos")
 
 
 class Searches:
-    def __init__(self, blueprint: Blueprint, generator: Generator) -> None:
-        self._checkpoint, self._generator = blueprint.checkpoint, generator
+    def __init__(self, engine_config: EngineConfig, generator: Generator) -> None:
+        self._checkpoint, self._generator = engine_config.checkpoint, generator
         self._latest: tuple[object, Choices] | None = None  # a frame's rows share their choices
 
     def check_params(self, params: GenerationParams, *, templated: bool) -> None:
@@ -56,9 +56,13 @@ class Searches:
 
     def choosing(self, job: Job, choices: Choices, columns: dict[str, Any]) -> Job:
         request = replace(job.request, stop_tokens=frozenset(choices.ends))
-        writer = TextWriter(self._generator.prompter.backend, (), ())  # no stop may cut a choice
+        detokenizer = Detokenizer(
+            self._generator.prompter.backend, (), ()
+        )  # no stop may cut a choice
         search = Search(choices.strategy(columns))
-        return replace(job, request=request, writer=writer, search=search, forced_end=False)
+        return replace(
+            job, request=request, detokenizer=detokenizer, search=search, forced_end=False
+        )
 
     def _spelt(self, text: str) -> Tokens:
         """As it is spelt after other text, where SentencePiece adds no space of its own."""

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from ..backends.backend import Backend
 from ..backends.kv_cache import CacheShape, PagedCache, StateShape
-from ..backends.metadata import Layout
+from ..backends.metadata import AttentionMetadata
 from ..backends.operands import AttentionOptions, Recurrence
 from .mla import absorbed
 
@@ -105,17 +105,17 @@ def layer_ids(*kinds: Iterable[AttentionLayer | StateLayer]) -> dict[nn.Module, 
     return dict(ids)
 
 
-class PagedStep:
+class ForwardContext:
     """One forward pass over the paged cache."""
 
     def __init__(
         self,
         backend: Backend,
         cache: PagedCache,
-        layout: Layout,
+        metadata: AttentionMetadata,
         ids: Mapping[nn.Module, list[int]],
     ) -> None:
-        self.backend, self.cache, self.layout = backend, cache, layout
+        self.backend, self.cache, self.metadata = backend, cache, metadata
         self._ids = ids
         self._calls: Counter[nn.Module] = Counter()
 
@@ -127,15 +127,20 @@ class PagedStep:
         values: Tensor,
         asked: AttentionOptions,
     ) -> Tensor:
-        cache, layout = self.cache.layers[self._next(module)], self.layout.of_layer(asked.window)
-        cache.store(layout, keys, values)
-        return self.backend.attention(queries, cache, layout, asked)
+        cache, metadata = (
+            self.cache.layers[self._next(module)],
+            self.metadata.of_layer(asked.window),
+        )
+        cache.store(metadata, keys, values)
+        return self.backend.attention(queries, cache, metadata, asked)
 
     def convolve(self, module: nn.Module, x: Tensor, taps: Tensor) -> Tensor:
-        return self.backend.convolution(x, taps, self.cache.states[self._next(module)], self.layout)
+        return self.backend.convolution(
+            x, taps, self.cache.states[self._next(module)], self.metadata
+        )
 
     def scan(self, module: nn.Module, recurrence: Recurrence) -> Tensor:
-        return self.backend.scan(recurrence, self.cache.states[self._next(module)], self.layout)
+        return self.backend.scan(recurrence, self.cache.states[self._next(module)], self.metadata)
 
     def _next(self, module: nn.Module) -> int:
         self._calls[module] += 1

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..backends.backend import Backend
 from ..backends.kv_cache import LayerCache
-from ..backends.metadata import Layout
+from ..backends.metadata import AttentionMetadata
 from ..backends.operands import AttentionOptions
 from ..engine.media import runs_of
 
@@ -27,20 +27,24 @@ class WithBidirectionalRuns:
         return getattr(self._backend, name)
 
     def attention(
-        self, queries: Tensor, cache: LayerCache, layout: Layout, options: AttentionOptions
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        options: AttentionOptions,
     ) -> Tensor:
-        output = self._backend.attention(queries, cache, layout, options)
-        runs = layout.derived(WithBidirectionalRuns, lambda: self._layout(layout))
+        output = self._backend.attention(queries, cache, metadata, options)
+        runs = metadata.derived(WithBidirectionalRuns, lambda: self._metadata(metadata))
         tokens = torch.from_numpy(self._tokens).to(queries.device)
         again = self._backend.attention(
             queries[tokens], cache, runs, replace(options, causal=False)
         )
         return output.index_copy(0, tokens, again)
 
-    def _layout(self, whole: Layout) -> Layout:
+    def _metadata(self, whole: AttentionMetadata) -> AttentionMetadata:
         last = np.array([run[-1] for run in self._runs])
-        spans = whole.offsets.searchsorted(last, "right") - 1
-        offsets = np.cumsum([0, *map(len, self._runs)])
-        return Layout(
-            offsets, whole.positions[last] + 1, whole.block_table[spans], whole.block_size
+        spans = whole.query_start_loc.searchsorted(last, "right") - 1
+        query_start_loc = np.cumsum([0, *map(len, self._runs)])
+        return AttentionMetadata(
+            query_start_loc, whole.positions[last] + 1, whole.block_table[spans], whole.block_size
         )

@@ -14,7 +14,7 @@ from .recognition import norm_of
 _TABLE = 4096  # positions whose angles are computed once
 
 
-def whole_model(model: PreTrainedModel, max_context: int, *, screened: bool) -> DecoderModel:
+def whole_model(model: PreTrainedModel, max_context: int, *, prefiltered: bool) -> DecoderModel:
     """Raises if the model lacks one of the usual parts. It may do more than call them, which only
     a comparison of its logits can show."""
     body, embed = model.get_decoder(), model.get_input_embeddings()
@@ -24,4 +24,4 @@ def whole_model(model: PreTrainedModel, max_context: int, *, screened: bool) -> 
     positions = torch.arange(min(max_context, _TABLE))[None]
     angles = torch.stack(body.rotary_emb(embed(torch.tensor([[0]])), positions), 2)[0]
     table = embed.get_parameter("weight").data
-    return DecoderModel(table, angles, stack.blocks, norm, head.matrix, screened)
+    return DecoderModel(table, angles, stack.blocks, norm, head.matrix, prefiltered)

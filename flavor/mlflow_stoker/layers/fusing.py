@@ -15,12 +15,12 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from ..backends.backend import Backend
-from ..backends.metadata import Layout
+from ..backends.metadata import AttentionMetadata
 from ..backends.operands import DecoderBlock, EncoderBlock
 from ..model_info import compat
 from ..model_info.parts import DecoderParts, EncoderParts
 from ..model_info.spec import ModelSpec
-from .attention import AttentionLayer, PagedStep
+from .attention import AttentionLayer, ForwardContext
 from .linear import Linear
 from .recognition import activation_of, norm_of
 
@@ -75,8 +75,9 @@ def _stack(
 def fuse_decoder(
     model: PreTrainedModel, spec: ModelSpec, layers: Sequence[AttentionLayer], *, calls_layers: bool
 ) -> Undo | None:
-    """The model's list of blocks becomes a list of one, which needs a PagedStep. A backend that
-    `calls_layers` can use a linear layer of any kind, such as one that is quantized or shared."""
+    """The model's list of blocks becomes a list of one, which needs a ForwardContext. A backend
+    that `calls_layers` can use a linear layer of any kind, such as one that is quantized or
+    shared."""
     name, operands = _stack(model, spec, DecoderParts, calls_layers=calls_layers)
     # One call has one block table, and sliding layers may have their own.
     if len(operands) != len(layers) or len({layer.shape.sliding for layer in layers}) != 1:
@@ -101,20 +102,20 @@ class _DecoderStack(nn.Module):
         self,
         hidden_states: Tensor,  # [1, tokens, hidden]
         *_: object,
-        stoker_step: PagedStep,
+        stoker_step: ForwardContext,
         position_embeddings: tuple[Tensor, Tensor],
         **__: object,
     ) -> Tensor:
         step, angles = stoker_step, (table[0].contiguous() for table in position_embeddings)
-        layout = step.layout.of_layer(self.blocks[0].options.window)
+        metadata = step.metadata.of_layer(self.blocks[0].options.window)
         return step.backend.decoder_blocks(
-            hidden_states[0], self.blocks, step.cache.layers, layout, *angles
+            hidden_states[0], self.blocks, step.cache.layers, metadata, *angles
         )[None]
 
 
 def fuse_encoder(model: PreTrainedModel, spec: ModelSpec, backend: Backend) -> Undo | None:
     """The stock model still embeds a padded batch and pools it. Between the two, the real tokens
-    run with no padding, for which the model needs the argument `stoker_layout`."""
+    run with no padding, for which the model needs the argument `stoker_metadata`."""
     name, operands = _stack(model, spec, EncoderParts)
     stack = model.get_submodule(name.rpartition(".")[0])
     if not operands or len(list(stack.children())) != 1:
@@ -129,11 +130,11 @@ def _encoder_stack(
     blocks: tuple[EncoderBlock, ...],
     hidden_states: Tensor,  # [rows, width, hidden], padded on the right
     *_: object,
-    stoker_layout: Layout,
+    stoker_metadata: AttentionMetadata,
     **__: object,
 ) -> BaseModelOutputWithPastAndCrossAttentions:
-    real = np.arange(hidden_states.shape[1]) < stoker_layout.sizes[:, None]
+    real = np.arange(hidden_states.shape[1]) < stoker_metadata.sizes[:, None]
     places, padded = torch.from_numpy(np.flatnonzero(real)), hidden_states.flatten(0, 1)
-    states = backend.encoder_blocks(padded.index_select(0, places), blocks, stoker_layout)
-    padded = torch.zeros_like(padded).index_copy_(0, places, states).view(hidden_states.shape)
+    flat = backend.encoder_blocks(padded.index_select(0, places), blocks, stoker_metadata)
+    padded = torch.zeros_like(padded).index_copy_(0, places, flat).view(hidden_states.shape)
     return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=padded)

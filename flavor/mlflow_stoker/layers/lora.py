@@ -8,32 +8,34 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..backends.cpu.matrix import StripMatrix
-from ..backends.lora import Owners, Updates
+from ..backends.cpu.matrix import PanelMatrix
+from ..backends.lora import LoraMapping, LoraUpdates
 from ..model_info.lora import Adapter, refusal
-from .tensor_parallel import Shard
+from .tensor_parallel import ParallelLayer
 
 
-def adapt(model: PreTrainedModel, adapters: Sequence[Adapter], dtype: torch.dtype) -> Owners:
+def adapt(model: PreTrainedModel, adapters: Sequence[Adapter], dtype: torch.dtype) -> LoraMapping:
     """The runner tells the result whose each token of a step is."""
-    owners = Owners(len(adapters), max(rank for each in adapters for rank in each.ranks.values()))
+    lora = LoraMapping(
+        len(adapters), max(rank for each in adapters for rank in each.ranks.values())
+    )
     for name in dict.fromkeys(name for adapter in adapters for name in adapter.ranks):
         own = {adapter: adapter.pair(name) for adapter in adapters if name in adapter.ranks}
         down, up = next(iter(own.values()))
         pairs = [own.get(adapter, (down[:0], up[:, :0])) for adapter in adapters]
-        if isinstance(layer := model.get_submodule(name), Shard):
+        if isinstance(layer := model.get_submodule(name), ParallelLayer):
             pairs = [(down[:, layer.columns], up[layer.rows]) for down, up in pairs]
             name, layer = f"{name}.inner", layer.inner
-        if isinstance(matrix := getattr(layer, "matrix", None), StripMatrix):
-            matrix.adapt(pairs, owners)  # so that a fused block computes them too
+        if isinstance(matrix := getattr(layer, "matrix", None), PanelMatrix):
+            matrix.adapt(pairs, lora)  # so that a fused block computes them too
         else:
             base = layer.base if isinstance(layer, _Adapted) else layer
-            model.set_submodule(name, _Adapted(base, Updates(pairs, owners, dtype)))
-    return owners
+            model.set_submodule(name, _Adapted(base, LoraUpdates(pairs, lora, dtype)))
+    return lora
 
 
 class _Adapted(nn.Module):
-    def __init__(self, base: nn.Module, updates: Updates) -> None:
+    def __init__(self, base: nn.Module, updates: LoraUpdates) -> None:
         super().__init__()
         self.base, self._updates = base, updates
 

@@ -16,33 +16,43 @@ class Pooler(nn.Module):
         self._modes = spec.modes
         self._layers = nn.Sequential(*(_build(checkpoint, layer) for layer in spec.layers))
 
-    def forward(self, states: Tensor, offsets: np.ndarray, unpooled: np.ndarray) -> Tensor:
-        """`states` is [tokens, width], with a row from each of `offsets`. The first `unpooled`
-        tokens of a row are left out."""
-        states, sizes = states.float(), np.diff(offsets)
+    def forward(
+        self, hidden_states: Tensor, query_start_loc: np.ndarray, unpooled: np.ndarray
+    ) -> Tensor:
+        """`hidden_states` is [tokens, width], with a row from each of `query_start_loc`. The first
+        `unpooled` tokens of a row are left out."""
+        hidden_states, sizes = hidden_states.float(), np.diff(query_start_loc)
         skipped = np.minimum(unpooled, sizes)
-        pooled = torch.cat([_pool(mode, states, offsets, skipped) for mode in self._modes], dim=-1)
+        pooled = torch.cat(
+            [_pool(mode, hidden_states, query_start_loc, skipped) for mode in self._modes], dim=-1
+        )
         return self._layers.to(pooled.device)(pooled)
 
 
-def _pool(mode: str, states: Tensor, offsets: np.ndarray, skipped: np.ndarray) -> Tensor:
+def _pool(
+    mode: str, hidden_states: Tensor, query_start_loc: np.ndarray, skipped: np.ndarray
+) -> Tensor:
     """A bag adds up each row's tokens in order, so the sum does not depend on its neighbours."""
-    starts, ends = offsets[:-1] + skipped, offsets[1:]
+    starts, ends = query_start_loc[:-1] + skipped, query_start_loc[1:]
     if mode in ("cls", "lasttoken"):
         chosen = np.minimum(starts, ends - 1) if mode == "cls" else ends - 1
-        return states[torch.from_numpy(chosen).to(states.device)]
+        return hidden_states[torch.from_numpy(chosen).to(hidden_states.device)]
     counts = ends - starts
     bags = counts.cumsum() - counts
     tokens = np.arange(counts.sum()) + (starts - bags).repeat(counts)
-    indices, bag_starts = (torch.from_numpy(array).to(states.device) for array in (tokens, bags))
+    indices, bag_starts = (
+        torch.from_numpy(array).to(hidden_states.device) for array in (tokens, bags)
+    )
     if mode == "max":
-        return F.embedding_bag(indices, states, bag_starts, mode="max")
+        return F.embedding_bag(indices, hidden_states, bag_starts, mode="max")
     weights, totals = np.ones(len(tokens)), counts
     if mode == "weightedmean":  # by a token's place in its row, from 1
-        weights = tokens - offsets[:-1].repeat(counts) + 1
+        weights = tokens - query_start_loc[:-1].repeat(counts) + 1
         totals = counts * (2 * skipped + counts + 1) // 2
-    each, divisor = (torch.from_numpy(a).to(states) for a in (weights, np.maximum(totals, 1)))
-    sums = F.embedding_bag(indices, states, bag_starts, mode="sum", per_sample_weights=each)
+    each, divisor = (
+        torch.from_numpy(a).to(hidden_states) for a in (weights, np.maximum(totals, 1))
+    )
+    sums = F.embedding_bag(indices, hidden_states, bag_starts, mode="sum", per_sample_weights=each)
     return sums / (divisor.sqrt() if mode == "mean_sqrt_len_tokens" else divisor).unsqueeze(1)
 
 

@@ -1,4 +1,4 @@
-"""The pass that runs the blocks of an encoder of images or sound on the backend's operators, with
+"""The pass that runs the blocks of an encoder of images or audio on the backend's operators, with
 each activation and residual inside a linear's own call. The check at load decides if it stays."""
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..backends.backend import Backend
 from ..backends.kv_cache import LayerCache
-from ..backends.metadata import Layout
+from ..backends.metadata import AttentionMetadata
 from ..backends.operands import Activation, AttentionOptions, Matrix, Norm
 from .linear import Linear
 from .recognition import activation_of, norm_of
@@ -56,30 +56,36 @@ class _Block:
     mlp_scale: Tensor | None
     first_only: bool = False  # only each image's first token is carried through
 
-    def __call__(self, states: Tensor, *others: object, **named: object) -> Tensor:
-        """`states` is [images, tokens, hidden]."""
+    def __call__(self, hidden_states: Tensor, *others: object, **named: object) -> Tensor:
+        """`hidden_states` is [images, tokens, hidden]."""
         if any(isinstance(other, Tensor | tuple) for other in (*others, *named.values())):
-            return self.stock(states, *others, **named)
-        backend, (images, tokens, _) = self.backend, states.shape
-        x = backend.norm(states, self.attention_norm)
+            return self.stock(hidden_states, *others, **named)
+        backend, (images, tokens, _) = self.backend, hidden_states.shape
+        x = backend.norm(hidden_states, self.attention_norm)
         queries, keys, values = (
             backend.linear(x, matrix).view(images * tokens, -1, self.head_width)
             for matrix in (self.query, self.key, self.value)
         )
-        layout = Layout(np.arange(images + 1) * tokens, np.full(images, tokens))
+        metadata = AttentionMetadata(np.arange(images + 1) * tokens, np.full(images, tokens))
         options = AttentionOptions(self.head_width**-0.5, causal=False)
-        x = backend.attention(queries, LayerCache(keys, values), layout, options)
+        x = backend.attention(queries, LayerCache(keys, values), metadata, options)
         x = x.view(images, tokens, -1)
         if self.first_only:
-            x, states = x[:, :1], states[:, :1]
-        states = self._added(x, self.output, self.attention_scale, states.contiguous())
-        x = backend.linear(backend.norm(states, self.mlp_norm), self.up, activation=self.activation)
-        return self._added(x, self.down, self.mlp_scale, states)
+            x, hidden_states = x[:, :1], hidden_states[:, :1]
+        hidden_states = self._added(
+            x, self.output, self.attention_scale, hidden_states.contiguous()
+        )
+        x = backend.linear(
+            backend.norm(hidden_states, self.mlp_norm), self.up, activation=self.activation
+        )
+        return self._added(x, self.down, self.mlp_scale, hidden_states)
 
-    def _added(self, x: Tensor, matrix: Matrix, scale: Tensor | None, states: Tensor) -> Tensor:
+    def _added(
+        self, x: Tensor, matrix: Matrix, scale: Tensor | None, hidden_states: Tensor
+    ) -> Tensor:
         if scale is None:
-            return self.backend.linear(x, matrix, residual=states)
-        return states.addcmul(self.backend.linear(x, matrix), scale)
+            return self.backend.linear(x, matrix, residual=hidden_states)
+        return hidden_states.addcmul(self.backend.linear(x, matrix), scale)
 
 
 def _fused(block: nn.Module, backend: Backend) -> _Block | None:

@@ -10,12 +10,9 @@ from ..model_info.tensor_parallel import Section
 WHOLE = slice(None)
 
 
-class Shard(nn.Module):
-    """A linear layer that is cut by its outputs, whose results stay on this rank.
-
-    In every kind of shard, `inner` holds `weight[rows][:, columns]` of the whole layer. A later
-    pass may replace `inner` with anything that is linear in the same inputs.
-    """
+class ParallelLayer(nn.Module):
+    """`inner` holds `weight[rows][:, columns]` of the whole layer. A later pass may replace it
+    with anything that is linear in the same inputs."""
 
     def __init__(
         self, inner: nn.Module, rows: list[int] | slice = WHOLE, columns: slice = WHOLE
@@ -28,11 +25,15 @@ class Shard(nn.Module):
         """Model code asks it for a dtype or a device."""
         return self.inner.weight  # type: ignore[return-value]
 
+
+class ColumnParallelLinear(ParallelLayer):
+    """Sharded by its outputs, which stay on this rank."""
+
     def forward(self, x: Tensor) -> Tensor:
         return self.inner(x)
 
 
-class SummedShard(Shard):
+class RowParallelLinear(ParallelLayer):
     """Cut by its inputs. It may hold more `columns` than its `own`, so that groups of quantized
     weights stay whole, and those get zeros."""
 
@@ -44,7 +45,7 @@ class SummedShard(Shard):
         return self._peers.sum(self.inner(F.pad(x, self._padding) if any(self._padding) else x))
 
 
-class GatheredShard(Shard):
+class ParallelLMHead(ParallelLayer):
     """The head, cut by token. Every rank gets all the logits."""
 
     def __init__(self, inner: nn.Module, tokens: Section, peers: Peers) -> None:
@@ -57,7 +58,7 @@ class GatheredShard(Shard):
         return self._peers.gather(self.inner(x), self._widths)
 
 
-class TableShard(Shard):
+class VocabParallelEmbedding(ParallelLayer):
     """The table of tokens. A rank gives zeros for the tokens that another holds."""
 
     def __init__(self, inner: nn.Module, own: range, peers: Peers) -> None:
@@ -70,7 +71,7 @@ class TableShard(Shard):
         return self._peers.sum(found.masked_fill(elsewhere.unsqueeze(-1), 0))
 
 
-class SummedExperts(nn.Module):
+class ParallelMoE(nn.Module):
     def __init__(self, inner: nn.Module, peers: Peers) -> None:
         super().__init__()
         self.inner, self._peers = inner, peers
@@ -79,7 +80,7 @@ class SummedExperts(nn.Module):
         return self._peers.sum(self.inner(*arguments, **options))
 
 
-class WholeNorm(nn.Module):
+class ParallelNorm(nn.Module):
     """A norm across all heads, or all of an MLP's width, needs the other ranks' parts."""
 
     def __init__(self, inner: nn.Module, section: Section, peers: Peers) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..backends import catalog
 from ..backends.backend import Backend
-from ..backends.cpu.matrix import StripMatrix
+from ..backends.cpu.matrix import PanelMatrix
 from ..backends.kv_cache import CacheShape, LayerCache
-from ..backends.lora import Owners, Updates
-from ..backends.metadata import Layout
+from ..backends.lora import LoraMapping, LoraUpdates
+from ..backends.metadata import AttentionMetadata
 from ..backends.operands import NF4_GROUP, AttentionOptions, DecoderBlock, Norm, Weight
 from ..backends.reference import ReferenceBackend
 from ..errors import describe
@@ -89,14 +89,14 @@ class _Operands:
 
     def step(
         self, spans: Sequence, shape: CacheShape, block_size: int
-    ) -> tuple[Layout, LayerCache]:
+    ) -> tuple[AttentionMetadata, LayerCache]:
         sizes, lengths = np.array(spans).T
         width = -(-lengths.max() // block_size)
         table = np.random.default_rng(0).permutation(len(sizes) * width).reshape(len(sizes), width)
         cache = LayerCache.allocate(shape, table.size * block_size)
         for part in (cache.keys, cache.values):
             part.copy_(self.randn(*part.shape))
-        return Layout(np.cumsum([0, *sizes]), lengths, table, block_size), cache
+        return AttentionMetadata(np.cumsum([0, *sizes]), lengths, table, block_size), cache
 
     def require_equal(self, actual: Tensor, expected: Tensor, what: str) -> None:
         """Each token is a row of its own, so that one left unwritten is not lost among the rest."""
@@ -133,12 +133,12 @@ def check_products(
 def check_updates(backend: Backend) -> None:
     """For a backend whose linear kernel adds the adapters' updates."""
     random, ranks = _Operands.on(torch.device("cpu"), torch.float32), (16, 0, 70, 3)
-    weight, owners = random.weight(256, 80, "float32"), Owners(len(ranks), max(ranks))
+    weight, lora = random.weight(256, 80, "float32"), LoraMapping(len(ranks), max(ranks))
     pairs = [(random.randn(rank, 256) / 16, random.randn(80, rank) / 4) for rank in ranks]
-    matrix, x = cast(StripMatrix, backend.pack(weight)), random.randn(60, 256)
-    matrix.adapt(pairs, owners)
-    owners.choose(torch.arange(60).square() // 300 % 5 - 1)  # in runs of many lengths
-    expected = Updates(pairs, owners, x.dtype).added(x, _REFERENCE.linear(x, weight))
+    matrix, x = cast(PanelMatrix, backend.pack(weight)), random.randn(60, 256)
+    matrix.adapt(pairs, lora)
+    lora.choose(torch.arange(60).square() // 300 % 5 - 1)  # in runs of many lengths
+    expected = LoraUpdates(pairs, lora, x.dtype).added(x, _REFERENCE.linear(x, weight))
     random.require_equal(backend.linear(x, matrix), expected, "adapters")
 
 
@@ -162,10 +162,10 @@ def check_attention(
     random = _Operands.on(shape.device, shape.dtype)
     options = replace(options, scale=2 * shape.key_width**-0.5)
     for spans in _STEPS:
-        layout, cache = random.step(spans, shape, block_size)
-        queries = random.randn(int(layout.offsets[-1]), heads, shape.key_width)
-        expected = _REFERENCE.attention(queries.float(), _exact(cache), layout, options)
-        actual = backend.attention(queries, cache, layout, options)
+        metadata, cache = random.step(spans, shape, block_size)
+        queries = random.randn(int(metadata.query_start_loc[-1]), heads, shape.key_width)
+        expected = _REFERENCE.attention(queries.float(), _exact(cache), metadata, options)
+        actual = backend.attention(queries, cache, metadata, options)
         random.require_equal(actual, expected, "attention")
 
 
@@ -191,14 +191,14 @@ def check_blocks(
         random.weight(inner, hidden, format),
     )
     shape = CacheShape(1, width, width, dtype, device)
-    layout, cache = random.step(_STEPS[0], shape, block_size)
-    twin, tokens = _exact(cache), int(layout.offsets[-1])
+    metadata, cache = random.step(_STEPS[0], shape, block_size)
+    twin, tokens = _exact(cache), int(metadata.query_start_loc[-1])
     states, angles = random.randn(tokens, hidden), random.randn(tokens, width)
     cos, sin, centred = angles.cos(), angles.sin(), random.norm(hidden, centred=True)
     expected = _REFERENCE.norm(states.float(), centred)
     random.require_equal(backend.norm(states, centred), expected, "norm")
-    expected = _REFERENCE.decoder_blocks(states.float(), (block,), (twin,), layout, cos, sin)
-    actual = backend.decoder_blocks(states, (block,), (cache,), layout, cos, sin)
+    expected = _REFERENCE.decoder_blocks(states.float(), (block,), (twin,), metadata, cos, sin)
+    actual = backend.decoder_blocks(states, (block,), (cache,), metadata, cos, sin)
     random.require_equal(actual, expected, "block")
     random.require_equal(cache.keys, twin.keys, "cached keys")
     random.require_equal(cache.values, twin.values, "cached values")

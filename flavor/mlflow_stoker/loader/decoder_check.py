@@ -9,14 +9,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..backends.backend import Backend
-from ..backends.lora import Owners
+from ..backends.lora import LoraMapping
 from ..backends.operands import DecoderModel
 from ..engine.batch import Span
 from ..engine.kv_cache.manager import CacheSize
 from ..engine.request import Request
 from ..layers.attention import IMPLEMENTATION, AttentionLayer, StepDropped, Survey
 from ..layers.direct import whole_model
-from ..layers.forward_context import relay_step
+from ..layers.forward_context import propagate_context
 from ..layers.fusing import fuse_decoder, fuse_norms
 from ..layers.lora import adapt, require_whole_steps
 from ..layers.mamba import adopt_mixers
@@ -53,7 +53,7 @@ def survey(model: PreTrainedModel) -> Survey:
     except StepDropped:
         dropped = True
     if dropped:
-        relay_step(model)
+        propagate_context(model)
         run(stoker_step=(found := Survey()))
     if not (found.layers or found.states):
         raise Disagreement("it never calls a registered attention function")
@@ -120,12 +120,12 @@ class DecoderCheck:
         expected = torch.stack([alone[row][end - 1] for step in _STEPS for row, _, end in step])
         require_close_logits(self._logits(), expected, model)
 
-    def adapt(self, adapters: Sequence[Adapter], dtype: torch.dtype) -> Owners:
+    def adapt(self, adapters: Sequence[Adapter], dtype: torch.dtype) -> LoraMapping:
         """From here on, the check's rows have adapters too."""
         if adapters:
             require_whole_steps(self._model, adapters, self._logits)
-            self._runner.owners = adapt(self._model, adapters, dtype)
-        return self._runner.owners
+            self._runner.lora = adapt(self._model, adapters, dtype)
+        return self._runner.lora
 
     def fuse(self, max_context: int, also: Callable[[], None], *, calls_layers: bool) -> bool:
         """Compared at the far end of the context, where some models begin to scale queries.
@@ -150,12 +150,12 @@ class DecoderCheck:
 
         def compare() -> None:
             expected = self._logits().float()
-            screened = self._spec.footprint.screened
-            self._runner.whole = whole_model(self._model, max_context, screened=screened)
+            prefiltered = self._spec.footprint.prefiltered
+            self._runner.whole = whole_model(self._model, max_context, prefiltered=prefiltered)
             if not torch.equal(self._logits(), expected):
                 raise Disagreement("the model does more than call its parts")
             if not all(map(torch.equal, self._logits(greedy=True).max(1), expected.max(1))):
-                raise Disagreement("the screen of its head misses the largest logit")
+                raise Disagreement("the prefilter of its head misses the largest logit")
 
         return self._runner.whole if passes("direct calls", compare) else None
 
@@ -167,9 +167,7 @@ class DecoderCheck:
                 own_states(
                     Span(
                         row,
-                        Request(
-                            (), max_tokens=1, adapter=min(row, self._runner.owners.adapters) - 1
-                        ),
+                        Request((), max_tokens=1, adapter=min(row, self._runner.lora.adapters) - 1),
                         self._rows[row][:end],
                         start,
                         end,

@@ -61,12 +61,12 @@ class EncoderCheck:
         return Batching.PADDED if self._runner.fused else widest_batching(self._compare)
 
     def _compare(self, rows: list[int]) -> None:
-        outputs, states = self._run(rows)
+        outputs, hidden_states = self._run(rows)
         expected = torch.cat([self._alone[row][0] for row in rows])
         require_close(outputs.view(1, -1), expected.view(1, -1), self._tolerance)
         alone = [own for row in rows if (own := self._alone[row][1]) is not None]
-        if states is not None and len(alone) == len(rows):
-            require_close(states, torch.cat(alone), self._tolerance)
+        if hidden_states is not None and len(alone) == len(rows):
+            require_close(hidden_states, torch.cat(alone), self._tolerance)
 
     def _run(self, rows: list[int]) -> tuple[Tensor, Tensor | None]:
         """The results, and the states of the real tokens. A head that is sure of itself hides a
@@ -79,6 +79,6 @@ class EncoderCheck:
         body = self._runner.model.base_model
         with body.register_forward_hook(lambda _, __, output: seen.append(output[0])):
             outputs = torch.from_numpy(self._runner.execute(step).values)
-        if not seen or seen[0].shape[:2] != (len(step.lengths), step.lengths.max()):
+        if not seen or seen[0].shape[:2] != (len(step.seq_lens), step.seq_lens.max()):
             return outputs, None
-        return outputs, torch.cat([row[:n] for row, n in zip(seen[0], step.lengths, strict=True)])
+        return outputs, torch.cat([row[:n] for row, n in zip(seen[0], step.seq_lens, strict=True)])

@@ -21,7 +21,7 @@ from ..layers.pooling import Pooler
 from ..logs import logger, phase
 from ..model_info import compat, generation_defaults
 from ..model_info.checkpoint import IMAGES_ONLY
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..model_info.spec import ModelSpec
 from ..planning.backends import BACKENDS
 from ..planning.costs import ATTENDED_PER_SLOT
@@ -39,7 +39,7 @@ from .encoder_check import EncoderCheck, framed
 from .generate_check import generate_batching
 from .packing import pack_linears
 from .verify import Batching, cause_of
-from .vision_check import SightCheck
+from .vision_check import VisionCheck
 from .warm_up import warm_up_continuous, warm_up_padded
 
 _DRAFT_TOKENS = 11  # with the row itself, two of the CPU's linear kernel's tiles
@@ -62,20 +62,20 @@ class NotAsPlanned(Exception):
 
 
 def assemble(
-    blueprint: Blueprint, model: PreTrainedModel, backend: Backend, devices: set[str]
+    engine_config: EngineConfig, model: PreTrainedModel, backend: Backend, devices: set[str]
 ) -> Replica:
-    if blueprint.head in IMAGES_ONLY:
-        return _encoding_images(blueprint, model, backend, devices)
-    if blueprint.head == "transcribe":
-        return _transcribing(blueprint, model, backend, devices)
+    if engine_config.head in IMAGES_ONLY:
+        return _encoding_images(engine_config, model, backend, devices)
+    if engine_config.head == "transcribe":
+        return _transcribing(engine_config, model, backend, devices)
     paths = {"continuous": _continuous, "generate": _generating, "encode": _encoding}
-    return paths[blueprint.footprint.path](blueprint, model, backend, devices)
+    return paths[engine_config.footprint.path](engine_config, model, backend, devices)
 
 
 def _continuous(
-    blueprint: Blueprint, model: PreTrainedModel, backend: Backend, devices: set[str]
+    engine_config: EngineConfig, model: PreTrainedModel, backend: Backend, devices: set[str]
 ) -> Replica:
-    plan, spec, settings = blueprint.plan, blueprint.spec, blueprint.settings
+    plan, spec, settings = engine_config.plan, engine_config.spec, engine_config.settings
     traits = BACKENDS[plan.backend]
     with phase("Checking the model"):
         with _or_in_micro_batches(model, spec):
@@ -89,8 +89,8 @@ def _continuous(
         if (actual := spec.with_layers(seen)).footprint != spec.footprint:
             raise NotAsPlanned(actual)
         new_runner = partial(DecoderRunner, model, found, backend)
-        images, check_images = _with_images(blueprint, model, new_runner)
-        owners = check.adapt(blueprint.adapters, getattr(torch, plan.dtype))
+        images, check_images = _with_images(engine_config, model, new_runner)
+        lora = check.adapt(engine_config.adapters, getattr(torch, plan.dtype))
         fused = traits.fuses and check.fuse(
             plan.max_context, check_images, calls_layers=not traits.repacks
         )
@@ -104,7 +104,7 @@ def _continuous(
         plan.states,
     )
     runner = new_runner(size)
-    runner.images, runner.owners, runner.whole = images, owners, whole
+    runner.images, runner.lora, runner.whole = images, lora, whole
     if traits.queues and len(devices) == plan.tensor_parallel == 1:
         runner.graphs = graphs_for(runner, plan)
     with phase("Warming up"):
@@ -120,15 +120,17 @@ def _continuous(
 
 
 def _with_images(
-    blueprint: Blueprint, model: PreTrainedModel, new_runner: Callable[[CacheSize], DecoderRunner]
+    engine_config: EngineConfig,
+    model: PreTrainedModel,
+    new_runner: Callable[[CacheSize], DecoderRunner],
 ) -> tuple[ImageFeatures | None, Callable[[], None]]:
     """What encodes the model's images, and the check that it has passed with one."""
-    if blueprint.spec.sight is None:
+    if engine_config.spec.vision is None:
         return None, lambda: None
     try:
         with memory_errors():
-            check = SightCheck(model, blueprint)
-            block_size = BACKENDS[blueprint.plan.backend].block_size
+            check = VisionCheck(model, engine_config)
+            block_size = BACKENDS[engine_config.plan.backend].block_size
             size = CacheSize(2 * -(-check.length // block_size), block_size, states=2)
             compare = partial(check.require_stock_logits, new_runner(size))
             compare()
@@ -137,7 +139,7 @@ def _with_images(
     except Exception as error:
         cause = f"it failed the check at load ({cause_of(error)})"
         logger.warning("%s will refuse images: %s.", type(model).__name__, cause)
-        raise NotAsPlanned(blueprint.spec.without_images(cause)) from None
+        raise NotAsPlanned(engine_config.spec.without_images(cause)) from None
     return check.features, compare
 
 
@@ -156,14 +158,20 @@ def _or_in_micro_batches(model: PreTrainedModel, spec: ModelSpec) -> Iterator[No
 
 
 def _encoding(
-    blueprint: Blueprint, model: PreTrainedModel, backend: Backend, devices: set[str]
+    engine_config: EngineConfig, model: PreTrainedModel, backend: Backend, devices: set[str]
 ) -> Replica:
-    plan, spec, tokenizer = blueprint.plan, blueprint.spec, blueprint.checkpoint.tokenizer
+    plan, spec, tokenizer = (
+        engine_config.plan,
+        engine_config.spec,
+        engine_config.checkpoint.tokenizer,
+    )
     traits, dtype = BACKENDS[plan.backend], getattr(torch, plan.dtype)
-    pooler = Pooler(blueprint.checkpoint, spec.pooling) if spec.pooling else None
+    pooler = Pooler(engine_config.checkpoint, spec.pooling) if spec.pooling else None
     if pooler and traits.repacks:
         pack_linears(pooler, backend, traits, dtype)
-    runner = EncoderRunner(model, blueprint.head, spec.inputs, pooler, blueprint.checkpoint.answers)
+    runner = EncoderRunner(
+        model, engine_config.head, spec.inputs, pooler, engine_config.checkpoint.answers
+    )
     with phase("Checking the model"):
         check = EncoderCheck(runner, spec, tokenizer, plan.max_context, dtype)
         if traits.repacks and not check.fuse(backend):
@@ -181,12 +189,14 @@ def _encoding(
 
 
 def _encoding_images(
-    blueprint: Blueprint, model: PreTrainedModel, backend: Backend, devices: set[str]
+    engine_config: EngineConfig, model: PreTrainedModel, backend: Backend, devices: set[str]
 ) -> Replica:
-    plan = blueprint.plan
-    runner = ImageRunner(model, getattr(torch, plan.dtype), embeds=blueprint.head == "embed_image")
+    plan = engine_config.plan
+    runner = ImageRunner(
+        model, getattr(torch, plan.dtype), embeds=engine_config.head == "embed_image"
+    )
     with phase("Checking the model"):
-        check = ImageCheck(runner, blueprint)
+        check = ImageCheck(runner, engine_config)
         fused = BACKENDS[plan.backend].repacks and check.fuse(backend)
         batching = Batching.PADDED if fused else _reported(check.batching(), model)
     rows = 1 if batching is Batching.ALONE else plan.max_sequences
@@ -200,15 +210,15 @@ def _encoding_images(
 
 
 def _transcribing(
-    blueprint: Blueprint, model: PreTrainedModel, backend: Backend, devices: set[str]
+    engine_config: EngineConfig, model: PreTrainedModel, backend: Backend, devices: set[str]
 ) -> Replica:
-    plan, dtype = blueprint.plan, getattr(torch, blueprint.plan.dtype)
+    plan, dtype = engine_config.plan, getattr(torch, engine_config.plan.dtype)
     if not model.config.is_encoder_decoder:
-        kernels = ["one chunk of sound at a time", backend.description]
+        kernels = ["one chunk of audio at a time", backend.description]
         return Replica(MicroBatcher(Padding()), FrameRunner(model, dtype), 1, kernels)
-    runner = WindowRunner(model, blueprint.checkpoint.generation_config, dtype)
+    runner = WindowRunner(model, engine_config.checkpoint.generation_config, dtype)
     with phase("Checking the model"):
-        check = WindowCheck(runner, blueprint)
+        check = WindowCheck(runner, engine_config)
         fused, shared = BACKENDS[plan.backend].repacks and check.fuse(backend), check.share()
     kernels = ["micro-batches of windows", backend.description, *["fused blocks"] * fused]
     kernels += ["shared cross-attention"] * shared
@@ -217,9 +227,9 @@ def _transcribing(
 
 
 def _generating(
-    blueprint: Blueprint, model: PreTrainedModel, backend: Backend, devices: set[str]
+    engine_config: EngineConfig, model: PreTrainedModel, backend: Backend, devices: set[str]
 ) -> Replica:
-    plan, spec, checkpoint = blueprint.plan, blueprint.spec, blueprint.checkpoint
+    plan, spec, checkpoint = engine_config.plan, engine_config.spec, engine_config.checkpoint
     if spec.obstacle:
         logger.warning(
             "%s runs through length-sorted `generate` micro-batches, without continuous batching "

@@ -17,12 +17,12 @@ from ..devices.memory import discard
 from ..devices.peers import Peers
 from ..layers.tensor_parallel import (
     WHOLE,
-    GatheredShard,
-    Shard,
-    SummedExperts,
-    SummedShard,
-    TableShard,
-    WholeNorm,
+    ColumnParallelLinear,
+    ParallelLMHead,
+    ParallelMoE,
+    ParallelNorm,
+    RowParallelLinear,
+    VocabParallelEmbedding,
 )
 from ..model_info import compat
 from ..model_info.moe import hold_experts
@@ -62,7 +62,7 @@ class Sharder:
             own = range(experts.inner)
             if not experts.post_norm:  # a part of every expert, so that the routing favours no rank
                 own = self._own_part(Section(experts.inner))
-                model.set_submodule(name, SummedExperts(experts, self._peers))
+                model.set_submodule(name, ParallelMoE(experts, self._peers))
             adds_bias = bool(experts.post_norm) or not self._peers.rank
             experts.keep(own, self._peers.device, self._dtype, adds_bias=adds_bias)
         self._place(model, "", formats)
@@ -85,9 +85,9 @@ class Sharder:
                 setattr(module, key, parts[whole])
             if isinstance(module, nn.Embedding):
                 module.num_embeddings, module.padding_idx = len(own), None
-                model.set_submodule(name, TableShard(module, own, self._peers))
+                model.set_submodule(name, VocabParallelEmbedding(module, own, self._peers))
             else:
-                model.set_submodule(name, GatheredShard(module, tokens, self._peers))
+                model.set_submodule(name, ParallelLMHead(module, tokens, self._peers))
             _move_buffers(module, self._peers.device)
             self._placed.add(module)
 
@@ -95,18 +95,18 @@ class Sharder:
         for child, axis in group.outputs.items():
             rows, whole = self._held(axis), module.get_submodule(child)
             inner = self._linear(whole, f"{name}.{child}", formats, rows=rows)
-            module.set_submodule(child, Shard(inner, rows))
+            module.set_submodule(child, ColumnParallelLinear(inner, rows))
         own, path = self._own_part(group.inputs), f"{name}.{group.summed}"
         step = NF4_GROUP if self._quantization == "nf4" and formats.quantizes(path) else 1
         columns = slice(own.start // step * step, -(-own.stop // step) * step)
         inner = self._linear(module.get_submodule(group.summed), path, formats, columns=columns)
-        module.set_submodule(group.summed, SummedShard(inner, columns, own, self._peers))
+        module.set_submodule(group.summed, RowParallelLinear(inner, columns, own, self._peers))
         for child, section in group.tensors.items():
             tensor = module.get_parameter(child)
             tensor.data = tensor.data[self._held((section,))]
         for child, section in group.norms.items():
             module.set_submodule(
-                child, WholeNorm(module.get_submodule(child), section, self._peers)
+                child, ParallelNorm(module.get_submodule(child), section, self._peers)
             )
         if group.layer:
             _tell_of_heads(module, layer_on_rank(group.layer, self._peers.count))

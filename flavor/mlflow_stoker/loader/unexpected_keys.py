@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from ..model_info.checkpoint import BODY_ONLY, Head
 
 # Tables that the model now computes, scales for a quantized KV cache, which ours is not, and the
-# vector with which training masks frames of sound.
+# vector with which training masks frames of audio.
 _RECOMPUTED = re.compile(
     r"(^|\.)(position_ids|token_type_ids|inv_freq|cos_cached|sin_cached|masked_bias|causal_mask"
     r"|_float_tensor|(attn|attention|crossattention)\.bias|embed_positions\.weights?"

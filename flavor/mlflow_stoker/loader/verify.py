@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..devices.memory import memory_errors
-from ..engine.batch import Span, Stretch
+from ..engine.batch import Span, StateSegment
 from ..engine.flatten import FlatBatch
 from ..engine.step import StepInput
 from ..errors import describe
@@ -44,7 +44,9 @@ def step_of(spans: Iterable[Span]) -> StepInput:
 def own_states(spans: Iterable[Span]) -> Iterator[Span]:
     """Made-up spans, each with its state in the slot of its id."""
     for span in spans:
-        yield replace(span, stretches=(Stretch(span.size, span.id if span.start else -1, span.id),))
+        yield replace(
+            span, state_segments=(StateSegment(span.size, span.id if span.start else -1, span.id),)
+        )
 
 
 def tolerance_for(model: nn.Module, dtype: torch.dtype, *, in_float32: float) -> float:

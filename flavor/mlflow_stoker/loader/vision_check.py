@@ -10,7 +10,7 @@ from ..engine.batch import Span
 from ..engine.request import Request
 from ..layers.attention import IMPLEMENTATION
 from ..model_info import compat
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..preprocess.image_placeholders import Pictures
 from ..runners.decoder import DecoderRunner
 from ..runners.image_features import ImageFeatures
@@ -18,10 +18,10 @@ from ..runners.padded import input_device
 from .verify import Disagreement, own_states, random_rows, require_close_logits, step_of
 
 
-class SightCheck:
-    def __init__(self, model: PreTrainedModel, blueprint: Blueprint) -> None:
-        sight, self._model = blueprint.spec.require_sight(), model
-        pictures, tokenizer = Pictures(blueprint, sight), blueprint.checkpoint.tokenizer
+class VisionCheck:
+    def __init__(self, model: PreTrainedModel, engine_config: EngineConfig) -> None:
+        vision, self._model = engine_config.spec.require_vision(), model
+        pictures, tokenizer = Pictures(engine_config, vision), engine_config.checkpoint.tokenizer
         text = f"Look:\n{pictures.marker}\nWhat is in it?"
         stock = dict(pictures.stock_inputs(text))
         tokens = tokenizer.encode(
@@ -37,9 +37,9 @@ class SightCheck:
         (image,), self.length = placed.media, len(tokens)
         ends = (image.start + 1, (image.start + image.end) // 2, image.end + 1, self.length - 1)
         self._ends = sorted({*(self._request.uncut(end).stop for end in ends), self.length})
-        (self._neighbour,) = random_rows(blueprint.spec.inputs, [len(self._ends)])
+        (self._neighbour,) = random_rows(engine_config.spec.inputs, [len(self._ends)])
 
-        self.features = ImageFeatures(model, sight, getattr(torch, blueprint.plan.dtype))
+        self.features = ImageFeatures(model, vision, getattr(torch, engine_config.plan.dtype))
         encoded, device = self.features.encode(image), input_device(model)
         compat.use_attention(model, "eager")
         try:
@@ -47,7 +47,7 @@ class SightCheck:
                 **{
                     name: value.to(device)
                     for name, value in stock.items()
-                    if name in blueprint.spec.inputs.arguments and not name.startswith("pixel")
+                    if name in engine_config.spec.inputs.arguments and not name.startswith("pixel")
                 },
                 mm_encoder_outputs={"image": encoded},
                 logits_to_keep=[end - 1 for end in self._ends],

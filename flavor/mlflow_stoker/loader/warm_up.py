@@ -6,7 +6,7 @@ grants memory first and kills later.
 
 from collections.abc import Callable
 
-from ..engine.batch import Span, Stretch
+from ..engine.batch import Span, StateSegment
 from ..engine.kv_cache.manager import CacheSize
 from ..engine.request import Request, Sampling
 from ..engine.step import Runner
@@ -25,7 +25,7 @@ def warm_up_continuous(runner: Runner, plan: Plan, size: CacheSize, *, on_gpu: b
     windows = [block % size.window_blocks for block in blocks] if size.window_blocks else []
 
     def span(row: int, start: int, end: int) -> Span:
-        own = (Stretch(end - start, -1, row % size.states),) if size.states else ()
+        own = (StateSegment(end - start, -1, row % size.states),) if size.states else ()
         request = Request((_TOKEN,) * end, 1, _SAMPLING)
         return Span(row, request, [_TOKEN] * end, start, end, blocks, False, windows, own)
 

@@ -170,7 +170,7 @@ def _own_report() -> Iterator[None]:
 
 def _refuse_gaps(model: PreTrainedModel, report: dict[str, Any], head: Head) -> None:
     name = type(model).__name__
-    # Only training masks frames of sound, and older checkpoints do not have that vector.
+    # Only training masks frames of audio, and older checkpoints do not have that vector.
     missing = {key for key in report["missing_keys"] if not key.endswith("masked_spec_embed")}
     if head in BODY_ONLY and any(key.startswith("pooler.") for key in missing):
         missing = {key for key in missing if not key.startswith("pooler.")}

@@ -30,7 +30,7 @@ def attention_of(model: PreTrainedModel) -> str:
 
 def use_attention(model: PreTrainedModel, implementation: str) -> None:
     """`set_attn_implementation` declines, with a warning, on a guess from the class's source.
-    A tower for images or sound keeps the attention that it has."""
+    A tower for images or audio keeps the attention that it has."""
     model.config._attn_implementation = {"": implementation}
     model.config.get_text_config()._attn_implementation = implementation
 

@@ -16,11 +16,11 @@ from .lora import Adapter, read_adapters, require_continuous, with_adapters
 from .meta_model import read_spec
 from .pooling_spec import PoolingSpec
 from .spec import ModelSpec
-from .vision_language import with_sight
+from .vision_language import with_vision
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineConfig:
     checkpoint: Checkpoint
     head: Head
     settings: Settings
@@ -42,36 +42,36 @@ class Blueprint:
         return self.spec.pooling
 
     @property
-    def draft(self) -> "Blueprint | None":
+    def draft(self) -> "EngineConfig | None":
         """Its draft model's own."""
         checkpoint, spec, plan = draft_checkpoint(self.settings), self.spec.draft, self.plan.draft
         if checkpoint is None or spec is None or plan is None:
             return None
-        return Blueprint(checkpoint, "generate", Settings.of({}), spec, self.hardware, plan)
+        return EngineConfig(checkpoint, "generate", Settings.of({}), spec, self.hardware, plan)
 
     def replanned(
         self, *, spec: ModelSpec | None = None, hardware: Hardware | None = None
-    ) -> "Blueprint":
+    ) -> "EngineConfig":
         spec, hardware = spec or self.spec, hardware or self.hardware
         hardware = replace(hardware, obstacles={**self.hardware.obstacles, **hardware.obstacles})
         plan = make_plan(spec.footprint, hardware, self.settings)
         return replace(self, spec=spec, hardware=hardware, plan=plan)
 
-    def without_backend(self, cause: str) -> "Blueprint":
+    def without_backend(self, cause: str) -> "EngineConfig":
         """Planned for the next backend. Raises if the settings name this one."""
         return self.replanned(hardware=replace(self.hardware, obstacles={self.plan.backend: cause}))
 
 
-def draw_up(
+def create_engine_config(
     checkpoint: Checkpoint,
     head: Head,
     settings: Settings,
     hardware: Hardware | None = None,
     *,
     this_host: bool = True,
-) -> Blueprint:
+) -> EngineConfig:
     """Unless the plan is for `this_host`, every backend is taken to be installed."""
-    spec = with_sight(read_spec(checkpoint, head), checkpoint, settings)
+    spec = with_vision(read_spec(checkpoint, head), checkpoint, settings)
     if adapters := read_adapters(settings.adapters):
         spec = with_adapters(spec, checkpoint, adapters)
     if draft := draft_checkpoint(settings):
@@ -81,7 +81,7 @@ def draw_up(
     if this_host and settings.backend in ("auto", "cpu"):
         hardware = replace(hardware, obstacles=obstacles())
     plan = make_plan(spec.footprint, hardware, settings)
-    if (fitted := for_context(spec.footprint, settings)).path != spec.footprint.path:
-        cause = f"max_context is over {fitted.shared_context}, where its attention changes"
+    if (at_context := for_context(spec.footprint, settings)).path != spec.footprint.path:
+        cause = f"max_context is over {at_context.shared_context}, where its attention changes"
         spec = spec.in_micro_batches(cause)
-    return Blueprint(checkpoint, head, settings, spec, hardware, plan, adapters)
+    return EngineConfig(checkpoint, head, settings, spec, hardware, plan, adapters)

@@ -41,7 +41,7 @@ _HARMLESS = {
     # Speed and memory.
     *("cache_config", "compile_config", "continuous_batching_config", "disable_compile"),
     *("low_memory", "max_cache_len", "prefill_chunk_size", "return_legacy_cache", "use_cache"),
-    # Speculative decoding, which checks every token that it guesses.
+    # Speculative decoding, which checks every token that it drafts.
     *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind"),
     *("max_matching_ngram_size", "num_assistant_tokens", "num_assistant_tokens_schedule"),
     *("prompt_lookup_num_tokens", "speculation_type", "target_lookbehind", "use_mtp"),

@@ -17,7 +17,7 @@ from ..backends.lora import Pair
 from ..errors import CheckpointError, SettingsError
 from . import compat, generation_defaults
 from .checkpoint import Checkpoint
-from .meta_model import build_skeleton
+from .meta_model import build_meta_model
 from .spec import ModelSpec
 from .text_side import text_prefix
 from .units import is_linear, outputs_of
@@ -110,18 +110,18 @@ class Adapter:
         """By the name of each linear layer that it updates, once it is bound."""
         return {layer: self._keys[own]["A"][1][0] for layer, own in self._layers.items()}
 
-    def bind(self, skeleton: PreTrainedModel) -> dict[str, int]:
+    def bind(self, meta_model: PreTrainedModel) -> dict[str, int]:
         """Finds its layers in the model, and returns how many numbers it adds to each. Raises
         unless they fit the model's own."""
-        modules, sizes = dict(skeleton.named_modules()), {}
-        names = current_names(skeleton, [f"{own}.weight" for own in self._keys])
+        modules, sizes = dict(meta_model.named_modules()), {}
+        names = current_names(meta_model, [f"{own}.weight" for own in self._keys])
         for own, halves in self._keys.items():
             layer = names.get(f"{own}.weight", own).removesuffix(".weight")
             self._layers[layer] = own
             (rank, *inputs), (outputs, *again) = (halves[half][1] for half in "AB")
             if layer in modules and not is_linear(modules[layer]):
                 raise refusal(self.name, f"{layer} is not a plain linear layer")
-            if layer in modules and modules[layer] is skeleton.get_output_embeddings():
+            if layer in modules and modules[layer] is meta_model.get_output_embeddings():
                 raise refusal(self.name, f"{layer} is the model's head")
             if layer not in modules or (*inputs, outputs, *again) != (
                 *_shape(modules[layer]),
@@ -162,8 +162,8 @@ def with_adapters(
 ) -> ModelSpec:
     """Each adapter's weights are counted in the units that hold its layers."""
     require_continuous(spec)
-    skeleton = build_skeleton(checkpoint, "generate")
-    sizes = [each for adapter in adapters for each in adapter.bind(skeleton).items()]
+    meta_model = build_meta_model(checkpoint, "generate")
+    sizes = [each for adapter in adapters for each in adapter.bind(meta_model).items()]
 
     units = tuple(
         replace(unit, adapters=sum(n for at, n in sizes if f"{at}.".startswith(f"{unit.name}.")))

@@ -29,7 +29,7 @@ from .vision import image_footprint
 _UNDECLARED_CONTEXT = 2048
 
 
-def build_skeleton(checkpoint: Checkpoint, head: Head) -> PreTrainedModel:
+def build_meta_model(checkpoint: Checkpoint, head: Head) -> PreTrainedModel:
     """The model on the meta device."""
     config = copy.deepcopy(checkpoint.config)
     with building, checkpoint.reading("config.json"), torch.device("meta"):
@@ -48,7 +48,7 @@ def float32_buffers(model: PreTrainedModel) -> dict[str, torch.Tensor]:
 
 def read_spec(checkpoint: Checkpoint, head: Head) -> ModelSpec:
     pooling = read_pooling_spec(checkpoint) if head == "embed" else None
-    model = build_skeleton(checkpoint, head)
+    model = build_meta_model(checkpoint, head)
     if head in (*IMAGES_ONLY, "transcribe"):
         size = speech_footprint if head == "transcribe" else image_footprint
         return ModelSpec((), {}, Inputs(frozenset(), 0, None), None, size(checkpoint, model))

@@ -1,4 +1,4 @@
-"""A checkpoint's own processor, which prepares images or sound for its model."""
+"""A checkpoint's own processor, which prepares images or audio for its model."""
 
 import inspect
 import sys
@@ -12,7 +12,7 @@ from ..errors import CheckpointError
 from .checkpoint import Checkpoint
 
 CONFIGS = ("processor_config.json", "preprocessor_config.json")
-_FOR_SOUND = ("av", "soxr")
+_FOR_AUDIO = ("av", "soxr")
 
 
 def declared_for_images(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -37,18 +37,18 @@ def image_processor(checkpoint: Checkpoint) -> "transformers.BaseImageProcessor"
         )
 
 
-def declared_for_sound(checkpoint: Checkpoint) -> dict[str, Any] | None:
+def declared_for_audio(checkpoint: Checkpoint) -> dict[str, Any] | None:
     whole, own = (checkpoint.json(name) or {} for name in CONFIGS)
     declared = whole.get("feature_extractor") or whole.get("audio_processor") or own
     return declared if "sampling_rate" in declared else None
 
 
-def sound_processor(checkpoint: Checkpoint) -> "transformers.SequenceFeatureExtractor":
-    if not all(map(find_spec, _FOR_SOUND)):
+def audio_processor(checkpoint: Checkpoint) -> "transformers.SequenceFeatureExtractor":
+    if not all(map(find_spec, _FOR_AUDIO)):
         raise CheckpointError(
-            "Sound needs PyAV and soxr. Install mlflow-stoker with the extra `audio`."
+            "Audio needs PyAV and soxr. Install mlflow-stoker with the extra `audio`."
         )
-    if declared_for_sound(checkpoint) is None:
+    if declared_for_audio(checkpoint) is None:
         raise CheckpointError(
             f"The checkpoint has no {CONFIGS[1]}. Save its feature extractor into the same folder."
         )
@@ -60,8 +60,8 @@ def sound_processor(checkpoint: Checkpoint) -> "transformers.SequenceFeatureExtr
 
 def media_packages(checkpoint: Checkpoint) -> set[str]:
     """What its inputs need. A model that is logged for text may have no processor that loads."""
-    if declared_for_sound(checkpoint) and not declared_for_images(checkpoint):
-        return set(_FOR_SOUND)
+    if declared_for_audio(checkpoint) and not declared_for_images(checkpoint):
+        return set(_FOR_AUDIO)
     try:
         needs_torchvision = getattr(image_processor(checkpoint), "backend", "") == "torchvision"
     except CheckpointError:
@@ -70,7 +70,7 @@ def media_packages(checkpoint: Checkpoint) -> set[str]:
 
 
 def whole_processor(checkpoint: Checkpoint) -> "transformers.ProcessorMixin":
-    """That of a model of images and text. Its parts for video and sound are left out, since they
+    """That of a model of images and text. Its parts for video and audio are left out, since they
     may need torchvision or torchaudio."""
     parts = {"image_processor": image_processor(checkpoint), "tokenizer": checkpoint.tokenizer}
     with checkpoint.reading("processor"):

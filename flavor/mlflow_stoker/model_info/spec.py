@@ -45,7 +45,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisionSpec:
     """How a language model takes images."""
 
     token: int  # each of an image's features replaces one of these
@@ -60,13 +60,15 @@ class ModelSpec:
     pooling: PoolingSpec | None
     footprint: Footprint  # its size, for the planner
     obstacle: str | None = None  # to continuous batching, in a decoder
-    sight: Sight | None = None
-    blindness: str = ""  # why it has none
+    vision: VisionSpec | None = None
+    unsupported_reason: str = ""  # why it has none
     draft: "ModelSpec | None" = None
 
     def with_draft(self, draft: "ModelSpec") -> Self:
         if draft.footprint.path != "continuous" or draft.footprint.state:
-            state = "it has recurrent layers, whose state cannot go back after a wrong guess"
+            state = (
+                "it has recurrent layers, whose state cannot go back after a rejected draft token"
+            )
             cause = state if draft.footprint.state else draft.obstacle or "it is a seq2seq model"
             raise SettingsError(f"The `draft_model` cannot be used: {cause}. Choose another.")
         footprint = replace(self.footprint, draft=draft.footprint)
@@ -94,9 +96,14 @@ class ModelSpec:
 
     def without_images(self, cause: str) -> Self:
         footprint = replace(self.footprint, tower=0, uncut=0)
-        return replace(self, footprint=footprint, sight=None, blindness=self.blindness or cause)
+        return replace(
+            self,
+            footprint=footprint,
+            vision=None,
+            unsupported_reason=self.unsupported_reason or cause,
+        )
 
-    def require_sight(self) -> Sight:
-        if self.sight is None:
-            raise InputError(f"This model cannot be given images: {self.blindness}.")
-        return self.sight
+    def require_vision(self) -> VisionSpec:
+        if self.vision is None:
+            raise InputError(f"This model cannot be given images: {self.unsupported_reason}.")
+        return self.vision

@@ -1,6 +1,6 @@
 """The two kinds of model that transcribe, and their size for the planner.
 
-One writes the text of a fixed window of sound, a token at a time, as Whisper does. The other labels
+One writes the text of a fixed window of audio, a token at a time, as Whisper does. The other labels
 every frame of a clip in one pass, as those trained with CTC do.
 """
 
@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from ..errors import CheckpointError
 from ..planning.footprint import Footprint
 from .checkpoint import Checkpoint
-from .processors import declared_for_sound
+from .processors import declared_for_audio
 from .vision import encoder_footprint
 
 USUAL_BEAMS = 5  # as in transformers' pipeline
@@ -72,7 +72,7 @@ def speech_footprint(checkpoint: Checkpoint, model: PreTrainedModel) -> Footprin
         held = (2 * config.decoder_layers * cached + frames) * config.hidden_size
         held += 16 * beams * config.vocab_size
     else:
-        samples = CHUNK_SECONDS * (declared_for_sound(checkpoint) or {}).get("sampling_rate", 16000)
+        samples = CHUNK_SECONDS * (declared_for_audio(checkpoint) or {}).get("sampling_rate", 16000)
         frames = samples // config.inputs_to_logits_ratio
         # The first convolution's output, as it is normalized and activated.
         channels, stride = (getattr(config, n, [1])[0] for n in ("conv_dim", "conv_stride"))

@@ -41,7 +41,7 @@ _USUAL_PLAN = {
 
 @dataclass(frozen=True)
 class Section:
-    """A stretch of one dimension, in pieces that stay whole."""
+    """A range of one dimension, in pieces that stay whole."""
 
     pieces: int
     width: int = 1

@@ -11,7 +11,7 @@ from ..errors import SettingsError
 from ..settings import Settings
 from .checkpoint import Checkpoint
 from .processors import declared_for_images
-from .spec import ModelSpec, Sight
+from .spec import ModelSpec, VisionSpec
 from .text_side import IMAGE_TEXT
 from .vision import largest
 
@@ -24,14 +24,14 @@ def has_tower(checkpoint: Checkpoint) -> bool:
     return config.model_type in IMAGE_TEXT and not config.is_encoder_decoder
 
 
-def with_sight(spec: ModelSpec, checkpoint: Checkpoint, settings: Settings) -> ModelSpec:
+def with_vision(spec: ModelSpec, checkpoint: Checkpoint, settings: Settings) -> ModelSpec:
     """The check at load may still find that the model cannot be given images."""
     declared, config = declared_for_images(checkpoint), checkpoint.config
     token, tower = (getattr(config, name, None) for name in ("image_token_id", "vision_config"))
     if spec.footprint.path == "encode" or not has_tower(checkpoint):
         cause = "it is not a decoder with a vision tower"
-    elif spec.blindness:
-        cause = spec.blindness
+    elif spec.unsupported_reason:
+        cause = spec.unsupported_reason
     elif declared is None:
         cause = "its checkpoint has no preprocessor_config.json"
     elif not find_spec("PIL"):
@@ -45,11 +45,11 @@ def with_sight(spec: ModelSpec, checkpoint: Checkpoint, settings: Settings) -> M
         )
     else:
         # Token types are how such a class is told which tokens attend both ways.
-        sight = Sight(token, bidirectional="token_type_ids" in spec.inputs.arguments)
+        vision = VisionSpec(token, bidirectional="token_type_ids" in spec.inputs.arguments)
         work = _activations(declared | (settings.image_options or {}), tower)
-        uncut = _image_tokens(config, tower) if sight.bidirectional else 0
+        uncut = _image_tokens(config, tower) if vision.bidirectional else 0
         footprint = replace(spec.footprint, tower=work + KEPT_FEATURES, uncut=uncut)
-        return replace(spec, footprint=footprint, sight=sight)
+        return replace(spec, footprint=footprint, vision=vision)
     if settings.image_options:
         raise SettingsError(f"`image_options` does not apply to this model: {cause}.")
     return spec.without_images(cause)

@@ -10,7 +10,7 @@ ATTENDED_PER_SLOT = 4  # the scheduler admits rows until their lengths sum to th
 QUERY_TILE = 256  # prompts attend in tiles of this many tokens
 GATHER_TOKENS = 16384  # the most cached tokens that the reference backend copies at once
 
-_DRAFT_ROWS = 8  # a step with more has little room for guesses
+_DRAFT_ROWS = 8  # a step with more has little room for draft tokens
 _DRAFT_ROW_TOKENS = 1024
 _CUDA_CONTEXT = 640 * MIB  # with cuBLAS workspaces and CUDA graphs
 _CUDA_FRAGMENTATION = 0.02
@@ -69,9 +69,9 @@ class Costs:
         plain = unit.unquantized + unit.embedding + (unit.tied if precision.backend.repacks else 0)
         widened = 2 * unit.fragile if precision.weight_dtype == "float16" else 0
         computed = (unit.other + unit.adapters) * BYTES[precision.dtype]
-        screened = unit.logits and precision.backend.repacks and self.footprint.screened
-        screen = unit.logits * (self.footprint.hidden + 8) if screened else 0
-        return linear + plain * stored + widened + computed + screen
+        prefiltered = unit.logits and precision.backend.repacks and self.footprint.prefiltered
+        prefilter = unit.logits * (self.footprint.hidden + 8) if prefiltered else 0
+        return linear + plain * stored + widened + computed + prefilter
 
     def kv_cache(self, unit: Unit) -> int:
         tokens = self.window_tokens if unit.window and self.window_tokens else self.kv_tokens

@@ -13,17 +13,19 @@ from .render import size
 
 
 def as_asked(footprint: Footprint, settings: Settings) -> Footprint:
-    """Without its draft model if the settings name none. Refuses one that could never guess."""
+    """Without its draft model if the settings name none. Refuses one that could never draft."""
     if settings.draft_model == "none":
         return replace(footprint, draft=None)
     if footprint.path != "continuous":
         cause = "this model does not generate with continuous batching"
     elif footprint.state:
-        cause = "this model has recurrent layers, whose state cannot go back after a wrong guess"
+        cause = "this model has recurrent layers, whose state cannot undo a rejected draft"
     elif settings.max_draft_tokens == 0:
         cause = "`max_draft_tokens` is 0"
     elif 1 in (settings.max_sequences, settings.max_batch_tokens):
-        cause = "a guess takes a row of its step, and `max_sequences` or `max_batch_tokens` is 1"
+        cause = (
+            "a draft token takes a row of its step, and `max_sequences` or `max_batch_tokens` is 1"
+        )
     else:
         return footprint
     raise SettingsError(f"`draft_model` cannot be obeyed: {cause}. Set `draft_model` to 'none'.")
@@ -51,7 +53,7 @@ def added_to(plan: Plan, costs: Costs) -> Plan:
         reasons=[],
     )
     reason = (
-        f"The draft model takes {size(sum(parts.values()))} of {homes[0]}, and guesses in steps of "
+        f"The draft model takes {size(sum(parts.values()))} of {homes[0]}, and drafts in steps of "
         f"up to {own.max_sequences} rows."
     )
     return replace(plan, draft=draft, reasons=[*plan.reasons, reason])

@@ -73,7 +73,7 @@ class Footprint:
     draft: "Footprint | None" = None  # of its draft model
 
     @property
-    def screened(self) -> bool:
+    def prefiltered(self) -> bool:
         """Whether the CPU's kernels keep an int8 copy of the head, through which greedy rows read
         half as much of it. That pays where the head is an eighth of what a step reads."""
         head = self.hidden * sum(unit.logits for unit in self.units)

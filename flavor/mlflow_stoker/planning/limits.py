@@ -57,7 +57,7 @@ def choose_limits(
     if settings.max_draft_tokens and footprint.state:
         raise SettingsError(
             "`max_draft_tokens` does not apply: this model has recurrent layers, whose state "
-            "cannot go back after a wrong guess. Leave it out."
+            "cannot go back after a rejected draft token. Leave it out."
         )
     rows, tokens = _step_size(footprint, precision, hardware, settings)
     if footprint.state and not (on_gpu or settings.max_sequences):

@@ -30,7 +30,9 @@ def is_offloaded(device_map: DeviceMap) -> bool:
     return "disk" in devices or ("cpu" in devices and len(devices) > 1)
 
 
-def tally(costs: Costs, device_map: DeviceMap, budgets: Mapping[str, int]) -> list[DevicePlan]:
+def plan_devices(
+    costs: Costs, device_map: DeviceMap, budgets: Mapping[str, int]
+) -> list[DevicePlan]:
     main = executor(device_map)
     sums: dict[str, Counter[str]] = defaultdict(Counter)
     visitor = 0  # the largest offloaded unit, which is copied in while it runs

@@ -77,7 +77,9 @@ def _attempt(
         if not fitting and (spilled := _offload(small, sites, settings)):
             costs, maps = small, spilled
 
-    devices = _merge([d for s, m in zip(sites, maps, strict=True) for d in s.tally(costs, m)])
+    devices = _merge(
+        [d for s, m in zip(sites, maps, strict=True) for d in s.plan_devices(costs, m)]
+    )
     shortfall = sum(max(0, device.total - device.budget) for device in devices)
     executors = list(map(placement.executor, maps))
     starts = range(0, len(maps), shape.ranks)

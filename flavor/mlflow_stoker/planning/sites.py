@@ -29,11 +29,11 @@ class Site:
     strategy: str
     fixed: DeviceMap | None = None
 
-    def tally(self, costs: Costs, device_map: DeviceMap) -> list[DevicePlan]:
-        return placement.tally(costs, device_map, {"cpu": self.cpu, **self.budgets})
+    def plan_devices(self, costs: Costs, device_map: DeviceMap) -> list[DevicePlan]:
+        return placement.plan_devices(costs, device_map, {"cpu": self.cpu, **self.budgets})
 
     def holds(self, costs: Costs, device_map: DeviceMap) -> bool:
-        return all(device.total <= device.budget for device in self.tally(costs, device_map))
+        return all(device.total <= device.budget for device in self.plan_devices(costs, device_map))
 
     def place(self, costs: Costs) -> DeviceMap:
         """The best map there is, which may be over budget."""

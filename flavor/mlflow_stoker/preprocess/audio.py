@@ -1,4 +1,4 @@
-"""Decodes a sound to one channel at a model's rate, within the memory budget."""
+"""Decodes audio to one channel at a model's rate, within the memory budget."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -40,7 +40,7 @@ _CONVERT = "Copy it again, or save what there is as a new file, as by `ffmpeg -i
 Block = tuple[float, np.ndarray]  # a sampling rate, and [frames, channels]
 
 
-def read_sound(
+def read_audio(
     value: Any, name: str, rate: int, max_seconds: float, prepare: Callable[..., Any] = np.asarray
 ) -> Any:
     """What `prepare` makes of the samples, in float32. A bare array is taken to be at `rate`."""
@@ -117,13 +117,13 @@ class _Recording:
         import av
 
         raise_if_stopped()
-        options = {"protocol_whitelist": "none", "codec_whitelist": _sound_codecs()}
+        options = {"protocol_whitelist": "none", "codec_whitelist": _audio_codecs()}
         options |= {"ignore_length": "1"} if part.unsized else {}
         with av.open(
             _Slice(self._file, part), "r", part.format, None, options, metadata_errors="ignore"
         ) as container:
             if not (tracks := container.streams.audio):
-                raise InputError(f"`{self._name}` has no sound track.")
+                raise InputError(f"`{self._name}` has no audio track.")
             stream = next((t for t in tracks if t.disposition & t.disposition.default), tracks[0])
             if stream.codec_context is None:
                 raise InputError(f"`{self._name}` is damaged, or its codec is unknown. {_CONVERT}")
@@ -152,16 +152,16 @@ class _Slice(io.RawIOBase):
 
 
 @cache
-def _sound_codecs() -> str:
+def _audio_codecs() -> str:
     import av
 
-    def is_sound(name: str) -> bool:
+    def is_audio(name: str) -> bool:
         try:
             return av.Codec(name, "r").type == "audio"
         except ValueError:  # it only encodes
             return False
 
-    return ",".join(filter(is_sound, av.codecs_available))
+    return ",".join(filter(is_audio, av.codecs_available))
 
 
 @contextmanager

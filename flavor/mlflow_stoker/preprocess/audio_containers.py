@@ -15,8 +15,8 @@ from ..cancellation import raise_if_stopped
 _CHUNK = 2**20
 SLACK = 256  # bytes that may end a file unexplained, and are too few for a word
 _LEAD = 2048  # bytes of a broken frame with which a recording of a broadcast may begin
-_MOST_ZEROS = 4096  # that pad a tag or an MP3. More stand where sound was
-_MOST_PACKETS = 4_000_000  # in an MP4's index. An hour of video and sound has about 400,000
+_MOST_ZEROS = 4096  # that pad a tag or an MP3. More stand where audio was
+_MOST_PACKETS = 4_000_000  # in an MP4's index. An hour of video and audio has about 400,000
 _ID3 = re.compile(rb"ID3[\2-\4]\0.[\0-\x7f]{4}", re.DOTALL)
 _TAGS = (_ID3, re.compile(rb"APETAGEX"), re.compile(rb"LYRICSBEGIN"))
 _REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
@@ -220,7 +220,7 @@ def _boxes(file: Bytes, format: str, start: int) -> Part:
 
 
 def _indexed(box: bytes, size: int) -> int:
-    """A few bytes can claim any number. Uncompressed sound is indexed by chunks, not by samples."""
+    """A few bytes can claim any number. Uncompressed audio is indexed by chunks, not by samples."""
     total = (_MOST_PACKETS + 1) * (b"dcomzlib" in box)
     for track in box.split(b"trak"):
         counts = re.findall(rb"(?:st(?:sz|z2).{8}|trun.{4})(.{4})", track, re.DOTALL)
@@ -244,10 +244,10 @@ def _pages(file: Bytes, format: str, start: int) -> Part:
         checksum = (zlib.crc32(unsigned, 2**32 - 1) ^ (2**32 - 1)).to_bytes(4).translate(_REVERSED)
         serial, number = head[14:18], int.from_bytes(head[18:22], "little")
         # A broadcast gives a listener its headers, and then the page that it has reached.
-        heard = int.from_bytes(head[6:14], "little", signed=True) > 0
+        decoded = int.from_bytes(head[6:14], "little", signed=True) > 0
         if checksum != head[22:26] or numbers.get(serial, number) != number:
             raise DamagedError(at, file.size)
-        if heard or serial in numbers:
+        if decoded or serial in numbers:
             numbers[serial] = number + 1
         at, begun = at + len(page), not first
     return Part(format, start, at)

@@ -143,7 +143,7 @@ class EncoderInput:
         offsets = self._encoding(text, offsets=True).offsets
         return text[: offsets[count][0]] if count < len(offsets) else text
 
-    def fitted(self, texts: list[str], count: int, prompt: str) -> list[str]:
+    def truncate_texts(self, texts: list[str], count: int, prompt: str) -> list[str]:
         """One text or a pair, cut at the end so that the input has at most `count` tokens, or as
         many as fit if that is -1. The longer of a pair is cut first."""
         count = self._max_length if count < 0 else min(count, self._max_length)

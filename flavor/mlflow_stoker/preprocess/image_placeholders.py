@@ -13,10 +13,10 @@ import torch
 
 from ..engine.media import Media
 from ..errors import CheckpointError, InputError, SettingsError, describe
-from ..model_info.engine_config import Blueprint
-from ..model_info.meta_model import build_skeleton
+from ..model_info.engine_config import EngineConfig
+from ..model_info.meta_model import build_meta_model
 from ..model_info.processors import whole_processor
-from ..model_info.spec import Sight
+from ..model_info.spec import VisionSpec
 from ..validation import nearest
 from .image import arrays_of, made_up, read_image
 
@@ -46,9 +46,12 @@ def _digest(content: bytes, kind: bytes) -> bytes:
 class Pictures:
     """Each image is prepared on its own, so that rows about one image share the work."""
 
-    def __init__(self, blueprint: Blueprint, sight: Sight) -> None:
-        self._processor, self._sight = whole_processor(blueprint.checkpoint), sight
-        self._settings, self._options = blueprint.settings, blueprint.settings.image_options or {}
+    def __init__(self, engine_config: EngineConfig, vision: VisionSpec) -> None:
+        self._processor, self._vision = whole_processor(engine_config.checkpoint), vision
+        self._settings, self._options = (
+            engine_config.settings,
+            engine_config.settings.image_options or {},
+        )
         self._in_use: WeakValueDictionary[bytes, Picture] = WeakValueDictionary()
         self._lock = threading.Lock()
         known = list(self._processor.image_processor.valid_kwargs.__annotations__)
@@ -67,7 +70,7 @@ class Pictures:
             raise CheckpointError(
                 f"Its processor cannot prepare an image on its own{given}: {describe(error)}"
             ) from error
-        body = build_skeleton(blueprint.checkpoint, "generate").base_model
+        body = build_meta_model(engine_config.checkpoint, "generate").base_model
         self._rope_index: Callable[..., Any] | None = getattr(body, "get_rope_index", None)
 
     def read(self, cell: Any, name: str) -> Picture:
@@ -103,13 +106,13 @@ class Pictures:
         return first + "".join(p.text + after for p, after in zip(pictures, rest, strict=True))
 
     def placed(self, tokens: Sequence[int], pictures: Sequence[Picture]) -> Placed:
-        is_feature = np.array(tokens) == self._sight.token
+        is_feature = np.array(tokens) == self._vision.token
         places, ends = np.flatnonzero(is_feature), np.cumsum([p.features for p in pictures])
         if len(places) != ends[-1]:
-            token = self._processor.tokenizer.convert_ids_to_tokens(self._sight.token)
+            token = self._processor.tokenizer.convert_ids_to_tokens(self._vision.token)
             raise InputError(f"Text beside an image may not hold {token!r}, which stands for one.")
         media = tuple(
-            Media(picture.digest, picture, own, self._sight.bidirectional)
+            Media(picture.digest, picture, own, self._vision.bidirectional)
             for picture, own in zip(pictures, np.split(places, ends[:-1]), strict=True)
         )
         return Placed(media, self._positions(tokens, is_feature, pictures))
@@ -133,7 +136,7 @@ class Pictures:
         ((replaced,),) = output.pop("text_replacement_offsets")
         picture = Picture(arrays_of({n: v for n, v in output.items() if n not in _OF_TOKENS}))
         picture.digest, picture.text = digest, replaced["replacement"]
-        picture.features = int((output["input_ids"] == self._sight.token).sum())
+        picture.features = int((output["input_ids"] == self._vision.token).sum())
         if not picture.features:
             raise ValueError("it is too small to get a token")
         return picture

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from ..errors import InputError, TooLongError
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..model_info.vision_language import has_tower
 from .image_placeholders import Picture, Pictures
 from .prompts import Content, Forms, Image, Message, Prompt, Prompter
@@ -15,22 +15,24 @@ from .tokenizer import TOO_LONG, require_text
 _IMAGE = "\udfff"  # keeps an image's place in a turn's text. No valid text holds a lone surrogate
 
 
-def prompter_for(blueprint: Blueprint) -> Prompter:
-    checkpoint, truncation = blueprint.checkpoint, blueprint.settings.truncation or "error"
+def prompter_for(engine_config: EngineConfig) -> Prompter:
+    checkpoint, truncation = engine_config.checkpoint, engine_config.settings.truncation or "error"
     if has_tower(checkpoint):
-        return ImagePrompter(blueprint, truncation)
+        return ImagePrompter(engine_config, truncation)
     seq2seq = checkpoint.config.is_encoder_decoder
-    return Prompter(checkpoint.tokenizer, blueprint.plan.max_context, truncation, seq2seq=seq2seq)
+    return Prompter(
+        checkpoint.tokenizer, engine_config.plan.max_context, truncation, seq2seq=seq2seq
+    )
 
 
 class ImagePrompter(Prompter):
     """Truncation cuts text, and never an image."""
 
-    def __init__(self, blueprint: Blueprint, truncation: str) -> None:
-        tokenizer, context = blueprint.checkpoint.tokenizer, blueprint.plan.max_context
+    def __init__(self, engine_config: EngineConfig, truncation: str) -> None:
+        tokenizer, context = engine_config.checkpoint.tokenizer, engine_config.plan.max_context
         super().__init__(tokenizer, context, truncation, seq2seq=False)
-        self._max_images = blueprint.settings.max_images
-        self.pictures = cache(lambda: Pictures(blueprint, blueprint.spec.require_sight()))
+        self._max_images = engine_config.settings.max_images
+        self.pictures = cache(lambda: Pictures(engine_config, engine_config.spec.require_vision()))
 
     def raw(self, text: Content, reserve: int | None) -> Prompt:
         if isinstance(text, str):

@@ -1,4 +1,4 @@
-"""The forms in which a cell holds an image or a sound.
+"""The forms in which a cell holds an image or audio.
 
 A file is read only for a `Path`, which no request can carry. Text becomes one in `with_paths`,
 which is called only where the rows are the process's own. Nothing here fetches a URL.
@@ -26,7 +26,7 @@ _NOT_IN_PNG = ("I", "F", "CMYK", "YCbCr", "LAB")
 
 
 def is_one(value: Any) -> bool:
-    """Whether it is one image or sound, and not a collection of them."""
+    """Whether it is one image or clip, and not a collection of them."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "buif" and value.ndim < 4
     return isinstance(value, _BYTES | os.PathLike) or hasattr(value, "getbands")  # Pillow's

@@ -13,7 +13,7 @@ from ..preprocess.encoder_input import within_limit
 from ..preprocess.tokenizer import require_text
 from ..tasks.classify import TextRanking
 from ..tasks.encoding import Encoding
-from ..tasks.task import Exchange, Route, Row
+from ..tasks.task import OutputProcessor, Route, Row
 from ..tasks.truncation import mark_if_truncated
 from ..validation import Count
 from .openai.requests import MAX_INPUTS, Kept, OpenAiRequest
@@ -45,7 +45,7 @@ class Rerank(TextRanking):
     )
     tabular = False
 
-    def begin(self, row: Row, params: Params, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: Params, *, stream: bool = False) -> OutputProcessor:
         request = RerankRequest.parse(row)
         query = require_text(request.query, "query")
         texts = [
@@ -90,5 +90,5 @@ class Rerank(TextRanking):
         if request.max_tokens_per_doc:
             text = self._input.head(text, request.max_tokens_per_doc)
         if count := request.truncate_prompt_tokens:
-            return self._input.fitted([query, text], count, self._prompt)
+            return self._input.truncate_texts([query, text], count, self._prompt)
         return [query, text]

@@ -7,7 +7,7 @@ from pydantic import Field
 from tokenizers import Tokenizer
 
 from ..errors import InputError
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..params import ChatParams, JsonObject
 from ..preprocess.tokenizer import (
     CHUNK,
@@ -17,7 +17,7 @@ from ..preprocess.tokenizer import (
     measure,
     require_text,
 )
-from ..tasks.task import Exchange, Route, Row
+from ..tasks.task import OutputProcessor, Route, Row
 from .openai.chat import Chat
 from .openai.requests import MAX_TOOLS, ChatRequest, Message, OpenAiRequest, Tool
 from .translation import AS_MESSAGES, Immediate, Translation
@@ -47,22 +47,22 @@ class DetokenizeRequest(OpenAiRequest):
 
 
 class _Tokens(Translation):
-    def __init__(self, blueprint: Blueprint, model_name: str, chat: Chat | str) -> None:
-        super().__init__(blueprint, model_name, chat)
-        self._blueprint, self._chat = blueprint, chat
+    def __init__(self, engine_config: EngineConfig, model_name: str, chat: Chat | str) -> None:
+        super().__init__(engine_config, model_name, chat)
+        self._engine_config, self._chat = engine_config, chat
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         if isinstance(self._chat, Chat):
             return self._chat.generator.prompter.backend
-        return backend_of(self._blueprint.checkpoint.tokenizer)
+        return backend_of(self._engine_config.checkpoint.tokenizer)
 
 
 class Tokenize(_Tokens):
     name = "tokenize"
     route = Route("/tokenize", TokenizeRequest, ("count", "tokens"), computes=False)
 
-    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> OutputProcessor:
         request = TokenizeRequest.parse(row)
         if len(request.model_fields_set & {"prompt", "content", "messages"}) != 1:
             raise InputError("Send either `prompt` or `messages`.")
@@ -70,7 +70,7 @@ class Tokenize(_Tokens):
         names = map(self._tokenizer.id_to_token, tokens)
         answer: dict[str, Any] = {
             "count": len(tokens),
-            "max_model_len": self._blueprint.plan.max_context,
+            "max_model_len": self._engine_config.plan.max_context,
             "tokens": tokens,
             "token_strs": list(names) if request.return_token_strs else None,
         }
@@ -101,7 +101,7 @@ class Detokenize(_Tokens):
     name = "detokenize"
     route = Route("/detokenize", DetokenizeRequest, ("prompt",), computes=False)
 
-    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> OutputProcessor:
         tokens, size = DetokenizeRequest.parse(row).tokens, self._tokenizer.get_vocab_size()
         if max(tokens, default=0) >= size:
             raise InputError(f"`tokens` must be ids from 0 to {size - 1}.")

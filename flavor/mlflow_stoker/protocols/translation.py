@@ -7,10 +7,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from ..engine.events import Delta, Finished
 from ..errors import CheckpointError, InputError
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..params import JsonObject
 from ..tasks.columns import Fields
-from ..tasks.task import Exchange, Task
+from ..tasks.task import OutputProcessor, Task
 from .openai.chat import Chat, Turn
 from .openai.generation import ChoosesAdapter
 from .openai.reply import Part, Piece
@@ -44,8 +44,8 @@ class Translation(Task):
 
     tabular = False
 
-    def __init__(self, blueprint: Blueprint, model_name: str, chat: Chat | str) -> None:
-        super().__init__(blueprint, model_name)
+    def __init__(self, engine_config: EngineConfig, model_name: str, chat: Chat | str) -> None:
+        super().__init__(engine_config, model_name)
 
     @classmethod
     def outputs(cls, params: Any) -> Fields:
@@ -55,8 +55,8 @@ class Translation(Task):
 class ChatTranslation(ChoosesAdapter, Translation):
     span_type = "CHAT_MODEL"
 
-    def __init__(self, blueprint: Blueprint, model_name: str, chat: Chat | str) -> None:
-        super().__init__(blueprint, model_name, chat)
+    def __init__(self, engine_config: EngineConfig, model_name: str, chat: Chat | str) -> None:
+        super().__init__(engine_config, model_name, chat)
         if isinstance(chat, str):
             raise CheckpointError(chat)
         self.chat = chat
@@ -79,7 +79,7 @@ class Echoed(BaseModel):
 
 
 def assistant_turn(turns: list[dict[str, Any]]) -> dict[str, Any]:
-    """The turn to which the assistant's next thoughts, text or call belong."""
+    """The turn to which the assistant's next reasoning, text or call belong."""
     if not turns or turns[-1]["role"] != "assistant":
         turns.append({"role": "assistant", "content": [], "tool_calls": []})
     return turns[-1]
@@ -92,7 +92,7 @@ def for_chat(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return turns
 
 
-class Immediate(Exchange):
+class Immediate(OutputProcessor):
     """An answer that needs no work of the engine."""
 
     def __init__(self, answer: dict[str, Any]) -> None:
@@ -103,7 +103,7 @@ class Immediate(Exchange):
         return self._answer
 
 
-class PartStream(Exchange):
+class PartStream(OutputProcessor):
     """A reply that streams as a row of parts, each of which is opened, added to and closed."""
 
     numbered: ClassVar[bool] = False  # whether each event has a `sequence_number`

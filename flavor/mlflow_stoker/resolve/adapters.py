@@ -98,7 +98,7 @@ def pinned(adapters: Mapping[str, str], scratch: Path) -> dict[str, str]:
     }
 
 
-def attached(
+def attach_adapters(
     source: Source,
     resolve: Callable[[Mapping[str, Any]], Settings],
     scratch: Path,

@@ -11,7 +11,7 @@ from ..model_info.checkpoint import (
     is_generating,
     tuned_head,
 )
-from ..model_info.processors import declared_for_images, declared_for_sound
+from ..model_info.processors import declared_for_audio, declared_for_images
 from ..model_info.sentence_config import TRANSFORMER_CONFIGS
 from . import files
 from .peft_folder import HEADS
@@ -65,7 +65,7 @@ def likely_head(checkpoint: Checkpoint) -> Head:
     architecture = (config.get("architectures") or [""])[0]
     task = (checkpoint.json(files.ADAPTER_CONFIG) or {}).get("task_type") or ""
     head = tuned_head(architecture) or HEADS.get(task)
-    if declared_for_sound(checkpoint) and (
+    if declared_for_audio(checkpoint) and (
         config.get("is_encoder_decoder") or "CTC" in architecture
     ):
         return "transcribe"
@@ -113,7 +113,7 @@ class _Fetch:
                 self.get_first([f"{folder}/{WEIGHTS}", f"{folder}/{files.PICKLED}"])
 
     def get_processor(self) -> None:
-        if not (declared_for_images(self.checkpoint) or declared_for_sound(self.checkpoint)):
+        if not (declared_for_images(self.checkpoint) or declared_for_audio(self.checkpoint)):
             self.repository.require_known(files.PROCESSOR)
 
     def get_tokenizer(self, head: Head) -> None:

@@ -15,7 +15,7 @@ from ..devices.memory import release_unused
 from ..errors import CheckpointError
 from ..model_info.checkpoint import Checkpoint
 from ..model_info.lora import CONFIG, WEIGHTS, by_pattern, current_names
-from ..model_info.processors import sound_processor
+from ..model_info.processors import audio_processor
 from ..model_info.text_side import IMAGE_TEXT
 from ..model_info.vision import largest
 
@@ -86,9 +86,9 @@ def _probe(model: Any, files: Checkpoint) -> dict[str, torch.Tensor]:
     taken, noise = inspect.signature(model.forward).parameters, torch.Generator().manual_seed(0)
     inputs: dict[str, torch.Tensor] = {}
     if model.main_input_name in ("input_features", "input_values"):
-        rate = (extractor := sound_processor(files)).sampling_rate
-        sound = torch.randn(rate, generator=noise).numpy()
-        inputs |= extractor(sound, sampling_rate=rate, return_tensors="pt")
+        rate = (extractor := audio_processor(files)).sampling_rate
+        waveform = torch.randn(rate, generator=noise).numpy()
+        inputs |= extractor(waveform, sampling_rate=rate, return_tensors="pt")
     elif "input_ids" in taken:
         inputs["input_ids"] = _tokens(model)
     if (

@@ -14,7 +14,7 @@ from ..loader.weights import building
 from ..logs import logger, phase
 from ..model_info import compat
 from ..model_info.checkpoint import Checkpoint, Head, tuned_head
-from ..model_info.processors import declared_for_sound
+from ..model_info.processors import declared_for_audio
 from . import files
 from .lora_merge import with_current_names, write_merged
 
@@ -83,9 +83,9 @@ def _head(adapter: Checkpoint, base: Checkpoint) -> Head | None:
     config = read_config(adapter)
     trained = (config.get("auto_mapping") or {}).get("base_model_class", "")
     head = HEADS.get(config.get("task_type") or "") or tuned_head(trained)
-    # PEFT has no task for sound or images, so some who train those name the nearest one for text.
+    # PEFT has no task for audio or images, so some who train those name the nearest one for text.
     writes = head == "generate" and base.config.is_encoder_decoder
-    if trained.endswith("ForCTC") or (writes and declared_for_sound(base)):
+    if trained.endswith("ForCTC") or (writes and declared_for_audio(base)):
         return "transcribe"
     if head != "classify" or compat.class_for(base.auto_class(head), base.config):
         return head
@@ -149,14 +149,14 @@ def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> An
         rows = _rows(peft.load_peft_weights(folder, device="cpu"))
         if model.main_input_name == "input_ids" or model.config.is_encoder_decoder:
             _add_tokens(model, adapter, rows)
-        attached = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
-        loaded = attached.load_adapter(folder, "default", torch_device="cpu")
+        peft_model = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        loaded = peft_model.load_adapter(folder, "default", torch_device="cpu")
     unset = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     unset = {key for key in unset - rows.keys() if not _UNREAD.search(key)}
     # PEFT saves copies that it never reads: of `modules_to_save`, and of a tied head's tokens.
     copies = {
         _plain(key).removesuffix(".default")
-        for key in attached.state_dict()
+        for key in peft_model.state_dict()
         if ".original_module." in key or ".trainable_tokens_delta." in key
     }
     unused = {key for key in loaded.unexpected_keys if _plain(key) not in copies}
@@ -165,7 +165,7 @@ def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> An
             f"The adapter and its base do not match at {', '.join(gaps[:5])}. Check "
             f"`base_model_name_or_path` and `task_type` in {files.ADAPTER_CONFIG}."
         )
-    return attached
+    return peft_model
 
 
 def _rows(weights: dict[str, torch.Tensor]) -> dict[str, int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..backends.cuda.capture import NeedsTheHost, Recorder, Work
 from ..backends.cuda.indices import arrays_of, bind
 from ..backends.kv_cache import PagedCache
-from ..backends.metadata import Layout
+from ..backends.metadata import AttentionMetadata
 from ..devices.transfer import staged, views
 from ..engine.batch import Span
 from ..engine.request import Request
@@ -77,12 +77,12 @@ class DecodeGraphs:
         return self._output.narrow(0, 0, len(step.tokens))
 
     def _capture(self, runner: DecoderRunner, record: Callable[[Work], Work], rows: int) -> _Graph:
-        layout, arrays = _padded(runner, _decoding(runner, [1], self._widest), rows)
+        metadata, arrays = _padded(runner, _decoding(runner, [1], self._widest), rows)
         data = staged(arrays, runner.device).to(runner.device)
         tensors, output = views(data, arrays), self._output.narrow(0, 0, rows)
-        bind(layout, tensors)
+        bind(metadata, tensors)
         return _Graph(
-            data, record(lambda: output.copy_(runner.forward(tensors["inputs"], 0, layout)))
+            data, record(lambda: output.copy_(runner.forward(tensors["inputs"], 0, metadata)))
         )
 
 
@@ -93,7 +93,7 @@ def _decoding(runner: DecoderRunner, lengths: list[int], width: int = 0) -> Step
     for row, length in enumerate(lengths):
         windows = [len(lengths) - 1 - row] * width if size.window_blocks else []
         history, blocks = [3 + length % 7] * length, [row] * width
-        request = Request((), 1, adapter=(row + 1) % (runner.owners.adapters + 1) - 1)
+        request = Request((), 1, adapter=(row + 1) % (runner.lora.adapters + 1) - 1)
         spans.append(Span(row, request, history, length - 1, length, blocks, False, windows))
     return step_of(spans)
 
@@ -107,22 +107,22 @@ def _make_up_history(cache: PagedCache, blocks: int) -> None:
 
 def _padded(
     runner: DecoderRunner, step: StepInput, rows: int
-) -> tuple[Layout, dict[str, np.ndarray]]:
+) -> tuple[AttentionMetadata, dict[str, np.ndarray]]:
     """The added rows have one token each, in the spare blocks."""
     cache, count = runner.cache, len(step.tokens)
-    inputs = np.zeros((3 if runner.owners.adapters else 2, rows), np.int64)
-    inputs[:2, :count], inputs[2:] = (step.tokens, step.lengths - 1), -1
+    inputs = np.zeros((3 if runner.lora.adapters else 2, rows), np.int64)
+    inputs[:2, :count], inputs[2:] = (step.tokens, step.seq_lens - 1), -1
     if step.adapters is not None:
         inputs[2, :count] = step.adapters
 
     def table(own: np.ndarray, spare: int) -> np.ndarray:
         return np.concatenate([own, np.full((rows - count, own.shape[1]), spare)])
 
-    layout = Layout(
+    metadata = AttentionMetadata(
         np.arange(rows + 1),
         inputs[1] + 1,
         table(step.block_table, cache.spare_block),
         cache.block_size,
         window_table=table(step.window_table, cache.spare_window_block),
     )
-    return layout, {"inputs": inputs, **arrays_of(layout)}
+    return metadata, {"inputs": inputs, **arrays_of(metadata)}

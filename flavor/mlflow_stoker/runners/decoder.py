@@ -11,13 +11,13 @@ from transformers import PreTrainedModel
 from ..backends.backend import Backend
 from ..backends.cuda.indices import send
 from ..backends.kv_cache import PagedCache
-from ..backends.lora import Owners
-from ..backends.metadata import Layout
+from ..backends.lora import LoraMapping
+from ..backends.metadata import AttentionMetadata
 from ..backends.operands import DecoderModel
 from ..devices.memory import memory_errors
 from ..engine.kv_cache.manager import CacheSize
 from ..engine.step import SampledTokens, StepInput
-from ..layers.attention import PagedStep, Survey, layer_ids
+from ..layers.attention import ForwardContext, Survey, layer_ids
 from ..model_info import compat
 from .image_features import ImageFeatures, backend_for
 from .padded import input_device
@@ -39,7 +39,7 @@ class DecoderRunner:
         self.graphs: Graphs | None = None
         self.whole: DecoderModel | None = None  # stands in for the model where it can
         self.images: ImageFeatures | None = None
-        self.owners = Owners()
+        self.lora = LoraMapping()
         self._layer_ids = layer_ids(found.layers, found.states)
 
     def execute(self, step: StepInput) -> SampledTokens:
@@ -59,40 +59,40 @@ class DecoderRunner:
     def logits(self, step: StepInput, shift: int = 0, *, greedy: bool = False) -> Tensor:
         """[rows, vocabulary], for the spans that sample. A check may `shift` the positions. With
         `greedy`, only each row's largest logit need be exact."""
-        layout = Layout(
-            step.offsets,
-            step.lengths,
+        metadata = AttentionMetadata(
+            step.query_start_loc,
+            step.seq_lens,
             step.block_table,
             self.cache.block_size,
             window_table=step.window_table,
-            stretches=step.stretches,
+            state_segments=step.state_segments,
         )
         if (whole := self.whole) and not shift and _is_text_within(step, len(whole.angles)):
-            owners = None if step.adapters is None else torch.from_numpy(step.adapters)
-            with self.owners.chosen(owners):
+            lora = None if step.adapters is None else torch.from_numpy(step.adapters)
+            with self.lora.chosen(lora):
                 return self.backend.decoder_model(
                     step.tokens.tolist(),
                     step.sampled.tolist(),
                     whole,
                     self.cache.layers,
-                    layout.of_layer(whole.blocks[0].options.window),
+                    metadata.of_layer(whole.blocks[0].options.window),
                     greedy=greedy,
                 )
         # Not every kernel takes an empty input, so a step that samples nothing keeps one row.
-        read = step.offsets[step.sampled + 1] - 1 if len(step.sampled) else np.array([0])
+        read = step.query_start_loc[step.sampled + 1] - 1 if len(step.sampled) else np.array([0])
         adapters = [] if step.adapters is None else [step.adapters]
-        inputs = np.stack([step.tokens, layout.positions + shift, *adapters])
-        sent = send(layout, self.device, inputs=inputs, read=read)
+        inputs = np.stack([step.tokens, metadata.positions + shift, *adapters])
+        sent = send(metadata, self.device, inputs=inputs, read=read)
         # In a split model, accelerate would move a tensor to the first GPU, away from the head.
         some = read.tolist() if compat.is_dispatched(self.model) else sent["read"]
         keep = 0 if len(read) == len(step.tokens) else some
-        return self.forward(sent["inputs"], keep, layout, step).narrow(0, 0, len(step.sampled))
+        return self.forward(sent["inputs"], keep, metadata, step).narrow(0, 0, len(step.sampled))
 
     def forward(
         self,
         inputs: Tensor,
         keep: Tensor | list[int] | int,
-        layout: Layout,
+        metadata: AttentionMetadata,
         step: StepInput | None = None,
     ) -> Tensor:
         """`inputs` is [2 or 3, tokens]: ids, positions, and perhaps adapters."""
@@ -103,17 +103,17 @@ class DecoderRunner:
         if step and step.media:
             assert self.images, "a model that failed its check with an image was given one"
             backend, images = backend_for(step, backend), self.images.arguments(step)
-        with self.owners.chosen(adapters[0].squeeze(0) if adapters else None):
+        with self.lora.chosen(adapters[0].squeeze(0) if adapters else None):
             output = self.model(
                 input_ids=tokens,
                 position_ids=positions,
                 use_cache=False,
                 logits_to_keep=keep,
-                stoker_step=PagedStep(backend, self.cache, layout, self._layer_ids),
+                stoker_step=ForwardContext(backend, self.cache, metadata, self._layer_ids),
                 **images,
             )
         return output.logits.squeeze(0)
 
 
 def _is_text_within(step: StepInput, positions: int) -> bool:
-    return not step.media and step.positions is None and max(step.lengths.tolist()) <= positions
+    return not step.media and step.positions is None and max(step.seq_lens.tolist()) <= positions

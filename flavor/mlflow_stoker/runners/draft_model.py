@@ -1,7 +1,7 @@
-"""Guesses from a draft model, which follows a few rows in a cache of its own.
+"""Draft tokens from a draft model, which follows a few rows in a cache of its own.
 
 It samples by each row's own rules and with the row's own noise, so the two models tend to choose
-alike. Nothing here can change an answer: a guess is kept only if it is the row's next token.
+alike. Nothing here can change an answer: a draft token is kept only if it is the row's next token.
 """
 
 import math
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from ..engine.batch import Span
 from ..engine.kv_cache.manager import CacheManager
 from ..engine.request import Sequence
-from ..engine.spec_decode.budget import Payoff
+from ..engine.spec_decode.budget import DraftBudget
 from ..engine.spec_decode.proposals import repeats_itself, worthwhile
 from ..engine.step import Runner, SampledTokens
 from ..errors import describe
@@ -25,11 +25,13 @@ _CATCHING_UP = 16  # tokens; a longer span counts as reading: of a prompt, or of
 
 
 @dataclass(eq=False)
-class _Follower:
+class _DraftRow:
     """A row in the draft model's cache."""
 
     sequence: Sequence  # it shares the row's list of tokens
-    guesses: list[int] = field(default_factory=list)  # the latest; all but the last are computed
+    draft_tokens: list[int] = field(
+        default_factory=list
+    )  # the latest; all but the last are computed
     midway: bool = False  # through reading
 
 
@@ -37,16 +39,16 @@ class _Follower:
 class _Round:
     """A step in flight."""
 
-    payoff: Payoff
+    budget: DraftBudget
     rows: list[Sequence]
     known: int  # their tokens before it
     began: float
     plain: bool
-    guessed: bool = False
+    proposed: bool = False
     reading: float = 0.0  # seconds
 
 
-class ModelDrafter:
+class DraftModelProposer:
     def __init__(
         self,
         runner: Runner,
@@ -58,20 +60,22 @@ class ModelDrafter:
         """`plan` is the draft model's, and `vocabulary` counts the tokens that both models have."""
         self._runner, self._cache, self._plan = runner, cache, plan
         self._vocabulary, self._clock = vocabulary, clock
-        self._followers: dict[int, _Follower] = {}
-        self._payoffs: defaultdict[int, Payoff] = defaultdict(Payoff)  # by the rows in a step
+        self._draft_rows: dict[int, _DraftRow] = {}
+        self._budgets: defaultdict[int, DraftBudget] = defaultdict(
+            DraftBudget
+        )  # by the rows in a step
         self._round: _Round | None = None
         self._failed = self._has_paused = False
 
-    def guess(self, rows: list[Sequence], most: int) -> dict[int, list[int]]:
+    def propose(self, rows: list[Sequence], most: int) -> dict[int, list[int]]:
         self._round = None
         if self._failed or not most or len(rows) > self._plan.max_sequences:
             return {}
-        payoff, known = self._payoffs[len(rows)], sum(len(row.tokens) for row in rows)
-        self._round = round = _Round(payoff, rows, known, self._clock(), payoff.needs_timing)
+        budget, known = self._budgets[len(rows)], sum(len(row.tokens) for row in rows)
+        self._round = round = _Round(budget, rows, known, self._clock(), budget.needs_timing)
         if round.plain:
             return {row.id: [] for row in rows}
-        if not (payoff.may_guess and (payoff.may_read or self._followers)):
+        if not (budget.may_propose and (budget.may_read or self._draft_rows)):
             self._tell_of_pause(len(rows))
             return {}
         try:
@@ -86,27 +90,27 @@ class ModelDrafter:
             return
         seconds = self._clock() - round.began
         if round.plain:
-            round.payoff.timed(seconds)
-        elif round.guessed:
+            round.budget.timed(seconds)
+        elif round.proposed:
             tokens = (sum(len(row.tokens) for row in round.rows) - round.known) / len(round.rows)
-            round.payoff.stepped(tokens, seconds - round.reading, round.reading)
+            round.budget.stepped(tokens, seconds - round.reading, round.reading)
         else:
-            round.payoff.stepped()
+            round.budget.stepped()
 
     def forget(self, row: Sequence) -> None:
-        if follower := self._followers.pop(row.id, None):
-            self._cache.release(follower.sequence)
+        if draft_row := self._draft_rows.pop(row.id, None):
+            self._cache.release(draft_row.sequence)
 
     def _draft(self, round: _Round, most: int) -> dict[int, list[int]]:
         limits = {
-            follower: limit
+            draft_row: limit
             for row in round.rows
             if (limit := self._limit(row, most)) > 0
-            and (follower := self._follow(row, round.payoff))
-            and self._cache.grow(follower.sequence, limit - 1)
+            and (draft_row := self._follow(row, round.budget))
+            and self._cache.grow(draft_row.sequence, limit - 1)
         }
         spans, chances = self._unread(list(limits)), dict.fromkeys(limits, 1.0)
-        round.guessed = bool(spans)
+        round.proposed = bool(spans)
         while spans:
             began = self._clock()
             output = self._runner.execute(step_of(spans.values()))
@@ -114,25 +118,25 @@ class ModelDrafter:
             seconds = self._clock() - began
             if any(span.size > _CATCHING_UP for span in spans.values()):
                 round.reading = seconds
-            # Another guess costs a step here, and a row there. About half of them are right.
-            least = 2 * (seconds / round.payoff.plain_seconds + worthwhile(len(round.rows)))
+            # Another draft token costs a step here, and a row there. About half of them are right.
+            least = 2 * (seconds / round.budget.plain_seconds + worthwhile(len(round.rows)))
             sampled, spans = [(f, span) for f, span in spans.items() if span.samples], {}
-            for (follower, span), token, logprob in zip(
+            for (draft_row, span), token, logprob in zip(
                 sampled, output.tokens.tolist(), output.logprobs.tolist(), strict=True
             ):
                 if not 0 <= token < self._vocabulary:
                     continue
-                follower.guesses.append(token)
-                chances[follower] *= math.exp(logprob / 2)  # they agree more often than it is sure
-                if len(follower.guesses) < limits[follower] and chances[follower] > least:
+                draft_row.draft_tokens.append(token)
+                chances[draft_row] *= math.exp(logprob / 2)  # they agree more often than it is sure
+                if len(draft_row.draft_tokens) < limits[draft_row] and chances[draft_row] > least:
                     history = [*span.history, token]
-                    spans[follower] = replace(
+                    spans[draft_row] = replace(
                         span, history=history, start=span.end, end=len(history), draft=True
                     )
-        return {f.sequence.id: list(f.guesses) for f in limits if f.guesses}
+        return {f.sequence.id: list(f.draft_tokens) for f in limits if f.draft_tokens}
 
     def _limit(self, row: Sequence, most: int) -> int:
-        """How many guesses the model may make for the row."""
+        """How many draft tokens the model may make for the row."""
         request, rules = row.request, row.request.sampling
         if request.media or rules.constraint or rules.forced or repeats_itself(row):
             return 0
@@ -141,24 +145,25 @@ class ModelDrafter:
         left = request.max_tokens - row.generated - 1
         return min(most, left, self._plan.max_context - len(row.tokens))
 
-    def _follow(self, row: Sequence, payoff: Payoff) -> _Follower | None:
-        """With its right guesses counted as computed. None if the model cannot take the row."""
-        follower = self._followers.get(row.id) or (self._admit(row) if payoff.may_read else None)
-        if follower is None:
+    def _follow(self, row: Sequence, budget: DraftBudget) -> _DraftRow | None:
+        """With its right draft tokens counted as computed. None if the model cannot take the
+        row."""
+        draft_row = self._draft_rows.get(row.id) or (self._admit(row) if budget.may_read else None)
+        if draft_row is None:
             return None
-        own, end = follower.sequence, follower.sequence.computed
-        for guess, token in zip(follower.guesses[:-1], own.tokens[end:-1], strict=False):
-            if guess != token:
+        own, end = draft_row.sequence, draft_row.sequence.computed
+        for draft, token in zip(draft_row.draft_tokens[:-1], own.tokens[end:-1], strict=False):
+            if draft != token:
                 break
             end += 1
         self._cache.publish(own, end)
         self._cache.advance(own, end)
-        follower.guesses = []
-        if own.pending > _CATCHING_UP and not (payoff.may_read or follower.midway):
+        draft_row.draft_tokens = []
+        if own.pending > _CATCHING_UP and not (budget.may_read or draft_row.midway):
             return None
-        return follower if max(own.tokens[end:]) < self._vocabulary else None
+        return draft_row if max(own.tokens[end:]) < self._vocabulary else None
 
-    def _admit(self, row: Sequence) -> _Follower | None:
+    def _admit(self, row: Sequence) -> _DraftRow | None:
         rules = replace(row.request.sampling, logprobs=0)
         own = Sequence(row.id, row.caller, replace(row.request, sampling=rules))
         own.tokens = row.tokens
@@ -166,17 +171,17 @@ class ModelDrafter:
         if not self._cache.has_room(own, prefix, 0):
             return None
         self._cache.admit(own, prefix, ())
-        return self._followers.setdefault(row.id, _Follower(own))
+        return self._draft_rows.setdefault(row.id, _DraftRow(own))
 
-    def _unread(self, followers: list[_Follower]) -> dict[_Follower, Span]:
+    def _unread(self, draft_rows: list[_DraftRow]) -> dict[_DraftRow, Span]:
         """The tokens that the model has yet to see, the shortest runs first. A long prompt takes
         several rounds, so that no stream waits for all of it."""
         spans, budget = {}, self._plan.max_batch_tokens
-        for follower in sorted(followers, key=lambda each: each.sequence.pending):
-            if count := min(follower.sequence.pending, budget):
-                span = spans[follower] = self._cache.schedule(follower.sequence, count)[0]
-                self._cache.advance(follower.sequence, span.end)
-                follower.midway, budget = not span.samples, budget - count
+        for draft_row in sorted(draft_rows, key=lambda each: each.sequence.pending):
+            if count := min(draft_row.sequence.pending, budget):
+                span = spans[draft_row] = self._cache.schedule(draft_row.sequence, count)[0]
+                self._cache.advance(draft_row.sequence, span.end)
+                draft_row.midway, budget = not span.samples, budget - count
         return spans
 
     def _tell_of_pause(self, rows: int) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..backends.metadata import Layout
+from ..backends.metadata import AttentionMetadata
 from ..devices.memory import memory_errors
 from ..engine.step import StepInput, TokenVectors, Vectors
 from ..layers.pooling import Pooler
@@ -38,7 +38,9 @@ class EncoderRunner:
             if self._head == "fill":
                 return Vectors(_array(self._logits_at(step, step.unpooled)))
             if self._head == "classify" and self._answers:
-                logits = self._logits_at(step, np.diff(step.offsets) - 1)[:, self._answers].float()
+                logits = self._logits_at(step, np.diff(step.query_start_loc) - 1)[
+                    :, self._answers
+                ].float()
                 return Vectors(_array(logits[:, :1] - logits[:, 1:].sum(1, keepdim=True)))
             output, real = self.forward(step)
             if self._head == "classify":
@@ -50,14 +52,14 @@ class EncoderRunner:
             tokens = padded[real.to(padded.device)]
             if self._pooler is None:
                 return TokenVectors(_array(tokens))
-            return Vectors(_array(self._pooler(tokens, step.offsets, step.unpooled)))
+            return Vectors(_array(self._pooler(tokens, step.query_start_loc, step.unpooled)))
 
     def close(self) -> None:
         pass
 
     def forward(self, step: StepInput) -> tuple[ModelOutput, Tensor]:
         """The model's output for the padded rows, and the mask of their real tokens."""
-        device, sizes = input_device(self.model), np.diff(step.offsets)
+        device, sizes = input_device(self.model), np.diff(step.query_start_loc)
         tokens, mask = pad(step.tokens, sizes, self._inputs.pad_token or 0, device)
         arguments: dict[str, object] = {"input_ids": tokens, "attention_mask": mask}
         if "use_cache" in self._inputs.arguments:
@@ -65,7 +67,7 @@ class EncoderRunner:
         if "token_type_ids" in self._inputs.arguments and len(step.segments):
             arguments["token_type_ids"] = pad(step.segments, sizes, 0, device)[0]
         if self.fused:
-            arguments["stoker_layout"] = Layout(step.offsets, sizes)
+            arguments["stoker_metadata"] = AttentionMetadata(step.query_start_loc, sizes)
         return self.model(**arguments), mask.bool()
 
     def _logits_at(self, step: StepInput, places: np.ndarray) -> Tensor:

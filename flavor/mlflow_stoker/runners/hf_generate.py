@@ -93,11 +93,11 @@ class GenerateRunner:
     def _generate(self, first: StepInput) -> None:
         # After a failed batch, rows retrace the tokens that their callers already have.
         known = int(first.sampling.generated[0])
-        generated = (first.offsets[1:, None] - np.arange(known, 0, -1)).T  # [known, rows]
+        generated = (first.query_start_loc[1:, None] - np.arange(known, 0, -1)).T  # [known, rows]
         retrace = list(first.tokens[generated])
         row_of = {sequence: row for row, sequence in enumerate(first.sequences.tolist())}
         step, rows = first, list(row_of.values())
-        prompts, sizes = np.delete(first.tokens, generated), np.diff(first.offsets) - known
+        prompts, sizes = np.delete(first.tokens, generated), np.diff(first.query_start_loc) - known
         device = input_device(self.model)
         tokens, mask = pad(prompts, sizes, self._pad, device, left=not self._seq2seq)
         limit = int(first.max_tokens.max())
@@ -135,7 +135,7 @@ class GenerateRunner:
             else:
                 self._outputs.put(pick(scores))
                 following = self._steps.get()
-                if following is None or following.lengths[0] == following.offsets[1]:
+                if following is None or following.seq_lens[0] == following.query_start_loc[1]:
                     raise _Superseded(following)
                 step, rows = following, [row_of[id] for id in following.sequences.tolist()]
                 chosen = np.zeros(len(row_of), np.int64)

@@ -14,7 +14,7 @@ from ..engine.step import StepInput, Vectors
 from ..errors import CheckpointError
 from ..layers.prenorm_blocks import fuse_prenorm_blocks
 from ..loader.verify import Batching, passes, require_close, tolerance_for
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..preprocess.image import made_up
 from ..preprocess.image_inputs import ImageInputs
 from .padded import input_device
@@ -66,22 +66,22 @@ class ImageRunner:
             pooled = self._class_token(output[0])
         return pooled.flatten(1).float().cpu()
 
-    def _class_token(self, states: Tensor) -> Tensor:
+    def _class_token(self, hidden_states: Tensor) -> Tensor:
         if not any("cls_token" in name for name, _ in self.model.named_parameters()):
             raise CheckpointError(
                 f"{type(self.model).__name__} has neither a pooled output nor a class token, so "
                 "it gives no one embedding of an image. Log it with `mlflow.transformers`."
             )
-        return states[:, 0]
+        return hidden_states[:, 0]
 
 
 class ImageCheck:
     """Shows that an image beside another, and through fused blocks, gives what it gives alone."""
 
-    def __init__(self, runner: ImageRunner, blueprint: Blueprint) -> None:
-        inputs, self._runner = ImageInputs(blueprint.checkpoint), runner
+    def __init__(self, runner: ImageRunner, engine_config: EngineConfig) -> None:
+        inputs, self._runner = ImageInputs(engine_config.checkpoint), runner
         self.images = [inputs(made_up(seed)) for seed in range(2)]
-        dtype = getattr(torch, blueprint.plan.dtype)
+        dtype = getattr(torch, engine_config.plan.dtype)
         self._tolerance = tolerance_for(runner.model, dtype, in_float32=1e-4)
         self._alone = torch.cat([runner.forward([image]) for image in self.images])
 

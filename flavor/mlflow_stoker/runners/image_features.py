@@ -14,7 +14,7 @@ from ..backends.backend import Backend
 from ..engine.media import Media
 from ..engine.step import StepInput
 from ..layers.bidirectional import WithBidirectionalRuns
-from ..model_info.spec import Sight
+from ..model_info.spec import VisionSpec
 from ..model_info.vision_language import KEPT_FEATURES
 from .image_encoder import as_tensors
 from .padded import input_device
@@ -23,8 +23,8 @@ from .padded import input_device
 class ImageFeatures:
     """An image is encoded once, though its tokens may be spread over steps and rows."""
 
-    def __init__(self, model: PreTrainedModel, sight: Sight, dtype: torch.dtype) -> None:
-        self._model, self._token, self._dtype = model, sight.token, dtype
+    def __init__(self, model: PreTrainedModel, vision: VisionSpec, dtype: torch.dtype) -> None:
+        self._model, self._token, self._dtype = model, vision.token, dtype
         self._encode = model.base_model.get_image_features
         self._names = inspect.signature(self._encode).parameters
         # By digest, least recently used first. Each is [depths, tokens, hidden]: what replaces the
@@ -93,6 +93,8 @@ def backend_for(step: StepInput, backend: Backend) -> Backend:
 
 def _covered(step: StepInput, span: int, media: Media) -> tuple[np.ndarray, slice]:
     """The step's tokens that stand for this image in this span, and which features are theirs."""
-    end, offset = step.lengths[span], step.offsets[span + 1]
-    own = slice(*media.places.searchsorted([end - offset + step.offsets[span], end]).tolist())
+    end, offset = step.seq_lens[span], step.query_start_loc[span + 1]
+    own = slice(
+        *media.places.searchsorted([end - offset + step.query_start_loc[span], end]).tolist()
+    )
     return media.places[own] + offset - end, own

@@ -1,4 +1,4 @@
-"""One pass over some windows or chunks of sound, whose result is each one's token ids."""
+"""One pass over some windows or chunks of audio, whose result is each one's token ids."""
 
 import copy
 from collections import defaultdict
@@ -19,8 +19,8 @@ from ..engine.step import StepInput, Vectors
 from ..layers.cross_attention import attending_to, cross_attention_layers
 from ..layers.prenorm_blocks import fuse_prenorm_blocks
 from ..loader.verify import passes, require_close, tolerance_for
-from ..model_info.engine_config import Blueprint
-from ..model_info.processors import sound_processor
+from ..model_info.engine_config import EngineConfig
+from ..model_info.processors import audio_processor
 from ..model_info.speech import USUAL_BEAMS, WindowOptions, end_tokens
 from .image_encoder import Arrays, as_tensors
 from .padded import input_device
@@ -189,10 +189,10 @@ class WindowRunner:
 class WindowCheck:
     """Shows that each faster layer gives the stock one's results, on a window of noise."""
 
-    def __init__(self, runner: WindowRunner, blueprint: Blueprint) -> None:
+    def __init__(self, runner: WindowRunner, engine_config: EngineConfig) -> None:
         processor, dtype = (
-            sound_processor(blueprint.checkpoint),
-            getattr(torch, blueprint.plan.dtype),
+            audio_processor(engine_config.checkpoint),
+            getattr(torch, engine_config.plan.dtype),
         )
         noise = np.random.default_rng(0).normal(0, 0.1, processor.sampling_rate)
         features = processor(noise, sampling_rate=processor.sampling_rate).input_features

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from ..api.tracing import request_id
-from ..engine.usage import current_tally
+from ..engine.usage import current_usage
 from ..logs import logger
 from .served import Target
 
@@ -35,7 +35,7 @@ class Visit:
         self._tokens: list[tuple[int, int]] = []
         scope[_IN_SCOPE] = self
         request_id.set(self.id)
-        current_tally.set(self._tokens)
+        current_usage.set(self._tokens)
 
     @staticmethod
     def of(scope: Scope) -> "Visit":

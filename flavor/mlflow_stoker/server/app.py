@@ -14,7 +14,7 @@ from .invocations import invocation_routes
 from .keys import Keys
 from .limits import HttpError
 from .metrics import Metrics
-from .middleware import Guard
+from .middleware import RequestMiddleware
 from .openai_routes import openai_routes
 from .openapi import description
 from .policy import Policy
@@ -38,7 +38,9 @@ class App:
         self._policy = policy or (lambda: fixed)
         self.service = Service(stalled_after)
         self._metrics = Metrics(self.service, several=several)
-        self._guard = Guard(self._routes(), self.service, self._metrics, self._policy)
+        self._middleware = RequestMiddleware(
+            self._routes(), self.service, self._metrics, self._policy
+        )
 
     def attach(self, *scorers: Scorer) -> None:
         """From here on the server is ready."""
@@ -47,7 +49,7 @@ class App:
         self.service.attach(scorers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._guard(scope, receive, send)
+        await self._middleware(scope, receive, send)
 
     def _routes(self) -> FastAPI:
         # FastAPI cannot describe these routes, which read their own bodies.

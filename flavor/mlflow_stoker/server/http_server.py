@@ -17,7 +17,7 @@ from .app import App
 from .listener import allow_many_connections
 
 IDLE = 2  # seconds without new work, after which the threads of a burst end
-_LAST_REQUEST = 6  # seconds past `timeout`, by when the guard has ended every request
+_LAST_REQUEST = 6  # seconds past `timeout`, by when the middleware has ended every request
 
 
 class _Threads(ThreadPoolExecutor):
@@ -35,7 +35,7 @@ class _Threads(ThreadPoolExecutor):
 class HttpServer(uvicorn.Server):
     def __init__(self, app: App) -> None:
         options = {"interface": "asgi3", "lifespan": "off", "timeout_keep_alive": 75}
-        options["access_log"] = False  # the guard writes a fuller line
+        options["access_log"] = False  # the middleware writes a fuller line
         super().__init__(uvicorn.Config(self.answer, backlog=4096, **options))  # type: ignore[arg-type]
         self.app = app
         self._threads = _Threads()

@@ -24,7 +24,7 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens of the rows that finished.",
     "completion_tokens": "Tokens generated for the rows that finished.",
     "prefix_hit_tokens": "Tokens served from the prefix cache.",
-    "draft_tokens": "Guessed tokens that were checked, right or wrong.",
+    "draft_tokens": "Draft tokens that were checked, right or wrong.",
     "preemptions": "Rows that gave up their KV cache, to be recomputed.",
     "retries": "Steps that failed and were retried smaller.",
     "failed_rows": "Rows that were refused, failed or ran out of time.",

@@ -28,7 +28,7 @@ _SLICE = 2**20  # bytes
 _GRACE = 5  # seconds past the model's own timeout, for a client that is slow to send or read
 
 
-class Guard:
+class RequestMiddleware:
     """Checks the caller, the load and the limits, in that order, before the costly work. Then it
     runs the route until it ends, the client leaves or time runs out.
 

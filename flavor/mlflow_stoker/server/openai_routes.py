@@ -15,7 +15,7 @@ from ..api.tracing import Call
 from ..cancellation import Deadline, current_scope
 from ..engine.events import Delta, Event, Failed, Finished
 from ..engine.job import Job
-from ..tasks.task import PLAIN_TEXT, Exchange, Route
+from ..tasks.task import PLAIN_TEXT, OutputProcessor, Route
 from . import large_json
 from .access import Visit
 from .events import Chunk, event_stream
@@ -71,12 +71,12 @@ def openai_routes(service: Service) -> APIRouter:
         begin = partial(_begin, service, Visit.of(request.scope), route, path, read)
         inline = route.vectors and len(body) <= _INLINE_BYTES
         begun = begin() if inline else await asyncio.to_thread(begin)
-        target, exchange, deadline, streaming = begun
+        target, processor, deadline, streaming = begun
         # pydantic writes floats faster than `json` does, but refuses a lone surrogate.
         dumps = to_json if route.vectors else large_json.dumps
 
         def reply(*, large: bool) -> Response:
-            if PLAIN_TEXT in (result := exchange.result()):
+            if PLAIN_TEXT in (result := processor.result()):
                 return Response(result[PLAIN_TEXT], media_type=PLAIN_TEXT)
             content = target.stamped(result)
             written = large_json.in_pieces(content, dumps) if large else dumps(content)
@@ -84,14 +84,14 @@ def openai_routes(service: Service) -> APIRouter:
 
         if not route.computes:
             return await asyncio.to_thread(reply, large=True)
-        chunks = _submit(target, exchange, deadline)
+        chunks = _submit(target, processor, deadline)
         if streaming:
-            large = any(map(_echoes, exchange.jobs))
-            return event_stream(chunks, exchange.failure, named=route.named_events, large=large)
+            large = any(map(_echoes, processor.jobs))
+            return event_stream(chunks, processor.failure, named=route.named_events, large=large)
         async for _ in chunks:
             pass
-        tokens = sum(end.prompt_tokens + end.completion_tokens for end in exchange.finished)
-        if len(exchange.jobs) > _INLINE_JOBS or tokens > _INLINE_TOKENS:
+        tokens = sum(end.prompt_tokens + end.completion_tokens for end in processor.finished)
+        if len(processor.jobs) > _INLINE_JOBS or tokens > _INLINE_TOKENS:
             return await asyncio.to_thread(reply, large=True)
         return reply(large=False)
 
@@ -102,7 +102,7 @@ def openai_routes(service: Service) -> APIRouter:
 
 def _begin(
     service: Service, visit: Visit, route: Route, path: str, read: Callable[[], dict[str, Any]]
-) -> tuple[Target, Exchange, Deadline, bool]:
+) -> tuple[Target, OutputProcessor, Deadline, bool]:
     fields = read()
     target = visit.reach(service.choose(fields.get("model")))
     scorer, (task, params) = target.model.scorer, service.task(target.model, path)
@@ -113,9 +113,9 @@ def _begin(
         scope.watch(call.end)
         begin = call.begin
     deadline = Deadline(scorer.settings.timeout)
-    exchange = deadline.run(partial(begin, fields, params, stream=streaming))
-    scorer.warn_of_truncation(exchange.truncated)
-    return target, exchange, deadline, streaming
+    processor = deadline.run(partial(begin, fields, params, stream=streaming))
+    scorer.warn_of_truncation(processor.truncated)
+    return target, processor, deadline, streaming
 
 
 def _echoes(job: Job) -> bool:
@@ -123,9 +123,11 @@ def _echoes(job: Job) -> bool:
     return bool(job.request.sampling.forced)
 
 
-def _submit(target: Target, exchange: Exchange, deadline: Deadline) -> AsyncIterator[list[Chunk]]:
+def _submit(
+    target: Target, processor: OutputProcessor, deadline: Deadline
+) -> AsyncIterator[list[Chunk]]:
     """Submits at once, so that a refusal has its own status even where a stream was asked for.
-    The guard cancels the work when the request ends, however it does."""
+    The middleware cancels the work when the request ends, however it does."""
     scorer = target.model.scorer
     loop = asyncio.get_running_loop()
     arrivals: asyncio.Queue[list[Event]] = asyncio.Queue()
@@ -137,19 +139,19 @@ def _submit(target: Target, exchange: Exchange, deadline: Deadline) -> AsyncIter
     channel = scorer.replicas.open(deliver, deadline)
     if scope := current_scope.get():
         scope.watch(channel.cancel)
-    scorer.replicas.submit(channel, exchange.jobs)
+    scorer.replicas.submit(channel, processor.jobs)
 
     def feed(event: Delta | Finished) -> list[Chunk]:
-        return [*map(target.stamped, exchange.feed(event.key, event))]
+        return [*map(target.stamped, processor.feed(event.key, event))]
 
     async def chunks() -> AsyncIterator[list[Chunk]]:
-        while not exchange.done:
+        while not processor.done:
             if not arrivals.empty():  # or other requests would wait until it is
                 await asyncio.sleep(0)
             for event in await arrivals.get():
                 if isinstance(event, Failed):
                     raise event.error
-                long = isinstance(event, Finished) and _echoes(exchange.jobs[event.key])
+                long = isinstance(event, Finished) and _echoes(processor.jobs[event.key])
                 yield await asyncio.to_thread(feed, event) if long else feed(event)
 
     return chunks()

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..flavor.multi_model import Wanted, open_together
+from ..flavor.multi_model import Wanted, open_models
 from ..logs import logger
 from . import defaults
 from .app import App
@@ -34,7 +34,7 @@ def serve(
 
     def start() -> None:
         try:
-            server.attach(open_together(models, shared, {"timeout": timeout}, adapters))
+            server.attach(open_models(models, shared, {"timeout": timeout}, adapters))
             logger.info("Serving on http://%s:%d", *address)
         except BaseException as error:
             failures.append(error)

@@ -41,7 +41,7 @@ class Served:
             return self.scorer.as_task(kind)
         found = self._tasks[Chat]
         chat, params = (found, Params()) if isinstance(found, str) else found
-        return kind(self.scorer.blueprint, self.name, cast(Chat | str, chat)), params
+        return kind(self.scorer.engine_config, self.name, cast(Chat | str, chat)), params
 
     def under(self, adapter: str) -> Self:
         """This model with one of its adapters, on the same engines and in the same queue."""

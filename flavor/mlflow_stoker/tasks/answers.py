@@ -8,12 +8,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import InputError
 from ..model_info.checkpoint import Checkpoint, tuned_head
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..preprocess.windows import BEGINS_WORD, END, START, Passage, excerpt
 from ..validation import Count
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
-from .task import Exchange, Row
+from .task import OutputProcessor, Row
 
 _ANSWER_TOKENS = 15
 
@@ -32,9 +32,9 @@ class QuestionAnswering(Windowed):
     example: ClassVar[Row] = {"question": "Who?", "context": "Me."}
     main_output = "answer"
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        tokenizer = blueprint.checkpoint.tokenizer
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        tokenizer = engine_config.checkpoint.tokenizer
         self._no_answer = tokenizer.cls_token_id
         # transformers trains a model that pads on the left with its context first.
         self._context = int(tokenizer.padding_side == "right")
@@ -59,7 +59,7 @@ class QuestionAnswering(Windowed):
                 "no answer. Leave it out."
             )
 
-    def begin(self, row: Row, params: AnswerParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: AnswerParams, *, stream: bool = False) -> OutputProcessor:
         question, context = self._text(row, "question"), self._text(row, "context")
         (passage,) = self._windows.cover(context, params.stride, [question], long=self._context)
         if not len(passage.tokens):

@@ -7,7 +7,7 @@ import torch
 
 from ..errors import CheckpointError
 from ..model_info.checkpoint import Checkpoint, tuned_head
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..model_info.pooling_spec import ranking_activation
 from ..model_info.sentence_config import (
     MODULES,
@@ -20,7 +20,7 @@ from ..params import ClassificationParams, LabelParams, TextParams
 from ..preprocess.encoder_input import Encoded
 from .columns import Fields
 from .encoding import EncoderTask, Encoding, encoder_input, require_head
-from .task import Exchange, Row
+from .task import OutputProcessor, Row
 
 
 def _classifies(checkpoint: Checkpoint) -> bool:
@@ -30,10 +30,10 @@ def _classifies(checkpoint: Checkpoint) -> bool:
 class _Classifier(EncoderTask):
     head = "classify"
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        declared = read_sentence_config(blueprint.checkpoint, self.head)
-        self._input = encoder_input(blueprint, declared, pairs=True)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        declared = read_sentence_config(engine_config.checkpoint, self.head)
+        self._input = encoder_input(engine_config, declared, pairs=True)
         self._prompt = declared.default_prompt
 
     @classmethod
@@ -53,9 +53,9 @@ class TextClassification(_Classifier):
     optional = ("text_pair",)
     example: ClassVar[Row] = {"text": "Hi"}
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        self._config = blueprint.checkpoint.config
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._config = engine_config.checkpoint.config
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -66,7 +66,9 @@ class TextClassification(_Classifier):
         more: Fields = {"labels": ["text"], "scores": ["number"]} if params.top_k else {}
         return {"label": "text", "score": "number", **more}
 
-    def begin(self, row: Row, params: ClassificationParams, *, stream: bool = False) -> Exchange:
+    def begin(
+        self, row: Row, params: ClassificationParams, *, stream: bool = False
+    ) -> OutputProcessor:
         text, pair = self._text(row, "text"), row.get("text_pair")
         encoded = self._encode(text, None if pair in (None, "") else self._text(row, "text_pair"))
         return Encoding([encoded], lambda logits: labelled(logits[0], self._config, params.top_k))
@@ -101,9 +103,9 @@ class TextRanking(_Classifier):
     example: ClassVar[Row] = {"query": "Hi", "text": "Hi"}
     span_type = "RERANKER"
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        self._activation = ranking_activation(blueprint.checkpoint)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._activation = ranking_activation(engine_config.checkpoint)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -141,7 +143,7 @@ class TextRanking(_Classifier):
     def answer_columns(cls, params: Any) -> Fields:
         return {"score": "number"}
 
-    def begin(self, row: Row, params: Any, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
         encoded = self._encode(*(self._text(row, name) for name in self.required))
         return Encoding([encoded], lambda logits: {"score": self._score(logits[0])})
 

@@ -17,7 +17,7 @@ class Inputs:
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
-    media: tuple[str, ...] = ()  # those that hold images or sound
+    media: tuple[str, ...] = ()  # those that hold images or audio
     quoted: tuple[str, ...] = ()  # those of `required` that a template puts in the text
 
     @property

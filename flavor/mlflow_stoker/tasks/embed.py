@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..model_info.checkpoint import Checkpoint
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..model_info.pooling_spec import PoolingSpec, read_pooling_spec
 from ..model_info.sentence_config import read_sentence_config, saved_as
 from ..params import EmbeddingParams, FeatureParams
@@ -15,7 +15,7 @@ from ..preprocess.encoder_input import Encoded
 from ..validation import nearest
 from .columns import Fields
 from .encoding import EncoderTask, Encoding, encoder_input
-from .task import Exchange, Row
+from .task import OutputProcessor, Row
 
 
 class FeatureExtraction(EncoderTask):
@@ -26,12 +26,12 @@ class FeatureExtraction(EncoderTask):
     example: ClassVar[Row] = {"text": "Hi"}
     span_type = "EMBEDDING"
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        self._declared = read_sentence_config(blueprint.checkpoint, self.head)
-        self._input = encoder_input(blueprint, self._declared, pairs=False)
-        self._spec = cast(PoolingSpec, blueprint.pooling)
-        self._width = self._spec.width(blueprint.footprint.hidden)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._declared = read_sentence_config(engine_config.checkpoint, self.head)
+        self._input = encoder_input(engine_config, self._declared, pairs=False)
+        self._spec = cast(PoolingSpec, engine_config.pooling)
+        self._width = self._spec.width(engine_config.footprint.hidden)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -57,7 +57,7 @@ class FeatureExtraction(EncoderTask):
                 f"{nearest(params.prompt_name, self._declared.prompts)}"
             )
 
-    def begin(self, row: Row, params: EmbeddingParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: EmbeddingParams, *, stream: bool = False) -> OutputProcessor:
         return self._embed([self._encode(self._text(row, "text"), params)], params, _first)
 
     def _prompt(self, params: EmbeddingParams) -> str:
@@ -72,7 +72,7 @@ class FeatureExtraction(EncoderTask):
         inputs: list[Encoded],
         params: EmbeddingParams,
         finish: Callable[[list[np.ndarray]], dict[str, Any]],
-    ) -> Exchange:
+    ) -> OutputProcessor:
         whole = self._spec.include_prompt
         unpooled = 0 if whole else self._input.prefix_length(self._prompt(params))
         return Encoding(

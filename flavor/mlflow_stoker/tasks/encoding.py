@@ -12,7 +12,7 @@ from ..engine.job import Job
 from ..engine.request import Request
 from ..errors import CheckpointError, InputError
 from ..model_info.checkpoint import Checkpoint, Head, tuned_head
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import SentenceConfig
 from ..params import TextParams
 from ..preprocess.encoder_chat import EncoderChat
@@ -20,7 +20,7 @@ from ..preprocess.encoder_input import Encoded, EncoderInput
 from ..preprocess.tokenizer import require_text
 from ..preprocess.windows import Windows
 from ..validation import NOT_BOOLEAN
-from .task import Exchange, Row
+from .task import OutputProcessor, Row
 from .truncation import Truncatable
 
 
@@ -42,9 +42,9 @@ class Windowed(EncoderTask):
     truncates = False
     gives_offsets: ClassVar[bool] = True
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        self._windows = windows_of(blueprint)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._windows = windows_of(engine_config)
 
     def check_params(self, params: Any) -> None:
         self._windows.check_stride(params.stride)
@@ -55,10 +55,10 @@ class Windowed(EncoderTask):
             )
 
 
-def windows_of(blueprint: Blueprint) -> Windows:
-    checkpoint, truncation = blueprint.checkpoint, blueprint.settings.truncation
+def windows_of(engine_config: EngineConfig) -> Windows:
+    checkpoint, truncation = engine_config.checkpoint, engine_config.settings.truncation
     vocabulary = checkpoint.config.get_text_config().vocab_size
-    return Windows(checkpoint.tokenizer, blueprint.plan.max_context, truncation, vocabulary)
+    return Windows(checkpoint.tokenizer, engine_config.plan.max_context, truncation, vocabulary)
 
 
 def require_head(checkpoint: Checkpoint, head: Head, purpose: str) -> None:
@@ -73,17 +73,19 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return torch.from_numpy(logits).softmax(-1).numpy()
 
 
-def encoder_input(blueprint: Blueprint, declared: SentenceConfig, *, pairs: bool) -> EncoderInput:
+def encoder_input(
+    engine_config: EngineConfig, declared: SentenceConfig, *, pairs: bool
+) -> EncoderInput:
     """Encoders truncate on the right unless told otherwise, as their reference libraries do."""
-    tokenizer, config = blueprint.checkpoint.tokenizer, blueprint.checkpoint.config
+    tokenizer, config = engine_config.checkpoint.tokenizer, engine_config.checkpoint.config
     chat = None
     if messages := declared.messages:
         chat = EncoderChat(tokenizer, config.model_type, messages.format, messages.options)
         chat.require_read(2 if pairs else 1, declared.default_prompt)
     return EncoderInput(
         tokenizer,
-        blueprint.plan.max_context,
-        blueprint.settings.truncation or tokenizer.truncation_side,
+        engine_config.plan.max_context,
+        engine_config.settings.truncation or tokenizer.truncation_side,
         config.get_text_config().vocab_size,
         lower_case=declared.lower_case,
         chat=chat,
@@ -91,7 +93,7 @@ def encoder_input(blueprint: Blueprint, declared: SentenceConfig, *, pairs: bool
     )
 
 
-class Encoding(Exchange):
+class Encoding(OutputProcessor):
     def __init__(
         self,
         inputs: list[Encoded],

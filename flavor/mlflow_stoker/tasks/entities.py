@@ -8,11 +8,11 @@ import numpy as np
 
 from ..cancellation import raise_if_stopped
 from ..model_info.checkpoint import Checkpoint, tuned_head
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..preprocess.windows import END, START, Passage, excerpt
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
-from .task import Exchange, Row
+from .task import OutputProcessor, Row
 
 _OUTSIDE = "O"
 
@@ -39,10 +39,10 @@ class TokenClassification(Windowed):
     required = ("text",)
     example: ClassVar[Row] = {"text": "Hi"}
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        tokenizer: Any = blueprint.checkpoint.tokenizer
-        self._labels = blueprint.checkpoint.config.id2label
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        tokenizer: Any = engine_config.checkpoint.tokenizer
+        self._labels = engine_config.checkpoint.config.id2label
         self._unknown, self._piece = tokenizer.unk_token, tokenizer.backend_tokenizer.id_to_token
         self._marks_subwords = getattr(
             tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None
@@ -61,7 +61,7 @@ class TokenClassification(Windowed):
         place: Fields = {"start": "count", "end": "count"}
         return {"entities": [{"label": "text", "text": "text", **place, "score": "number"}]}
 
-    def begin(self, row: Row, params: EntityParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: EntityParams, *, stream: bool = False) -> OutputProcessor:
         text, strategy = self._text(row, "text"), params.aggregation_strategy or "simple"
         (passage,) = self._windows.cover(text, params.stride)
         return Encoding(passage.inputs, partial(self._entities, text, passage, strategy))

@@ -8,10 +8,12 @@ from ..preprocess.tokenizer import CHARACTERS_PER_TOKEN, TOO_LONG
 from ..template import Filled
 
 if TYPE_CHECKING:
-    from .task import Exchange
+    from .task import OutputProcessor
 
 
-def fitted(filled: Filled, begin: Callable[[str], "Exchange"], *, from_left: bool) -> "Exchange":
+def fit_to_context(
+    filled: Filled, begin: Callable[[str], "OutputProcessor"], *, from_left: bool
+) -> "OutputProcessor":
     """`begin` is the task's own, which cuts a long text wherever it must. That shows how many
     tokens there is room for, and the longest cells are then cut until no more are needed."""
     whole = begin(filled.text())
@@ -39,5 +41,5 @@ def fitted(filled: Filled, begin: Callable[[str], "Exchange"], *, from_left: boo
     return best
 
 
-def _length(exchange: "Exchange") -> int:
-    return max(len(job.request.tokens) for job in exchange.jobs)
+def _length(processor: "OutputProcessor") -> int:
+    return max(len(job.request.tokens) for job in processor.jobs)

@@ -11,14 +11,14 @@ from ..generation.generator import Generator, generates, require_language_model
 from ..generation.grammar import columns_grammar, regex_grammar
 from ..generation.searches import Searches
 from ..model_info.checkpoint import Checkpoint
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import saved_as
 from ..params import GenerationParams
 from ..preprocess.prompts import Content, Prompt, Prompter
 from ..preprocess.tokenizer import require_text
 from .columns import Fields, Inputs, check_temperature
 from .reasoning import WithReasoning
-from .task import Exchange, Row
+from .task import OutputProcessor, Row
 from .truncation import Truncatable
 from .typed_columns import shape_of, typed_fields
 from .written import Chosen, Written
@@ -37,10 +37,10 @@ class TextGeneration(Truncatable):
     streams = True
     span_type = "LLM"
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        self._generator = Generator(blueprint, may_sample=False)
-        self._searches = Searches(blueprint, self._generator)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._generator = Generator(engine_config, may_sample=False)
+        self._searches = Searches(engine_config, self._generator)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -104,7 +104,7 @@ class TextGeneration(Truncatable):
             self._generator.grammars.constraint(grammar)
         self._searches.check_params(params, templated=self._templated(params))
 
-    def begin(self, row: Row, params: GenerationParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: GenerationParams, *, stream: bool = False) -> OutputProcessor:
         text = self.content(row)
         check_temperature(row)
         options = (name for name in self.optional if name not in self.media)
@@ -126,20 +126,20 @@ class TextGeneration(Truncatable):
             thinking=thinking,
         )
         read = partial(self._read, params)
-        exchange = Written(job, read, truncated=prompt.truncated, stream=stream, logprob=logprob)
-        return WithReasoning(exchange, thinking, column=parted) if thinking else exchange
+        processor = Written(job, read, truncated=prompt.truncated, stream=stream, logprob=logprob)
+        return WithReasoning(processor, thinking, column=parted) if thinking else processor
 
     def content(self, row: Row) -> Content:
         return require_text(row.get("prompt"), "prompt")
 
-    def _choose(self, text: Content, params: GenerationParams, *, stream: bool) -> Exchange:
+    def _choose(self, text: Content, params: GenerationParams, *, stream: bool) -> OutputProcessor:
         choices = self._searches.choices(params, templated=self._templated(params))
         scoring = {"max_tokens": choices.longest + 1, "num_beams": 1, "temperature": 0.0}
         params = params.model_copy(update=scoring)
         prompt = self._prompt(self._generator.prompter.naming("choices"), text, params)
         if self._generator.thinking(prompt).opened:
             raise InputError(
-                "`choices` cannot follow thoughts, and this model's prompt opens them. Use a "
+                "`choices` cannot follow reasoning, and this model's prompt opens it. Use a "
                 "`schema` with an `enum`, and `chat_template_kwargs`."
             )
         (job,) = self._generator.jobs([prompt], params, deltas=bool(params.logprobs))
@@ -162,7 +162,7 @@ class TextGeneration(Truncatable):
         return prompter.chat(turns, params.max_tokens, **self._variables(params))
 
     def _variables(self, params: GenerationParams) -> dict[str, Any]:
-        """For the chat template. A choice is the whole reply, so it has no thoughts before it."""
+        """For the chat template. A choice is the whole reply, so it has no reasoning before it."""
         given = self._generator.template_options(params.chat_template_kwargs)
         off = self._generator.without_thinking if params.choices else {}
         for name in filter(given.get, off):

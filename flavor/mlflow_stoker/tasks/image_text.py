@@ -4,10 +4,10 @@ from typing import cast
 
 from ..errors import CheckpointError, InputError
 from ..model_info.checkpoint import Checkpoint
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..model_info.meta_model import read_spec
 from ..model_info.processors import whole_processor
-from ..model_info.vision_language import has_tower, with_sight
+from ..model_info.vision_language import has_tower, with_vision
 from ..params import ImageTextParams
 from ..preprocess.image import SUFFIXES
 from ..preprocess.image_prompts import ImagePrompter
@@ -25,8 +25,8 @@ class ImageTextToText(TextGeneration):
     media = ("image",)
     suffixes = SUFFIXES
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
         try:
             cast(ImagePrompter, self._generator.prompter).pictures()
         except (InputError, CheckpointError) as error:
@@ -40,12 +40,12 @@ class ImageTextToText(TextGeneration):
         if not (has_tower(checkpoint) and super().suits(checkpoint)):
             return False
         try:
-            spec = with_sight(read_spec(checkpoint, cls.head), checkpoint, Settings.of({}))
-            if spec.sight and checkpoint.has_weights:  # a plan is made without a tokenizer
+            spec = with_vision(read_spec(checkpoint, cls.head), checkpoint, Settings.of({}))
+            if spec.vision and checkpoint.has_weights:  # a plan is made without a tokenizer
                 whole_processor(checkpoint)
         except CheckpointError:
             return False
-        return spec.sight is not None
+        return spec.vision is not None
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:

@@ -11,13 +11,13 @@ from ..engine.media import Media
 from ..engine.request import Request
 from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import Checkpoint
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..params import LabelParams, Params
 from ..preprocess.image import EXAMPLE, SUFFIXES, read_image
 from ..preprocess.image_inputs import ImageInputs
 from .classify import TextClassification, labelled
 from .columns import Fields
-from .task import Exchange, Row, Task
+from .task import OutputProcessor, Row, Task
 
 
 def reads_only_images(checkpoint: Checkpoint) -> bool:
@@ -30,25 +30,25 @@ class _ImageTask(Task):
     suffixes = SUFFIXES
     example: ClassVar[Row] = {"image": EXAMPLE}
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
         for name in ("max_context", "truncation"):
-            if getattr(blueprint.settings, name) is not None:
+            if getattr(engine_config.settings, name) is not None:
                 raise SettingsError(
                     f"`{name}` does not apply to {self.name}: the model's processor gives each "
                     "image its size. Leave it out."
                 )
-        self._inputs = ImageInputs(blueprint.checkpoint)
-        self._config = blueprint.checkpoint.config
-        self._max_pixels = blueprint.settings.max_image_pixels
-        self._patches = (0,) * blueprint.footprint.context  # by which a step's size is counted
+        self._inputs = ImageInputs(engine_config.checkpoint)
+        self._config = engine_config.checkpoint.config
+        self._max_pixels = engine_config.settings.max_image_pixels
+        self._patches = (0,) * engine_config.footprint.context  # by which a step's size is counted
 
-    def _begin(self, row: Row, finish: Callable[[np.ndarray], dict[str, Any]]) -> Exchange:
+    def _begin(self, row: Row, finish: Callable[[np.ndarray], dict[str, Any]]) -> OutputProcessor:
         media = Media.of(read_image(row.get("image"), "image", self._max_pixels, self._inputs))
         return _OneVector(Request(self._patches, media=(media,)), finish)
 
 
-class _OneVector(Exchange):
+class _OneVector(OutputProcessor):
     def __init__(self, request: Request, finish: Callable[[np.ndarray], dict[str, Any]]) -> None:
         super().__init__([Job(0, request)])
         self._finish = finish
@@ -78,7 +78,7 @@ class ImageClassification(_ImageTask):
     def outputs(cls, params: LabelParams) -> Fields:
         return TextClassification.outputs(params)
 
-    def begin(self, row: Row, params: LabelParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: LabelParams, *, stream: bool = False) -> OutputProcessor:
         return self._begin(row, lambda logits: labelled(logits, self._config, params.top_k))
 
 
@@ -106,5 +106,5 @@ class ImageFeatureExtraction(_ImageTask):
     def outputs(cls, params: Any) -> Fields:
         return {"embedding": ["float32"]}
 
-    def begin(self, row: Row, params: Params, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: Params, *, stream: bool = False) -> OutputProcessor:
         return self._begin(row, lambda vector: {"embedding": vector})

@@ -9,12 +9,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from ..errors import CheckpointError, InputError
 from ..model_info.checkpoint import Checkpoint
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..params import ClassificationParams
 from ..preprocess.windows import ID
 from .columns import Fields
 from .encoding import EncoderTask, Encoding, windows_of
-from .task import Exchange, Row
+from .task import OutputProcessor, Row
 
 
 class FillMask(EncoderTask):
@@ -27,13 +27,13 @@ class FillMask(EncoderTask):
     example: ClassVar[Row] = {"text": "Hi"}
     main_output = "token"
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        self._tokenizer = tokenizer = blueprint.checkpoint.tokenizer
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._tokenizer = tokenizer = engine_config.checkpoint.tokenizer
         if tokenizer.mask_token_id is None:
             raise CheckpointError("fill-mask needs a tokenizer with a `mask_token`.")
         self._mask, self._spelt = tokenizer.mask_token_id, tokenizer.mask_token
-        self._windows = windows_of(blueprint)
+        self._windows = windows_of(engine_config)
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
@@ -56,7 +56,9 @@ class FillMask(EncoderTask):
             row[next(iter(row))] += f" {self._spelt}"
         return row
 
-    def begin(self, row: Row, params: ClassificationParams, *, stream: bool = False) -> Exchange:
+    def begin(
+        self, row: Row, params: ClassificationParams, *, stream: bool = False
+    ) -> OutputProcessor:
         passage = self._windows.around(self._text(row, "text"), self._mask)
         if (count := int((passage.tokens[:, ID] == self._mask).sum())) != 1:
             raise InputError(f"`text` should have one {self._spelt}, and has {count}.")

@@ -11,18 +11,18 @@ from ..engine.events import Delta, Finished
 from ..engine.job import Job
 from ..errors import InputError, StokerError, error_body
 from ..model_info.checkpoint import Checkpoint, Head
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..params import Params
 from ..preprocess.media_cells import several
 from ..template import Filled, Template, parse_template
 from .columns import Fields, Inputs
-from .fitting import fitted
+from .fitting import fit_to_context
 
 Row = Mapping[str, Any]
 PLAIN_TEXT = "text/plain"  # the one key of a result that a route sends as it stands
 
 
-class Exchange(ABC):
+class OutputProcessor(ABC):
     """One row or request in flight. It knows nothing of threads or transports: a consumer submits
     its jobs, whose keys count from 0, and feeds it their events until it is done."""
 
@@ -75,7 +75,7 @@ class Task(ABC):
     Params: ClassVar[type[Params]] = Params  # the signature takes its types from these
     required: ClassVar[tuple[str, ...]]  # the columns that `begin` reads; a template makes the last
     optional: ClassVar[tuple[str, ...]] = ()
-    media: ClassVar[tuple[str, ...]] = ()  # those of them that hold images or sound
+    media: ClassVar[tuple[str, ...]] = ()  # those of them that hold images or audio
     suffixes: ClassVar[tuple[str, ...]] = ()  # of the files in a folder that such a column takes
     example: ClassVar[Row]  # a cheap row, which a new deployment must answer
     needs: ClassVar[Mapping[str, Any]] = {}  # params that no call can do without, with examples
@@ -88,9 +88,9 @@ class Task(ABC):
     columns_only: ClassVar[tuple[str, ...]] = ()  # params that have no one type for a signature
     unrepeatable: ClassVar[tuple[str, ...]] = ()  # outputs that batch jobs leave out
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         self.model_name = model_name
-        self._blueprint = blueprint
+        self._engine_config = engine_config
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -146,7 +146,7 @@ class Task(ABC):
     def check_params(self, params: Any) -> None:  # noqa: B027
         """Refuse, once for the call, params that would fail every row."""
 
-    def start(self, row: Row, params: Any, *, stream: bool = False) -> Exchange:
+    def start(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
         """`begin`, for a row in the columns of `inputs`, or one whose text is `Filled` already."""
         if not self.tabular:
             return self.begin(row, params, stream=stream)
@@ -160,15 +160,15 @@ class Task(ABC):
             row = {n: cell for n, cell in row.items() if n in others or n not in filled.cells}
         if not (filled.cells or any(several(row.get(name)) for name in self.media)):
             raise InputError(f"`{self.media[0]}` is blank, and the template names no other column.")
-        side = self._blueprint.settings.truncation
-        return fitted(
+        side = self._engine_config.settings.truncation
+        return fit_to_context(
             filled,
             lambda text: self.begin({**row, main: text}, params, stream=stream),
-            from_left=(side or self._blueprint.checkpoint.tokenizer.truncation_side) == "left",
+            from_left=(side or self._engine_config.checkpoint.tokenizer.truncation_side) == "left",
         )
 
     @abstractmethod
-    def begin(self, row: Row, params: Any, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
         """Validate and tokenize one row. Raises InputError."""
 
     def check_storable(self, row: Row) -> None:  # noqa: B027

@@ -2,12 +2,12 @@
 
 from typing import Any, ClassVar
 
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import SentenceConfig
 from ..params import TextParams
 from .columns import Fields
 from .encoding import EncoderTask, Encoding, encoder_input
-from .task import Exchange, Row
+from .task import OutputProcessor, Row
 
 
 class TokenEmbedding(EncoderTask):
@@ -18,14 +18,14 @@ class TokenEmbedding(EncoderTask):
     example: ClassVar[Row] = {"text": "Hi"}
     span_type = "EMBEDDING"
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        self._input = encoder_input(blueprint, SentenceConfig(), pairs=False)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._input = encoder_input(engine_config, SentenceConfig(), pairs=False)
 
     @classmethod
     def answer_columns(cls, params: Any) -> Fields:
         return {"embeddings": [["float32"]]}
 
-    def begin(self, row: Row, params: Any, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
         encoded = self._input.encode(self._text(row, "text"))
         return Encoding([encoded], lambda states: {"embeddings": list(states[0])})

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from ..engine.events import Delta, Finished
 from ..params import TextParams
 from .columns import Fields
-from .task import Exchange, Row, Task
+from .task import OutputProcessor, Row, Task
 
 TRUNCATED = "truncated"
 
@@ -28,9 +28,9 @@ class Truncatable(Task):
         may_cut = isinstance(params, TextParams) and (cls.truncates or params.truncates)
         return {TRUNCATED: "boolean"} if may_cut else {}
 
-    def start(self, row: Row, params: Any, *, stream: bool = False) -> Exchange:
-        exchange = super().start(row, params, stream=stream)
-        return _Marked(exchange) if self.tabular and self.truncation_column(params) else exchange
+    def start(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
+        processor = super().start(row, params, stream=stream)
+        return _Marked(processor) if self.tabular and self.truncation_column(params) else processor
 
 
 def mark_if_truncated(truncated: bool) -> dict[str, bool]:
@@ -38,10 +38,10 @@ def mark_if_truncated(truncated: bool) -> dict[str, bool]:
     return {TRUNCATED: True} if truncated else {}
 
 
-class _Marked(Exchange):
+class _Marked(OutputProcessor):
     """A stream has the mark in its last chunk, beside the counts."""
 
-    def __init__(self, inner: Exchange) -> None:
+    def __init__(self, inner: OutputProcessor) -> None:
         super().__init__(inner.jobs, truncated=bool(inner.truncated))  # a row counts once
         self._inner, self._mark = inner, {TRUNCATED: self.truncated}
 

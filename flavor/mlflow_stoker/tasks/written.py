@@ -6,13 +6,13 @@ from typing import Any
 from ..engine.events import Delta, Finished
 from ..engine.job import Job
 from ..errors import CutShortError
-from .task import Exchange
+from .task import OutputProcessor
 
 # The columns that a param adds, given the reply's text, or None if that text is not whole.
 Reader = Callable[[str], dict[str, Any] | None]
 
 
-class Written(Exchange):
+class Written(OutputProcessor):
     def __init__(
         self, job: Job, read: Reader, *, truncated: bool, stream: bool, logprob: bool
     ) -> None:

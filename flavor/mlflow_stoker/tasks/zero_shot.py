@@ -9,13 +9,13 @@ from pydantic import AfterValidator, Field
 
 from ..errors import CheckpointError, InputError
 from ..model_info.checkpoint import Checkpoint
-from ..model_info.engine_config import Blueprint
+from ..model_info.engine_config import EngineConfig
 from ..params import Choices
 from ..preprocess.tokenizer import require_text
 from ..validation import NOT_BOOLEAN
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
-from .task import Exchange, Row
+from .task import OutputProcessor, Row
 
 _HYPOTHESIS = "This example is {}."
 _LONGEST_HYPOTHESIS = 4096  # characters of the template
@@ -53,9 +53,9 @@ class ZeroShotClassification(Windowed):
     main_output = "label"
     gives_offsets = False
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        config = blueprint.checkpoint.config
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        config = engine_config.checkpoint.config
         self._labels = config.id2label
         ids = [*(config.label2id or {}).items(), *((n, id) for id, n in self._labels.items())]
         self._named = next((int(id) for n, id in ids if n.lower().startswith("entail")), None)
@@ -95,7 +95,7 @@ class ZeroShotClassification(Windowed):
             raise InputError(f"entailment_id={found} is none of {self._labels!r:.300}.")
         return found
 
-    def begin(self, row: Row, params: ZeroShotParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: ZeroShotParams, *, stream: bool = False) -> OutputProcessor:
         choices = params.choices or []
         text, hypothesis = self._text(row, "text"), params.hypothesis_template or _HYPOTHESIS
         passages = self._windows.cover(text, params.stride, list(map(hypothesis.format, choices)))

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..kv_cache import LayerCache
-from ..lora import Owners
-from ..metadata import Layout
+from ..lora import LoraMapping
+from ..metadata import AttentionMetadata
 from ..operands import (
     AttentionOptions,
     DecoderBlock,
@@ -26,8 +26,8 @@ from ..operands import (
 )
 from . import structs
 from .arena import Arena
-from .head_prefilter import Screen
-from .matrix import StripMatrix
+from .head_prefilter import HeadPrefilter
+from .matrix import PanelMatrix
 
 _FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16"}  # of activations and the cache
 _widened: WeakKeyDictionary[object, tuple[Tensor | None, ...]] = WeakKeyDictionary()
@@ -67,14 +67,14 @@ def _constants(owner: object, width: int, *tensors: Tensor | None) -> list[int |
 
 def arithmetic(x: Tensor, rows: int, inputs: int) -> structs.Arithmetic:
     """For products with up to `inputs` inputs. The calls of a thread share their scratch memory."""
-    size, pieces = (6 * rows + 640) * (inputs + 64), getattr(_threads, "pieces", None)
-    if pieces is None or pieces.numel() < size:
-        pieces = _threads.pieces = torch.empty(size, dtype=torch.uint8, device="cpu")
-    return structs.Arithmetic(pieces.data_ptr(), x.dtype is torch.bfloat16)
+    size, packed = (6 * rows + 640) * (inputs + 64), getattr(_threads, "packed", None)
+    if packed is None or packed.numel() < size:
+        packed = _threads.packed = torch.empty(size, dtype=torch.uint8, device="cpu")
+    return structs.Arithmetic(packed.data_ptr(), x.dtype is torch.bfloat16)
 
 
-def strips(matrix: Matrix, inputs: int, outputs: int) -> StripMatrix:
-    if not isinstance(matrix, StripMatrix) or (matrix.inputs, matrix.outputs) != (inputs, outputs):
+def panels(matrix: Matrix, inputs: int, outputs: int) -> PanelMatrix:
+    if not isinstance(matrix, PanelMatrix) or (matrix.inputs, matrix.outputs) != (inputs, outputs):
         raise ValueError(f"The CPU kernels need a matrix of their own, {inputs} by {outputs}.")
     return matrix
 
@@ -110,37 +110,37 @@ def attention_struct(heads: int, cache: LayerCache, options: AttentionOptions) -
 
 
 class Spans:
-    """A step's layout, checked once for all its layers.
+    """A step's metadata, checked once for all its layers.
 
     Reading the weights empties the processor's caches at every step, so this code runs cold. Plain
     lists then cost less than a numpy function for each check.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        offsets, lengths = layout.offsets.tolist(), layout.lengths.tolist()
-        sizes, table = list(map(sub, offsets[1:], offsets)), layout.block_table
-        require(0 < len(lengths) == len(sizes) == len(table), "whole spans")
-        require(offsets[0] == 0 and min(sizes) > 0, "spans that follow one another")
-        self.count, self.tokens, self.longest = len(sizes), offsets[-1], max(lengths)
-        within = all(map(le, sizes, lengths)) and self.longest < 2**31
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        query_start_loc, seq_lens = metadata.query_start_loc.tolist(), metadata.seq_lens.tolist()
+        sizes, table = list(map(sub, query_start_loc[1:], query_start_loc)), metadata.block_table
+        require(0 < len(seq_lens) == len(sizes) == len(table), "whole spans")
+        require(query_start_loc[0] == 0 and min(sizes) > 0, "spans that follow one another")
+        self.count, self.tokens, self.longest = len(sizes), query_start_loc[-1], max(seq_lens)
+        within = all(map(le, sizes, seq_lens)) and self.longest < 2**31
         require(within, "spans within their sequences")
-        require(layout.block_size > 0 and table.ndim == 2, "blocks of some size")
+        require(metadata.block_size > 0 and table.ndim == 2, "blocks of some size")
         self._arrays: list[array[int]] = []
-        if layout.paged:
-            require(self.longest <= table.shape[1] * layout.block_size, "a block for each token")
+        if metadata.paged:
+            require(self.longest <= table.shape[1] * metadata.block_size, "a block for each token")
             blocks = table.astype(np.uint64, order="C").ravel()  # a negative one becomes too large
-            self.slots = (blocks.item(blocks.argmax()) + 1) * layout.block_size  # in the cache
+            self.slots = (blocks.item(blocks.argmax()) + 1) * metadata.block_size  # in the cache
         else:
-            require(sizes == lengths, "whole sequences, where there is no cache")
+            require(sizes == seq_lens, "whole sequences, where there is no cache")
             self.slots = self.tokens
         self.pointer = pointer(
             structs.Spans(
-                self.kept(offsets),
-                self.kept(lengths),
-                self.kept(blocks.tobytes()) if layout.paged else None,
+                self.kept(query_start_loc),
+                self.kept(seq_lens),
+                self.kept(blocks.tobytes()) if metadata.paged else None,
                 self.count,
                 table.shape[1],
-                layout.block_size,
+                metadata.block_size,
             )
         )
         self._scratch: Tensor | None = None
@@ -157,28 +157,28 @@ class Spans:
         return self._scratch.data_ptr()
 
 
-def owners_of(matrices: Iterable[object]) -> Owners | None:
-    found = {each.owners for each in matrices if isinstance(each, StripMatrix)} - {None}
+def mapping_of(matrices: Iterable[object]) -> LoraMapping | None:
+    found = {each.lora for each in matrices if isinstance(each, PanelMatrix)} - {None}
     require(len(found) < 2, "the same adapters in every matrix of a call")
     return found.pop() if found else None
 
 
-def owners_pointer(owners: Owners | None, rows: int) -> object:
-    if owners is None or (of_tokens := owners.of_tokens) is None:
+def mapping_pointer(lora: LoraMapping | None, rows: int) -> object:
+    if lora is None or (of_tokens := lora.of_tokens) is None:
         return None
     require(of_tokens.shape == (rows,), "an adapter, or none, for each row")
-    return owners.derived(_Owned, lambda: _Owned(owners, of_tokens)).pointer
+    return lora.derived(_LoraStruct, lambda: _LoraStruct(lora, of_tokens)).pointer
 
 
-class _Owned:
-    def __init__(self, owners: Owners, of_tokens: Tensor) -> None:
+class _LoraStruct:
+    def __init__(self, lora: LoraMapping, of_tokens: Tensor) -> None:
         self._adapters = adapters = of_tokens.to("cpu", torch.int64, copy=True).contiguous()
-        require(adapters.max() < owners.adapters, "adapters that exist")
-        width = -(-owners.largest_rank // structs.STRIP) * structs.STRIP
+        require(adapters.max() < lora.adapters, "adapters that exist")
+        width = -(-lora.largest_rank // structs.PANEL) * structs.PANEL
         shape = structs.MOST_MATRICES, len(adapters), width
         self._narrowed = torch.empty(shape, dtype=torch.float32, device="cpu")
         self.pointer = pointer(
-            structs.Owners(adapters.data_ptr(), self._narrowed.data_ptr(), width)
+            structs.LoraMapping(adapters.data_ptr(), self._narrowed.data_ptr(), width)
         )
 
 
@@ -193,7 +193,7 @@ class Grouped:
 
     def _array(self, matrices: tuple[Matrix, ...]) -> Array[structs.Matrix]:
         require(len(matrices) == self.count, "a gate for each matrix")
-        each = (strips(matrix, self.inputs, self.outputs).struct for matrix in matrices)
+        each = (panels(matrix, self.inputs, self.outputs).struct for matrix in matrices)
         return (structs.Matrix * self.count)(*each)
 
     def address_of(self, sizes: Tensor, rows: int) -> int:
@@ -204,19 +204,19 @@ class Grouped:
         return sizes.data_ptr()
 
 
-def stretches_struct(layout: Layout, tokens: int, slots: int) -> structs.Stretches:
-    """For so many tokens, and states of so many slots. It lasts as long as the layout."""
+def segments_struct(metadata: AttentionMetadata, tokens: int, slots: int) -> structs.StateSegments:
+    """For so many tokens, and states of so many slots. It lasts as long as the metadata."""
 
     def checked() -> Tensor:
-        each = np.array(layout.stretches, np.int64, order="C")
-        require(each.shape[1:] == (3,) and (each[:, 0] >= 0).all(), "whole stretches")
-        require(each[:, 0].sum() == tokens, "a stretch for each token")
+        each = np.array(metadata.state_segments, np.int64, order="C")
+        require(each.shape[1:] == (3,) and (each[:, 0] >= 0).all(), "whole segments")
+        require(each[:, 0].sum() == tokens, "a segment for each token")
         require(((each[:, 1:] >= -1) & (each[:, 1:] < slots)).all(), "states that exist")
         each[:, 1:] %= slots
         return torch.from_numpy(each)
 
-    each = layout.derived((structs.Stretches, tokens, slots), checked)
-    return structs.Stretches(each.data_ptr(), len(each))
+    each = metadata.derived((structs.StateSegments, tokens, slots), checked)
+    return structs.StateSegments(each.data_ptr(), len(each))
 
 
 def _scratch_width(block: DecoderBlock | EncoderBlock) -> int:
@@ -237,7 +237,7 @@ class Decoder:
         self.slots = min(len(cache.keys) for cache in caches)
         self.scratch_width = max(map(_scratch_width, blocks))
         self.most_inputs = max(map(_most_inputs, blocks))
-        self.owners = owners_of(part for block in blocks for part in vars(block).values())
+        self.lora = mapping_of(part for block in blocks for part in vars(block).values())
         self.first = None
         for block, cache in zip(blocks[::-1], caches[::-1], strict=True):
             self.first = pointer(structs.DecoderLayer(*self._layer(block, cache), self.first))
@@ -254,13 +254,13 @@ class Decoder:
             norm_struct(block.query_norm, width),
             norm_struct(block.key_norm, width),
             norm_struct(block.mlp_norm, hidden),
-            strips(block.query, hidden, heads * width).struct,
-            strips(block.key, hidden, key_heads * width).struct,
-            strips(block.value, hidden, key_heads * width).struct,
-            strips(block.output, heads * width, hidden).struct,
-            strips(block.gate, hidden, inner).struct,
-            strips(block.up, hidden, inner).struct,
-            strips(block.down, inner, hidden).struct,
+            panels(block.query, hidden, heads * width).struct,
+            panels(block.key, hidden, key_heads * width).struct,
+            panels(block.value, hidden, key_heads * width).struct,
+            panels(block.output, heads * width, hidden).struct,
+            panels(block.gate, hidden, inner).struct,
+            panels(block.up, hidden, inner).struct,
+            panels(block.down, inner, hidden).struct,
             structs.ACTIVATIONS.index(block.activation),
         )
         return own, attention_struct(heads, cache, block.options)
@@ -273,11 +273,11 @@ class Ends:
         table, format = model.table, str(model.table.dtype).removeprefix("torch.")
         dense = table.is_cpu and table.is_contiguous() and table.shape[1:] == (blocks.hidden,)
         require(dense and format in structs.FORMATS[:3], "a dense table of floats for the tokens")
-        require(owners_of([model.head]) is None, "a head with no adapters")
+        require(mapping_of([model.head]) is None, "a head with no adapters")
         self.vocabulary, self.positions = len(table), len(model.angles)
         self._angles = wide(model.angles)
-        head = strips(model.head, blocks.hidden, model.head.outputs)
-        self.screen = Screen(head, arena) if model.screened else None
+        head = panels(model.head, blocks.hidden, model.head.outputs)
+        self.prefilter = HeadPrefilter(head, arena) if model.prefiltered else None
         self.parts = (
             table.data_ptr(),
             address(self._angles, (self.positions, 2, blocks.width)),
@@ -297,12 +297,12 @@ class Encoder:
             structs.EncoderBlock(
                 norm_struct(block.attention_norm, hidden),
                 norm_struct(block.mlp_norm, hidden),
-                strips(block.query, hidden, all_heads).struct,
-                strips(block.key, hidden, all_heads).struct,
-                strips(block.value, hidden, all_heads).struct,
-                strips(block.output, all_heads, hidden).struct,
-                strips(block.up, hidden, inner).struct,
-                strips(block.down, inner, hidden).struct,
+                panels(block.query, hidden, all_heads).struct,
+                panels(block.key, hidden, all_heads).struct,
+                panels(block.value, hidden, all_heads).struct,
+                panels(block.output, all_heads, hidden).struct,
+                panels(block.up, hidden, inner).struct,
+                panels(block.down, inner, hidden).struct,
                 structs.ACTIVATIONS.index(block.activation),
                 block.heads,
             )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kv_cache import LayerCache
-from ..metadata import Layout
+from ..metadata import AttentionMetadata
 from ..operands import (
     Activation,
     AttentionOptions,
@@ -33,16 +33,16 @@ from .arguments import (
     address,
     arithmetic,
     attention_struct,
+    mapping_of,
+    mapping_pointer,
     norm_struct,
-    owners_of,
-    owners_pointer,
+    panels,
     require,
-    stretches_struct,
-    strips,
+    segments_struct,
     wide,
 )
 from .library import Kernels
-from .matrix import StripMatrix
+from .matrix import PanelMatrix
 
 
 class CpuBackend(ReferenceBackend):
@@ -56,7 +56,7 @@ class CpuBackend(ReferenceBackend):
         self._groups: WeakKeyDictionary[GroupedLinear, Grouped] = WeakKeyDictionary()
 
     def pack(self, weight: Weight) -> Matrix:
-        return StripMatrix(weight, self._arena)
+        return PanelMatrix(weight, self._arena)
 
     def linear(
         self,
@@ -71,16 +71,16 @@ class CpuBackend(ReferenceBackend):
         y = given.new_empty((*x.shape[:-1], matrix.outputs))
         rows, residual = y.numel() // matrix.outputs, None if residual is None else wide(residual)
         call = structs.LinearCall(
-            strips(matrix, *sizes).pointer,
-            None if gate is None else strips(gate, *sizes).pointer,
+            panels(matrix, *sizes).pointer,
+            None if gate is None else panels(gate, *sizes).pointer,
             address(given, x.shape),
             None if residual is None else address(residual, y.shape),
             y.data_ptr(),
             structs.ACTIVATIONS.index(activation),
         )
         if rows:
-            owners = owners_pointer(owners_of((matrix, gate)), rows)
-            call.rows = structs.Rows(rows, owners, arithmetic(x, rows, matrix.inputs))
+            lora = mapping_pointer(mapping_of((matrix, gate)), rows)
+            call.rows = structs.Rows(rows, lora, arithmetic(x, rows, matrix.inputs))
             self._run("linear", call)
         return y.to(x.dtype)
 
@@ -118,11 +118,15 @@ class CpuBackend(ReferenceBackend):
         return y.to(x.dtype)
 
     def attention(
-        self, queries: Tensor, cache: LayerCache, layout: Layout, options: AttentionOptions
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        options: AttentionOptions,
     ) -> Tensor:
         if max(cache.keys.shape[2], cache.values.shape[2]) > structs.MAX_WIDTH:
-            return super().attention(queries, cache, layout, options)
-        given, spans = wide(queries), _spans(layout, len(cache.keys))
+            return super().attention(queries, cache, metadata, options)
+        given, spans = wide(queries), _spans(metadata, len(cache.keys))
         shape = spans.tokens, queries.shape[1]
         output = given.new_empty((*shape, cache.values.shape[2]))
         call = structs.AttentionCall(
@@ -134,11 +138,13 @@ class CpuBackend(ReferenceBackend):
         self._run("attention", call)
         return output.to(queries.dtype)
 
-    def convolution(self, x: Tensor, taps: Tensor, states: Tensor, layout: Layout) -> Tensor:
+    def convolution(
+        self, x: Tensor, taps: Tensor, states: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
         x, taps, (tokens, channels) = x.contiguous(), taps.contiguous(), x.shape
         y = x.new_empty(x.shape)
         call = structs.ConvolutionCall(
-            stretches_struct(layout, tokens, len(states)),
+            segments_struct(metadata, tokens, len(states)),
             address(x, x.shape),
             address(taps, (len(taps), channels)),
             address(states, (len(states), len(taps) - 1, channels)),
@@ -148,9 +154,9 @@ class CpuBackend(ReferenceBackend):
         self._run("convolution", call)
         return y
 
-    def scan(self, recurrence: Recurrence, states: Tensor, layout: Layout) -> Tensor:
+    def scan(self, recurrence: Recurrence, states: Tensor, metadata: AttentionMetadata) -> Tensor:
         if recurrence.rates is not None:  # its heads are one number wide, and fill no vector
-            return super().scan(recurrence, states, layout)
+            return super().scan(recurrence, states, metadata)
         queries, keys, values = (part.contiguous() for part in recurrence[:3])
         kept, strength = recurrence.decay.exp().contiguous(), recurrence.strength
         strength = None if strength is None else strength.contiguous()
@@ -159,7 +165,7 @@ class CpuBackend(ReferenceBackend):
         require(kept.shape[2] in (1, key_width), "a decay for each head, or each number of a key")
         y = values.new_empty(values.shape)
         call = structs.ScanCall(
-            stretches_struct(layout, tokens, len(states)),
+            segments_struct(metadata, tokens, len(states)),
             *(address(part, (tokens, key_heads, key_width)) for part in (queries, keys)),
             address(values, values.shape),
             address(kept, (tokens, heads, kept.shape[2])),
@@ -173,15 +179,20 @@ class CpuBackend(ReferenceBackend):
 
     def decoder_blocks(
         self,
-        states: Tensor,
+        hidden_states: Tensor,
         blocks: tuple[DecoderBlock, ...],
         caches: tuple[LayerCache, ...],
-        layout: Layout,
+        metadata: AttentionMetadata,
         cos: Tensor,
         sin: Tensor,
     ) -> Tensor:
         own = self._structs_of(blocks, caches)
-        spans, given, cos, sin = _spans(layout, own.slots), wide(states), wide(cos), wide(sin)
+        spans, given, cos, sin = (
+            _spans(metadata, own.slots),
+            wide(hidden_states),
+            wide(cos),
+            wide(sin),
+        )
         call = structs.DecoderCall(
             own.first,
             spans.pointer,
@@ -189,11 +200,11 @@ class CpuBackend(ReferenceBackend):
             address(cos, (spans.tokens, own.width)),
             address(sin, (spans.tokens, own.width)),
             spans.scratch(own.scratch_width),
-            owners_pointer(own.owners, spans.tokens),
-            arithmetic(states, spans.tokens, own.most_inputs),
+            mapping_pointer(own.lora, spans.tokens),
+            arithmetic(hidden_states, spans.tokens, own.most_inputs),
         )
         self._run("decoder_blocks", call)
-        return given.to(states.dtype)
+        return given.to(hidden_states.dtype)
 
     def decoder_model(
         self,
@@ -201,39 +212,39 @@ class CpuBackend(ReferenceBackend):
         sampled: list[int],
         model: DecoderModel,
         caches: tuple[LayerCache, ...],
-        layout: Layout,
+        metadata: AttentionMetadata,
         *,
         greedy: bool = False,
     ) -> Tensor:
         own = self._structs_of(model.blocks, caches)
         if (ends := self._ends.get(model)) is None:
             ends = self._ends[model] = Ends(model, own, self._arena)
-        spans, count, rows = _spans(layout, own.slots), len(tokens), len(sampled)
+        spans, count, rows = _spans(metadata, own.slots), len(tokens), len(sampled)
         require(count == spans.tokens, "an id for each token")
         require(0 <= min(tokens) <= max(tokens) < ends.vocabulary, "tokens that exist")
         require(spans.longest <= ends.positions, "angles for each position")
         known = not rows or 0 <= min(sampled) <= max(sampled) < spans.count
         require(known and rows <= spans.count, "spans that exist, to sample from")
         scratch = spans.scratch(own.scratch_width + own.hidden + 2 * own.width)
-        states = scratch + 4 * count * own.scratch_width
-        cos = states + 4 * count * own.hidden
+        hidden_states = scratch + 4 * count * own.scratch_width
+        cos = hidden_states + 4 * count * own.hidden
         logits = torch.empty(rows, model.head.outputs, dtype=torch.float32, device="cpu")
         blocks = structs.DecoderCall(
-            *(own.first, spans.pointer, states, cos, cos + 4 * count * own.width, scratch),
-            owners_pointer(own.owners, count),
+            *(own.first, spans.pointer, hidden_states, cos, cos + 4 * count * own.width, scratch),
+            mapping_pointer(own.lora, count),
             arithmetic(model.angles, count, own.most_inputs),
         )
-        screen = ends.screen.pointer if greedy and ends.screen else None
+        prefilter = ends.prefilter.pointer if greedy and ends.prefilter else None
         given = blocks, spans.kept(tokens), spans.kept(sampled), *ends.parts
-        call = structs.ModelCall(*given, screen, logits.data_ptr(), rows, ends.table_format)
+        call = structs.ModelCall(*given, prefilter, logits.data_ptr(), rows, ends.table_format)
         self._run("decoder_model", call)
         return logits
 
     def encoder_blocks(
-        self, states: Tensor, blocks: tuple[EncoderBlock, ...], layout: Layout
+        self, hidden_states: Tensor, blocks: tuple[EncoderBlock, ...], metadata: AttentionMetadata
     ) -> Tensor:
-        require(not layout.paged, "an encoder's rows whole, with no block table")
-        spans, given = _spans(layout, len(states)), wide(states)
+        require(not metadata.paged, "an encoder's rows whole, with no block table")
+        spans, given = _spans(metadata, len(hidden_states)), wide(hidden_states)
         for block in blocks:
             if (own := self._encoders.get(block)) is None:
                 own = self._encoders[block] = Encoder(block)
@@ -242,10 +253,10 @@ class CpuBackend(ReferenceBackend):
                 spans.pointer,
                 address(given, (spans.tokens, own.hidden)),
                 spans.scratch(own.scratch_width),
-                arithmetic(states, spans.tokens, own.most_inputs),
+                arithmetic(hidden_states, spans.tokens, own.most_inputs),
             )
             self._run("encoder_block", call)
-        return given.to(states.dtype)
+        return given.to(hidden_states.dtype)
 
     def _structs_of(
         self, blocks: tuple[DecoderBlock, ...], caches: tuple[LayerCache, ...]
@@ -256,7 +267,7 @@ class CpuBackend(ReferenceBackend):
         return own
 
 
-def _spans(layout: Layout, slots: int) -> Spans:
-    spans = layout.derived(Spans, lambda: Spans(layout))
+def _spans(metadata: AttentionMetadata, slots: int) -> Spans:
+    spans = metadata.derived(Spans, lambda: Spans(metadata))
     require(spans.slots <= slots, "blocks that exist")
     return spans

@@ -1,4 +1,4 @@
-"""Weights in strips, the order in which the linear kernel reads them."""
+"""Weights in panels, the order in which the linear kernel reads them."""
 
 from collections.abc import Sequence
 from ctypes import pointer
@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..lora import Owners, Pair
+from ..lora import LoraMapping, Pair
 from ..operands import NF4_GROUP, Weight
 from . import structs
 from .arena import Arena
-from .structs import STRIP
+from .structs import PANEL
 
 # For the formats whose words hold several inputs: how many, and the multiple they are padded to.
 _WORDS = {"bfloat16": (2, 32), "int8": (4, 64)}
 
 
-def _to_strips(rows: Tensor, arena: Arena) -> Tensor:
-    """A copy of [outputs, n] as [strips, n, STRIP], with zeros for the outputs that it lacks."""
-    whole, rest = divmod(len(rows), STRIP)
-    strips = arena.empty((whole + bool(rest), rows.shape[1], STRIP), rows.dtype)
-    strips[:whole] = rows[: whole * STRIP].unflatten(0, (whole, STRIP)).mT
+def _to_panels(rows: Tensor, arena: Arena) -> Tensor:
+    """A copy of [outputs, n] as [panels, n, PANEL], with zeros for the outputs that it lacks."""
+    whole, rest = divmod(len(rows), PANEL)
+    panels = arena.empty((whole + bool(rest), rows.shape[1], PANEL), rows.dtype)
+    panels[:whole] = rows[: whole * PANEL].unflatten(0, (whole, PANEL)).mT
     if rest:
-        strips[whole] = F.pad(rows[whole * STRIP :].T, (0, STRIP - rest))
-    return strips
+        panels[whole] = F.pad(rows[whole * PANEL :].T, (0, PANEL - rest))
+    return panels
 
 
 def _joined(parts: list[Tensor], arena: Arena) -> Tensor:
@@ -32,7 +32,7 @@ def _joined(parts: list[Tensor], arena: Arena) -> Tensor:
     return arena.empty(whole.shape, torch.float32).copy_(whole)
 
 
-class StripMatrix:
+class PanelMatrix:
     """It holds copies, so the checkpoint's tensors can be dropped."""
 
     def __init__(self, weight: Weight, arena: Arena) -> None:
@@ -46,11 +46,11 @@ class StripMatrix:
             aligned = values.is_contiguous() and values.data_ptr() % 4 == 0
             values = values if aligned else values.clone(memory_format=torch.contiguous_format)
             values = values.view(torch.int32)
-        self._values = _to_strips(values, arena)
-        self._scales = None if weight.scales is None else _to_strips(weight.scales.float(), arena)
+        self._values = _to_panels(values, arena)
+        self._scales = None if weight.scales is None else _to_panels(weight.scales.float(), arena)
         self._levels = None if weight.levels is None else weight.levels.float().clone()
         self._bias = (
-            None if weight.bias is None else _to_strips(weight.bias.float()[:, None], arena)
+            None if weight.bias is None else _to_panels(weight.bias.float()[:, None], arena)
         )
         tensors = self._values, self._scales, self._levels, self._bias
         self.struct = structs.Matrix(
@@ -60,36 +60,36 @@ class StripMatrix:
             structs.FORMATS.index(weight.format),
         )
         self.pointer = pointer(self.struct)
-        self.owners: Owners | None = None
+        self.lora: LoraMapping | None = None
         self._arena = arena
 
-    def adapt(self, pairs: Sequence[Pair], owners: Owners) -> None:
-        """From now on each row gets its adapter's update too, as from `low_rank.Updates`."""
+    def adapt(self, pairs: Sequence[Pair], lora: LoraMapping) -> None:
+        """From now on each row gets its adapter's update too, as from `low_rank.LoraUpdates`."""
         ranks = [len(down) for down, _ in pairs]
         shapes = [((rank, self.inputs), (self.outputs, rank)) for rank in ranks]
         if (
             [(down.shape, up.shape) for down, up in pairs] != shapes
-            or len(ranks) != owners.adapters
-            or max(ranks) > owners.largest_rank
+            or len(ranks) != lora.adapters
+            or max(ranks) > lora.largest_rank
         ):
             raise ValueError("The CPU kernels need a pair in the layer's shape for each adapter.")
-        padding = -self.outputs % STRIP
-        downs = [*(down.T for down, _ in pairs), torch.zeros(STRIP)]
+        padding = -self.outputs % PANEL
+        downs = [*(down.T for down, _ in pairs), torch.zeros(PANEL)]
         ups = [
-            F.pad(up, (0, 0, 0, padding)).unflatten(0, (-1, STRIP)).mT
+            F.pad(up, (0, 0, 0, padding)).unflatten(0, (-1, PANEL)).mT
             for _, up in pairs
             if up.numel()
         ]
         bounds = torch.tensor([0, *ranks]).cumsum(0)
         self._updates = _joined(downs, self._arena), _joined(ups, self._arena), bounds
-        self.struct.updates = structs.Updates(*(tensor.data_ptr() for tensor in self._updates))
-        self.owners = owners
+        self.struct.updates = structs.LoraUpdates(*(tensor.data_ptr() for tensor in self._updates))
+        self.lora = lora
 
     def unpacked(self, first: int = 0, count: int | None = None) -> Weight:
-        """All of it, or `count` strips from the `first`."""
+        """All of it, or `count` panels from the `first`."""
 
-        def rows(strips: Tensor) -> Tensor:
-            return strips[first:][:count].mT.flatten(0, 1)[: self.outputs - first * STRIP]
+        def rows(panels: Tensor) -> Tensor:
+            return panels[first:][:count].mT.flatten(0, 1)[: self.outputs - first * PANEL]
 
         return Weight(
             rows(self._values).contiguous().view(self._dtype)[:, : self.inputs],

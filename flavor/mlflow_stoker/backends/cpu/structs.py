@@ -4,7 +4,7 @@ from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
 from typing import Any
 
 INTERFACE = 4
-STRIP = 64
+PANEL = 64
 MAX_WIDTH = 576
 MOST_MATRICES = 3
 FORMATS = ("float32", "float16", "bfloat16", "int8", "nf4")
@@ -15,27 +15,29 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
-class Updates(Structure):
+class LoraUpdates(Structure):
     _fields_ = _fields((c_void_p, "down up bounds"))
 
 
-class Owners(Structure):
+class LoraMapping(Structure):
     _fields_ = _fields((c_void_p, "adapters narrowed"), (c_int64, "width"))
 
 
 class Arithmetic(Structure):
-    _fields_ = _fields((c_void_p, "pieces"), (c_int64, "bfloat16"))
+    _fields_ = _fields((c_void_p, "packed"), (c_int64, "bfloat16"))
 
 
 class Rows(Structure):
-    _fields_ = _fields((c_int64, "count"), (POINTER(Owners), "owners"), (Arithmetic, "arithmetic"))
+    _fields_ = _fields(
+        (c_int64, "count"), (POINTER(LoraMapping), "lora"), (Arithmetic, "arithmetic")
+    )
 
 
 class Matrix(Structure):
     _fields_ = _fields(
         (c_void_p, "weights scales levels bias"),
         (c_int64, "inputs outputs format"),
-        (Updates, "updates"),
+        (LoraUpdates, "updates"),
     )
 
 
@@ -49,7 +51,7 @@ class Heads(Structure):
 
 class Spans(Structure):
     _fields_ = _fields(
-        (c_void_p, "offsets lengths table"), (c_int64, "count table_width block_size")
+        (c_void_p, "query_start_loc seq_lens table"), (c_int64, "count table_width block_size")
     )
 
 
@@ -119,13 +121,13 @@ class AttentionCall(Structure):
     )
 
 
-class Stretches(Structure):
+class StateSegments(Structure):
     _fields_ = _fields((c_void_p, "each"), (c_int64, "count"))
 
 
 class ConvolutionCall(Structure):
     _fields_ = _fields(
-        (Stretches, "stretches"),
+        (StateSegments, "state_segments"),
         (c_void_p, "input taps states output"),
         (c_int64, "count channels"),
     )
@@ -133,7 +135,7 @@ class ConvolutionCall(Structure):
 
 class ScanCall(Structure):
     _fields_ = _fields(
-        (Stretches, "stretches"),
+        (StateSegments, "state_segments"),
         (c_void_p, "queries keys values kept strength states output"),
         (c_int64, "heads key_heads key_width value_width kept_width"),
     )
@@ -143,13 +145,13 @@ class DecoderCall(Structure):
     _fields_ = _fields(
         (POINTER(DecoderLayer), "first"),
         (POINTER(Spans), "spans"),
-        (c_void_p, "states cos sin scratch"),
-        (POINTER(Owners), "owners"),
+        (c_void_p, "hidden_states cos sin scratch"),
+        (POINTER(LoraMapping), "lora"),
         (Arithmetic, "arithmetic"),
     )
 
 
-class Screen(Structure):
+class HeadPrefilter(Structure):
     _fields_ = _fields((Matrix, "matrix"), (c_void_p, "errors"))
 
 
@@ -159,7 +161,7 @@ class ModelCall(Structure):
         (c_void_p, "tokens sampled table angles"),
         (POINTER(Norm), "norm"),
         (POINTER(Matrix), "head"),
-        (POINTER(Screen), "screen"),
+        (POINTER(HeadPrefilter), "prefilter"),
         (c_void_p, "logits"),
         (c_int64, "rows table_format"),
     )
@@ -169,6 +171,6 @@ class EncoderCall(Structure):
     _fields_ = _fields(
         (POINTER(EncoderBlock), "block"),
         (POINTER(Spans), "spans"),
-        (c_void_p, "states scratch"),
+        (c_void_p, "hidden_states scratch"),
         (Arithmetic, "arithmetic"),
     )

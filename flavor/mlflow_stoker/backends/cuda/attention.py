@@ -24,13 +24,13 @@ _LOWEST = tl.constexpr(-1e30)  # the peak before any key is seen; minus infinity
 
 
 @triton.jit
-def _span_of(tile, offsets, spans, GROUP: tl.constexpr, PAIRS: tl.constexpr):
+def _span_of(tile, query_start_loc, spans, GROUP: tl.constexpr, PAIRS: tl.constexpr):
     """A span's tiles begin at `offset * GROUP // PAIRS + span`, which leaves each enough."""
     low = 0
     high = spans
     while high - low > 1:
         middle = (low + high) // 2
-        begun = tl.load(offsets + middle) * GROUP // PAIRS + middle <= tile
+        begun = tl.load(query_start_loc + middle) * GROUP // PAIRS + middle <= tile
         low = tl.where(begun, middle, low)
         high = tl.where(begun, high, middle)
     return low
@@ -53,8 +53,8 @@ def _attend(
     sinks,  # [heads], or None
     output,  # [tokens, heads, splits, VALUE_WIDTH]
     log_masses,  # [tokens, heads, splits], or None if there is one split
-    offsets,  # [spans + 1]
-    lengths,  # [spans], with 0 for a span to leave alone
+    query_start_loc,  # [spans + 1]
+    seq_lens,  # [spans], with 0 for a span to leave alone
     block_table,  # [blocks, spans]
     spans,
     table_stride,
@@ -76,10 +76,10 @@ def _attend(
     VALUE: tl.constexpr,
 ):
     tile, key_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    span = _span_of(tile, offsets, spans, GROUP, PAIRS)
-    offset = tl.load(offsets + span)
-    size = tl.load(offsets + span + 1) - offset
-    length = tl.load(lengths + span)
+    span = _span_of(tile, query_start_loc, spans, GROUP, PAIRS)
+    offset = tl.load(query_start_loc + span)
+    size = tl.load(query_start_loc + span + 1) - offset
+    length = tl.load(seq_lens + span)
     first_pair = (tile - offset * GROUP // PAIRS - span) * PAIRS
     if (first_pair >= size * GROUP) | (length == 0):
         return
@@ -181,7 +181,7 @@ def attend(
     require(tokens == indices.slot_mapping.shape[0], "a query for each token of the step")
     require(sinks is None or sinks.shape == (heads,), "a sink for each head")
 
-    spans, group = indices.lengths.shape[0], heads // key_heads
+    spans, group = indices.seq_lens.shape[0], heads // key_heads
     tiles = _tiles(queries, value_width, group if tokens == spans else None)
     splits = 1
     if tokens == spans:
@@ -201,8 +201,8 @@ def attend(
         None if sinks is None else sinks.to(queries.device).contiguous(),
         parts,
         log_masses,
-        indices.offsets,
-        indices.lengths,
+        indices.query_start_loc,
+        indices.seq_lens,
         indices.block_table,
         spans,
         indices.block_table.stride(0),

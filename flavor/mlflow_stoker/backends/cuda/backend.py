@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..kv_cache import LayerCache
-from ..metadata import Layout
+from ..metadata import AttentionMetadata
 from ..operands import Activation, AttentionOptions, DecoderBlock, Matrix, Norm, Weight
 from ..reference import ACTIVATIONS, ReferenceBackend
 from . import int8, rows
@@ -45,50 +45,60 @@ class CudaBackend(ReferenceBackend):
         return rows.norm(x, norm)
 
     def attention(
-        self, queries: Tensor, cache: LayerCache, layout: Layout, options: AttentionOptions
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+        options: AttentionOptions,
     ) -> Tensor:
-        if not (options.causal and layout.paged):
-            return super().attention(queries, cache, layout, options)
-        indices, prompts = indices_on(layout, queries.device), None
+        if not (options.causal and metadata.paged):
+            return super().attention(queries, cache, metadata, options)
+        indices, prompts = indices_on(metadata, queries.device), None
         plain = not options.softcap and options.sinks is None
         if self._packs_prompts and plain and not has_tensor_cores(queries):
-            prompts = prompts_of(layout, options.window, queries.device)
+            prompts = prompts_of(metadata, options.window, queries.device)
         if prompts:
-            indices = indices._replace(lengths=prompts.lengths_of_the_others)
-        output = attend(queries, cache, indices, layout.block_size, options)
+            indices = indices._replace(seq_lens=prompts.lengths_of_the_others)
+        output = attend(queries, cache, indices, metadata.block_size, options)
         if prompts:
             prompts.attend(queries, cache, options.scale, output)
         return output
 
     def decoder_blocks(
         self,
-        states: Tensor,
+        hidden_states: Tensor,
         blocks: tuple[DecoderBlock, ...],
         caches: tuple[LayerCache, ...],
-        layout: Layout,
+        metadata: AttentionMetadata,
         cos: Tensor,
         sin: Tensor,
     ) -> Tensor:
-        """What each half of a block adds to `states` waits for the next norm, which adds it."""
-        states, addend = states.contiguous(), None
+        """What each half of a block adds to `hidden_states` waits for the next norm, which adds
+        it."""
+        hidden_states, addend = hidden_states.contiguous(), None
         for block, cache in zip(blocks, caches, strict=True):
             device = cache.keys.device
-            if states.device != device:  # the layers are split among GPUs
-                states, addend = (states if addend is None else states + addend).to(device), None
+            if hidden_states.device != device:  # the layers are split among GPUs
+                hidden_states, addend = (
+                    (hidden_states if addend is None else hidden_states + addend).to(device),
+                    None,
+                )
             cos, sin = cos.to(device), sin.to(device)
-            x = rows.norm(states, block.attention_norm, addend)
+            x = rows.norm(hidden_states, block.attention_norm, addend)
             queries = rows.rotate_and_store(
                 self._products(x, block.query, block.key, block.value),
                 (block.query_norm, block.key_norm),
                 (cos, sin),
                 cache,
-                indices_on(layout, device).slot_mapping,
+                indices_on(metadata, device).slot_mapping,
             )
-            attended = self.attention(queries, cache, layout, block.options)
-            x = rows.norm(states, block.mlp_norm, self.linear(attended.flatten(1), block.output))
+            attended = self.attention(queries, cache, metadata, block.options)
+            x = rows.norm(
+                hidden_states, block.mlp_norm, self.linear(attended.flatten(1), block.output)
+            )
             inner = self.linear(x, block.up, gate=block.gate, activation=block.activation)
             addend = self.linear(inner, block.down)
-        return states if addend is None else states + addend
+        return hidden_states if addend is None else hidden_states + addend
 
     def _products(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
         coded = [m for m in matrices if isinstance(m, Weight) and m.format == "int8"]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...devices.transfer import upload
 from ...planning.costs import GATHER_TOKENS
 from ..kv_cache import LayerCache
-from ..metadata import Layout
+from ..metadata import AttentionMetadata
 from .compat import efficient_attention
 
 _FEWEST_TOKENS = 32  # a shorter chunk is not worth the copy of its keys
@@ -20,18 +20,20 @@ _FEWEST_TOKENS = 32  # a shorter chunk is not worth the copy of its keys
 class Prompts:
     """The spans of a step that are packed."""
 
-    def __init__(self, layout: Layout, chosen: np.ndarray, device: torch.device) -> None:
-        sizes, lengths = layout.sizes[chosen], layout.lengths[chosen]
+    def __init__(
+        self, metadata: AttentionMetadata, chosen: np.ndarray, device: torch.device
+    ) -> None:
+        sizes, seq_lens = metadata.sizes[chosen], metadata.seq_lens[chosen]
         spans = np.flatnonzero(chosen).tolist()
-        slots = [layout.slots(span, np.arange(layout.lengths[span])) for span in spans]
+        slots = [metadata.slots(span, np.arange(metadata.seq_lens[span])) for span in spans]
         arrays = {
-            "tokens": np.flatnonzero(chosen.repeat(layout.sizes)),
+            "tokens": np.flatnonzero(chosen.repeat(metadata.sizes)),
             "slots": np.concatenate(slots),
             "query_starts": np.cumsum([0, *sizes], dtype=np.int32),
-            "key_starts": np.cumsum([0, *lengths], dtype=np.int32),
-            "others": np.where(chosen, 0, layout.lengths).astype(np.int32),
+            "key_starts": np.cumsum([0, *seq_lens], dtype=np.int32),
+            "others": np.where(chosen, 0, metadata.seq_lens).astype(np.int32),
         }
-        self._longest = int(sizes.max()), int(lengths.max())
+        self._longest = int(sizes.max()), int(seq_lens.max())
         self._indices = upload(arrays, device)
         self.lengths_of_the_others = self._indices["others"]
 
@@ -48,13 +50,15 @@ class Prompts:
         output.index_copy_(0, tokens, torch.stack(members, 3).flatten(2, 3).squeeze(0))
 
 
-def prompts_of(layout: Layout, window: int | None, device: torch.device) -> Prompts | None:
+def prompts_of(
+    metadata: AttentionMetadata, window: int | None, device: torch.device
+) -> Prompts | None:
     """Those that no window cuts, as far as their copy stays within what the plan allows."""
 
     def build() -> Prompts | None:
-        lengths = layout.lengths
-        chosen = (layout.sizes >= _FEWEST_TOKENS) & (lengths <= (window or lengths))
-        chosen &= (lengths * chosen).cumsum() <= max(GATHER_TOKENS, lengths.max())
-        return Prompts(layout, chosen, device) if chosen.any() else None
+        seq_lens = metadata.seq_lens
+        chosen = (metadata.sizes >= _FEWEST_TOKENS) & (seq_lens <= (window or seq_lens))
+        chosen &= (seq_lens * chosen).cumsum() <= max(GATHER_TOKENS, seq_lens.max())
+        return Prompts(metadata, chosen, device) if chosen.any() else None
 
-    return layout.derived((Prompts, window, device), build)
+    return metadata.derived((Prompts, window, device), build)

@@ -1,4 +1,4 @@
-"""Reads a folder as one table: of its images or sounds, or of its Parquet parts."""
+"""Reads a folder as one table: of its images or audio, or of its Parquet parts."""
 
 import hashlib
 import os
@@ -81,7 +81,7 @@ class MediaFolder(_Folder):
         return pa.schema([(self.names[0], pa.string())])
 
     def _is_one(self, name: str) -> bool:
-        """An image or a sound in a format that cannot be read gets a row, with its error."""
+        """An image or audio in a format that cannot be read gets a row, with its error."""
         return self._kind(Path(name).suffix) in self._kinds
 
     def _kind(self, suffix: str) -> str:
@@ -98,7 +98,7 @@ class ParquetFolder(_Folder):
                 "Score it with `spark_udf`, or export it as Parquet."
             )
         super().__init__(
-            path, (".parquet",), by_suffix, ", and this model reads no images or sounds"
+            path, (".parquet",), by_suffix, ", and this model reads no images or audio"
         )
         self._parts: list[tuple[Parquet, Cells]] = []
         self._schema, self.rows = pa.schema([]), 0

@@ -40,7 +40,7 @@ def _uuid(uri: str, created: int) -> str | None:
         return yaml.safe_load(Path(file).read_bytes()).get("model_uuid")
 
 
-class Follower:
+class AliasWatcher:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         found = read_json(folder.aliases) or {}
@@ -48,7 +48,7 @@ class Follower:
         self._refused: dict[str, dict[str, Any]] = found.get("refused", {})
 
     def check(self) -> bool:
-        """True if it tried a rollout, and has left its findings for the next follower."""
+        """True if it tried a rollout, and has left its findings for the next alias watcher."""
         moved = self._moved()
         # An adapter may need the base that moved with it, so they are first tried together.
         if moved and not self._roll_out(moved) and len(moved) > 1:
@@ -122,6 +122,6 @@ if __name__ == "__main__":
     threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
     # MLflow would retry in silence for minutes, and the next check is only seconds away.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-    follower = Follower(Folder(Path(sys.argv[1])))
-    while not follower.check():
+    watcher = AliasWatcher(Folder(Path(sys.argv[1])))
+    while not watcher.check():
         time.sleep(INTERVAL)

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from ...errors import DoesNotFitError
-from ...flavor.multi_model import Lineup, caps, divided, host_of, plans_of
+from ...flavor.multi_model import Lineup, caps, divide_memory, host_of, plans_of
 from ...planning.multi_model import budgets, used, with_budgets
 from ...planning.placement import is_offloaded
 from ...planning.plan import Plan
@@ -26,17 +26,17 @@ def planned_beside(held: Mapping[str, int], lineup: Lineup, shared: Mapping[str,
     """
     now, limit = host_of(lineup), caps(lineup, shared)
     if not held:
-        return divided(lineup, now.capped(limit))
+        return divide_memory(lineup, now.capped(limit))
     now = replace(now, cpu_free=max(0, now.cpu_free - _untouched(held.get("cpu", 0))))
     freed = {device: free + held.get(device, 0) for device, free in budgets(now).items()}
     allowed = with_budgets(now, freed).capped(limit)
-    alone = divided(lineup, allowed)
+    alone = divide_memory(lineup, allowed)
     best = plans_of(alone).values()
     if not all(plan.fits for plan in best):
         return alone
     left = with_budgets(allowed, {d: size - held.get(d, 0) for d, size in budgets(allowed).items()})
     with suppress(DoesNotFitError):
-        beside = divided(lineup, left)
+        beside = divide_memory(lineup, left)
         if all(map(_as_good, plans_of(beside).values(), best)):
             return beside
     needs = ", ".join(

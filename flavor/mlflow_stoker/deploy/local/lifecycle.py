@@ -96,7 +96,7 @@ def update(name: str, sources: Sources, config: Config) -> dict[str, Any]:
 
 
 def follow(folder: Folder, aliases: Collection[str]) -> None:
-    """The follower's update. A command that had its turn first may have left nothing to do."""
+    """The alias watcher's update. A command that had its turn first may have left nothing to do."""
     from .releases import revised
 
     with _turn(folder), _pruning(folder):

@@ -46,32 +46,32 @@ _ANSWERS = {
 }
 
 
-class StandIn:
+class ProbeResponder:
     def __init__(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._listener = listener
         self._capacity = min(
             MAX_WAITING, os.sysconf("SC_OPEN_MAX") // 2
         )  # a worker needs files too
-        self._unheard: deque[socket.socket] = deque()  # their request's head has not all come
+        self._untranscribed: deque[socket.socket] = deque()  # their request's head has not all come
         self._waiting: deque[socket.socket] = deque()
 
     def tend(self) -> None:
         """Never blocks."""
-        for _ in range(len(self._unheard)):
-            self._hear(self._unheard.popleft())
+        for _ in range(len(self._untranscribed)):
+            self._hear(self._untranscribed.popleft())
         with suppress(OSError):  # usually, nobody else is there
             for _ in range(self._capacity):
                 connection = self._listener.accept()[0]
                 connection.setblocking(False)
                 self._hear(connection)
-                if len(self._waiting) + len(self._unheard) > self._capacity:
+                if len(self._waiting) + len(self._untranscribed) > self._capacity:
                     # The oldest, whose client is the likeliest to have given up.
-                    _answer((self._waiting or self._unheard).popleft(), _NOT_READY)
+                    _answer((self._waiting or self._untranscribed).popleft(), _NOT_READY)
 
     def hand_over(self) -> Iterator[socket.socket]:
         """Each connection that is still open. Our copy is closed once the next is asked for."""
-        for connections in (self._waiting, self._unheard):
+        for connections in (self._waiting, self._untranscribed):
             while connections:
                 with connections.popleft() as connection:
                     yield connection
@@ -86,7 +86,7 @@ class StandIn:
         if start == b"":  # the client has left
             connection.close()
         elif start is None or b"\r\n\r\n" not in start:
-            self._unheard.append(connection)
+            self._untranscribed.append(connection)
         elif probe := _PROBE.match(start):
             _answer(connection, _ANSWERS.get(probe[1], _NOT_READY))
         else:

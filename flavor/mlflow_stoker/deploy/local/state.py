@@ -155,7 +155,7 @@ class Folder:
         self.api_key = path / "api_key"
         self.access = path / "access.json"
         self.follow = path / "follow.json"  # there while aliases are followed
-        self.aliases = path / "aliases.json"  # what the follower could not do
+        self.aliases = path / "aliases.json"  # what the alias watcher could not do
         self.releases = path / "releases"
         self.request = path / "request.json"  # removed by the supervisor once it has replied
         self.reply = path / "reply.json"

@@ -74,7 +74,7 @@ def _unless_damaged(old: Copy) -> Iterator[None]:
 
 def declared(planned: Planned) -> Interface:
     """The signature as this release would write it, with the labels and the routes."""
-    task, checkpoint = planned.kind, planned.blueprint.checkpoint
+    task, checkpoint = planned.kind, planned.engine_config.checkpoint
     params = task.Params.picked_from(planned.source.params)
     fields, served = dict(_fields(task.outputs(params))), set()
     labels = getattr(params, "choices", None) or ()

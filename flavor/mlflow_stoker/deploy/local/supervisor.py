@@ -21,12 +21,12 @@ from ...errors import DeploymentError
 from ...server.listener import allow_many_connections
 from . import log_file
 from .child import Child
-from .probe_responder import StandIn
+from .probe_responder import ProbeResponder
 from .state import Folder, Release, write_json
 
 _TICK = 0.1  # seconds
 _LONGEST_BACKOFF = 60
-_FOLLOWER_PAUSE = 5  # seconds between two starts of the follower
+_WATCHER_PAUSE = 5  # seconds between two starts of the alias watcher
 _log = logging.getLogger("stoker.supervisor")
 
 
@@ -38,13 +38,13 @@ class Supervisor:
     def __init__(self, folder: Folder, listener: int, lock: int) -> None:
         self._folder = folder
         self._inherited = listener, lock
-        self._stand_in = StandIn(socket.socket(fileno=listener))
+        self._responder = ProbeResponder(socket.socket(fileno=listener))
         self._record = folder.read()
         self._serving: Child | None = None
         self._draining: list[Child] = []
         self._reply: dict[str, Any] | None = None  # held back until the old worker has drained
         self._backoff = self._restart_at = self._up_since = 0.0
-        self._follower: subprocess.Popen | None = None
+        self._watcher: subprocess.Popen | None = None
         self._follow_at = 0.0
         self._signalled = self._unsaved = False
 
@@ -59,7 +59,7 @@ class Supervisor:
         except _Stopping:
             _log.info("Stopping.")
         finally:
-            self._end_follower()
+            self._end_watcher()
             self._retire()
             self._await_drains()
 
@@ -87,29 +87,29 @@ class Supervisor:
             self._folder.request.unlink()
             self._reply = None
         with suppress(OSError):  # it could not be started, and is tried again
-            self._tend_follower()
+            self._tend_watcher()
 
-    def _tend_follower(self) -> None:
+    def _tend_watcher(self) -> None:
         if not self._folder.follow.exists() or not self._record.current:
-            self._end_follower()
-        elif self._follower and self._follower.poll() is None:
+            self._end_watcher()
+        elif self._watcher and self._watcher.poll() is None:
             pass
         elif time.monotonic() >= self._follow_at:
-            self._end_follower()
-            self._follow_at = time.monotonic() + _FOLLOWER_PAUSE
+            self._end_watcher()
+            self._follow_at = time.monotonic() + _WATCHER_PAUSE
             module = [sys.executable, "-P", "-m", f"{__package__}.alias_watcher"]
             # It ends when this pipe closes, and holds the lock that says that a process is alive.
-            self._follower = subprocess.Popen(
+            self._watcher = subprocess.Popen(
                 [*module, str(self._folder.path)],
                 stdin=subprocess.PIPE,
                 pass_fds=self._inherited[1:],
             )
 
-    def _end_follower(self) -> None:
-        if self._follower:
-            with self._follower:
-                self._follower.kill()
-            self._follower = None
+    def _end_watcher(self) -> None:
+        if self._watcher:
+            with self._watcher:
+                self._watcher.kill()
+            self._watcher = None
 
     def _obey(self, request: dict[str, Any]) -> dict[str, Any]:
         release = Release.parse(request["release"])
@@ -169,7 +169,7 @@ class Supervisor:
 
     def _switch(self, child: Child) -> None:
         child.send(go=True)
-        for connection in self._stand_in.hand_over():
+        for connection in self._responder.hand_over():
             child.give(connection)
         self._retire()
         self._serving, self._up_since = child, time.monotonic()
@@ -182,7 +182,7 @@ class Supervisor:
         if self._unsaved:
             self._note()
         if not self._serving or self._serving.exit_status() is not None:
-            self._stand_in.tend()
+            self._responder.tend()
 
     def _retire(self) -> None:
         if self._serving:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 
-from ..batch import Span, Stretch
+from ..batch import Span, StateSegment
 from ..request import AWAITED, Sequence
 from .block_pool import Pool
 
@@ -42,7 +42,8 @@ class CacheManager:
 
     @property
     def rewindable(self) -> bool:
-        """Whether a row can go back a token, as it must after a wrong guess. A state cannot."""
+        """Whether a row can go back a token, as it must after a wrong draft token. A state
+        cannot."""
         return not self.size.states
 
     @property
@@ -87,11 +88,11 @@ class CacheManager:
             behind = sequence.behind = self._behind_prefix(prefix)
             sequence.window_blocks = [0] * behind + list(map(self.windows.share, hashes[behind:]))
         if self.states.count:
-            # A step's stretches run in order, so a snapshot need not be held until it is read.
+            # A step's segments run in order, so a snapshot need not be held until it is read.
             sequence.source = self.states.share(hashes[-1]) if prefix else -1
             self.states.release([sequence.source] if prefix else [])
             sequence.state = self.states.take()
-            sequence.junctions = self._junctions(sequence, waiting)
+            sequence.snapshot_positions = self._snapshot_positions(sequence, waiting)
         self.grow(sequence)
 
     def grow(self, sequence: Sequence, extra: int = 0) -> bool:
@@ -113,19 +114,19 @@ class CacheManager:
         published = self.publish(sequence, span.end)
         if not self.states.count:
             return span, published
-        stretches = []
-        for end in (end for end in sequence.junctions if span.start < end <= span.end):
+        state_segments = []
+        for end in (end for end in sequence.snapshot_positions if span.start < end <= span.end):
             digest = self._hash(sequence, end // self.size.block_size - 1)
             if self.states.available and digest not in self.states:
                 snapshot = self.states.take()
                 self.states.publish(snapshot, digest)
                 self.states.release([snapshot])
                 published.append(digest)
-                stretches.append(Stretch(end - start, sequence.source, snapshot))
+                state_segments.append(StateSegment(end - start, sequence.source, snapshot))
                 start, sequence.source = end, snapshot
-        stretches.append(Stretch(span.end - start, sequence.source, sequence.state))
+        state_segments.append(StateSegment(span.end - start, sequence.source, sequence.state))
         sequence.source = sequence.state
-        return replace(span, stretches=tuple(stretches)), published
+        return replace(span, state_segments=tuple(state_segments)), published
 
     def publish(self, sequence: Sequence, end: int) -> list[bytes]:
         """Make known the blocks that fill up when the sequence is computed as far as `end`."""
@@ -202,7 +203,7 @@ class CacheManager:
         most = self._shareable(sequence)
         return next((n for n in range(most) if self._hash(sequence, n) not in self.blocks), most)
 
-    def _junctions(self, sequence: Sequence, waiting: Iterable[Sequence]) -> list[int]:
+    def _snapshot_positions(self, sequence: Sequence, waiting: Iterable[Sequence]) -> list[int]:
         """Where the sequence parts from the rows before it and from those after it. The end of a
         long prompt is one too, since a conversation goes on from there, and so does a search."""
         size, whole = self.size.block_size, self._shareable(sequence)

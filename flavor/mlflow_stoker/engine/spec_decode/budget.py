@@ -3,15 +3,15 @@
 from collections import deque
 from statistics import median
 
-# Credit is counted in plain steps: those without guesses.
+# Credit is counted in plain steps: those without draft tokens.
 _FIRST_CREDIT = 3.0
 _MOST_CREDIT = 16.0  # so that it stops soon after it begins to lose
 _ALLOWANCE = 0.02  # earned by every step, and so the share of time that it may go on losing
 _TIMING_INTERVAL = 48  # steps
 
 
-class Payoff:
-    """For steps of one number of rows. Guesses spend credit, and right ones earn it."""
+class DraftBudget:
+    """For steps of one number of rows. Draft tokens spend credit, and right ones earn it."""
 
     def __init__(self) -> None:
         self._plain: deque[float] = deque(maxlen=3)
@@ -29,7 +29,7 @@ class Payoff:
         return median(self._plain)
 
     @property
-    def may_guess(self) -> bool:
+    def may_propose(self) -> bool:
         return self._credit >= 0
 
     @property
@@ -42,8 +42,8 @@ class Payoff:
         self._untimed = 0
 
     def stepped(self, tokens: float = 0, seconds: float = 0, reading: float = 0) -> None:
-        """A step with the model's guesses gave each row so many `tokens` in so many `seconds`, and
-        took some more for `reading`. Any other step has none of these."""
+        """A step with the model's draft tokens gave each row so many `tokens` in so many `seconds`,
+        and took some more for `reading`. Any other step has none of these."""
         gain = _ALLOWANCE + tokens - seconds / self.plain_seconds
         self._credit = min(self._credit + gain, _MOST_CREDIT)
         gain -= reading / self.plain_seconds

@@ -1,23 +1,24 @@
-"""Guesses at a row's next tokens: from where its latest tokens occurred before, or from a model.
+"""Draft tokens at a row's next tokens: from where its latest tokens occurred before, or from a
+model.
 
-A step with few rows costs much the same with a few more, so it can check guesses as it goes. Each
-token is still the sampler's own choice: a good guess only spares a step.
+A step with few rows costs much the same with a few more, so it can check draft tokens as it goes.
+Each token is still the sampler's own choice: a good draft token only spares a step.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Protocol
 
-from ..batch import Batch, Result, Span, Stretch, Token
+from ..batch import Batch, Result, Span, StateSegment, Token
 from ..request import Sequence
 
 _MATCH_LENGTHS = (32, 16, 8, 5, 3, 2, 1)
 _STEP_COST = 8  # what a step costs beyond its tokens, in tokens; reading the weights dominates
-_TELLING_MATCH = 3  # tokens; from here on a lookup guesses about as well as a draft model
+_TELLING_MATCH = 3  # tokens; from here on a lookup draft tokens about as well as a draft model
 
 
-class Drafter(Protocol):
-    def guess(self, rows: list[Sequence], most: int) -> dict[int, list[int]]:
+class Proposer(Protocol):
+    def propose(self, rows: list[Sequence], most: int) -> dict[int, list[int]]:
         """Called for every step, with its decoding rows. Returns up to `most` tokens by id. A row
         that it leaves out is left to prompt lookup."""
 
@@ -28,8 +29,8 @@ class Drafter(Protocol):
 
 
 def worthwhile(rows: int) -> float:
-    """The least chance at which a guess is worth checking in a step of so many rows. A wrong one
-    wastes a token's work, and a right one saves its row's share of a step."""
+    """The least chance at which a draft token is worth checking in a step of so many rows. A wrong
+    one wastes a token's work, and a right one saves its row's share of a step."""
     return rows / (rows + _STEP_COST)
 
 
@@ -44,32 +45,39 @@ def draft(sequence: Sequence, most: int, rows: int) -> list[int]:
     """
     matched, start = _longest_match(sequence)
     earlier = sequence.tokens[start : start + most]
-    guesses: list[int] = []
+    draft_tokens: list[int] = []
     chance = 1.0
     for length in range(matched, matched + most):
         chance *= length / (length + 2)
         if chance < worthwhile(rows):
             break
-        guesses.append(earlier[len(guesses) % len(earlier)])  # a short loop goes round again
-    return guesses
+        draft_tokens.append(
+            earlier[len(draft_tokens) % len(earlier)]
+        )  # a short loop goes round again
+    return draft_tokens
 
 
-def spans_of(span: Span, guesses: list[int]) -> Batch:
-    """Each guess is computed as a decoding row of its own, on the blocks of the span that it
+def spans_of(span: Span, draft_tokens: list[int]) -> Batch:
+    """Each draft token is computed as a decoding row of its own, on the blocks of the span that it
     follows. Only tokens that are certain may follow a span that has a state."""
-    histories = (span.history + guesses[: count + 1] for count in range(len(guesses)))
-    own = tuple(Stretch(1, last.target, last.target) for last in span.stretches[-1:])
+    histories = (span.history + draft_tokens[: count + 1] for count in range(len(draft_tokens)))
+    own = tuple(StateSegment(1, last.target, last.target) for last in span.state_segments[-1:])
     return [
         replace(
-            span, history=known, start=len(known) - 1, end=len(known), draft=True, stretches=own
+            span,
+            history=known,
+            start=len(known) - 1,
+            end=len(known),
+            draft=True,
+            state_segments=own,
         )
         for known in histories
     ]
 
 
 def confirmed(spans: Batch, outputs: list[Result]) -> Iterator[dict[int, Result]]:
-    """Each row's first output, then the second of the rows whose first guess was right, and so on.
-    There is always a first round."""
+    """Each row's first output, then the second of the rows whose first draft token was right, and
+    so on. There is always a first round."""
     chains: dict[int, list[Result]] = {}
     broken = set()
     for span, output in zip(spans, outputs, strict=True):

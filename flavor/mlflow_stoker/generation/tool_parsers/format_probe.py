@@ -30,7 +30,7 @@ from .scanner import parsed
 from .schemas import type_of
 
 # Words that no template has of its own.
-_ASKED, _THOUGHT, _ANSWER = "Qz7asked", "Qz7thought", "Qz7answer"
+_ASKED, _REASONING, _ANSWER = "Qz7asked", "Qz7thought", "Qz7answer"
 _NAMES, _IDS, _KEYS = ("qz7one", "qz7two"), ("Qz7idaaaa", "Qz7idbbbb"), ("qz7a", "qz7b")
 _VALUES = ("Qz7text", 7531, 75.5, True, [7531], {"qz7c": 7531}, None)
 _ARGUMENTS = {_KEYS[0]: "é, ☃", _KEYS[1]: [7531, {"qz7c": True}]}
@@ -118,11 +118,11 @@ class _Probe:
         return _in_order(rendered, _NAMES[0], _KEYS[0], "7531") and f"'{_KEYS[0]}'" not in rendered
 
     def format(self) -> ReplyFormat:
-        key, thought, called = self._reasoned()
+        key, reasoning_text, called = self._reasoned()
         if all(tag in str(self._tokenizer.chat_template) for tag in ("<|channel|>", "<|message|>")):
             format = _CHANNELS
         else:
-            reasoning = self._reasoning(thought, called)
+            reasoning = self._reasoning(reasoning_text, called)
             format = ReplyFormat(reasoning, self._answer(reasoning))
             if reasoning and self._in_messages(reasoning):
                 format = replace(format, in_messages=True, headers=reasoning[1:])
@@ -171,12 +171,12 @@ class _Probe:
         """The key for reasoning, and an answer and a call that have some, where they show it."""
         for key in REASONING_FIELDS:
             both = (
-                self._render({"content": _ANSWER, key: _THOUGHT}),
-                self._calling(_ARGUMENTS, **{key: _THOUGHT}),
+                self._render({"content": _ANSWER, key: _REASONING}),
+                self._calling(_ARGUMENTS, **{key: _REASONING}),
             )
-            thought, called = (text if _THOUGHT in text else "" for text in both)
-            if thought or called:
-                return key, thought, called
+            reasoning_text, called = (text if _REASONING in text else "" for text in both)
+            if reasoning_text or called:
+                return key, reasoning_text, called
         return "", "", ""
 
     def _declared_tags(self, *names: str) -> tuple[str, str] | None:
@@ -185,12 +185,12 @@ class _Probe:
                 return field["open"].strip(), field["close"].strip()
         return None
 
-    def _reasoning(self, thought: str, called: str) -> tuple[str, str] | None:
+    def _reasoning(self, reasoning_text: str, called: str) -> tuple[str, str] | None:
         if tags := self._declared_tags(*REASONING_FIELDS):
             return tags
-        before, _, after = (thought or called).partition(_THOUGHT)
-        to_answer = _between(thought, _THOUGHT, _ANSWER)
-        to_call = _between(called, _THOUGHT, _NAMES[0])
+        before, _, after = (reasoning_text or called).partition(_REASONING)
+        to_answer = _between(reasoning_text, _REASONING, _ANSWER)
+        to_call = _between(called, _REASONING, _NAMES[0])
         if not (to_answer or to_call).strip():
             known = f"{self._tokenizer.chat_template} {[*self._added]}"
             opens = self._prompt.rstrip().endswith

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...cancellation import raise_if_stopped
-from ..detokenizer import TextWriter
+from ..detokenizer import Detokenizer
 from ..grammar import Cursor, Grammars, embedded, literal
 from .parser import FormatParser, Schemas
 from .reply_format import ANY_WORD, JSON_CALLS, CallFormat, Parameters, atoms, first_atom
@@ -267,11 +267,11 @@ class StrictCalls:
         start: Cursor,
         strict: Collection[str],
         parser: FormatParser,
-        writer: TextWriter,
+        detokenizer: Detokenizer,
     ) -> None:
         """`start` is that of the grammar that `from_name` made for `strict`."""
         self._grammars, self._start, self._strict = grammars, start, strict
-        self._parser, self._writer = parser, writer
+        self._parser, self._detokenizer = parser, detokenizer
         self._read = self._held_from = 0
         self._call: Any = None
         self._cursor: Cursor | None = None
@@ -279,7 +279,7 @@ class StrictCalls:
     def __call__(self, generated: list[int]) -> Any:
         for token in generated[self._read :]:
             self._read += 1
-            self._parser.push(self._writer.push(token))
+            self._parser.push(self._detokenizer.push(token))
             calling = self._parser.calling
             written = self._parser.scanner.peek(512, calling[1]) if calling else ""
             name = (WORD.match(written) or [""])[0]

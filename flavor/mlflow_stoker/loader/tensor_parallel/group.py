@@ -22,7 +22,7 @@ from ...engine.step import StepInput, StepOutput
 from ...errors import ClosedError, describe
 from ...logs import VERBATIM, logger, phase
 from ...model_info.checkpoint import Checkpoint
-from ...model_info.engine_config import Blueprint
+from ...model_info.engine_config import EngineConfig
 from ..passes import Replica
 from .messages import PULSE, Note, Reply, Value
 
@@ -33,15 +33,15 @@ _STUCK = 60  # in a step, with no rank reaching its next collective
 _STRAGGLING = 5  # for the other ranks to reply, once one has failed
 
 
-def start_ranks(blueprint: Blueprint) -> list[Replica]:
+def start_ranks(engine_config: EngineConfig) -> list[Replica]:
     """All the replicas load at once. The caller closes their runners."""
     groups = []
     with ExitStack() as on_failure, phase("Starting the ranks"):
-        for devices in blueprint.plan.ranks:
-            groups.append(RankGroup(devices, blueprint.settings.timeout))
+        for devices in engine_config.plan.ranks:
+            groups.append(RankGroup(devices, engine_config.settings.timeout))
             on_failure.callback(groups[-1].close)
         for group in groups:
-            group.begin(blueprint)
+            group.begin(engine_config)
         replicas = [group.replica() for group in groups]
         on_failure.pop_all()
     return replicas
@@ -109,13 +109,13 @@ class RankGroup:
         self._watcher = threading.Thread(target=self._watch, name="stoker-ranks", daemon=True)
         self._watcher.start()
 
-    def begin(self, blueprint: Blueprint) -> None:
-        stored = blueprint.checkpoint  # sent without what it has cached
+    def begin(self, engine_config: EngineConfig) -> None:
+        stored = engine_config.checkpoint  # sent without what it has cached
         unread = Checkpoint(stored.folder, trust_remote_code=stored.trust_remote_code)
-        threads = max(1, usable_threads() // sum(map(len, blueprint.plan.ranks)))
+        threads = max(1, usable_threads() // sum(map(len, engine_config.plan.ranks)))
         for index, rank in enumerate(self._ranks):
             job = index, self._devices, threads, self._folder / "store"
-            self._send(rank, (replace(blueprint, checkpoint=unread), *job))
+            self._send(rank, (replace(engine_config, checkpoint=unread), *job))
 
     def replica(self) -> Replica:
         """Waits until they have loaded."""

@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Reply(Generic[Value]):
-    """To the blueprint, or to a step."""
+    """To the engine config, or to a step."""
 
     value: Value | None
     error: Exception | None

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 from ...devices.peers import Peers
 from ...logs import phase
-from ...model_info.engine_config import Blueprint
-from ...model_info.meta_model import build_skeleton
+from ...model_info.engine_config import EngineConfig
+from ...model_info.meta_model import build_meta_model
 from ...model_info.moe import held_experts
 from ...model_info.quantization import bitsandbytes
 from ...model_info.tensor_parallel import Group, groups_of
@@ -28,14 +28,14 @@ from ..weights import read_model, undo_rounding
 _CHECKED_TOKENS = 12
 
 
-def start_share(blueprint: Blueprint, peers: Peers) -> Replica:
+def start_share(engine_config: EngineConfig, peers: Peers) -> Replica:
     """If the shared model fails a check, it raises NotAsPlanned for one that is not shared."""
-    spec, plan = blueprint.spec, blueprint.plan
-    groups = groups_of(build_skeleton(blueprint.checkpoint, blueprint.head), spec.layers)
+    spec, plan = engine_config.spec, engine_config.plan
+    groups = groups_of(build_meta_model(engine_config.checkpoint, engine_config.head), spec.layers)
     cut = {group.layer for group in groups.values()}
     layers = [layer_on_rank(each, peers.count) if each in cut else each for each in spec.layers]
     own = replace(
-        blueprint,
+        engine_config,
         spec=spec.with_layers(layers),
         plan=replace(plan, replicas=[dict.fromkeys(plan.device_map, str(peers.device))]),
     )
@@ -50,8 +50,10 @@ def start_share(blueprint: Blueprint, peers: Peers) -> Replica:
         raise NotAsPlanned(replace(spec, footprint=footprint)) from None
 
 
-def _read(blueprint: Blueprint, groups: Mapping[str, Group], peers: Peers) -> PreTrainedModel:
-    plan, checkpoint = blueprint.plan, blueprint.checkpoint
+def _read(
+    engine_config: EngineConfig, groups: Mapping[str, Group], peers: Peers
+) -> PreTrainedModel:
+    plan, checkpoint = engine_config.plan, engine_config.checkpoint
     sharder = Sharder(peers, getattr(torch, plan.weight_dtype), plan.quantization)
     small_experts = plan.quantization != "none" and bitsandbytes.quantizes_experts(checkpoint)
 
@@ -61,7 +63,7 @@ def _read(blueprint: Blueprint, groups: Mapping[str, Group], peers: Peers) -> Pr
 
     with phase("Reading weights"):
         model = read_model(
-            checkpoint, blueprint.head, {"": "cpu"}, checkpoint.dtype, "none", for_packing=True
+            checkpoint, engine_config.head, {"": "cpu"}, checkpoint.dtype, "none", for_packing=True
         )
         if plan.dtype == "float32":
             restore_buffers(model)
@@ -73,13 +75,13 @@ def _read(blueprint: Blueprint, groups: Mapping[str, Group], peers: Peers) -> Pr
         sharder.shard(model, groups, quantizes_experts=small_experts)
         model.is_quantized = plan.quantization != "none"
         for module in filter(None, (model, *twins.values())):
-            configure(module, blueprint.settings.int8_threshold)
+            configure(module, engine_config.settings.int8_threshold)
     with phase("Checking the shared layers"), torch.inference_mode():
-        tokens = random_rows(blueprint.spec.inputs, [_CHECKED_TOKENS])
+        tokens = random_rows(engine_config.spec.inputs, [_CHECKED_TOKENS])
         check = partial(_compare, model, twins, torch.tensor(tokens, device=peers.device))
         if failure := failure_of(check):
             cause = f"its layers failed the check at load ({failure})"
-            raise NotAsPlanned(blueprint.spec.in_micro_batches(cause))
+            raise NotAsPlanned(engine_config.spec.in_micro_batches(cause))
     return model
 
 

@@ -25,7 +25,7 @@ from .shard import start_share
 
 def work(orders: Connection, pulse: Connection) -> None:
     with suppress(EOFError, ConnectionError):  # the parent has gone
-        blueprint, rank, devices, threads, meeting_place = orders.recv()
+        engine_config, rank, devices, threads, meeting_place = orders.recv()
         peers = Peers(rank, len(devices), devices[rank])
         threading.Thread(target=_beat, args=(pulse, peers), daemon=True).start()
         torch.set_num_threads(threads)
@@ -34,7 +34,7 @@ def work(orders: Connection, pulse: Connection) -> None:
 
         def start() -> object:
             peers.join(meeting_place)
-            started.append(start_share(blueprint, peers))
+            started.append(start_share(engine_config, peers))
             gc.collect()
             gc.freeze()  # or the collector's long pauses in any rank would hold up all
             return replace(started[0], runner=None)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from ...engine.events import Delta, Finished
 from ...errors import StokerError
 from ...generation.tool_parsers.scanner import parsed
 from ...params import ChatParams
-from ...tasks.task import Exchange, Route, Row
+from ...tasks.task import OutputProcessor, Route, Row
 from ..openai.chat import Turn
 from ..openai.reply import Part, Piece
 from ..translation import ChatTranslation, Event, Immediate, PartStream
@@ -51,7 +51,7 @@ class Messages(ChatTranslation):
     )
     streams = True
 
-    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> OutputProcessor:
         asked = MessagesRequest.parse(row)
         request, thinking = asked.chat_request(), asked.thinking
         turn = self.chat.turn(
@@ -76,7 +76,7 @@ class CountTokens(ChatTranslation):
         error_body=error_body,
     )
 
-    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> OutputProcessor:
         request = CountTokensRequest.parse(row).chat_request()
         return Immediate({"input_tokens": len(self.chat.tokens(request, params))})
 

@@ -19,9 +19,9 @@ from ...preprocess.image_prompts import ImagePrompter
 from ...preprocess.prompts import Message, Prompt, Prompter
 from ...preprocess.tokenizer import require_text
 from ...tasks.columns import Fields, Sometimes
-from ...tasks.task import Exchange, Route, Row
+from ...tasks.task import OutputProcessor, Route, Row
 from .conversation import Conversation
-from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiExchange, OpenAiGeneration
+from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
 from .reply import Part, Piece, Reading, Reply
 from .requests import MAX_MESSAGES, ChatRequest
 from .tools import Toolbox
@@ -79,7 +79,7 @@ class Chat(OpenAiGeneration):
                 call["id"] = f"call_{index}"
         return result
 
-    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> OutputProcessor:
         request, generator = ChatRequest.parse(row), self.generator
         effort = request.reasoning_effort
         thinks = generator.format.reasoning or generator.effort_options(effort)
@@ -247,7 +247,7 @@ def _with_images_placed(turns: list[Message], prompter: Prompter) -> list[Messag
     return placed[:-1]
 
 
-class _Chat(OpenAiExchange):
+class _Chat(OpenAiOutputProcessor):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -267,8 +267,8 @@ class _Chat(OpenAiExchange):
         text = "".join(part.text for part in content)
         message = {"role": "assistant", "content": text or (None if calls else ""), "refusal": None}
         more: dict[str, Any] = {}
-        if thoughts := reply.of_kind("reasoning"):
-            more["reasoning"] = "".join(part.text for part in thoughts)
+        if reasoning_text := reply.of_kind("reasoning"):
+            more["reasoning"] = "".join(part.text for part in reasoning_text)
         if calls and self._older:
             more["function_call"] = _call(calls[0], calls[0].text)["function"]
         elif calls:

@@ -11,9 +11,9 @@ from ...params import CompletionParams
 from ...preprocess.encoder_input import within_limit
 from ...preprocess.prompts import Prompt
 from ...tasks.columns import Fields
-from ...tasks.task import Exchange, Route, Row
+from ...tasks.task import OutputProcessor, Route, Row
 from .echo import Echo, EchoedPrompt
-from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiExchange, OpenAiGeneration
+from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
 from .requests import MAX_ECHOED, MAX_INPUTS, CompletionRequest, texts_or_tokens
 
 _MOST_TOKENS = 2**21  # of a request's prompts, which are all held at once
@@ -31,7 +31,7 @@ class Completions(OpenAiGeneration):
     def answer(cls, params: CompletionParams) -> Fields:
         return {"text": "text"}
 
-    def begin(self, row: Row, params: CompletionParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: CompletionParams, *, stream: bool = False) -> OutputProcessor:
         request = CompletionRequest.parse(row)
         params, prompter = params.overridden(request.sampling()), self.prompter(request)
         items = texts_or_tokens(request.prompt, "prompt")
@@ -67,7 +67,7 @@ def _check_echo(request: CompletionRequest, prompts: list[Prompt]) -> None:
         )
 
 
-class _Completion(OpenAiExchange):
+class _Completion(OpenAiOutputProcessor):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -95,7 +95,7 @@ class _Completion(OpenAiExchange):
     def _reason(self, key: int, end: Finished) -> str:
         """A constrained output that a stop string ended is not whole."""
         job = self.jobs[key]
-        cut = job.request.sampling.constraint and job.writer and job.writer.stopped
+        cut = job.request.sampling.constraint and job.detokenizer and job.detokenizer.stopped
         return "length" if cut else end.reason
 
     def logprobs(self, deltas: list[Delta]) -> dict[str, list[Any]] | None:

@@ -12,10 +12,10 @@ from ...engine.batch import Token
 from ...engine.events import Delta, Finished
 from ...engine.job import Job
 from ...engine.request import Request, Sampling
-from ...generation.detokenizer import TextWriter
+from ...generation.detokenizer import Detokenizer
 from ...preprocess.prompts import Prompt
 from ...preprocess.tokenizer import encode_texts
-from ...tasks.task import Exchange
+from ...tasks.task import OutputProcessor
 
 Logprobs = dict[str, list[Any]]
 
@@ -33,13 +33,13 @@ class EchoedPrompt:
             offsets = [start for start, _ in encoding.offsets]
             return cls(prompt.tokens, given, offsets[-len(prompt.tokens) :])
         special = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        writer, offsets = TextWriter(tokenizer, (), (), special), []
+        detokenizer, offsets = Detokenizer(tokenizer, (), (), special), []
         for token in prompt.tokens:
             raise_if_stopped()
-            writer.push(token)
-            offsets.append(writer.offset)
-        writer.flush()
-        return cls(prompt.tokens, writer.text, offsets)
+            detokenizer.push(token)
+            offsets.append(detokenizer.offset)
+        detokenizer.flush()
+        return cls(prompt.tokens, detokenizer.text, offsets)
 
     def job(self, key: int, like: Request, tokenizer: Tokenizer, *, alone: bool) -> Job:
         """The prompt is dictated as if it were output, so a cached prefix hides none of it. Unless
@@ -50,16 +50,16 @@ class EchoedPrompt:
         request = Request(self.tokens[:1], max(len(forced), 1), sampling)
         request = replace(request, adapter=like.adapter, cache_salt=like.cache_salt)
         scored = len(self.tokens) if alone else 0
-        return Job(key, request, TextWriter(tokenizer, (), ()), deltas=True, scored=scored)
+        return Job(key, request, Detokenizer(tokenizer, (), ()), deltas=True, scored=scored)
 
 
-class Echo(Exchange):
+class Echo(OutputProcessor):
     """Each prompt is scored by a job of its own, so the completion is as it is without `echo`. A
     choice's events wait until its prompt has been scored."""
 
     def __init__(
         self,
-        inner: Exchange,
+        inner: OutputProcessor,
         prompts: list[EchoedPrompt],
         logprobs_of: Callable[[list[Delta]], Logprobs | None],
         tokenizer: Tokenizer,
@@ -68,7 +68,7 @@ class Echo(Exchange):
     ) -> None:
         first = inner.jobs[0].request
         own = inner.jobs if generates else []
-        # With nothing to generate, a prompt needs a row even so: only events move an exchange on.
+        # With nothing to generate, a prompt needs a row even so: only events move a reply on.
         to_score = [] if generates and first.sampling.logprobs is None else prompts
         scoring = [
             prompt.job(key, first, tokenizer, alone=not generates)

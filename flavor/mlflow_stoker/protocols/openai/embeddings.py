@@ -12,7 +12,7 @@ from ...preprocess.encoder_input import Encoded, within_limit
 from ...preprocess.tokenizer import TOO_LONG
 from ...tasks.columns import Fields, Sometimes
 from ...tasks.embed import FeatureExtraction
-from ...tasks.task import Exchange, Route, Row
+from ...tasks.task import OutputProcessor, Route, Row
 from ...tasks.truncation import TRUNCATED, mark_if_truncated
 from .requests import EmbeddingRequest, texts_or_tokens
 
@@ -42,7 +42,7 @@ class Embeddings(FeatureExtraction):
         if row.get("encoding_format") == "base64":
             raise InputError("Batch results hold vectors as numbers. Leave out `encoding_format`.")
 
-    def begin(self, row: Row, params: EmbeddingParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: EmbeddingParams, *, stream: bool = False) -> OutputProcessor:
         request = EmbeddingRequest.parse(row)
         params = params.overridden(request.model_dump(include=set(EmbeddingParams.model_fields)))
         self.check_params(params)
@@ -70,7 +70,7 @@ class Embeddings(FeatureExtraction):
                     "sends OpenAI's ids unless you set check_embedding_ctx_length=False."
                 )
             if count := request.truncate_prompt_tokens:
-                (text,) = self._input.fitted([text], count, self._prompt(params))
+                (text,) = self._input.truncate_texts([text], count, self._prompt(params))
             if (encoded := self._encode(text, params)).truncated and not count:
                 self._check_cut(index)
             yield encoded
@@ -83,11 +83,11 @@ class EmbeddingsRoute(Embeddings):
     """OpenAI's API refuses a long input, and its clients show no mark on one that was cut."""
 
     def _check_cut(self, index: int) -> None:
-        if self._blueprint.settings.truncation is None:
+        if self._engine_config.settings.truncation is None:
             raise TooLongError(
                 f"{TOO_LONG} `input[{index}]` has more than max_context="
-                f"{self._blueprint.plan.max_context} tokens. Shorten it or, to have it cut, send "
-                "`truncate_prompt_tokens` or serve with `truncation` set to 'left' or 'right'."
+                f"{self._engine_config.plan.max_context} tokens. Shorten it or, to have it cut, "
+                "send `truncate_prompt_tokens` or serve with `truncation` set to 'left' or 'right'."
             )
 
 

@@ -12,22 +12,22 @@ from ...errors import InputError
 from ...generation.generator import Generator, require_language_model
 from ...generation.token_bytes import TokenBytes
 from ...model_info.checkpoint import Checkpoint
-from ...model_info.engine_config import Blueprint
+from ...model_info.engine_config import EngineConfig
 from ...params import CompletionParams
 from ...preprocess.prompts import Prompt, Prompter
 from ...tasks.columns import Fields
-from ...tasks.task import Exchange, Row, Task
+from ...tasks.task import OutputProcessor, Row, Task
 from .requests import GenerationRequest
 
-LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+LEAST_LOGPROB = -9999.0  # OpenAI's value for minus infinity, which JSON lacks
 RESPONSE_KEYS = ("id", "object", "created", "model", "choices", "usage")
 
 
 class ChoosesAdapter(Task):
     """A request whose `model` is the name of an adapter gets that, and its reply says so."""
 
-    def start(self, row: Row, params: Any, *, stream: bool = False) -> Exchange:
-        for adapter in self._blueprint.adapters:
+    def start(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
+        for adapter in self._engine_config.adapters:
             if row.get("model") == adapter.name:
                 named = copy(self)
                 named.model_name = adapter.name
@@ -43,9 +43,9 @@ class OpenAiGeneration(ChoosesAdapter):
     columns_only = ("stop",)  # OpenAI's is either a string or a list
     unrepeatable = ("id", "created")
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
-        self.generator = Generator(blueprint, may_sample=True)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self.generator = Generator(engine_config, may_sample=True)
         self.token_bytes = TokenBytes(self.generator.prompter.backend)
 
     @classmethod
@@ -107,7 +107,7 @@ class OpenAiGeneration(ChoosesAdapter):
         )
 
 
-class OpenAiExchange(Exchange):
+class OpenAiOutputProcessor(OutputProcessor):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]

@@ -60,7 +60,7 @@ class Reply:
         self.parts: list[Part] = []
         self.reason = ""  # OpenAI's `finish_reason`
         self.stop_string: str | None = None
-        self.thought_tokens = 0
+        self.reasoning_tokens = 0
         self.error: EngineError | None = None  # the consumer raises it, where that is expected
         self._reading, self._job, self._parser = reading, job, reading.new_parser()
         self._offsets: list[int] = []  # of each token in the text
@@ -75,14 +75,14 @@ class Reply:
             self._unplaced.append(event)
             self._length += len(event.text)
             return self._place(self._parser.push(event.text))
-        self.stop_string = getattr(self._job.writer, "stop_string", None)
+        self.stop_string = getattr(self._job.detokenizer, "stop_string", None)
         cut: Cut = "length" if event.reason == "length" else "stop" if self.stop_string else ""
         pieces = self._place(self._parser.push(event.value[self._length :], last=True, cut=cut))
         self._conclude(cut)
         if self.of_kind("reasoning"):
             start = self._answer_at
             before = sum(offset < start for offset in self._offsets) if start else 0
-            self.thought_tokens = before or event.completion_tokens
+            self.reasoning_tokens = before or event.completion_tokens
         return pieces
 
     def of_kind(self, kind: Kind) -> list[Part]:

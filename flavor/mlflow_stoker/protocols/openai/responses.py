@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import StokerError
 from ...params import ChatParams
-from ...tasks.task import Exchange, Route, Row
+from ...tasks.task import OutputProcessor, Route, Row
 from ..translation import ChatTranslation, Event, PartStream
 from .chat import Turn
 from .reply import Part, Piece
@@ -32,7 +32,7 @@ class Responses(ChatTranslation):
     )
     streams = True
 
-    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> OutputProcessor:
         request = ResponsesRequest.parse(row)
         limit = "max_tokens" if request.max_tokens else "max_output_tokens"
         turn = self.chat.turn(request.chat_request(), params, stream=stream, limit=limit)
@@ -76,7 +76,7 @@ class _Response(PartStream):
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": end.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": self.reply.thought_tokens},
+                "output_tokens_details": {"reasoning_tokens": self.reply.reasoning_tokens},
                 "total_tokens": self.prompt_tokens + end.completion_tokens,
             },
         }

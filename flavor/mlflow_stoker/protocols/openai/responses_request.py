@@ -75,7 +75,7 @@ class InputResult(Echoed):
     output: Parts
 
 
-class InputThoughts(Echoed):
+class InputReasoning(Echoed):
     type: Literal["reasoning"]
     content: Content | None = None
     summary: Content | None = None
@@ -91,7 +91,7 @@ def _as_items(value: Any) -> Any:
     return [i | {"type": i.get("type") or "message"} if isinstance(i, dict) else i for i in items]
 
 
-AnyItem = InputMessage | InputCall | InputResult | InputThoughts
+AnyItem = InputMessage | InputCall | InputResult | InputReasoning
 Items = Annotated[
     list[Annotated[AnyItem, Field(discriminator="type")]],
     Field(min_length=1),
@@ -272,7 +272,7 @@ class ResponsesRequest(TranslatedRequest):
         asked = [at for at, item in enumerate(self.input) if getattr(item, "role", "") == "user"]
         kept_from = asked[-1] if asked and self.reasoning.context == "current_turn" else 0
         for at, item in enumerate(self.input):
-            if isinstance(item, InputThoughts) and at < kept_from:
+            if isinstance(item, InputReasoning) and at < kept_from:
                 continue
             if isinstance(item, InputCall):
                 names[item.call_id] = name = ".".join(filter(None, [item.namespace, item.name]))
@@ -286,7 +286,7 @@ class ResponsesRequest(TranslatedRequest):
                 turns.append(
                     {"role": "tool", "content": list(map(_chat_part, item.output)), **about}
                 )
-            elif isinstance(item, InputThoughts):
+            elif isinstance(item, InputReasoning):
                 assistant_turn(turns)["reasoning_content"] = _text(
                     item.content or item.summary or []
                 )

@@ -12,7 +12,7 @@ from referencing import Registry
 
 from ...engine.request import Constraint
 from ...errors import EngineError, InputError, describe
-from ...generation.detokenizer import TextWriter
+from ...generation.detokenizer import Detokenizer
 from ...generation.generator import Generator
 from ...generation.tool_parsers.grammar import StrictCalls
 from ...generation.tool_parsers.parser import FormatParser, Schemas
@@ -101,9 +101,9 @@ class Toolbox:
             return None
 
         def make() -> Constraint:
-            writer = TextWriter(generator.prompter.backend, (), (), thinking.format.special)
+            detokenizer = Detokenizer(generator.prompter.backend, (), (), thinking.format.special)
             parser = FormatParser(replace(thinking, opened=False), self.schemas)
-            return StrictCalls(grammars, start, strict, parser, writer)
+            return StrictCalls(grammars, start, strict, parser, detokenizer)
 
         return make
 

@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...params import SpeechParams
 from ...tasks.speech.task import SpeechRecognition
 from ...tasks.speech.transcript import Segment, Transcript
-from ...tasks.task import PLAIN_TEXT, Exchange, Route, Row
+from ...tasks.task import PLAIN_TEXT, OutputProcessor, Route, Row
 from .requests import OpenAiRequest
 
 _TIMED = ("verbose_json", "srt", "vtt")
@@ -37,7 +37,7 @@ class Transcriptions(SpeechRecognition):
     required = media = ("file",)
     route = Route("/v1/audio/transcriptions", TranscriptionRequest, ("text",), form=True)
 
-    def begin(self, row: Row, params: SpeechParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: SpeechParams, *, stream: bool = False) -> OutputProcessor:
         request = TranscriptionRequest.parse(row)
         if request.timestamp_granularities and request.response_format != "verbose_json":
             raise InputError("`timestamp_granularities` needs the `response_format` verbose_json.")

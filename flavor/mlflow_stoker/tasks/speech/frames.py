@@ -12,11 +12,11 @@ from ...engine.job import Job
 from ...engine.media import NO_TOKEN, Media
 from ...engine.request import Request
 from ...errors import InputError
-from ...model_info.engine_config import Blueprint
+from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import CHUNK_SECONDS
 from ...params import SpeechParams
 from ...preprocess.image import arrays_of
-from ..task import Exchange
+from ..task import OutputProcessor
 from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence
 
 _CONTEXT_SECONDS = CHUNK_SECONDS / 6  # at each end of a chunk
@@ -24,11 +24,13 @@ _SHORTEST_SECONDS = 0.1  # a few frames
 
 
 class FrameTranscriber:
-    def __init__(self, blueprint: Blueprint, processor: Any) -> None:
-        self._processor, self._tokenizer = processor, blueprint.checkpoint.tokenizer
+    def __init__(self, engine_config: EngineConfig, processor: Any) -> None:
+        self._processor, self._tokenizer = processor, engine_config.checkpoint.tokenizer
         self._rate = processor.sampling_rate
-        self._frame = blueprint.checkpoint.config.inputs_to_logits_ratio  # samples
-        self._positions = (0,) * blueprint.footprint.context  # by which a step's size is counted
+        self._frame = engine_config.checkpoint.config.inputs_to_logits_ratio  # samples
+        self._positions = (
+            0,
+        ) * engine_config.footprint.context  # by which a step's size is counted
 
     def check_params(self, params: SpeechParams) -> None:
         for name in (n for n, value in params.given().items() if value and n != "timestamps"):
@@ -39,7 +41,7 @@ class FrameTranscriber:
 
     def begin(
         self, samples: np.ndarray, params: SpeechParams, finish: Finish, *, scored: bool
-    ) -> Exchange:
+    ) -> OutputProcessor:
         if (seconds := len(samples) / self._rate) < _SHORTEST_SECONDS:
             raise InputError(
                 f"The clip has {seconds:.3f} s, and needs {_SHORTEST_SECONDS} or more."

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 from ...errors import SettingsError
 from ...model_info.checkpoint import Checkpoint
-from ...model_info.engine_config import Blueprint
-from ...model_info.processors import sound_processor
+from ...model_info.engine_config import EngineConfig
+from ...model_info.processors import audio_processor
 from ...model_info.speech import require_transcriber, transcribes, writes_windows
 from ...params import SpeechParams
-from ...preprocess.audio import SUFFIXES, read_sound
+from ...preprocess.audio import SUFFIXES, read_audio
 from ..columns import Fields
-from ..task import Exchange, Row, Task
+from ..task import OutputProcessor, Row, Task
 from .frames import FrameTranscriber
 from .transcript import Finish, Transcriber, Transcript
 from .windows import WindowTranscriber
@@ -32,19 +32,19 @@ class SpeechRecognition(Task):
     }
     main_output = "text"
 
-    def __init__(self, blueprint: Blueprint, model_name: str) -> None:
-        super().__init__(blueprint, model_name)
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
         for name in ("max_context", "truncation"):
-            if getattr(blueprint.settings, name) is not None:
+            if getattr(engine_config.settings, name) is not None:
                 raise SettingsError(
                     f"`{name}` does not apply to {SpeechRecognition.name}, which hears all of a "
                     "clip. Leave it out, and limit a clip's length with `max_audio_seconds`."
                 )
-        processor = sound_processor(blueprint.checkpoint)
+        processor = audio_processor(engine_config.checkpoint)
         self._rate = processor.sampling_rate
-        windowed = writes_windows(blueprint.checkpoint.config)
+        windowed = writes_windows(engine_config.checkpoint.config)
         kind = WindowTranscriber if windowed else FrameTranscriber
-        self._transcriber: Transcriber = kind(blueprint, processor)
+        self._transcriber: Transcriber = kind(engine_config, processor)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -66,7 +66,7 @@ class SpeechRecognition(Task):
     def check_params(self, params: SpeechParams) -> None:
         self._transcriber.check_params(params)
 
-    def begin(self, row: Row, params: SpeechParams, *, stream: bool = False) -> Exchange:
+    def begin(self, row: Row, params: SpeechParams, *, stream: bool = False) -> OutputProcessor:
         params = params.overridden({"language": row.get("language") or None})
 
         def columns(transcript: Transcript) -> dict[str, Any]:
@@ -77,7 +77,9 @@ class SpeechRecognition(Task):
 
     def _transcribe(
         self, cell: Any, name: str, params: SpeechParams, finish: Finish, *, scored: bool = False
-    ) -> Exchange:
+    ) -> OutputProcessor:
         self.check_params(params)
         begin = partial(self._transcriber.begin, params=params, finish=finish, scored=scored)
-        return read_sound(cell, name, self._rate, self._blueprint.settings.max_audio_seconds, begin)
+        return read_audio(
+            cell, name, self._rate, self._engine_config.settings.max_audio_seconds, begin
+        )

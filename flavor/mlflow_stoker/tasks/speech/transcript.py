@@ -9,7 +9,7 @@ import numpy as np
 
 from ...engine.job import Job
 from ...params import SpeechParams
-from ..task import Exchange
+from ..task import OutputProcessor
 
 
 class Segment(TypedDict):
@@ -58,10 +58,10 @@ class Transcriber(Protocol):
 
     def begin(
         self, samples: np.ndarray, params: SpeechParams, finish: Finish, *, scored: bool
-    ) -> Exchange: ...
+    ) -> OutputProcessor: ...
 
 
-class Transcribing(Exchange):
+class Transcribing(OutputProcessor):
     def __init__(self, jobs: list[Job], answer: Callable[[list[Any]], dict[str, Any]]) -> None:
         """`answer` is given the value of each job."""
         super().__init__(jobs)

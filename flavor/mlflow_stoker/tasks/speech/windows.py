@@ -16,10 +16,10 @@ from ...engine.job import Job
 from ...engine.media import NO_TOKEN, Media
 from ...engine.request import Request, Sequence
 from ...model_info import compat
-from ...model_info.engine_config import Blueprint
+from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import WindowOptions
 from ...params import SpeechParams
-from ..task import Exchange
+from ..task import OutputProcessor
 from .prompts import Prompts
 from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence
 
@@ -66,18 +66,19 @@ class _Progress:
         self.start, written = tokens[: len(self.start)].tolist(), tokens[len(self.start) :]
         ended = np.isin(written, (*self.prompts.ends, NO_TOKEN))
         written = written[: ended.argmax() if ended.any() else None]
-        timed, heard, told = written >= self.prompts.first_timestamp, self.window, None
+        timed, decoded, told = written >= self.prompts.first_timestamp, self.window, None
         if self.prompts.is_silent(logprob, no_speech):
             self.runs.append([])
         else:
-            # Two timestamps end a segment and begin the next, which is heard again unless it ended.
+            # Two timestamps end a segment and begin the next, which is transcribed again unless it
+            # ended.
             turns = np.flatnonzero(timed[:-1] & timed[1:])
             if len(turns) and (timed[-2] or not timed[-1]):
                 written, told = written[: turns[-1] + 2], -1
-                heard = int(written[-2] - self.prompts.first_timestamp) * self.stride or heard
+                decoded = int(written[-2] - self.prompts.first_timestamp) * self.stride or decoded
             self.runs[-1].append(_Window(self.seek, written.tolist(), logprob, no_speech))
             self.earlier += written[:told].tolist()
-        self.seek += heard
+        self.seek += decoded
         return self.seek >= self.features.shape[-1]
 
 
@@ -100,10 +101,12 @@ class _WindowsJob(Job):
 
 
 class WindowTranscriber:
-    def __init__(self, blueprint: Blueprint, processor: Any) -> None:
-        self._processor, self._tokenizer = processor, blueprint.checkpoint.tokenizer
-        self._prompts = Prompts(blueprint.checkpoint)
-        self._positions = (0,) * blueprint.footprint.context  # by which a step's size is counted
+    def __init__(self, engine_config: EngineConfig, processor: Any) -> None:
+        self._processor, self._tokenizer = processor, engine_config.checkpoint.tokenizer
+        self._prompts = Prompts(engine_config.checkpoint)
+        self._positions = (
+            0,
+        ) * engine_config.footprint.context  # by which a step's size is counted
 
     def check_params(self, params: SpeechParams) -> None:
         self._prompts.beams(params)
@@ -112,7 +115,7 @@ class WindowTranscriber:
 
     def begin(
         self, samples: np.ndarray, params: SpeechParams, finish: Finish, *, scored: bool
-    ) -> Exchange:
+    ) -> OutputProcessor:
         processor, prompts, features = self._processor, self._prompts, self._features(samples)
         window, seconds = processor.nb_max_frames, len(samples) / processor.sampling_rate
         timed = bool(params.timestamps) or features.shape[-1] > window or prompts.always_timed
@@ -144,20 +147,22 @@ class WindowTranscriber:
         return Transcribing([_WindowsJob(0, request, progress=progress)], answer)
 
     def _evidence(self, run: list[_Window], chunks: list[dict[str, Any]]) -> Iterator[Evidence]:
-        """A chunk's text is that of the next few stretches between timestamps. As in OpenAI's own
+        """A chunk's text is that of the next few segments between timestamps. As in OpenAI's own
         code, its figures are those of its window."""
         decode, special = self._tokenizer.decode, set(self._tokenizer.all_special_ids)
-        stretches, is_time = (
+        state_segments, is_time = (
             deque[tuple[_Window, list[int]]](),
             self._prompts.first_timestamp.__le__,
         )
         for window in run:
             tokens = [token for token in window.tokens if token not in special]
-            stretches += [(window, [*own]) for time, own in groupby(tokens, is_time) if not time]
+            state_segments += [
+                (window, [*own]) for time, own in groupby(tokens, is_time) if not time
+            ]
         for chunk in chunks:
-            window, tokens = stretches[0][0] if stretches else run[-1], []
-            while stretches and decode(tokens) != chunk["text"]:
-                tokens += stretches.popleft()[1]
+            window, tokens = state_segments[0][0] if state_segments else run[-1], []
+            while state_segments and decode(tokens) != chunk["text"]:
+                tokens += state_segments.popleft()[1]
             text = decode([t for t in window.tokens if not is_time(t)], skip_special_tokens=True)
             yield evidence(window.seek, tokens, text, window.logprob, window.no_speech)
 

@@ -69,8 +69,9 @@ static void attention_task(const AttentionCall *call, int64_t span, int64_t head
 }
 
 static int64_t queries_of(const AttentionCall *call, int64_t span) {
-  const int64_t *offsets = call->spans->offsets + span;
-  return (offsets[1] - offsets[0]) * (call->attention->heads / call->attention->key_heads);
+  const int64_t *query_start_loc = call->spans->query_start_loc + span;
+  return (query_start_loc[1] - query_start_loc[0]) *
+         (call->attention->heads / call->attention->key_heads);
 }
 
 static void attend(const AttentionCall *call, Worker *worker) {

@@ -31,9 +31,9 @@ static Place locate(const Spans *spans, int64_t token) {
   int64_t span = 0;
   for (int64_t end = spans->count; end - span > 1;) {
     const int64_t middle = (span + end) / 2;
-    *(spans->offsets[middle] <= token ? &span : &end) = middle;
+    *(spans->query_start_loc[middle] <= token ? &span : &end) = middle;
   }
-  const int64_t position = spans->lengths[span] - (spans->offsets[span + 1] - token);
+  const int64_t position = spans->seq_lens[span] - (spans->query_start_loc[span + 1] - token);
   if (!spans->table)
     return (Place){position, token};
   const int64_t size = spans->block_size, *blocks = spans->table + span * spans->table_width;
@@ -76,19 +76,20 @@ static void decoder_block(const DecoderCall *call, const DecoderLayer *own, cons
                           Worker *worker) {
   const DecoderBlock *block = &own->block;
   const Attention *layer = &own->attention;
-  const int64_t tokens = call->spans->offsets[call->spans->count], width = layer->keys.width;
+  const int64_t tokens = call->spans->query_start_loc[call->spans->count],
+                width = layer->keys.width;
   const Scratch s = divide(call->scratch, tokens, &block->query, &block->key);
-  const Rows rows = {tokens, call->owners, call->arithmetic};
-  float *states = call->states;
+  const Rows rows = {tokens, call->lora, call->arithmetic};
+  float *hidden_states = call->hidden_states;
   const Linears inward = projections(&block->query, &block->key, &block->value, s.normed, s, rows);
-  const Linears output =
-      only((LinearCall){&block->output, NULL, s.attended, states, states, IDENTITY, rows});
+  const Linears output = only(
+      (LinearCall){&block->output, NULL, s.attended, hidden_states, hidden_states, IDENTITY, rows});
   const Linears up = only(
       (LinearCall){&block->up, &block->gate, s.normed, NULL, s.inner, block->activation, rows});
   const Linears down =
-      only((LinearCall){&block->down, NULL, s.inner, states, states, IDENTITY, rows});
+      only((LinearCall){&block->down, NULL, s.inner, hidden_states, hidden_states, IDENTITY, rows});
 
-  norm_rows(&(NormCall){&block->attention_norm, states, s.normed, tokens}, worker);
+  norm_rows(&(NormCall){&block->attention_norm, hidden_states, s.normed, tokens}, worker);
   linears(&inward, &output, worker);
   FOR_EACH_ROW(token, worker, tokens) {
     const int64_t slot = locate(call->spans, token).slot;
@@ -105,7 +106,7 @@ static void decoder_block(const DecoderCall *call, const DecoderLayer *own, cons
   attend(&(AttentionCall){layer, call->spans, s.queries, s.attended}, worker);
   linears(&output, &up, worker);
 
-  norm_rows(&(NormCall){&block->mlp_norm, states, s.normed, tokens}, worker);
+  norm_rows(&(NormCall){&block->mlp_norm, hidden_states, s.normed, tokens}, worker);
   feed_forward(up, down, then, worker);
 }
 
@@ -124,9 +125,10 @@ static void decoder_blocks(const void *arguments, Worker *worker) {
 
 static void look_up_token(const ModelCall *call, int64_t token) {
   const int64_t hidden = call->head->inputs, start = call->tokens[token] * hidden;
-  float *states = call->blocks.states + token * hidden;
+  float *hidden_states = call->blocks.hidden_states + token * hidden;
   if (call->table_format == FLOAT32) {
-    memcpy(states, (const float *)call->table + start, sizeof *states * (size_t)hidden);
+    memcpy(hidden_states, (const float *)call->table + start,
+           sizeof *hidden_states * (size_t)hidden);
     return;
   }
   for (int64_t at = 0; at < hidden; at += LANES) {
@@ -134,7 +136,7 @@ static void look_up_token(const ModelCall *call, int64_t token) {
     memcpy(&some, (const uint16_t *)call->table + start + at,
            2 * (size_t)least(LANES, hidden - at));
     const int half = call->table_format == FLOAT16;
-    store_some(states + at, half ? load_halves(&some) : (Floats)(load_shorts(&some) << 16),
+    store_some(hidden_states + at, half ? load_halves(&some) : (Floats)(load_shorts(&some) << 16),
                hidden - at);
   }
 }
@@ -148,9 +150,10 @@ static void round_row(const ModelCall *call, float *row, int64_t width) {
 static void decoder_model(const void *arguments, Worker *worker) {
   const ModelCall *call = arguments;
   const DecoderCall *blocks = &call->blocks;
-  const int64_t *offsets = blocks->spans->offsets, width = blocks->first->attention.keys.width;
+  const int64_t *query_start_loc = blocks->spans->query_start_loc,
+                width = blocks->first->attention.keys.width;
   const int64_t hidden = call->head->inputs, outputs = call->head->outputs;
-  FOR_EACH_ROW(token, worker, offsets[blocks->spans->count]) {
+  FOR_EACH_ROW(token, worker, query_start_loc[blocks->spans->count]) {
     const float *angles = call->angles + locate(blocks->spans, token).position * 2 * width;
     memcpy(blocks->cos + token * width, angles, sizeof *angles * (size_t)width);
     memcpy(blocks->sin + token * width, angles + width, sizeof *angles * (size_t)width);
@@ -161,7 +164,7 @@ static void decoder_model(const void *arguments, Worker *worker) {
     return;
   FOR_EACH_ROW(row, worker, call->rows) {
     float *last = blocks->scratch + row * hidden;
-    memcpy(last, blocks->states + (offsets[call->sampled[row] + 1] - 1) * hidden,
+    memcpy(last, blocks->hidden_states + (query_start_loc[call->sampled[row] + 1] - 1) * hidden,
            sizeof *last * (size_t)hidden);
     round_row(call, last, hidden);
     norm_row(call->norm, last, last);
@@ -169,8 +172,8 @@ static void decoder_model(const void *arguments, Worker *worker) {
   }
   const Rows rows = {call->rows, NULL, blocks->arithmetic};
   const LinearCall head = {call->head, NULL, blocks->scratch, NULL, call->logits, IDENTITY, rows};
-  if (call->screen && call->rows <= MOST_SCREENED) // the angles have no more use
-    screened_linear(&head, call->screen, (Bound *)blocks->cos, worker);
+  if (call->prefilter && call->rows <= MOST_PREFILTERED) // the angles have no more use
+    prefiltered_linear(&head, call->prefilter, (Bound *)blocks->cos, worker);
   else
     linear(&head, worker);
   FOR_EACH_TASK(row, worker, call->rows) {
@@ -180,7 +183,7 @@ static void decoder_model(const void *arguments, Worker *worker) {
 
 static void encode_spans(const EncoderCall *call, Worker *worker) {
   const EncoderBlock *block = call->block;
-  const int64_t tokens = call->spans->offsets[call->spans->count];
+  const int64_t tokens = call->spans->query_start_loc[call->spans->count];
   const int64_t all_heads = block->query.outputs, width = all_heads / block->heads;
   const Scratch s = divide(call->scratch, tokens, &block->query, &block->key);
   const Rows rows = {tokens, NULL, call->arithmetic};
@@ -192,40 +195,42 @@ static void encode_spans(const EncoderCall *call, Worker *worker) {
       .key_heads = block->heads,
       .scale = 1 / __builtin_sqrtf((float)width),
   };
-  float *states = call->states;
-  const Linears inward = projections(&block->query, &block->key, &block->value, states, s, rows);
-  const Linears output =
-      only((LinearCall){&block->output, NULL, s.attended, states, states, IDENTITY, rows});
+  float *hidden_states = call->hidden_states;
+  const Linears inward =
+      projections(&block->query, &block->key, &block->value, hidden_states, s, rows);
+  const Linears output = only(
+      (LinearCall){&block->output, NULL, s.attended, hidden_states, hidden_states, IDENTITY, rows});
   const Linears up =
-      only((LinearCall){&block->up, NULL, states, NULL, s.inner, block->activation, rows});
+      only((LinearCall){&block->up, NULL, hidden_states, NULL, s.inner, block->activation, rows});
   const Linears down =
-      only((LinearCall){&block->down, NULL, s.inner, states, states, IDENTITY, rows});
+      only((LinearCall){&block->down, NULL, s.inner, hidden_states, hidden_states, IDENTITY, rows});
 
   linears(&inward, &output, worker);
   attend(&(AttentionCall){&layer, call->spans, s.queries, s.attended}, worker);
   linears(&output, &up, worker);
-  norm_rows(&(NormCall){&block->attention_norm, states, states, tokens}, worker);
+  norm_rows(&(NormCall){&block->attention_norm, hidden_states, hidden_states, tokens}, worker);
 
   feed_forward(up, down, NULL, worker);
-  norm_rows(&(NormCall){&block->mlp_norm, states, states, tokens}, worker);
+  norm_rows(&(NormCall){&block->mlp_norm, hidden_states, hidden_states, tokens}, worker);
 }
 
 // The spans go in even groups of about a block of rows for each thread, so that what one phase
 // writes is still in the cache for the next.
 static void encoder_block(const void *arguments, Worker *worker) {
   const EncoderCall *call = arguments;
-  const int64_t *offsets = call->spans->offsets, count = call->spans->count;
-  const int64_t size = parts(offsets[count], parts(offsets[count], worker->threads * BLOCK_ROWS));
+  const int64_t *query_start_loc = call->spans->query_start_loc, count = call->spans->count;
+  const int64_t size =
+      parts(query_start_loc[count], parts(query_start_loc[count], worker->threads * BLOCK_ROWS));
   for (int64_t first = 0, end = 0; first < count; first = end) {
-    while (end < count && offsets[end] < (offsets[first] / size + 1) * size)
+    while (end < count && query_start_loc[end] < (query_start_loc[first] / size + 1) * size)
       end++;
     int64_t own[end - first + 1];
     for (int64_t span = first; span <= end; span++)
-      own[span - first] = offsets[span] - offsets[first];
+      own[span - first] = query_start_loc[span] - query_start_loc[first];
     EncoderCall group = *call;
-    group.spans =
-        &(Spans){.offsets = own, .lengths = call->spans->lengths + first, .count = end - first};
-    group.states += offsets[first] * call->block->up.inputs;
+    group.spans = &(Spans){
+        .query_start_loc = own, .seq_lens = call->spans->seq_lens + first, .count = end - first};
+    group.hidden_states += query_start_loc[first] * call->block->up.inputs;
     encode_spans(&group, worker);
   }
 }

@@ -211,7 +211,7 @@ INLINE void dot_tile(int int8, int rows, int vectors, Dots *dots, int64_t first,
   for (int64_t step = 0; step < dots->steps; step++, left += dots->height * LINE) {
     // The next tile's rows, which another thread may have written, or long ago.
     UNROLL for (int row = 0; row < rows; row++) __builtin_prefetch(left + (rows + row) * LINE);
-    // The only pass over a strip is bound by memory, which likes its requests evenly spaced.
+    // The only pass over a panel is bound by memory, which likes its requests evenly spaced.
     const int evenly = lines == STEP_WORDS * vectors;
     ahead = fetch(ahead, evenly ? 0 : lines);
     for (int word = 0; word < STEP_WORDS; word++, right += vectors * LINE) {

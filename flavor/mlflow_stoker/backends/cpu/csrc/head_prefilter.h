@@ -1,19 +1,19 @@
-// A head of which only each row's largest logit is wanted, in half the reading. Its int8 screen
-// gives every logit roughly. The few strips that could hold the largest are then computed from the
+// A head of which only each row's largest logit is wanted, in half the reading. Its int8 prefilter
+// gives every logit roughly. The few panels that could hold the largest are then computed from the
 // head itself, so that logit and its ties have their usual bits, and all the others lie below it.
-#ifndef STOKER_SCREEN_H
-#define STOKER_SCREEN_H
+#ifndef STOKER_HEAD_PREFILTER_H
+#define STOKER_HEAD_PREFILTER_H
 
 #include "linear.h"
 
-enum { MOST_SCREENED = 4, STRIPS_IN_TASK = 8 }; // more rows are not bound by reading
+enum { MOST_PREFILTERED = 4, PANELS_IN_TASK = 8 }; // more rows are not bound by reading
 
 typedef struct {
   float length; // of the row's input
   float floor;  // a logit below this is not the largest, nor equal to it in bfloat16
 } Bound;
 
-static Bound bound_of(const LinearCall *call, const Screen *screen, int64_t row) {
+static Bound bound_of(const LinearCall *call, const HeadPrefilter *prefilter, int64_t row) {
   const int64_t inputs = call->matrix->inputs, outputs = call->matrix->outputs;
   Floats squares = splat(1e-30f), floors = splat(-__builtin_inff());
   for (int64_t at = 0; at < inputs; at += LANES) {
@@ -22,21 +22,21 @@ static Bound bound_of(const LinearCall *call, const Screen *screen, int64_t row)
   }
   const float length = __builtin_sqrtf(total(squares));
   for (int64_t at = 0; at + LANES <= outputs; at += LANES)
-    floors = larger(floors,
-                    load(call->output + row * outputs + at) - length * load(screen->errors + at));
+    floors = larger(floors, load(call->output + row * outputs + at) -
+                                length * load(prefilter->errors + at));
   const float floor = largest(floors);
   return (Bound){length, floor - __builtin_fabsf(floor) * 0x1.1p-7f};
 }
 
-// NaN is below nothing, so its strip is computed too.
-static int may_hold_largest(const LinearCall *call, const Screen *screen, const Bound *bounds,
-                            int64_t strip) {
-  const int64_t outputs = call->matrix->outputs, end = least((strip + 1) * STRIP, outputs);
+// NaN is below nothing, so its panel is computed too.
+static int may_hold_largest(const LinearCall *call, const HeadPrefilter *prefilter,
+                            const Bound *bounds, int64_t panel) {
+  const int64_t outputs = call->matrix->outputs, end = least((panel + 1) * PANEL, outputs);
   Floats found = {0};
   for (int64_t row = 0; row < call->rows.count; row++) {
-    for (int64_t at = strip * STRIP; at < end; at += LANES) {
+    for (int64_t at = panel * PANEL; at < end; at += LANES) {
       const Floats rough = load_some(call->output + row * outputs + at, end - at);
-      const Floats ceiling = rough + bounds[row].length * load(screen->errors + at);
+      const Floats ceiling = rough + bounds[row].length * load(prefilter->errors + at);
       found = where(ceiling < bounds[row].floor, found, splat(1));
     }
   }
@@ -44,21 +44,22 @@ static int may_hold_largest(const LinearCall *call, const Screen *screen, const 
 }
 
 // `bounds` is memory that the threads share, with room for each row.
-static void screened_linear(const LinearCall *call, const Screen *screen, Bound *bounds,
-                            Worker *worker) {
-  const int64_t rows = call->rows.count, strips = parts(call->matrix->outputs, STRIP);
+static void prefiltered_linear(const LinearCall *call, const HeadPrefilter *prefilter,
+                               Bound *bounds, Worker *worker) {
+  const int64_t rows = call->rows.count, panels = parts(call->matrix->outputs, PANEL);
   LinearCall rough = *call;
-  rough.matrix = &screen->matrix;
+  rough.matrix = &prefilter->matrix;
   linear(&rough, worker);
   FOR_EACH_TASK(row, worker, rows) {
-    bounds[row] = bound_of(call, screen, row);
+    bounds[row] = bound_of(call, prefilter, row);
   }
-  const Pieces pieces = cut(call->matrix, call->input, rows, call->rows.arithmetic, worker);
-  FOR_EACH_TASK(task, worker, parts(strips, STRIPS_IN_TASK)) {
-    const int64_t end = least((task + 1) * STRIPS_IN_TASK, strips);
-    for (int64_t strip = task * STRIPS_IN_TASK; strip < end; strip++)
-      if (may_hold_largest(call, screen, bounds, strip))
-        linear_task((Task){call, &pieces, &(Pieces){0}, 0, 0, rows, strip, NULL});
+  const PackedActivations packed =
+      pack_activations(call->matrix, call->input, rows, call->rows.arithmetic, worker);
+  FOR_EACH_TASK(task, worker, parts(panels, PANELS_IN_TASK)) {
+    const int64_t end = least((task + 1) * PANELS_IN_TASK, panels);
+    for (int64_t panel = task * PANELS_IN_TASK; panel < end; panel++)
+      if (may_hold_largest(call, prefilter, bounds, panel))
+        linear_task((Task){call, &packed, &(PackedActivations){0}, 0, 0, rows, panel, NULL});
   }
 }
 

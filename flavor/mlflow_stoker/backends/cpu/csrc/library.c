@@ -66,7 +66,7 @@ Kernel stoker_kernel(const char *instruction_set, const char *name) {
 }
 
 typedef struct {
-  Team team;
+  ThreadPool pool;
   Kernel kernel;
   const void *call;
   int threads;
@@ -74,14 +74,14 @@ typedef struct {
 
 static void work(void *data) {
   Job *job = data;
-  const int64_t own = atomic_fetch_add(&job->team.joined.value, 1);
-  job->kernel(job->call, &(Worker){.team = &job->team, .threads = job->threads, .own = own});
+  const int64_t own = atomic_fetch_add(&job->pool.joined.value, 1);
+  job->kernel(job->call, &(Worker){.pool = &job->pool, .threads = job->threads, .own = own});
 }
 
 void stoker_run(Kernel kernel, const void *call, Fork fork, int threads) {
   Job job = {.kernel = kernel, .call = call, .threads = fork ? threads : 1};
   Counter taken[job.threads];
-  job.team.taken = memset(taken, 0, sizeof taken);
+  job.pool.taken = memset(taken, 0, sizeof taken);
   if (job.threads > 1)
     fork(work, &job, (unsigned)threads, 0);
   else

@@ -1,4 +1,4 @@
-// Linear layers. A task multiplies a block of rows by one strip.
+// Linear layers. A task multiplies a block of rows by one panel.
 #ifndef STOKER_LINEAR_H
 #define STOKER_LINEAR_H
 
@@ -10,54 +10,55 @@
 
 enum {
   BLOCK_ROWS = 192, // at most
-  LONGEST_RUN = 12, // strips
+  LONGEST_RUN = 12, // panels
   ROWS_AHEAD = 12,
   MOST_WANTED = 1 << 18, // bytes
 };
 
-// A strip of a matrix's outputs, for a block of rows.
+// A panel of a matrix's outputs, for a block of rows.
 typedef struct {
-  _Alignas(LINE) float sums[BLOCK_ROWS][STRIP], updates[BLOCK_ROWS][STRIP];
+  _Alignas(LINE) float sums[BLOCK_ROWS][PANEL], updates[BLOCK_ROWS][PANEL];
   int updated;
 } Product;
 
-// Some rows of a call, and one strip of its matrix.
+// Some rows of a call, and one panel of its matrix.
 typedef struct {
   const LinearCall *call;
-  const Pieces *pieces, *into; // of its inputs, and if their count is not 0 of its outputs
-  int64_t place, first, rows, strip;
+  const PackedActivations *packed,
+      *into; // of its inputs, and if their count is not 0 of its outputs
+  int64_t place, first, rows, panel;
   const char *next; // the weights that the thread is likely to read after these, or NULL
 } Task;
 
 // A phase has up to MOST_MATRICES matrices, each with its own place. A gate follows its matrix.
 INLINE float *narrowed_of(const LinearCall *call, int64_t place) {
-  return call->rows.owners->narrowed + place * call->rows.count * call->rows.owners->width;
+  return call->rows.lora->narrowed + place * call->rows.count * call->rows.lora->width;
 }
 
 static void find_product(const Task *task, const Matrix *matrix, int64_t place, const char *next,
                          Product *product) {
   const LinearCall *call = task->call;
-  for (int64_t at = task->strip * STRIP; at < (task->strip + 1) * STRIP; at += LINE / 4) {
+  for (int64_t at = task->panel * PANEL; at < (task->panel + 1) * PANEL; at += LINE / 4) {
     if (matrix->format == INT8)
       __builtin_prefetch(matrix->scales + at);
     if (matrix->bias)
       __builtin_prefetch(matrix->bias + at);
   }
 #ifdef DOTS
-  const Pieces *pieces = task->pieces;
-  if (pieces->count && pieces->format == matrix->format) {
-    const char *strip = strip_of(matrix, task->strip);
-    // One tile of rows reads a strip once, and so follows close behind what is fetched.
+  const PackedActivations *packed = task->packed;
+  if (packed->count && packed->format == matrix->format) {
+    const char *panel = panel_of(matrix, task->panel);
+    // One tile of rows reads a panel once, and so follows close behind what is fetched.
     const int once = task->rows * (matrix->format == INT8 ? DIGITS : 1) <= ROWS_IN_PASS;
-    const char *ahead = once ? strip + FETCH_AHEAD : next;
-    multiply_pieces(pieces, task->first, task->rows, strip, ahead, product->sums);
+    const char *ahead = once ? panel + FETCH_AHEAD : next;
+    multiply_packed(packed, task->first, task->rows, panel, ahead, product->sums);
   } else
 #endif
-    multiply(matrix, task->strip, call->input + task->first * matrix->inputs, task->rows,
+    multiply(matrix, task->panel, call->input + task->first * matrix->inputs, task->rows,
              product->sums, next);
-  if ((product->updated = call->rows.owners && matrix->updates.bounds))
-    widen_updates(matrix, call->rows.owners, narrowed_of(call, place), task->strip,
-                  least(task->strip + 1, parts(matrix->outputs, STRIP) - 1), task->first,
+  if ((product->updated = call->rows.lora && matrix->updates.bounds))
+    widen_updates(matrix, call->rows.lora, narrowed_of(call, place), task->panel,
+                  least(task->panel + 1, parts(matrix->outputs, PANEL) - 1), task->first,
                   task->rows, product->updates);
 }
 
@@ -79,8 +80,8 @@ INLINE void outputs_of(const Matrix *matrix, const Product *product, int64_t row
 // The structs come as copies, which the compiler knows that no store changes.
 INLINE void finish(int activation, Task task, LinearCall call, Matrix matrix, Matrix gate,
                    const Product *own, const Product *gates) {
-  const int64_t start = task.strip * STRIP, columns = least(STRIP, matrix.outputs - start);
-  const Pieces into = *task.into;
+  const int64_t start = task.panel * PANEL, columns = least(PANEL, matrix.outputs - start);
+  const PackedActivations into = *task.into;
   for (int64_t row = 0; row < task.rows; row++) {
     for (int64_t column = 0; column < columns; column += GROUP * LANES) {
       const int64_t at = (task.first + row) * matrix.outputs + start + column;
@@ -94,7 +95,7 @@ INLINE void finish(int activation, Task task, LinearCall call, Matrix matrix, Ma
         EACH(v) y[v] = activate(activation, y[v]);
       }
       if (into.count) {
-        store_pieces(&into, task.first + row, task.strip, y);
+        store_packed(&into, task.first + row, task.panel, y);
         continue;
       }
       if (row + ROWS_AHEAD < task.rows) // they lie too far apart for the processor to foresee
@@ -117,7 +118,7 @@ static void linear_task(Task task) {
   const LinearCall *call = task.call;
   Product own, gates;
   if (call->gate)
-    find_product(&task, call->gate, task.place + 1, strip_of(call->matrix, task.strip), &gates);
+    find_product(&task, call->gate, task.place + 1, panel_of(call->matrix, task.panel), &gates);
   find_product(&task, call->matrix, task.place, task.next, &own);
   switch (call->activation) {
 #define CASE(activation) \
@@ -138,19 +139,19 @@ static void narrow_all(const LinearCall *calls, int count, Worker *worker) {
   FOR_EACH_TASK(task, worker, (calls->gate ? 2 : count) * blocks) {
     const int64_t place = task / blocks, first = task % blocks * 4 * NARROW_ROWS;
     const LinearCall *call = calls->gate ? calls : calls + place;
-    narrow(call->gate && place ? call->gate : call->matrix, call->rows.owners, call->input, first,
+    narrow(call->gate && place ? call->gate : call->matrix, call->rows.lora, call->input, first,
            least(first + 4 * NARROW_ROWS, rows), narrowed_of(call, place));
   }
 }
 
 // The rows are shared evenly among the fewest blocks, in whole tiles. A block's inputs should stay
-// in the second-level cache while the strips pass by.
-INLINE int64_t block_rows_of(int64_t rows, const Pieces *pieces) {
+// in the second-level cache while the panels pass by.
+INLINE int64_t block_rows_of(int64_t rows, const PackedActivations *packed) {
   int64_t tile = TILE_ROWS, largest = 22 * TILE_ROWS;
-  if (pieces->format == INT8)
+  if (packed->format == INT8)
     tile = 32 / DIGITS, largest = BLOCK_ROWS / DIGITS;
-  else if (pieces->count)
-    tile = 32, largest = pieces->count > 1 ? BLOCK_ROWS / 2 : BLOCK_ROWS;
+  else if (packed->count)
+    tile = 32, largest = packed->count > 1 ? BLOCK_ROWS / 2 : BLOCK_ROWS;
   return tile * parts(rows, parts(rows, largest) * tile);
 }
 
@@ -158,28 +159,29 @@ INLINE int64_t block_rows_of(int64_t rows, const Pieces *pieces) {
 typedef struct {
   int count;
   LinearCall calls[MOST_MATRICES];
-  Pieces from, into; // if their count is not 0, they stand for the inputs, and for the outputs
+  PackedActivations from,
+      into; // if their count is not 0, they stand for the inputs, and for the outputs
 } Linears;
 
-INLINE int64_t strips_of(const Linears *all) {
-  int64_t strips = 0;
+INLINE int64_t panels_of(const Linears *all) {
+  int64_t panels = 0;
   for (int place = 0; place < all->count; place++)
-    strips += parts(all->calls[place].matrix->outputs, STRIP);
-  return strips;
+    panels += parts(all->calls[place].matrix->outputs, PANEL);
+  return panels;
 }
 
-// Which call has this one of all the strips. It becomes the strip's number in that call.
-INLINE int place_of(const Linears *all, int64_t *strip) {
+// Which call has this one of all the panels. It becomes the panel's number in that call.
+INLINE int place_of(const Linears *all, int64_t *panel) {
   int place = 0;
-  for (int64_t own; *strip >= (own = parts(all->calls[place].matrix->outputs, STRIP)); place++)
-    *strip -= own;
+  for (int64_t own; *panel >= (own = parts(all->calls[place].matrix->outputs, PANEL)); place++)
+    *panel -= own;
   return place;
 }
 
-// The weights from this one of all the strips on, as far as they are worth fetching early.
-static Bytes weights_from(const Linears *all, int64_t strip) {
-  const Matrix *matrix = read_first(all->calls + place_of(all, &strip));
-  const char *from = strip_of(matrix, strip), *to = strip_of(matrix, parts(matrix->outputs, STRIP));
+// The weights from this one of all the panels on, as far as they are worth fetching early.
+static Bytes weights_from(const Linears *all, int64_t panel) {
+  const Matrix *matrix = read_first(all->calls + place_of(all, &panel));
+  const char *from = panel_of(matrix, panel), *to = panel_of(matrix, parts(matrix->outputs, PANEL));
   return (Bytes){from, from + least(to - from, MOST_WANTED)};
 }
 
@@ -187,26 +189,27 @@ static Bytes weights_from(const Linears *all, int64_t strip) {
 // them, so a thread begins on its share of those as soon as it has no task here.
 static void linears(const Linears *all, const Linears *then, Worker *worker) {
   const LinearCall *calls = all->calls;
-  if (calls->rows.owners)
+  if (calls->rows.lora)
     narrow_all(calls, all->count, worker);
-  const int64_t rows = calls->rows.count, strips = strips_of(all);
-  const Pieces pieces =
-      all->from.count ? all->from
-                      : cut(calls->matrix, calls->input, rows, calls->rows.arithmetic, worker);
-  const int64_t block_rows = block_rows_of(rows, &pieces), blocks = parts(rows, block_rows);
-  const int64_t share_end = share_start(worker, blocks * strips, worker->own + 1);
+  const int64_t rows = calls->rows.count, panels = panels_of(all);
+  const PackedActivations packed =
+      all->from.count
+          ? all->from
+          : pack_activations(calls->matrix, calls->input, rows, calls->rows.arithmetic, worker);
+  const int64_t block_rows = block_rows_of(rows, &packed), blocks = parts(rows, block_rows);
+  const int64_t share_end = share_start(worker, blocks * panels, worker->own + 1);
   worker->wanted = (Bytes){0};
   if (then) {
-    const int64_t later = strips_of(then);
+    const int64_t later = panels_of(then);
     worker->wanted = weights_from(then, share_start(worker, blocks * later, worker->own) % later);
   }
-  FOR_EACH_TASK(task, worker, blocks * strips) {
-    int64_t strip = task % strips;
-    const int64_t first = task / strips * block_rows, place = place_of(all, &strip);
+  FOR_EACH_TASK(task, worker, blocks * panels) {
+    int64_t panel = task % panels;
+    const int64_t first = task / panels * block_rows, place = place_of(all, &panel);
     const Bytes next =
-        task + 1 == share_end ? worker->wanted : weights_from(all, (task + 1) % strips);
-    linear_task((Task){calls + place, &pieces, &all->into, place, first,
-                       least(block_rows, rows - first), strip, next.from});
+        task + 1 == share_end ? worker->wanted : weights_from(all, (task + 1) % panels);
+    linear_task((Task){calls + place, &packed, &all->into, place, first,
+                       least(block_rows, rows - first), panel, next.from});
   }
 }
 
@@ -220,23 +223,24 @@ static void linear(const void *call, Worker *worker) {
 // Two layers of which the second alone reads the first's outputs.
 static void feed_forward(Linears up, Linears down, const Linears *then, Worker *worker) {
   const Rows rows = down.calls->rows;
-  if (!rows.owners) // adapters read float32
+  if (!rows.lora) // adapters read float32
     up.into = down.from =
         in_place_of(up.calls->output, down.calls->matrix, rows.count, rows.arithmetic);
   linears(&up, &down, worker);
   linears(&down, then, worker);
 }
 
-// A task is a run of the strips of one group that has rows. With few rows, most groups have none.
+// A task is a run of the panels of one group that has rows. With few rows, most groups have none.
 static void grouped_linears(const GroupedCall *call, Worker *worker) {
   int64_t rows = 0, used = 0, group = 0, first = 0, passed = 0;
   for (int64_t index = 0; index < call->count; index++)
     rows += call->sizes[index], used += call->sizes[index] > 0;
   if (!rows)
     return;
-  const Pieces pieces = cut(call->matrices, call->input, rows, call->arithmetic, worker);
-  const int64_t strips = parts(call->matrices->outputs, STRIP);
-  const int64_t runs = least(strips, most(parts(strips, LONGEST_RUN), worker->threads));
+  const PackedActivations packed =
+      pack_activations(call->matrices, call->input, rows, call->arithmetic, worker);
+  const int64_t panels = parts(call->matrices->outputs, PANEL);
+  const int64_t runs = least(panels, most(parts(panels, LONGEST_RUN), worker->threads));
   FOR_EACH_TASK(task, worker, used * runs) {
     if (task / runs < passed)
       group = first = passed = 0;
@@ -249,12 +253,12 @@ static void grouped_linears(const GroupedCall *call, Worker *worker) {
         .output = call->output,
         .activation = call->activation,
     };
-    const int64_t end = first + call->sizes[group], size = block_rows_of(end - first, &pieces);
-    const int64_t low = task % runs * strips / runs, high = (task % runs + 1) * strips / runs;
+    const int64_t end = first + call->sizes[group], size = block_rows_of(end - first, &packed);
+    const int64_t low = task % runs * panels / runs, high = (task % runs + 1) * panels / runs;
     for (int64_t row = first; row < end; row += size) {
-      for (int64_t strip = low; strip < high; strip++)
-        linear_task((Task){&own, &pieces, &(Pieces){0}, 0, row, least(size, end - row), strip,
-                           strip + 1 < high ? strip_of(read_first(&own), strip + 1) : NULL});
+      for (int64_t panel = low; panel < high; panel++)
+        linear_task((Task){&own, &packed, &(PackedActivations){0}, 0, row, least(size, end - row),
+                           panel, panel + 1 < high ? panel_of(read_first(&own), panel + 1) : NULL});
     }
   }
 }

@@ -1,7 +1,7 @@
 // LoRA adapters, each row with its own: a row is narrowed to its adapter's rank, and then widened
 // to the layer's outputs. Both sums have one order, whatever the rows beside it.
-#ifndef STOKER_UPDATES_H
-#define STOKER_UPDATES_H
+#ifndef STOKER_LORA_H
+#define STOKER_LORA_H
 
 #include "simd.h"
 #include "stoker.h"
@@ -51,11 +51,11 @@ INLINE void narrow_tile(int rows, const float *down, int64_t rank, const float *
 }
 
 // For the rows from `row` up to `end`.
-static void narrow(const Matrix *matrix, const Owners *owners, const float *input, int64_t row,
+static void narrow(const Matrix *matrix, const LoraMapping *lora, const float *input, int64_t row,
                    int64_t end, float *narrowed) {
-  const int64_t inputs = matrix->inputs, width = owners->width;
+  const int64_t inputs = matrix->inputs, width = lora->width;
   for (int64_t alike; row < end; row += alike) {
-    const int64_t *adapters = owners->adapters + row;
+    const int64_t *adapters = lora->adapters + row;
     for (alike = 1; alike < least(NARROW_ROWS, end - row) && adapters[alike] == *adapters;)
       alike++;
     alike = alike == NARROW_ROWS ? alike : 1;
@@ -70,24 +70,24 @@ static void narrow(const Matrix *matrix, const Owners *owners, const float *inpu
   }
 }
 
-INLINE const float *up_of(const Matrix *matrix, Share share, int64_t strip) {
-  const int64_t strips = parts(matrix->outputs, STRIP);
-  return matrix->updates.up + (share.first * strips + strip * share.rank) * STRIP;
+INLINE const float *up_of(const Matrix *matrix, Share share, int64_t panel) {
+  const int64_t panels = parts(matrix->outputs, PANEL);
+  return matrix->updates.up + (share.first * panels + panel * share.rank) * PANEL;
 }
 
-// One strip of the updates of `rows` rows from `first`. A row with no adapter gets zeros.
-static void widen_updates(const Matrix *matrix, const Owners *owners, const float *narrowed,
-                          int64_t strip, int64_t next_strip, int64_t first, int64_t rows,
-                          float (*updates)[STRIP]) {
+// One panel of the updates of `rows` rows from `first`. A row with no adapter gets zeros.
+static void widen_updates(const Matrix *matrix, const LoraMapping *lora, const float *narrowed,
+                          int64_t panel, int64_t next_panel, int64_t first, int64_t rows,
+                          float (*updates)[PANEL]) {
   for (int64_t row = 0; row < rows; row++) {
-    const Share share = share_of(matrix, owners->adapters[first + row]);
-    const float *up = up_of(matrix, share, strip), *next = up_of(matrix, share, next_strip);
-    const float *from = narrowed + (first + row) * owners->width;
-    for (int64_t column = 0; column < STRIP; column += WIDE_VECTORS * LANES) {
+    const Share share = share_of(matrix, lora->adapters[first + row]);
+    const float *up = up_of(matrix, share, panel), *next = up_of(matrix, share, next_panel);
+    const float *from = narrowed + (first + row) * lora->width;
+    for (int64_t column = 0; column < PANEL; column += WIDE_VECTORS * LANES) {
       Floats sums[WIDE_VECTORS] = {0};
       for (int64_t at = 0; at < share.rank; at++) {
         UNROLL for (int v = 0; v < WIDE_VECTORS; v++) {
-          const int64_t place = at * STRIP + column + v * LANES;
+          const int64_t place = at * PANEL + column + v * LANES;
           if (v * LANES % 16 == 0)
             __builtin_prefetch(next + place, 0, 2);
           sums[v] = madd(splat(from[at]), load(up + place), sums[v]);

@@ -1,9 +1,9 @@
-// Multiplies a block of rows by one strip of a matrix, in float32, on any vector instructions.
+// Multiplies a block of rows by one panel of a matrix, in float32, on any vector instructions.
 //
 // Lanes are outputs, and each adds up its inputs from first to last. Tiles and chunks only choose
 // what is in registers and in the cache, so they do not change the sum.
-#ifndef STOKER_STRIPS_H
-#define STOKER_STRIPS_H
+#ifndef STOKER_PANELS_H
+#define STOKER_PANELS_H
 
 #include "simd.h"
 #include "stoker.h"
@@ -18,28 +18,28 @@ enum {
   FETCH_AHEAD = 8192, // bytes
 };
 
-// A strip's inputs are padded to a multiple of this.
+// A panel's inputs are padded to a multiple of this.
 INLINE int64_t depth_of(int64_t format) {
   return format == INT8 ? 64 : format == BFLOAT16 ? 32 : 2;
 }
 
-// The inputs that the loops take at a time, and the bytes that those have in a strip.
+// The inputs that the loops take at a time, and the bytes that those have in a panel.
 INLINE int group_of(int64_t format) { return format == INT8 ? 4 : 2; }
 INLINE int64_t group_bytes(int64_t format) {
-  const int bytes[] = {8 * STRIP, 4 * STRIP, 4 * STRIP, 4 * STRIP, STRIP, 8 * TILE_COLUMNS};
+  const int bytes[] = {8 * PANEL, 4 * PANEL, 4 * PANEL, 4 * PANEL, PANEL, 8 * TILE_COLUMNS};
   return bytes[format];
 }
 
-static const char *strip_of(const Matrix *matrix, int64_t strip) {
+static const char *panel_of(const Matrix *matrix, int64_t panel) {
   const int64_t format = matrix->format, depth = depth_of(format);
   return (const char *)matrix->weights +
-         strip * parts(matrix->inputs, depth) * (depth / group_of(format)) * group_bytes(format);
+         panel * parts(matrix->inputs, depth) * (depth / group_of(format)) * group_bytes(format);
 }
 
-// A range of a strip's inputs, from the start of a group.
+// A range of a panel's inputs, from the start of a group.
 typedef struct {
   const char *weights;
-  const float *scales, *levels; // nf4's, for the whole strip
+  const float *scales, *levels; // nf4's, for the whole panel
   int64_t begin, end;
   const char *ahead; // weights that are needed later, to be fetched meanwhile
   int64_t ahead_step;
@@ -50,9 +50,9 @@ INLINE Floats weights_of(int format, const Chunk *chunk, const char *group, int6
                          int64_t column) {
   switch (format) {
   case FLOAT32:
-    return load(group + 4 * (nth * STRIP + column));
+    return load(group + 4 * (nth * PANEL + column));
   case FLOAT16:
-    return load_halves(group + 2 * (nth * STRIP + column));
+    return load_halves(group + 2 * (nth * PANEL + column));
   case BFLOAT16: {
     const Bits words = (Bits)load(group + 4 * column);
     return (Floats)(nth ? words & 0xffff0000 : words << 16);
@@ -63,7 +63,7 @@ INLINE Floats weights_of(int format, const Chunk *chunk, const char *group, int6
   }
   case NF4: {
     Ints both = load_bytes(group + column);
-    Floats scale = load(chunk->scales + (uint64_t)at / NF4_GROUP * STRIP + column);
+    Floats scale = load(chunk->scales + (uint64_t)at / NF4_GROUP * PANEL + column);
     return look_up(chunk->levels, nth ? both : both >> 4) * scale;
   }
   default:
@@ -87,11 +87,11 @@ INLINE void add_input(int format, int rows, int vectors, Floats tile[][ROW_VECTO
 // Adds a chunk's products to a tile of `sums`. The first three arguments are constants wherever
 // this is inlined, so that the tile lives in registers.
 INLINE void multiply_tile(int format, int rows, int vectors, Chunk *shared, int64_t column,
-                          const float *input, int64_t stride, float (*sums)[STRIP]) {
+                          const float *input, int64_t stride, float (*sums)[PANEL]) {
   const Chunk chunk = *shared;
   const int64_t source = format == WIDENED ? 0 : column, size = group_of(format);
   const int64_t lines =
-      format == WIDENED ? 1 : parts(group_bytes(format) * vectors * LANES / STRIP, LINE);
+      format == WIDENED ? 1 : parts(group_bytes(format) * vectors * LANES / PANEL, LINE);
   const char *group = chunk.weights, *ahead = chunk.ahead;
   Floats tile[TILE_ROWS][ROW_VECTORS];
   UNROLL for (int row = 0; row < rows; row++) {
@@ -118,7 +118,7 @@ INLINE void multiply_tile(int format, int rows, int vectors, Chunk *shared, int6
 
 // All the rows, two or more, by TILE_COLUMNS of a chunk.
 INLINE void multiply_rows(int format, int64_t rows, Chunk *chunk, int64_t column,
-                          const float *input, int64_t stride, float (*sums)[STRIP]) {
+                          const float *input, int64_t stride, float (*sums)[PANEL]) {
   while (rows) {
     // A last tile of one to three rows would be slow, so it takes some from the one before.
     int64_t count = rows <= TILE_ROWS ? rows : rows < TILE_ROWS + 4 ? rows / 2 : TILE_ROWS;
@@ -139,7 +139,7 @@ INLINE void multiply_rows(int format, int64_t rows, Chunk *chunk, int64_t column
 }
 
 static void multiply_widened(int64_t rows, Chunk *chunk, int64_t column, const float *input,
-                             int64_t stride, float (*sums)[STRIP]) {
+                             int64_t stride, float (*sums)[PANEL]) {
   multiply_rows(WIDENED, rows, chunk, column, input, stride, sums);
 }
 
@@ -155,29 +155,29 @@ INLINE void widen(int format, const Chunk *chunk, int64_t column, float *to) {
   }
 }
 
-INLINE void multiply_as(int format, const Matrix *matrix, int64_t strip, const float *input,
-                        int64_t rows, float (*sums)[STRIP], const char *next) {
+INLINE void multiply_as(int format, const Matrix *matrix, int64_t panel, const float *input,
+                        int64_t rows, float (*sums)[PANEL], const char *next) {
   const int64_t inputs = matrix->inputs, bytes = group_bytes(format), group = group_of(format);
-  const char *weights = strip_of(matrix, strip);
+  const char *weights = panel_of(matrix, panel);
   Chunk chunk = {.weights = weights, .levels = matrix->levels, .end = inputs};
   if (format == NF4)
-    chunk.scales = matrix->scales + strip * (inputs / NF4_GROUP) * STRIP;
+    chunk.scales = matrix->scales + panel * (inputs / NF4_GROUP) * PANEL;
   if (rows == 1) {
-    chunk.ahead = weights + FETCH_AHEAD, chunk.ahead_step = bytes * ROW_VECTORS * LANES / STRIP;
-    for (int64_t column = 0; column < STRIP; column += ROW_VECTORS * LANES)
+    chunk.ahead = weights + FETCH_AHEAD, chunk.ahead_step = bytes * ROW_VECTORS * LANES / PANEL;
+    for (int64_t column = 0; column < PANEL; column += ROW_VECTORS * LANES)
       multiply_tile(format, 1, ROW_VECTORS, &chunk, column, input, inputs, sums);
     return;
   }
   // Past some number of rows, decoding the weights for each tile costs more than a copy.
   const int widened = format == NF4 || rows > (format == INT8 ? 1 : 4) * TILE_ROWS;
   const int64_t size = group * parts(inputs, group * parts(inputs, CHUNK));
-  const int64_t passes = STRIP / TILE_COLUMNS * parts(rows, TILE_ROWS);
+  const int64_t passes = PANEL / TILE_COLUMNS * parts(rows, TILE_ROWS);
   chunk.ahead_step = parts(widened ? 2 * bytes / group : bytes, passes);
   for (; chunk.begin < inputs; chunk.begin += size) {
     chunk.end = least(chunk.begin + size, inputs);
     chunk.weights = weights + chunk.begin / group * bytes;
     chunk.ahead = chunk.end < inputs ? weights + chunk.end / group * bytes : next ? next : weights;
-    for (int64_t column = 0; column < STRIP; column += TILE_COLUMNS) {
+    for (int64_t column = 0; column < PANEL; column += TILE_COLUMNS) {
       if (widened) {
         _Alignas(LINE) float copy[CHUNK * TILE_COLUMNS];
         widen(format, &chunk, column, copy);
@@ -192,13 +192,13 @@ INLINE void multiply_as(int format, const Matrix *matrix, int64_t strip, const f
   }
 }
 
-// sums = input x one strip, before scales and bias. `next` is the strip that follows, or NULL.
-static void multiply(const Matrix *matrix, int64_t strip, const float *input, int64_t rows,
-                     float (*sums)[STRIP], const char *next) {
+// sums = input x one panel, before scales and bias. `next` is the panel that follows, or NULL.
+static void multiply(const Matrix *matrix, int64_t panel, const float *input, int64_t rows,
+                     float (*sums)[PANEL], const char *next) {
   switch (matrix->format) {
 #define CASE(format) \
   case format: \
-    multiply_as(format, matrix, strip, input, rows, sums, next); \
+    multiply_as(format, matrix, panel, input, rows, sums, next); \
     break;
     CASE(FLOAT32)
     CASE(FLOAT16)

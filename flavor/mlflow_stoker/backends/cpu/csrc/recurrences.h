@@ -1,5 +1,5 @@
 // Layers that keep one state for each row. A task takes its part of the state through all of a
-// step's stretches in order, so that a stretch may start from what an earlier one left.
+// step's segments in order, so that a segment may start from what an earlier one left.
 #ifndef STOKER_RECURRENCES_H
 #define STOKER_RECURRENCES_H
 
@@ -11,7 +11,7 @@ enum {
   COLUMN_VECTORS = 4, // of a state, whose sums are in registers together
 };
 
-// The input at `token` of a stretch, where those before its first are in its state.
+// The input at `token` of a segment, where those before its first are in its state.
 INLINE const float *input_at(const ConvolutionCall *call, const float *inputs, const float *state,
                              int64_t token) {
   return token < 0 ? state + (call->count - 1 + token) * call->channels
@@ -24,8 +24,8 @@ static void convolve(const ConvolutionCall *call, Worker *worker) {
     const int64_t low = task * CHANNELS_IN_TASK, width = least(CHANNELS_IN_TASK, channels - low);
     const float *inputs = call->input + low;
     float *output = call->output + low;
-    for (int64_t index = 0; index < call->stretches.count; index++) {
-      const Stretch own = call->stretches.each[index];
+    for (int64_t index = 0; index < call->state_segments.count; index++) {
+      const StateSegment own = call->state_segments.each[index];
       const float *state = call->states + own.source * kept * channels + low;
       for (int64_t token = 0; token < own.size; token++, output += channels)
         for (int64_t at = 0; at < width; at += LANES) {
@@ -89,8 +89,8 @@ static void scan_heads(const ScanCall *call, Worker *worker) {
   const int64_t width = call->value_width, size = call->key_width * width;
   FOR_EACH_TASK(head, worker, call->heads) {
     int64_t first = 0;
-    for (int64_t index = 0; index < call->stretches.count; index++) {
-      const Stretch own = call->stretches.each[index];
+    for (int64_t index = 0; index < call->state_segments.count; index++) {
+      const StateSegment own = call->state_segments.each[index];
       const float *source = call->states + (own.source * call->heads + head) * size;
       float *target = call->states + (own.target * call->heads + head) * size;
       if (!own.size)

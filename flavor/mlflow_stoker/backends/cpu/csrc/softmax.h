@@ -54,7 +54,7 @@ static void find_keys(const AttentionCall *call, int64_t span, int64_t head, int
   found->position = position, found->count = count;
   for (int64_t key = 0, block = position / size, within = position % size; key < count; block++) {
     const int64_t start = spans->table ? spans->table[span * spans->table_width + block] * size
-                                       : spans->offsets[span];
+                                       : spans->query_start_loc[span];
     const char *own_key = head_in(&keys, start + within, head);
     const char *own_value = head_in(&values, start + within, head);
     for (const int64_t stop = least(count, key + size - within); key < stop; key++) {
@@ -86,15 +86,16 @@ INLINE void prefetch_keys(const Attention *attention, const Keys *keys, const Ke
 static void begin_tile(const AttentionCall *call, int64_t span, int64_t head, int64_t start,
                        int64_t count, Tile *tile) {
   const Attention *attention = call->attention;
-  const int64_t *offsets = call->spans->offsets + span, length = call->spans->lengths[span];
+  const int64_t *query_start_loc = call->spans->query_start_loc + span,
+                length = call->spans->seq_lens[span];
   const int64_t group = attention->heads / attention->key_heads, width = attention->keys.width;
   const int64_t vectors = parts(count, LANES), few = count <= FEW_QUERIES;
   const float scale = attention->scale * LOG2_E;
-  int64_t token = offsets[0] + start / group, member = start % group;
+  int64_t token = query_start_loc[0] + start / group, member = start % group;
   tile->count = count;
   for (int64_t lane = 0; lane < vectors * LANES; lane++) {
     const int64_t v = lane / LANES, at = lane % LANES, own_head = head * group + member;
-    const int64_t position = length - (offsets[1] - token);
+    const int64_t position = length - (query_start_loc[1] - token);
     tile->places[lane] = token * attention->heads + own_head;
     tile->first[v][at] = attention->window ? (int32_t)most(0, position + 1 - attention->window) : 0;
     tile->last[v][at] = (int32_t)(attention->causal ? position : length - 1);

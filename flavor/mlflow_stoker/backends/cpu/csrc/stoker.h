@@ -11,7 +11,7 @@
 #define STOKER_INTERFACE 4
 
 enum {
-  STRIP = 64,        // a matrix is stored in strips of this many outputs
+  PANEL = 64,        // a matrix is stored in panels of this many outputs
   NF4_GROUP = 64,    // inputs that share one scale
   MAX_WIDTH = 576,   // of an attention head, or of a latent
   MOST_MATRICES = 3, // that one phase multiplies by
@@ -22,41 +22,41 @@ enum Activation { IDENTITY, RELU, SILU, GELU, GELU_TANH };
 
 // What LoRA adapters add to a linear layer. Each has a part of `down` and of `up`, in their order.
 typedef struct {
-  const float *down;     // of each adapter [inputs, rank]; then STRIP floats, which are not used
-  const float *up;       // of each adapter [strips, rank, STRIP]
+  const float *down;     // of each adapter [inputs, rank]; then PANEL floats, which are not used
+  const float *up;       // of each adapter [panels, rank, PANEL]
   const int64_t *bounds; // [adapters + 1], their ranks added up; NULL if there are no adapters
-} Updates;
+} LoraUpdates;
 
 // Whose updates each row of a call gets.
 typedef struct {
   const int64_t *adapters; // [rows], with -1 for none
   float *narrowed;         // scratch memory: [MOST_MATRICES, rows, width]
-  int64_t width;           // the largest rank, rounded up to whole strips
-} Owners;
+  int64_t width;           // the largest rank, rounded up to whole panels
+} LoraMapping;
 
 // How the rows of a call are multiplied by matrices.
 typedef struct {
   // Scratch memory that starts a line of the cache, of (6 * rows + 640) * (inputs + 64) bytes.
-  void *pieces;
+  void *packed;
   int64_t bfloat16; // whether a product may round its inputs to that type
 } Arithmetic;
 
 typedef struct {
   int64_t count;
-  const Owners *owners; // NULL if no row has an adapter
+  const LoraMapping *lora; // NULL if no row has an adapter
   Arithmetic arithmetic;
 } Rows;
 
-// A linear layer. Outputs are padded with zeros to whole strips. Each output's neighbouring inputs
+// A linear layer. Outputs are padded with zeros to whole panels. Each output's neighbouring inputs
 // lie together in a word: two in bfloat16, four in int8, and in nf4 two in one byte. Inputs are
 // padded to 16 such words in the first two formats, and to an even number in the others.
 typedef struct {
-  const void *weights; // [strips, words, STRIP]
-  const float *scales; // int8: [strips, STRIP]; nf4: [strips, inputs / NF4_GROUP, STRIP]
+  const void *weights; // [panels, words, PANEL]
+  const float *scales; // int8: [panels, PANEL]; nf4: [panels, inputs / NF4_GROUP, PANEL]
   const float *levels; // nf4: the 16 values that a code stands for
-  const float *bias;   // [strips, STRIP], or NULL
+  const float *bias;   // [panels, PANEL], or NULL
   int64_t inputs, outputs, format;
-  Updates updates;
+  LoraUpdates updates;
 } Matrix;
 
 // An RMS norm, or with `centred` a layer norm.
@@ -76,9 +76,9 @@ typedef struct {
 
 // A step's tokens, in spans that each continue one sequence.
 typedef struct {
-  const int64_t *offsets; // [count + 1], where each span starts among the tokens
-  const int64_t *lengths; // [count], of each sequence at the end of its span
-  const int64_t *table;   // [count, table_width] blocks; NULL if a token's slot is its own index
+  const int64_t *query_start_loc; // [count + 1], where each span starts among the tokens
+  const int64_t *seq_lens;        // [count], of each sequence at the end of its span
+  const int64_t *table; // [count, table_width] blocks; NULL if a token's slot is its own index
   int64_t count, table_width, block_size;
 } Spans;
 
@@ -159,15 +159,15 @@ typedef struct {
 // Tokens that carry a state from one slot to another, or to the same one.
 typedef struct {
   int64_t size, source, target;
-} Stretch;
+} StateSegment;
 
 typedef struct {
-  const Stretch *each; // they cover the step's tokens, in order
+  const StateSegment *each; // they cover the step's tokens, in order
   int64_t count;
-} Stretches;
+} StateSegments;
 
 typedef struct {
-  Stretches stretches;
+  StateSegments state_segments;
   const float *input; // [tokens, channels]
   const float *taps;  // [count, channels]
   float *states;      // [slots, count - 1, channels]
@@ -176,7 +176,7 @@ typedef struct {
 } ConvolutionCall;
 
 typedef struct {
-  Stretches stretches;
+  StateSegments state_segments;
   const float *queries, *keys; // [tokens, key_heads, key_width]
   const float *values;         // [tokens, heads, value_width]
   const float *kept;           // [tokens, heads, kept_width]: the share that each row keeps
@@ -192,19 +192,19 @@ typedef struct {
 typedef struct {
   const DecoderLayer *first;
   const Spans *spans;
-  float *states;    // [tokens, hidden], updated in place
-  float *cos, *sin; // [tokens, width]
+  float *hidden_states; // [tokens, hidden], updated in place
+  float *cos, *sin;     // [tokens, width]
   float *scratch;
-  const Owners *owners; // NULL if no token has an adapter
+  const LoraMapping *lora; // NULL if no token has an adapter
   Arithmetic arithmetic;
 } DecoderCall;
 
 // A head in int8, which finds where the largest logit can be. A logit of the head is within the
-// length of its input, times its `errors`, of the screen's.
+// length of its input, times its `errors`, of the prefilter's.
 typedef struct {
   Matrix matrix;
-  const float *errors; // [strips, STRIP]
-} Screen;
+  const float *errors; // [panels, PANEL]
+} HeadPrefilter;
 
 // From token ids to logits. `blocks` has scratch memory for its states and angles too.
 typedef struct {
@@ -215,15 +215,15 @@ typedef struct {
   const float *angles;    // [positions, 2, width]: cosines, then sines
   const Norm *norm;
   const Matrix *head;
-  const Screen *screen; // NULL unless only the largest logit of each row is wanted
-  float *logits;        // [rows, the head's outputs]
+  const HeadPrefilter *prefilter; // NULL unless only the largest logit of each row is wanted
+  float *logits;                  // [rows, the head's outputs]
   int64_t rows, table_format;
 } ModelCall;
 
 typedef struct {
   const EncoderBlock *block;
   const Spans *spans;
-  float *states; // [tokens, hidden], updated in place
+  float *hidden_states; // [tokens, hidden], updated in place
   float *scratch;
   Arithmetic arithmetic;
 } EncoderCall;
@@ -231,7 +231,7 @@ typedef struct {
 typedef struct Worker Worker;
 typedef void (*Kernel)(const void *call, Worker *worker);
 
-// Runs `work(data)` on each of a team of threads, and returns when all have. This is the
+// Runs `work(data)` on each of a pool of threads, and returns when all have. This is the
 // signature of OpenMP's GOMP_parallel, so the caller can lend the threads that it already has.
 typedef void (*Fork)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
 

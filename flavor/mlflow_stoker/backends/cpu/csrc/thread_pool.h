@@ -4,8 +4,8 @@
 // share for each thread, so that it goes on with neighbouring memory. When its share is empty it
 // takes from the others', and then waits until all are done. One that wakes late, or runs slowly,
 // only does less.
-#ifndef STOKER_TEAM_H
-#define STOKER_TEAM_H
+#ifndef STOKER_THREAD_POOL_H
+#define STOKER_THREAD_POOL_H
 
 #include <sched.h>
 #include <stdatomic.h>
@@ -22,14 +22,14 @@ typedef struct {
 typedef struct {
   Counter joined, done;
   Counter *taken; // [threads], the task after the last that was taken from each share
-} Team;
+} ThreadPool;
 
 typedef struct {
   const char *from, *to;
 } Bytes;
 
 struct Worker {
-  Team *team;
+  ThreadPool *pool;
   int64_t threads, own; // `own` is this thread's place among them
   int64_t first, count; // the tasks of the current phase
   int64_t held;         // those of them that this thread has taken
@@ -56,7 +56,7 @@ static inline int64_t share_start(const Worker *worker, int64_t count, int64_t s
 }
 
 static inline void wait_for_all(Worker *worker) {
-  _Atomic int64_t *done = &worker->team->done.value;
+  _Atomic int64_t *done = &worker->pool->done.value;
   if (worker->held)
     atomic_fetch_add(done, worker->held);
   for (int64_t spins = 0; atomic_load(done) < worker->first + worker->count;) {
@@ -76,7 +76,7 @@ static inline int64_t next_task(Worker *worker) {
     const int64_t share = (worker->own + worker->emptied) % worker->threads;
     const int64_t begin = worker->first + share_start(worker, worker->count, share);
     const int64_t end = worker->first + share_start(worker, worker->count, share + 1);
-    _Atomic int64_t *taken = &worker->team->taken[share].value;
+    _Atomic int64_t *taken = &worker->pool->taken[share].value;
     for (int64_t seen = begin < end ? atomic_load(taken) : end; seen < end;) {
       const int64_t task = seen < begin ? begin : seen;
       if (atomic_compare_exchange_weak(taken, &seen, task + 1)) {
