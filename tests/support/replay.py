@@ -29,17 +29,17 @@ class Replayed:
         self.instruction_set = instruction_set
         pipe = subprocess.PIPE
         self.process = subprocess.Popen([*command, instruction_set], stdin=pipe, stdout=pipe)
-        self._lora = {}  # by address: a size, and the object, so that the address is not reused
+        self._owners = {}  # by address: a size, and the object, so that the address is not reused
         data_ptr, kept = torch.Tensor.data_ptr, arguments.Spans.kept
 
         def note_tensor(tensor):
             storage = tensor.untyped_storage()
-            self._lora[storage.data_ptr()] = storage.nbytes(), storage
+            self._owners[storage.data_ptr()] = storage.nbytes(), storage
             return data_ptr(tensor)
 
         def note_array(spans, integers):
             if address := kept(spans, integers):
-                self._lora[address] = 8 * len(spans._arrays[-1]), spans
+                self._owners[address] = 8 * len(spans._arrays[-1]), spans
             return address
 
         monkeypatch.setattr(torch.Tensor, "data_ptr", note_tensor)
@@ -61,7 +61,7 @@ class Replayed:
         for address, size in regions.items():
             reply = self.process.stdout.read(size)
             assert len(reply) == size, "the kernel crashed"
-            if address in self._lora:  # and so is not a struct, whose pointers were rewritten
+            if address in self._owners:  # and so is not a struct, whose pointers were rewritten
                 ctypes.memmove(address, reply, size)
 
     def _follow(self, own, region, base, regions, links):
@@ -70,8 +70,8 @@ class Replayed:
             if isinstance(value, ctypes.Structure):
                 self._follow(value, region, offset, regions, links)
             elif kind is ctypes.c_void_p and value:
-                start = max(a for a, (size, _) in self._lora.items() if a <= value < a + size)
-                regions[start] = self._lora[start][0]
+                start = max(a for a, (size, _) in self._owners.items() if a <= value < a + size)
+                regions[start] = self._owners[start][0]
                 links.append((region, offset, list(regions).index(start), value - start))
             elif hasattr(kind, "contents") and value:
                 start = ctypes.addressof(value.contents)
