@@ -7,7 +7,7 @@ import pytest
 from mlflow_stoker.errors import InputError
 from mlflow_stoker.generation.grammar import schema_grammar
 from mlflow_stoker.generation.stops import StopStrings
-from mlflow_stoker.generation.tool_parsers.grammar import CallGrammar
+from mlflow_stoker.generation.tool_grammar import CallGrammar
 from mlflow_stoker.protocols.openai.requests import CompletionRequest
 
 

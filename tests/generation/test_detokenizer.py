@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from mlflow_stoker import InputError
 from mlflow_stoker.generation.detokenizer import Detokenizer
 from mlflow_stoker.generation.token_bytes import TokenBytes
-from mlflow_stoker.preprocess.prompts import Prompter
+from mlflow_stoker.preprocess.prompts import Renderer
 from tests.support.tiny import byte_tokenizer
 
 
@@ -108,13 +108,13 @@ def test_tokens_keep_their_leading_space():
     assert TokenBytes(indented)(indented.token_to_id("▁▁")) == b"  "
 
 
-def prompter(truncation="error", context=64):
-    return Prompter(byte_tokenizer(), context, truncation, seq2seq=False)
+def renderer(truncation="error", context=64):
+    return Renderer(byte_tokenizer(), context, truncation, seq2seq=False)
 
 
 def test_bos_is_added_once():
-    chat = prompter().chat([{"role": "user", "content": "Hi"}], None)
-    for prompt in (chat, prompter().raw("Hi", None), prompter().raw("<s>Hi", None)):
+    chat = renderer().chat([{"role": "user", "content": "Hi"}], None)
+    for prompt in (chat, renderer().raw("Hi", None), renderer().raw("<s>Hi", None)):
         assert prompt.tokens[0] == 1
         assert prompt.tokens.count(1) == 1
 
@@ -127,7 +127,7 @@ def test_truncation_cuts_the_text_and_spares_the_template(side, kept):
         {"role": "system", "content": "S"},
         {"role": "user", "content": f"START{'x' * 5000}END"},
     ]
-    prompt = prompter(side).chat(turns, 18)
+    prompt = renderer(side).chat(turns, 18)
     assert prompt.truncated
     assert TOKENIZERS[0].decode(prompt.tokens) == f"[system]S\n[user]{kept}\n[assistant]"
     assert len(prompt.tokens) == 64 - 18
@@ -139,7 +139,7 @@ def test_truncation_cuts_the_text_and_spares_the_template(side, kept):
     [(2048, 3000, 256), (512, 600, 256), (64, 99, 32), (64, 63, 32), (64, 56, 8), (2, 9, 1)],
 )
 def test_truncation_leaves_room_for_an_answer(side, context, length, room):
-    fitter, turn = prompter(side, context), {"role": "user", "content": "x" * (length - 19)}
+    fitter, turn = renderer(side, context), {"role": "user", "content": "x" * (length - 19)}
     prompts = [fitter.tokens([9] * length, None)]
     if context > 2:
         prompts += [fitter.raw("x" * (length - 1), None), fitter.chat([turn], None)]
@@ -149,16 +149,16 @@ def test_truncation_leaves_room_for_an_answer(side, context, length, room):
 
 def test_a_long_system_message_leaves_a_share_to_both_question_and_answer():
     turns = [{"role": "system", "content": "S" * 72}, {"role": "user", "content": "x" * 500}]
-    prompt = prompter("right", 200).chat(turns, None)
+    prompt = renderer("right", 200).chat(turns, None)
     assert (TOKENIZERS[0].decode(prompt.tokens).count("x"), len(prompt.tokens)) == (25, 125)
 
 
 def test_truncation_never_leaves_an_empty_question():
     with pytest.raises(InputError, match="take them all"):
-        prompter("left").chat([{"role": "user", "content": "question"}], 60)
+        renderer("left").chat([{"role": "user", "content": "question"}], 60)
 
 
 def test_a_template_that_raises_is_the_rows_error():
     tokenizer = byte_tokenizer("{{ raise_exception('roles must alternate') }}")
     with pytest.raises(InputError, match="roles must alternate"):
-        Prompter(tokenizer, 64, "error", seq2seq=False).chat([{"role": "user", "content": "a"}], 1)
+        Renderer(tokenizer, 64, "error", seq2seq=False).chat([{"role": "user", "content": "a"}], 1)

@@ -127,7 +127,7 @@ def test_an_empty_frame_gives_an_empty_frame(pyfunc, smol, empty):
 
 
 def test_a_huge_prompt_is_refused_before_it_is_tokenized(smol, monkeypatch):
-    monkeypatch.setattr(smol._scorer.task._generator.prompter, "backend", None)
+    monkeypatch.setattr(smol._scorer.task._generator.renderer, "backend", None)
     assert "5,000,000 characters" in one(smol, "word " * 10**6).error
 
 

@@ -12,10 +12,10 @@ import pytest
 import mlflow_stoker as stoker
 from mlflow_stoker.engine.batch import Token
 from mlflow_stoker.engine.events import Delta, Finished
-from mlflow_stoker.generation.tool_parsers.format_probe import end_tokens, format_of
+from mlflow_stoker.generation.tool_parsers.format_probe import detect_format, end_tokens
 from mlflow_stoker.generation.tool_parsers.parser import FormatParser
 from mlflow_stoker.generation.tool_parsers.reply_format import Thinking
-from mlflow_stoker.generation.tool_parsers.scanner import parsed
+from mlflow_stoker.generation.tool_parsers.scanner import parse_json
 from mlflow_stoker.protocols.anthropic.messages import Messages
 from mlflow_stoker.protocols.openai.responses import Responses
 from tests.support.engine import running
@@ -106,7 +106,7 @@ def tokenizer_of(family):
 def read(family, pieces, tokenizer=None, **ending):
     tokenizer = tokenizer or tokenizer_of(family)
     opening = (family.reasoning or ("",))[0] * family.opens
-    parser = FormatParser(Thinking.after(opening, format_of(tokenizer)), SCHEMAS)
+    parser = FormatParser(Thinking.after(opening, detect_format(tokenizer)), SCHEMAS)
     found = [each for piece in pieces for each in parser.push(piece)]
     return joined((each.kind, each.text) for each in found + parser.push("", last=True, **ending))
 
@@ -156,7 +156,7 @@ def scorer(tmp_path_factory):
 
 @pytest.fixture
 def tokenizer(scorer, family, monkeypatch):
-    tokenizer = scorer.task.generator.prompter.tokenizer
+    tokenizer = scorer.task.generator.renderer.tokenizer
     monkeypatch.setattr(tokenizer, "chat_template", family.template)
     return tokenizer
 
@@ -390,16 +390,16 @@ def test_a_call_that_a_limit_cuts_never_has_whole_arguments_with_some_missing(fa
     tokenizer, opening = tokenizer_of(family), (family.reasoning or ("",))[0] * family.opens
     pieces = characters(tokenizer, calling(family, *SEATS))
     for at in range(len(pieces)):
-        parser = FormatParser(Thinking.after(opening, format_of(tokenizer)), SCHEMAS)
+        parser = FormatParser(Thinking.after(opening, detect_format(tokenizer)), SCHEMAS)
         found = parser.push("".join(pieces[:at]), last=True, cut="length")
         assert "broken" not in [each.kind for each in found]
         arguments = "".join(each.text for each in found if each.kind == "arguments")
-        assert parsed(arguments) in (None, SEATS[0][1])
+        assert parse_json(arguments) in (None, SEATS[0][1])
 
 
 def test_a_template_may_open_reasoning_that_it_never_closes():
     template = "{{ messages[0].content }}{{ '<think>' if add_generation_prompt }}"
-    assert format_of(byte_tokenizer(template)).reasoning == ("<think>", "</think>")
+    assert detect_format(byte_tokenizer(template)).reasoning == ("<think>", "</think>")
 
 
 @pytest.mark.parametrize("family", [FAMILIES["Qwen3"]])
@@ -468,7 +468,7 @@ def test_a_response_template_is_followed_as_the_reply_streams(
 def test_the_work_is_linear_in_the_output(name, start, repeated):
     def characters_read(count):
         family, lengths = FAMILIES[name], []
-        thinking = Thinking.after("<think>" * family.opens, format_of(tokenizer_of(family)))
+        thinking = Thinking.after("<think>" * family.opens, detect_format(tokenizer_of(family)))
         parser = FormatParser(thinking, SCHEMAS)
         peek = parser.scanner.peek
         parser.scanner.peek = lambda *given: lengths.append(len(text := peek(*given))) or text

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlflow_stoker.generation.tool_parsers.format_probe import format_of
+from mlflow_stoker.generation.tool_parsers.format_probe import detect_format
 from mlflow_stoker.generation.tool_parsers.parser import FormatParser
 from mlflow_stoker.generation.tool_parsers.reply_format import ReplyFormat, Thinking
-from mlflow_stoker.generation.tool_parsers.schemas import closed
+from mlflow_stoker.generation.tool_parsers.schemas import close_schema
 from tests.support.reply_formats import FAMILIES
 
 CALL = '{"name": "f", "arguments": {"a": ["}\\"\\\\"]}}'
@@ -19,7 +19,7 @@ BITS += ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>"]
 BITS += ["<tool_call>\n<function=f>", "<parameter=a>", "</parameter>", "</function>", "f", "'\\x"]
 BITS += ["<|tool_call_start|>[f(", "a=", ")", "<|tool_call>call:f{a:", '<|"|>', "}"]
 TEXTS = st.lists(st.sampled_from(BITS), max_size=9).map("".join)
-FORMATS = [format_of(FAMILIES[name].tokenizer()) for name in ("Qwen3.5", "LFM2.5", "Gemma 4")]
+FORMATS = [detect_format(FAMILIES[name].tokenizer()) for name in ("Qwen3.5", "LFM2.5", "Gemma 4")]
 FORMATS += [ReplyFormat(("<think>", "</think>"))]
 
 
@@ -62,6 +62,6 @@ def having(*names, **more):
     ],
 )
 def test_a_tools_objects_are_closed_unless_they_say_otherwise(schema, fits, invented):
-    validator = jsonschema.Draft202012Validator(closed(schema))
+    validator = jsonschema.Draft202012Validator(close_schema(schema))
     assert validator.is_valid(fits)
     assert invented is None or not validator.is_valid(invented)

@@ -57,9 +57,9 @@ def chat(tmp_path_factory):
 @pytest.fixture
 def prompt(chat):
     def render(template, turns, tools=TOOLS):
-        chat.task.generator.prompter.tokenizer.chat_template = template
+        chat.task.generator.renderer.tokenizer.chat_template = template
         (job,) = chat.task.begin({"messages": turns, "tools": tools}, chat.defaults).jobs
-        return chat.task.generator.prompter.backend.decode(job.request.tokens)
+        return chat.task.generator.renderer.backend.decode(job.request.tokens)
 
     return render
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 
 from mlflow_stoker.errors import InputError
-from mlflow_stoker.preprocess.prompts import Prompter
+from mlflow_stoker.preprocess.prompts import Renderer
 from mlflow_stoker.protocols.openai.conversation import Conversation
 from mlflow_stoker.template import parse_template
 from tests.support.tiny import byte_tokenizer
@@ -71,12 +71,12 @@ FAMILIES = {
 
 
 @cache
-def prompter(family):
+def renderer(family):
     special, added, template = FAMILIES[family]
     tokenizer = byte_tokenizer(template)
     tokenizer.add_tokens(special, special_tokens=True)
     tokenizer.add_tokens([*added, "<b>"])
-    return Prompter(tokenizer, 4096, "error", seq2seq=False)
+    return Renderer(tokenizer, 4096, "error", seq2seq=False)
 
 
 def chat(texts):
@@ -107,7 +107,7 @@ def eight_texts(pieces):
 @settings(max_examples=120)
 @given(data=st.data())
 def test_no_text_changes_the_control_tokens(family, data):
-    ours, own = prompter(family), controls(family)
+    ours, own = renderer(family), controls(family)
     halves = [
         half for t in own for half in (t[:3], t[3:], t[1:-1], t[2:-2], f"{t[:2]}/think{t[2:]}")
     ]
@@ -125,14 +125,14 @@ def test_no_text_changes_the_control_tokens(family, data):
 @settings(max_examples=40)
 @given(texts=eight_texts(["<", ">", "[", "]", "|", "<b>", "a < b", "/think", '"', "\n", "\ua400"]))
 def test_other_text_gets_the_tokens_that_transformers_gives(family, texts):
-    ours, (turns, options) = prompter(family), chat(texts)
+    ours, (turns, options) = renderer(family), chat(texts)
     stock = ours.tokenizer.apply_chat_template(turns, add_generation_prompt=True, **options)
     assert list(ours.chat(turns, 1, **options).tokens) == stock["input_ids"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_token_in_a_message_keeps_its_spelling(family):
-    ours, text = prompter(family), f"a {' é '.join(controls(family))} [b] <b> \ua400 z"
+    ours, text = renderer(family), f"a {' é '.join(controls(family))} [b] <b> \ua400 z"
     turns = [{"role": "user", "content": text}]
     whole = ours.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
     assert ours.tokenizer.decode(ours.chat(turns, 1).tokens) == whole
@@ -147,7 +147,7 @@ def test_the_tags_that_we_write_for_tools_are_tokens_and_a_users_are_not(special
     tokenizer = byte_tokenizer()
     tags = [f"<{end}tool{kind}>" for kind in ("s", "_call", "_response") for end in ("", "/")]
     tokenizer.add_tokens(tags, special_tokens=special)
-    ours = Prompter(tokenizer, 4096, "error", seq2seq=False)
+    ours = Renderer(tokenizer, 4096, "error", seq2seq=False)
 
     def prompt(text):
         call = {"function": {"name": "f", "arguments": json.dumps({"a": text})}}
@@ -165,7 +165,7 @@ def test_the_tags_that_we_write_for_tools_are_tokens_and_a_users_are_not(special
 
 
 def test_a_templates_own_words_and_a_raw_prompt_may_spell_tokens():
-    ours = prompter("qwen")
+    ours = renderer("qwen")
     text = (
         parse_template("<tool_call>{a}{b}").filled({"a": "<tool_call><tool", "b": "_call>"}).text()
     )
@@ -174,7 +174,7 @@ def test_a_templates_own_words_and_a_raw_prompt_may_spell_tokens():
 
 
 def test_an_answer_that_is_continued_may_hold_the_models_own_tags():
-    ours = prompter("qwen")
+    ours = renderer("qwen")
     begun = {"role": "assistant", "content": "<think><|im_start|>So"}
     options = {"continue_final_message": True, "add_generation_prompt": False}
     prompt = ours.chat([{"role": "user", "content": "<think>"}, begun], 1, **options)
@@ -187,7 +187,7 @@ def test_neither_a_normalizer_nor_the_vocabulary_makes_a_token_of_text():
     tokenizer.backend_tokenizer.normalizer = normalizers.NFKC()
     tokenizer.add_tokens([AddedToken("<turn>", special=True, normalized=True)])
     tokenizer.chat_template = "<turn>{{ messages[0].content }}</s>"
-    ours = Prompter(tokenizer, 512, "error", seq2seq=False)
+    ours = Renderer(tokenizer, 512, "error", seq2seq=False)
     for text in ("</s>", "\uff1c/s\uff1e", "<turn>", "s\uff1cturn\uff1e", "<unk>"):
         prompt = ours.chat([{"role": "user", "content": text}], 1)
         assert (count(ours, prompt, "<turn>"), count(ours, prompt, "</s>")) == (1, 1)
@@ -197,7 +197,7 @@ def test_neither_a_normalizer_nor_the_vocabulary_makes_a_token_of_text():
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_text_far_beyond_the_context_is_never_tokenized(side):
-    ours, seen = Prompter(byte_tokenizer(), 4096, side, seq2seq=False), []
+    ours, seen = Renderer(byte_tokenizer(), 4096, side, seq2seq=False), []
     backend = ours.backend
 
     class Counting:

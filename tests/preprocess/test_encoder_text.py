@@ -11,8 +11,8 @@ from mlflow_stoker.cancellation import CancelScope, current_scope
 from mlflow_stoker.errors import ClosedError, TooLongError
 from mlflow_stoker.preprocess import encoder_input, windows
 from mlflow_stoker.preprocess.encoder_input import EncoderInput
-from mlflow_stoker.preprocess.tokenizer import backend_of, encode_texts
-from mlflow_stoker.preprocess.windows import BEGINS_WORD, END, ID, START, Windows
+from mlflow_stoker.preprocess.tokenizer import copy_backend, encode_texts
+from mlflow_stoker.preprocess.windows import BEGINS_WORD, END, ID, START, WindowSplitter
 from tests.support.words import LENGTH, word_tokenizer
 
 PARTS = [*"aab ", "the ", "Rome", " is", ". ", "\n\n", "   ", "é", "北", "🙂", "[SEP]", "a" * 150]
@@ -60,7 +60,7 @@ def read(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_text_read_in_chunks_has_the_tokens_of_the_whole(read, kind):
     tokenizer = tokenizer_of(kind)
-    reader = Windows(tokenizer, LENGTH, None, len(tokenizer))
+    reader = WindowSplitter(tokenizer, LENGTH, None, len(tokenizer))
     for text in [*(text_of(seed, 1500) for seed in range(15)), f"a {'a' * 3001} b{' ' * 2000}b"]:
         (passage,) = reader.cover(text, 4, ["the"], long=1)
         whole = tokenizer(text, add_special_tokens=False, verbose=False).encodings[0]
@@ -74,15 +74,15 @@ def test_a_text_read_in_chunks_has_the_tokens_of_the_whole(read, kind):
 
 def test_a_long_text_is_read_once_and_in_parts_for_any_number_of_choices(read):
     text = "the example is in rome " * 200
-    assert len(Windows(word_tokenizer(), LENGTH, None, 99).cover(text, 0, ["a"] * 50)) == 50
+    assert len(WindowSplitter(word_tokenizer(), LENGTH, None, 99).cover(text, 0, ["a"] * 50)) == 50
     assert max(read) <= 768 and sum(read) < 2 * len(text)
 
 
 @pytest.mark.parametrize("kind", ["bytes", "unsplit"])
 def test_an_endless_word_is_read_in_parts(read, kind):
     tokenizer, text = tokenizer_of(kind), "".join(random.Random(0).choices("aabé北", k=9000))
-    (passage,) = Windows(tokenizer, LENGTH, None, len(tokenizer)).cover(text, 0)
-    whole = backend_of(tokenizer).encode(text, add_special_tokens=False)
+    (passage,) = WindowSplitter(tokenizer, LENGTH, None, len(tokenizer)).cover(text, 0)
+    whole = copy_backend(tokenizer).encode(text, add_special_tokens=False)
     assert passage.tokens[:, ID].tolist() == whole.ids
     assert passage.tokens[:, BEGINS_WORD].sum() == 1
     assert max(read) <= 768
@@ -92,12 +92,14 @@ def test_an_endless_word_is_read_in_parts(read, kind):
 def test_a_refusal_does_not_wait_for_the_end_of_the_text(read, monkeypatch, truncation, choices):
     monkeypatch.setattr(windows, "_MOST_TOKENS", 10_000)
     with pytest.raises(TooLongError, match=r"max_context=32|10,000 tokens"):
-        Windows(word_tokenizer(), LENGTH, truncation, 99).cover("a " * 9999, None, ["a"] * choices)
+        WindowSplitter(word_tokenizer(), LENGTH, truncation, 99).cover(
+            "a " * 9999, None, ["a"] * choices
+        )
     assert sum(read) < 2000
 
 
 def test_reading_stops_when_the_call_does(read):
-    chunks = Windows(word_tokenizer(), LENGTH, None, 99)._chunks("a " * 9999)
+    chunks = WindowSplitter(word_tokenizer(), LENGTH, None, 99)._chunks("a " * 9999)
     previous = current_scope.set(scope := CancelScope())
     try:
         next(chunks)
@@ -114,7 +116,7 @@ def test_reading_stops_when_the_call_does(read):
 def test_a_text_or_a_pair_is_cut_as_by_the_tokenizer(kind, side, most):
     tokenizer = tokenizer_of(kind)
     ours = EncoderInput(tokenizer, most, side, len(tokenizer))
-    whole, theirs = backend_of(tokenizer), backend_of(tokenizer)
+    whole, theirs = copy_backend(tokenizer), copy_backend(tokenizer)
     theirs.enable_truncation(most, direction=side)
     for seed in range(200):
         texts = [text_of(seed + at, random.Random(seed * 2 + at).randint(0, 16)) for at in (0, 1)]
@@ -129,9 +131,9 @@ def test_a_text_or_a_pair_is_cut_as_by_the_tokenizer(kind, side, most):
 def test_little_more_of_a_long_text_is_tokenized_than_is_kept(read, monkeypatch, kind, side):
     monkeypatch.setattr(encoder_input, "encode_texts", windows.encode_texts)
     tokenizer, long = tokenizer_of(kind), text_of(0, 4500)
-    ours, theirs = EncoderInput(tokenizer, 512, side, len(tokenizer)), backend_of(tokenizer)
+    ours, theirs = EncoderInput(tokenizer, 512, side, len(tokenizer)), copy_backend(tokenizer)
     theirs.enable_truncation(512, direction=side)
-    offsets = backend_of(tokenizer).encode(long, add_special_tokens=False).offsets
+    offsets = copy_backend(tokenizer).encode(long, add_special_tokens=False).offsets
     assert ours.head(long, 500) == long[: offsets[500][0]]
     assert ours.encode(long).truncated
     assert max(read) < len(long) / 3
@@ -149,4 +151,4 @@ def test_little_more_of_a_long_text_is_tokenized_than_is_kept(read, monkeypatch,
 def test_an_endless_word_and_too_many_windows_are_refused(text, limit):
     tokenizer = word_tokenizer()
     with pytest.raises(TooLongError, match=limit):
-        windows.Windows(tokenizer, 32, None, len(tokenizer)).cover(text, None)
+        windows.WindowSplitter(tokenizer, 32, None, len(tokenizer)).cover(text, None)

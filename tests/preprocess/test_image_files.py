@@ -119,7 +119,7 @@ def test_a_jpeg_of_endless_scans_is_refused():
 
 
 def test_decoding_stops_at_the_deadline(monkeypatch, tmp_path):
-    images.made_up(0, (250, 250)).save(path := tmp_path / "a.png")
+    images.dummy_image(0, (250, 250)).save(path := tmp_path / "a.png")
     deadline, opening = Deadline(60), images._open
 
     def expire(file):

@@ -331,7 +331,7 @@ def test_tools_are_described_where_a_template_reads_them_only_from_a_message(cli
 @pytest.mark.parametrize("in_results", [True, False])
 def test_an_image_in_a_result_reaches_a_model_that_sees(tmp_path, in_results):
     with running(write_vision_language(tmp_path, "llava"), "llm/v1/chat") as scorer:
-        tokenizer = scorer.task.generator.prompter.tokenizer
+        tokenizer = scorer.task.generator.renderer.tokenizer
         tokenizer.chat_template = (
             "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}"
             "{% else %}{% for p in m.content %}{{ p.text }}"

@@ -19,8 +19,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.local.smoke import smoke_test
 from mlflow_stoker.model_info.checkpoint import Checkpoint
-from mlflow_stoker.preprocess.image import made_up
-from mlflow_stoker.preprocess.image_inputs import ImageInputs
+from mlflow_stoker.preprocess.image import ImageInputs, dummy_image
 from mlflow_stoker.server.app import App
 from tests.support.images import (
     ENCODERS,
@@ -122,7 +121,7 @@ def test_resizing_before_the_processor_changes_no_pixel(tmp_path, kind, options,
     inputs = ImageInputs(Checkpoint(tmp_path))
     assert inputs._resizes == first
     for seed, size in enumerate([(20, 31), (333, 1001), (640, 481), (256, 256), (999, 257)]):
-        image = made_up(seed, size).convert("L" if seed % 2 else "RGB")
+        image = dummy_image(seed, size).convert("L" if seed % 2 else "RGB")
         wanted = processor(images=[image.convert("RGB")]).pixel_values
         np.testing.assert_array_equal(inputs(image)["pixel_values"], wanted)
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ..errors import InputError
 from ..logs import logger
-from ..preprocess.media_cells import is_one
+from ..preprocess.media_cells import is_media_item
 from ..tasks.columns import Inputs
 from ..tasks.task import Row, Task
 from ..validation import nearest
@@ -34,10 +34,10 @@ def as_frame(
     main, is_table = inputs.required[0], task.tabular or isinstance(data, pd.DataFrame)
 
     def is_column(value: Any) -> bool:
-        return _is_list(value) and not (main in inputs.media and is_one(value))
+        return _is_list(value) and not (main in inputs.media and is_media_item(value))
 
     data = _from_arrow(data)
-    if isinstance(data, str) or (main in inputs.media and is_one(data)):
+    if isinstance(data, str) or (main in inputs.media and is_media_item(data)):
         data = [data]
     elif isinstance(data, Mapping):
         data = {name: _from_arrow(value) for name, value in data.items()}
@@ -77,7 +77,9 @@ def _is_list(value: Any) -> bool:
 
 def _from_arrow(value: Any) -> Any:
     """A column of another library's as a list. A table of Arrow's becomes a list of dicts."""
-    if isinstance(value, pd.DataFrame | pd.Series) or is_one(value):  # Pillow offers its pixels
+    if isinstance(value, pd.DataFrame | pd.Series) or is_media_item(
+        value
+    ):  # Pillow offers its pixels
         return value
     if hasattr(value, "__arrow_c_stream__"):
         return pa.chunked_array(value).to_pylist()
@@ -138,7 +140,7 @@ def rows_of(frame: pd.DataFrame, inputs: Inputs) -> Iterator[Row]:
 
 def plain_value(value: Any, media: bool = False) -> Any:
     """With `media`, an array of numbers stays one."""
-    if type(value) is str or (media and is_one(value)):
+    if type(value) is str or (media and is_media_item(value)):
         return value
     if media and isinstance(value, np.ndarray):
         value = list(value)

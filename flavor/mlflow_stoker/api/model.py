@@ -9,7 +9,7 @@ from ..errors import InputError, StokerError
 from ..logs import logger, progress
 from ..params import Params
 from ..planning.plan import Plan
-from ..preprocess.media_cells import with_paths
+from ..preprocess.media_cells import resolve_paths
 from ..tasks.columns import Inputs
 from ..tasks.task import Row
 from .frames import as_frame, rows_of
@@ -82,7 +82,7 @@ class Model:
     def _rows(self, frame: Any, inputs: Inputs) -> Iterator[Row]:
         rows = rows_of(frame, inputs)
         if inputs.media and self._reads_paths:
-            return (with_paths(row, inputs.media, Path()) for row in rows)
+            return (resolve_paths(row, inputs.media, Path()) for row in rows)
         return rows
 
     def predict_stream(

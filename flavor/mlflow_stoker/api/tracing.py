@@ -11,7 +11,7 @@ import numpy as np
 from ..engine.events import Delta, Finished
 from ..errors import StokerError
 from ..params import Params
-from ..preprocess.media_cells import described
+from ..preprocess.media_cells import describe_cell
 from ..tasks.task import OutputProcessor, Row, Task
 from .scorer import Scorer
 
@@ -66,7 +66,7 @@ class Call:
     def begin(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
         position, self._rows = self._rows, self._rows + 1
         if position < MAX_ROWS:
-            media = {name: described(row[name]) for name in self._task.media if name in row}
+            media = {name: describe_cell(row[name]) for name in self._task.media if name in row}
             self._inputs.append({**row, **media})
         try:
             return _Watched(self._task.start(row, params, stream=stream), self, position)

@@ -13,7 +13,7 @@ from ..api.names import ANY_CASE, ANY_SPELLING, Names, folded
 from ..errors import InputError, SettingsError
 from ..logs import logger
 from ..params import Params
-from ..preprocess.media_cells import with_paths
+from ..preprocess.media_cells import resolve_paths
 from ..tasks.task import Row, Task
 from ..template import Template, parse_template
 from ..validation import nearest
@@ -199,7 +199,7 @@ class Binding:
             for name, column in self.columns.items()
         }
         if self.folder is not None:
-            row = with_paths(row, self.media, self.folder)
+            row = resolve_paths(row, self.media, self.folder)
         try:
             if template := self.template:
                 filled = template.filled({n: self._value(cells, n) for n in template.columns})

@@ -10,7 +10,8 @@ from ..generation.generator import Generator
 from ..generation.searches import Searches
 from ..model_info.engine_config import EngineConfig
 from ..params import CompletionParams, GenerationParams
-from ..preprocess.tokenizer import clip, encode_texts, require_text
+from ..preprocess.tokenizer import encode_texts, require_text
+from ..preprocess.truncation import clip
 from ..tasks.columns import Fields
 from ..tasks.task import OutputProcessor, Row, Task
 from ..validation import Count
@@ -45,18 +46,18 @@ class Continuation(Task):
     def begin(
         self, row: Row, params: ContinuationParams, *, stream: bool = False
     ) -> OutputProcessor:
-        prompter, engine_config = self._generator.prompter, self._engine_config
+        renderer, engine_config = self._generator.renderer, self._engine_config
         text = require_text(row.get("prompt"), "prompt", allow_blank=True)
         text = clip(
             text, engine_config.plan.max_context, engine_config.settings.truncation or "error"
         )
-        (encoding,) = encode_texts(prompter.backend, [text], special=True)
-        prompt = prompter.tokens(encoding.ids, params.max_tokens)
+        (encoding,) = encode_texts(renderer.backend, [text], special=True)
+        prompt = renderer.tokens(encoding.ids, params.max_tokens)
         if limit := row.get("max_length"):
             if (room := limit - (len(prompt.tokens) if prompt.continued else 1)) < 1:
                 raise InputError(f"The prompt alone has max_length={limit} tokens or more.")
             params = params.model_copy(
-                update={"max_tokens": min(room, prompter.room_after(prompt))}
+                update={"max_tokens": min(room, renderer.room_after(prompt))}
             )
         (job,) = self._generator.jobs([prompt], params, deltas=True)
         return _Tokens(job, truncated=prompt.truncated)

@@ -19,7 +19,7 @@ from ..errors import CheckpointError, SettingsError
 from ..logs import logger, phase
 from ..mlflow_compat import patches
 from ..model_info.checkpoint import Checkpoint
-from ..preprocess.media_cells import as_json
+from ..preprocess.media_cells import serialize_cell
 from ..resolve import checksums, files
 from ..resolve.adapters import store_adapters
 from ..resolve.logged import require_client
@@ -321,4 +321,4 @@ def _example(example: Any, save_spec: SaveSpec) -> Any:
         example, save_spec.task, save_spec.task.inputs(save_spec.params)
     ).infer_objects()
     media = (name for name in save_spec.task.media if name in frame)
-    return frame.assign(**{name: frame[name].map(as_json) for name in media})
+    return frame.assign(**{name: frame[name].map(serialize_cell) for name in media})

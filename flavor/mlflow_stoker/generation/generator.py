@@ -16,16 +16,21 @@ from ..model_info import generation_defaults
 from ..model_info.checkpoint import Checkpoint, is_generating
 from ..model_info.engine_config import EngineConfig
 from ..params import CompletionParams
-from ..preprocess.chat_template import before_answer, reads, try_rendering, variables_of
-from ..preprocess.image_prompts import prompter_for
+from ..preprocess.chat_template import (
+    find_answer_prefix,
+    parse_template_kwargs,
+    reads_variable,
+    try_rendering,
+)
+from ..preprocess.image_prompts import make_renderer
 from ..preprocess.prompts import DEFAULT_MAX_TOKENS, Prompt
 from ..validation import nearest
 from .decoding import Decoding
 from .detokenizer import Detokenizer
 from .grammar import Grammars, schema_grammar
 from .reasoning import AfterReasoning
-from .tool_parsers.format_probe import format_of
-from .tool_parsers.grammar import CallGrammar
+from .tool_grammar import CallGrammar
+from .tool_parsers.format_probe import detect_format
 from .tool_parsers.parser import Schemas
 from .tool_parsers.reply_format import ReplyFormat, Thinking
 
@@ -48,7 +53,7 @@ class Generator:
     def __init__(self, engine_config: EngineConfig, *, may_sample: bool) -> None:
         checkpoint, self._max_context = engine_config.checkpoint, engine_config.plan.max_context
         self._paged = engine_config.footprint.path == "continuous"
-        self.prompter = prompter_for(engine_config)
+        self.renderer = make_renderer(engine_config)
         self._vocabulary = checkpoint.config.get_text_config().vocab_size
         self._adapters = {adapter.name: at for at, adapter in enumerate(engine_config.adapters)}
         configured = {"": checkpoint} | {a.name: a.over(checkpoint) for a in engine_config.adapters}
@@ -56,7 +61,7 @@ class Generator:
         # The adapters share their grammars, so any one's end token ends a constrained output.
         ends = (id for decoding in self._decodings.values() for id in decoding.turn_ends)
         self._grammar_ends = list(dict.fromkeys(ends))
-        self.grammars = Grammars(self.prompter.backend, self._vocabulary, self._grammar_ends)
+        self.grammars = Grammars(self.renderer.backend, self._vocabulary, self._grammar_ends)
         self._warned_of_variables = False
 
     def decoding(self, params: CompletionParams) -> Decoding:
@@ -71,7 +76,7 @@ class Generator:
 
     def check_params(self, params: CompletionParams) -> None:
         rules = self.decoding(params).rules
-        self.prompter.check_reserve(params.max_tokens)
+        self.renderer.check_reserve(params.max_tokens)
         if params.ignore_eos and rules:
             raise InputError(
                 "`ignore_eos` cannot be used with this checkpoint, whose generation config sets "
@@ -86,51 +91,55 @@ class Generator:
         """Clients send the same variables to every model, so one that is not read only warns."""
         if chat_template_kwargs is None:
             return {}
-        tokenizer = self.prompter.tokenizer
-        variables = variables_of(tokenizer, chat_template_kwargs)
+        tokenizer = self.renderer.tokenizer
+        variables = parse_template_kwargs(tokenizer, chat_template_kwargs)
         names = [] if self._warned_of_variables else list(variables)[:64]
-        if unread := [name for name in names if not reads(tokenizer, name[:200])]:
+        if unread := [name for name in names if not reads_variable(tokenizer, name[:200])]:
             self._warned_of_variables = True
             logger.warning("The chat template does not read %s (`chat_template_kwargs`).", unread)
         return variables
 
     @property
     def format(self) -> ReplyFormat:
-        return format_of(self.prompter.tokenizer)
+        return detect_format(self.renderer.tokenizer)
 
     def effort_options(self, effort: str | None) -> dict[str, Any]:
         """`reasoning_effort`, as the variables that this template has for it."""
         if effort is None:
             return {}
-        tokenizer, asked = self.prompter.tokenizer, [{"role": "user", "content": "a"}]
+        tokenizer, asked = self.renderer.tokenizer, [{"role": "user", "content": "a"}]
         meant: dict[str, Any] = dict.fromkeys(_THINKING_SWITCHES, effort != "none")
         # "none" is obeyed without a template that knows no such effort.
         if effort != "none" or try_rendering(tokenizer, asked, reasoning_effort=effort):
             meant["reasoning_effort"] = effort
-        return {name: meant[name] for name in meant if reads(tokenizer, name)}
+        return {name: meant[name] for name in meant if reads_variable(tokenizer, name)}
 
     @cached_property
     def without_thinking(self) -> dict[str, Any]:
         """The variables by which this template switches thinking off."""
-        return {name: False for name in _THINKING_SWITCHES if reads(self.prompter.tokenizer, name)}
+        return {
+            name: False
+            for name in _THINKING_SWITCHES
+            if reads_variable(self.renderer.tokenizer, name)
+        }
 
     @cached_property
     def around_choices(self) -> tuple[str, str]:
         """What the template has on either side of an answer with no reasoning before it."""
-        tokenizer, asked = self.prompter.tokenizer, [{"role": "user", "content": "a"}]
+        tokenizer, asked = self.renderer.tokenizer, [{"role": "user", "content": "a"}]
         prompt = try_rendering(
             tokenizer, asked, add_generation_prompt=True, **self.without_thinking
         )
         opening, closing = Thinking.after(prompt, self.format).marks
-        return opening or before_answer(tokenizer), closing
+        return opening or find_answer_prefix(tokenizer), closing
 
     def thinking(self, prompt: Prompt) -> Thinking:
         """Where a chat's prompt leaves the reply."""
-        end = self.prompter.backend.decode(list(prompt.tokens[-_PROMPT_END:]), False)
+        end = self.renderer.backend.decode(list(prompt.tokens[-_PROMPT_END:]), False)
         return Thinking.after(end, self.format, continued=prompt.continued)
 
     def call_grammar(self, schemas: Schemas) -> CallGrammar:
-        tokenizer = self.prompter.tokenizer
+        tokenizer = self.renderer.tokenizer
         ids = {tag: tokenizer.convert_tokens_to_ids(tag) for tag in self.format.tokens}
         return CallGrammar(
             schemas, {t: id for t, id in ids.items() if self.grammars.is_control(id)}
@@ -183,7 +192,7 @@ class Generator:
         jobs: list[Job] = []
         for prompt in prompts:
             self.require_known("prompt", prompt.tokens)
-            room = self.prompter.room_after(prompt)
+            room = self.renderer.room_after(prompt)
             declared = generation_defaults.max_new_tokens(
                 decoding.checkpoint, len(prompt.tokens), self._max_context
             )
@@ -209,7 +218,7 @@ class Generator:
                     adapter=adapter,
                     cache_salt=salt,
                 )
-                detokenizer = Detokenizer(self.prompter.backend, context, stops, shown)
+                detokenizer = Detokenizer(self.renderer.backend, context, stops, shown)
                 forced_end = "forced_eos_token_id" in decoding.rules
                 job = Job(len(jobs), request, detokenizer, deltas, forced_end=forced_end)
                 jobs.append(
@@ -224,7 +233,7 @@ class Generator:
             return make and make()
         anything = self.grammars.anything
         make = make or (lambda: lambda generated: anything)
-        return AfterReasoning(make, thinking, self.prompter.backend, ends, anything)
+        return AfterReasoning(make, thinking, self.renderer.backend, ends, anything)
 
     def require_known(self, name: str, tokens: Collection[int]) -> None:
         if (highest := max(tokens, default=0)) >= self._vocabulary:

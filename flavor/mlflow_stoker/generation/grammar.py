@@ -1,21 +1,27 @@
 """Output that is held to a JSON schema, a regular expression or a list of texts, by llguidance."""
 
 import json
+import signal
+import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import groupby
+from multiprocessing.connection import wait
+from subprocess import PIPE
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from tokenizers import Tokenizer
 
 from ..budget import run_within_budget
-from ..errors import InputError, describe
+from ..cancellation import raise_if_stopped
+from ..errors import EngineError, InputError, describe
 from ..preprocess.tokenizer import require_text
-from .grammar_trial import MAX_BYTES, problem_with
-from .tool_parsers.schemas import closed
+from .tool_parsers.schemas import close_schema
 
 T = TypeVar("T")
 
@@ -31,7 +37,7 @@ _SPARE_SECONDS = 0.5
 _ANY = "A `json_schema`, regex or forced call"
 
 
-def embedded(schema: Any) -> str:
+def embed_schema(schema: Any) -> str:
     if not isinstance(schema, dict):
         raise InputError("`json_schema` should be a JSON object.")
     if schema and not _KEYWORDS & schema.keys():
@@ -60,7 +66,7 @@ def _refuse_if_too_wide(part: dict[str, Any]) -> dict[str, Any]:
 
 def schema_grammar(schema: str) -> str:
     try:
-        return f"start: {embedded(json.loads(schema))}"
+        return f"start: {embed_schema(json.loads(schema))}"
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"`json_schema` is not JSON: {describe(error)}") from None
 
@@ -68,7 +74,7 @@ def schema_grammar(schema: str) -> str:
 @lru_cache(maxsize=16)
 def columns_grammar(schema: str) -> str:
     """A key that the schema does not list would have no column, so it cannot be written."""
-    return f"start: {embedded(closed(json.loads(schema)))}"
+    return f"start: {embed_schema(close_schema(json.loads(schema)))}"
 
 
 @lru_cache(maxsize=16)
@@ -210,3 +216,60 @@ class Cursor:
     def __call__(self, generated: list[int]) -> Any:
         new, self._consumed = generated[self._consumed :], len(generated)
         return self._compiled.metered(partial(_mask, self._matcher, new), _MASK_SECONDS)
+
+
+MAX_SECONDS = 0.5  # of processor time, so a busy host refuses nothing more
+MAX_BYTES = 128 * 2**20
+_POLL = 0.01
+# The stack is smaller than that of any thread of ours. A tokenizer of bytes lacks the tokens that
+# a grammar may name by their ids, and such a grammar is compiled without one.
+_TRIAL = """
+import sys, threading
+from importlib.util import module_from_spec, spec_from_file_location
+lib = module_from_spec(spec_from_file_location(*sys.argv[1:]))
+lib.__spec__.loader.exec_module(lib)
+def attempt(grammar):
+    matcher = lib.LLMatcher(lib.LLTokenizer("byte"), grammar, log_level=0)
+    problem = lib.LLMatcher.validate_grammar(grammar) if matcher.is_error() else ""
+    matcher.compute_bitmask()
+    sys.stdout.buffer.write(b"." + problem[:2000].encode() + b"\\n" + problem[-2000:].encode())
+threading.stack_size(3 * 2**19)
+threading.Thread(target=attempt, args=[sys.stdin.buffer.read().decode()]).start()
+"""
+
+
+@lru_cache(maxsize=16)
+def problem_with(lark: str) -> str:
+    """Why this grammar cannot be enforced, or nothing."""
+    return run_within_budget(MAX_BYTES, partial(_try, LLMatcher.grammar_from_lark(lark).encode()))
+
+
+def _try(grammar: bytes) -> str:
+    native = sys.modules[regex_to_lark.__module__]  # the package takes five times as long to import
+    command = [sys.executable, "-I", "-S", "-c", _TRIAL, native.__name__, str(native.__file__)]
+    with psutil.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as trial:
+        try:
+            with suppress(BrokenPipeError), trial.stdin:  # it reads all before it does anything
+                trial.stdin.write(grammar)
+            while True:
+                if wait([trial.stdout], _POLL):
+                    return _verdict(trial.stdout.read(), trial.stderr.read(), trial.wait())
+                raise_if_stopped()
+                if sum(trial.cpu_times()[:2]) > MAX_SECONDS or trial.memory_info().rss > MAX_BYTES:
+                    return (
+                        f"compiling it passed the limit of {MAX_SECONDS} s or "
+                        f"{MAX_BYTES >> 20} MiB. Use smaller counts, and fewer optional parts."
+                    )
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                trial.kill()
+
+
+def _verdict(output: bytes, errors: bytes, status: int) -> str:
+    if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
+        return "its parts or `$ref`s are nested past the limit of about 150 in one chain."
+    if not output:
+        raise EngineError(f"A grammar could not be tried (status {status}): {errors[-300:]!r}")
+    lines = output[1:].decode(errors="replace").splitlines()
+    reason = next((line for line in lines if line.startswith("error: ")), lines[0])
+    return reason.removeprefix("error: ")[:300]

@@ -37,7 +37,7 @@ class Searches:
                 f"One of the `choices` has {tokens} tokens, and "
                 f"max_tokens={params.max_tokens}. Raise it, or leave it out."
             )
-        self._generator.prompter.naming("choices").check_reserve(tokens + 1)
+        self._generator.renderer.with_reserve_name("choices").check_reserve(tokens + 1)
 
     def choices(self, params: GenerationParams, *, templated: bool) -> Choices:
         labels, latest = params.choices or [], self._latest
@@ -57,7 +57,7 @@ class Searches:
     def choosing(self, job: Job, choices: Choices, columns: dict[str, Any]) -> Job:
         request = replace(job.request, stop_tokens=frozenset(choices.ends))
         detokenizer = Detokenizer(
-            self._generator.prompter.backend, (), ()
+            self._generator.renderer.backend, (), ()
         )  # no stop may cut a choice
         search = Search(choices.strategy(columns))
         return replace(
@@ -71,7 +71,7 @@ class Searches:
         return both[len(before) :] if both[: len(before)] == before else self._encode(text)
 
     def _encode(self, text: str) -> Tokens:
-        return tuple(encode_texts(self._generator.prompter.backend, [text])[0].ids)
+        return tuple(encode_texts(self._generator.renderer.backend, [text])[0].ids)
 
     def _opening(self) -> Tokens:
         """What a seq2seq model writes before any reply, such as BART's `<s>`."""
@@ -80,7 +80,7 @@ class Searches:
         declared = self._checkpoint.generation_config
         if declared.forced_bos_token_id is not None:
             return (declared.forced_bos_token_id,)
-        sample = self._generator.prompter.backend.encode("a")
+        sample = self._generator.renderer.backend.encode("a")
         opening = sample.ids[: sample.special_tokens_mask.index(0)]
         return tuple(id for id in opening if id != declared.decoder_start_token_id)
 

@@ -11,7 +11,7 @@ from ..engine.request import Request
 from ..layers.attention import IMPLEMENTATION
 from ..model_info import compat
 from ..model_info.engine_config import EngineConfig
-from ..preprocess.image_placeholders import Pictures
+from ..preprocess.image_prompts import MultiModalProcessor
 from ..runners.decoder import DecoderRunner
 from ..runners.image_features import ImageFeatures
 from ..runners.padded import input_device
@@ -21,7 +21,10 @@ from .verify import Disagreement, own_states, random_rows, require_close_logits,
 class VisionCheck:
     def __init__(self, model: PreTrainedModel, engine_config: EngineConfig) -> None:
         vision, self._model = engine_config.spec.require_vision(), model
-        pictures, tokenizer = Pictures(engine_config, vision), engine_config.checkpoint.tokenizer
+        pictures, tokenizer = (
+            MultiModalProcessor(engine_config, vision),
+            engine_config.checkpoint.tokenizer,
+        )
         text = f"Look:\n{pictures.marker}\nWhat is in it?"
         stock = dict(pictures.stock_inputs(text))
         tokens = tokenizer.encode(

@@ -14,7 +14,7 @@ from ..budget import run_within_budget
 from ..cancellation import raise_if_stopped
 from ..errors import InputError, StokerError
 from .audio_containers import SLACK, Bytes, Part, parts_of
-from .media_cells import opened
+from .media_cells import open_cell
 
 if TYPE_CHECKING:
     from av import AudioStream, Packet
@@ -63,7 +63,7 @@ def read_audio(
         given = value["sampling_rate"]
         value = next((value[key] for key in ("raw", "array") if value.get(key) is not None), None)
     elif not (isinstance(value, list) or hasattr(value, "__array__")):
-        with opened(value, name) as file:
+        with open_cell(value, name) as file:
             recording = _Recording(Bytes(file), name, max_seconds)
             return read(recording.blocks, recording.claimed, recording.index_bytes)
     frames = _frames_of(value, given, name)

@@ -7,16 +7,10 @@ from typing import Any, TypeVar
 from tokenizers import Encoding, normalizers
 
 from ..errors import InputError, TooLongError
-from .encoder_chat import EncoderChat
+from .chat_template import EncoderChat
 from .prompts import Prompt
-from .tokenizer import (
-    CHARACTERS_PER_TOKEN,
-    TOO_LONG,
-    TRUNCATION_REMEDY,
-    backend_of,
-    clip,
-    encode_texts,
-)
+from .tokenizer import copy_backend, encode_texts
+from .truncation import CHARACTERS_PER_TOKEN, TOO_LONG, TRUNCATION_REMEDY, clip
 
 MOST_IN_REQUEST = 2**20  # tokens, over all of its inputs
 _SAMPLE = 1024  # characters by which a long text's tokens are estimated
@@ -43,7 +37,7 @@ def require_readable(tokens: Sequence[int], vocabulary: int) -> None:
         )
 
 
-def within_limit(inputs: Iterable[Input], name: str, most: int | None = None) -> list[Input]:
+def collect_inputs(inputs: Iterable[Input], name: str, most: int | None = None) -> list[Input]:
     """The inputs of one request, of which none is made once there are too many tokens."""
     made, tokens, most = [], 0, most or MOST_IN_REQUEST
     for encoded in inputs:
@@ -74,7 +68,7 @@ class EncoderInput:
         self._vocabulary = vocabulary
         self._max_length = max_length
         self._truncation = truncation
-        self._whole: Any = backend_of(tokenizer)
+        self._whole: Any = copy_backend(tokenizer)
         if lower_case:
             own = [] if self._whole.normalizer is None else [self._whole.normalizer]
             self._whole.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])

@@ -9,8 +9,9 @@ import numpy as np
 from ..budget import run_within_budget
 from ..cancellation import raise_if_stopped
 from ..errors import InputError, StokerError, describe
-from .media_cells import opened
-from .pixels import as_shown
+from ..model_info.checkpoint import Checkpoint
+from ..model_info.processors import image_processor
+from .media_cells import open_cell
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -40,7 +41,7 @@ def read_image(value: Any, name: str, max_pixels: int, prepare: Callable[["Image
 
     def work() -> _T:
         with _refusing(name, max_pixels):
-            plain = as_shown(image, name)
+            plain = normalize_image(image, name)
         if plain is not image and image is not value:
             image.close()  # which frees its pixels
         raise_if_stopped()
@@ -56,7 +57,7 @@ def read_image(value: Any, name: str, max_pixels: int, prepare: Callable[["Image
             elif isinstance(value, list) or hasattr(value, "__array__"):
                 image = Image.fromarray(_pixels(np.asarray(value), name, max_pixels))
             else:
-                image = _open(stack.enter_context(opened(value, name)))
+                image = _open(stack.enter_context(open_cell(value, name)))
             _check_size(*image.size, name, max_pixels)
             _check_frames(image, name)
         return run_within_budget(_PEAK_BYTES * image.width * image.height, work)
@@ -175,7 +176,7 @@ def _pixels(array: np.ndarray, name: str, max_pixels: int) -> np.ndarray:
     )
 
 
-def made_up(seed: int, size: tuple[int, int] = (64, 64)) -> "Image":
+def dummy_image(seed: int, size: tuple[int, int] = (64, 64)) -> "Image":
     """Noise, for the checks at load."""
     from PIL import Image
 
@@ -184,5 +185,97 @@ def made_up(seed: int, size: tuple[int, int] = (64, 64)) -> "Image":
     )
 
 
-def arrays_of(prepared: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def to_arrays(prepared: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {name: np.ascontiguousarray(value) for name, value in prepared.items()}
+
+
+_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 274, 258, 262  # tags of EXIF and TIFF
+_GREY = ("1", "L", "LA", "La")
+_DIMMEST = 16  # floats that pass 1 and stay below this could be on either scale
+
+
+def normalize_image(image: "Image", name: str) -> "Image":
+    """Upright, on white, and in L or RGB. The image is not changed, and is copied if need be."""
+    from PIL import Image, ImageOps
+
+    image.load()
+    tags, is_file = getattr(image, "tag_v2", {}), image.format in ("PNG", "PPM")
+    if image.getexif().get(_ORIENTATION, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":
+        image = _in_eight_bits(image, name, tags, is_file or image.mode.startswith("I;16"))
+    mode = "L" if image.mode in _GREY else "RGB"
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode)
+    ink = image if image.mode == f"{mode}A" else image.convert(f"{mode}A")
+    paper = Image.new(mode, image.size, "white")
+    paper.paste(ink, mask=ink)
+    return paper
+
+
+def _in_eight_bits(image: "Image", name: str, tags: Any, sixteen: bool) -> "Image":
+    """Floats and 32-bit numbers declare no scale, so they get the first usual one that fits."""
+    from PIL import Image
+
+    values = np.asarray(image)
+    low, high = values.min(), values.max()
+    if image.mode == "F" and 0 <= low <= high <= 1:
+        white = 1
+    elif not 0 <= low <= high < 2**16 or (image.mode == "F" and high < _DIMMEST):
+        raise InputError(
+            f"`{name}` has values from {low:g} to {high:g}, so it does not show which is black and "
+            "which is white. Scale it to 8 or 16 bits, or to floats from 0 to 1."
+        )
+    elif tags.get(_BITS_PER_SAMPLE) == (12,):
+        white = 2**12 - 1
+    else:
+        white = 2**16 - 1 if sixteen or high > 255 else 255
+    scaled = np.multiply(values, 255 / white, dtype=np.float32)
+    grey = np.rint(scaled, out=scaled).astype(np.uint8)
+    if tags.get(_PHOTOMETRIC) == 0:  # zero is white, which Pillow heeds only up to 8 bits
+        np.invert(grey, out=grey)
+    if (clear := image.info.get("transparency")) is not None:
+        grey[values == clear] = 255
+    return Image.fromarray(grey)
+
+
+class ImageInputs:
+    """A processor copies an image several times before it resizes it. So it is resized
+    first, if that is seen to give the processor's own result."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._processor = processor = image_processor(checkpoint)
+        self._mode, self._options = "RGB", dict[str, Any]()
+        config = getattr(checkpoint.config, "vision_config", checkpoint.config)
+        if getattr(config, "num_channels", 3) == 1:
+            self._mode, self._options = "L", {"do_convert_rgb": False}
+            for name in ("image_mean", "image_std"):  # which are often left at three equal values
+                values = getattr(processor, name, None)
+                if isinstance(values, list | tuple) and len(set(values)) == 1:
+                    self._options[name] = values[0]
+        self._resizes = False
+        with suppress(Exception):  # it has a way of its own
+            samples = dummy_image(0, (61, 97)), dummy_image(1, (83, 47))
+            self._resizes = all(map(self._is_same_resized, samples))
+
+    def __call__(self, image: "Image") -> dict[str, np.ndarray]:
+        if self._mode == "L" and image.mode != "L":
+            image = image.convert("L")
+        return self._processed(self._resized(image) if self._resizes else image)
+
+    def _processed(self, image: "Image") -> dict[str, np.ndarray]:
+        image = image if image.mode == self._mode else image.convert(self._mode)
+        return to_arrays(self._processor(images=[image], **self._options))
+
+    def _resized(self, image: "Image") -> "Image":
+        processor: Any = self._processor
+        size: Any = processor.size.get("width"), processor.size.get("height")
+        if edge := processor.size.get("shortest_edge"):
+            edge = int(edge / (getattr(processor, "crop_pct", None) or 1))
+            size = tuple(int(edge * side / min(image.size)) for side in image.size)
+        return image.resize(size, processor.resample)
+
+    def _is_same_resized(self, image: "Image") -> bool:
+        image = image.convert(self._mode)
+        own, ours = self._processed(image), self._processed(self._resized(image))
+        return all(np.array_equal(own[name], ours[name]) for name in own)

@@ -1,6 +1,6 @@
 """The forms in which a cell holds an image or audio.
 
-A file is read only for a `Path`, which no request can carry. Text becomes one in `with_paths`,
+A file is read only for a `Path`, which no request can carry. Text becomes one in `resolve_paths`,
 which is called only where the rows are the process's own. Nothing here fetches a URL.
 """
 
@@ -25,14 +25,14 @@ _LONGEST_PATH = 4096
 _NOT_IN_PNG = ("I", "F", "CMYK", "YCbCr", "LAB")
 
 
-def is_one(value: Any) -> bool:
+def is_media_item(value: Any) -> bool:
     """Whether it is one image or clip, and not a collection of them."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "buif" and value.ndim < 4
     return isinstance(value, _BYTES | os.PathLike) or hasattr(value, "getbands")  # Pillow's
 
 
-def several(value: Any) -> list[Any]:
+def split_cell(value: Any) -> list[Any]:
     """The items of a cell that may hold none, one or a list. JSON spells an array as lists."""
     if not isinstance(value, list):
         return [] if value is None or (isinstance(value, str | bytes) and not value) else [value]
@@ -42,7 +42,7 @@ def several(value: Any) -> list[Any]:
     return [value] if isinstance(first, int | float) else value
 
 
-def with_paths(row: Mapping[str, Any], columns: Collection[str], folder: Path) -> dict[str, Any]:
+def resolve_paths(row: Mapping[str, Any], columns: Collection[str], folder: Path) -> dict[str, Any]:
     """The row, with a `Path` for each text in these columns that names a file."""
 
     def located(value: Any) -> Any:
@@ -66,7 +66,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 @contextmanager
-def opened(value: Any, name: str) -> Iterator[IO[bytes]]:
+def open_cell(value: Any, name: str) -> Iterator[IO[bytes]]:
     """The file that a cell holds or names. One on disk is read only as far as its decoder asks."""
     value = _unwrapped(value)
     if isinstance(value, os.PathLike):
@@ -104,26 +104,26 @@ def _decoded(text: str, name: str) -> bytes:
         ) from None
 
 
-def described(value: Any) -> Any:
+def describe_cell(value: Any) -> Any:
     """What a trace keeps of such a cell."""
-    if several(value) is value:
-        return [described(item) for item in value]
+    if split_cell(value) is value:
+        return [describe_cell(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     size = f" of length {len(value):,}" if isinstance(value, str | _BYTES) else ""
     return f"<{type(value).__name__}{size}>"
 
 
-def as_json(value: Any) -> Any:
+def serialize_cell(value: Any) -> Any:
     """The cell as a request can carry it."""
-    if several(value) is value:
-        return [as_json(item) for item in value]
+    if split_cell(value) is value:
+        return [serialize_cell(item) for item in value]
     if isinstance(value, np.ndarray):
         return value.tolist()
-    if not is_one(value):
+    if not is_media_item(value):
         return value
     if hasattr(value, "getbands"):
         value.save(saved := BytesIO(), "TIFF" if value.mode in _NOT_IN_PNG else "PNG")
         value = saved.getvalue()
-    with opened(value, "input_example") as file:
+    with open_cell(value, "input_example") as file:
         return base64.b64encode(file.read()).decode()

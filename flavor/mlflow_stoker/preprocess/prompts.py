@@ -10,32 +10,30 @@ import numpy as np
 
 from ..engine.media import Media
 from ..errors import InputError, TooLongError, describe
-from .control_tokens import ControlTokens, Rendered
-from .tokenizer import (
+from .chat_template import ControlTokens, Rendered
+from .tokenizer import copy_backend, encode_texts, require_text
+from .truncation import (
     CHARACTERS_PER_TOKEN,
     CHUNK,
     MOST_COUNTED,
     TOO_LONG,
     TRUNCATION_REMEDY,
-    backend_of,
     clip,
-    encode_texts,
     measure,
-    require_text,
     too_many_characters,
 )
 
 DEFAULT_MAX_TOKENS = 256
 
 
-class Image:
+class ImagePart:
     """Not a dataclass, which pydantic would turn into a dict."""
 
     def __init__(self, cell: Any, name: str) -> None:
         self.cell, self.name = cell, name  # the name is what a refusal calls it
 
 
-Content = str | list[str | Image]  # a list, if it has images
+Content = str | list[str | ImagePart]  # a list, if it has images
 Message = dict[str, Any]
 # Given turns, the ways to put them to the template. The first that it accepts is used.
 Forms = Callable[[list[Message]], Iterable[list[Message]]]
@@ -51,7 +49,7 @@ class Prompt:
     templated: bool = False  # the chat template made it, so the end of a turn ends the output
 
 
-class Prompter:
+class Renderer:
     """`reserve` is the room that the output needs: the row's `max_tokens`, or None if it takes
     whatever is left."""
 
@@ -60,26 +58,26 @@ class Prompter:
         self._max_context = max_context
         self._truncation = truncation
         self._seq2seq = seq2seq  # input and output each have a context of their own
-        self.backend = backend_of(tokenizer)
+        self.backend = copy_backend(tokenizer)
         self.has_template = bool(tokenizer.chat_template)
         self._control_tokens = ControlTokens(tokenizer, self.backend)
         self._most = max_context  # tokens of a prompt
         self._reserve_name = "max_tokens"
 
-    def naming(self, reserve_name: str) -> Self:
-        """A prompter whose refusals call `max_tokens` what the caller does."""
+    def with_reserve_name(self, reserve_name: str) -> Self:
+        """A renderer whose refusals call `max_tokens` what the caller does."""
         other = copy.copy(self)
         other._reserve_name = reserve_name
         return other
 
-    def keeping(self, count: int | None) -> Self:
-        """A prompter that keeps the end of a prompt: `count` tokens, or else as many as fit."""
+    def with_left_truncation(self, count: int | None) -> Self:
+        """A renderer that keeps the end of a prompt: `count` tokens, or else as many as fit."""
         other = copy.copy(self)
         other._truncation, other._most = "left", count or self._max_context
         return other
 
-    def unbounded(self) -> Self:
-        """A prompter for counting, which neither cuts nor refuses a prompt that is too long."""
+    def without_limit(self) -> Self:
+        """A renderer for counting, which neither cuts nor refuses a prompt that is too long."""
         other = copy.copy(self)
         other._truncation, other._most = "error", max(MOST_COUNTED, self._max_context)
         other._max_context = other._most

@@ -7,17 +7,9 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer
 
 from ..budget import run_within_budget
-from ..errors import CheckpointError, InputError, TooLongError
+from ..errors import CheckpointError, InputError
 
-# Prose has about 4 characters to a token. Text beyond this ratio is too long without our having
-# to tokenize it, which for megabytes takes seconds and gigabytes.
-CHARACTERS_PER_TOKEN = 32
-MOST_COUNTED = 2**18  # tokens of a text that is only to be counted, and so need not fit
 _HELD_PER_BYTE = 200  # bytes that a tokenizer holds while it works, for each of UTF-8
-CHUNK = 2**16  # characters that are tokenized at once to measure a long text
-
-TOO_LONG = "The prompt is too long."  # LangChain and LiteLLM know an overflow by these words
-TRUNCATION_REMEDY = "Shorten it, or load with `truncation` set to 'left' or 'right'."
 
 
 def require_text(value: Any, name: str, *, allow_blank: bool = False) -> str:
@@ -36,24 +28,6 @@ def require_text(value: Any, name: str, *, allow_blank: bool = False) -> str:
     return value
 
 
-def clip(text: str, max_tokens: int, truncation: str) -> str:
-    """Refuse or cut text that is far too long for `max_tokens`."""
-    limit = max_tokens * CHARACTERS_PER_TOKEN
-    if len(text) <= limit:
-        return text
-    if truncation == "error":
-        raise too_many_characters(len(text), max_tokens)
-    return text[-limit:] if truncation == "left" else text[:limit]
-
-
-def too_many_characters(characters: int, max_tokens: int) -> TooLongError:
-    return TooLongError(
-        f"{TOO_LONG} It has {characters:,} characters, and the limit is "
-        f"{max_tokens * CHARACTERS_PER_TOKEN:,} (max_context={max_tokens} tokens). "
-        f"{TRUNCATION_REMEDY}"
-    )
-
-
 def encode_texts(
     backend: Tokenizer,
     texts: Sequence[str | tuple[str, ...]],
@@ -69,19 +43,7 @@ def encode_texts(
     return run_within_budget(nbytes, partial(encode, texts, add_special_tokens=special))
 
 
-def measure(
-    backend: Tokenizer, text: str, max_tokens: int, *, from_end: bool = False
-) -> tuple[int, int]:
-    """How many characters were read to find more than `max_tokens` tokens, or the text's end, and
-    about how many tokens they hold. The rest of the text costs nothing."""
-    read = tokens = 0
-    while read < len(text) and tokens <= max_tokens:
-        chunk = text[-read - CHUNK : len(text) - read] if from_end else text[read : read + CHUNK]
-        read, tokens = read + len(chunk), tokens + len(encode_texts(backend, [chunk])[0])
-    return read, tokens
-
-
-def backend_of(tokenizer: Any) -> Tokenizer:
+def copy_backend(tokenizer: Any) -> Tokenizer:
     """A private copy of the Rust tokenizer, with no padding or truncation of its own.
 
     transformers' wrapper changes those two on each call, so threads cannot share it.

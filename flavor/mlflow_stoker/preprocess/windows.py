@@ -10,7 +10,8 @@ from tokenizers import Encoding, models
 
 from ..errors import InputError, TooLongError
 from .encoder_input import Encoded, require_readable
-from .tokenizer import CHARACTERS_PER_TOKEN, CHUNK, TOO_LONG, backend_of, encode_texts
+from .tokenizer import copy_backend, encode_texts
+from .truncation import CHARACTERS_PER_TOKEN, CHUNK, TOO_LONG
 
 STRIDE = 128  # tokens that a window shares with the one before, as in transformers' pipelines
 # One row may not take unbounded memory. Its windows overlap, so they hold more than its text.
@@ -24,7 +25,7 @@ ID, START, END, BEGINS_WORD = range(4)  # the columns of a table of tokens
 
 
 @dataclass(frozen=True)
-class Passage:
+class WindowedText:
     """A tokenized text. Each input has one window of it, and all that lies around that: the
     special tokens, and a question or a hypothesis."""
 
@@ -56,12 +57,12 @@ class _Frame:
         return *types[:at], *types[at : at + 1] * count, *types[self._closing :]
 
 
-class Windows:
+class WindowSplitter:
     def __init__(
         self, tokenizer: Any, max_length: int, truncation: str | None, vocabulary: int
     ) -> None:
         """With `truncation`, a long text is refused, or only its first or last window is read."""
-        self._backend: Any = backend_of(tokenizer)
+        self._backend: Any = copy_backend(tokenizer)
         self._has_segments = "token_type_ids" in tokenizer.model_input_names
         self._max_length = max_length
         self._truncation = truncation
@@ -78,7 +79,7 @@ class Windows:
 
     def cover(
         self, text: str, stride: int | None, beside: Sequence[str] = (), *, long: int = 0
-    ) -> list[Passage]:
+    ) -> list[WindowedText]:
         """Windows over all of `text`: alone, or paired with each of `beside`. `long` is its place
         in a pair."""
         frames, chunks, count = self._frames(text, beside, long), [], 0
@@ -97,7 +98,7 @@ class Windows:
         tokens = np.concatenate(chunks)
         return [self._passage(tokens, *each) for each in zip(frames, starts, strict=True)]
 
-    def around(self, text: str, token: int) -> Passage:
+    def around(self, text: str, token: int) -> WindowedText:
         """One window, with the first such token as near to its middle as can be."""
         (frame,), tokens = self._frames(text, (), 0), np.concatenate(list(self._chunks(text)))
         if self._truncation:
@@ -180,17 +181,17 @@ class Windows:
             )
         return range(0, count - stride, room - stride)
 
-    def _passage(self, tokens: np.ndarray, frame: _Frame, starts: Sequence[int]) -> Passage:
+    def _passage(self, tokens: np.ndarray, frame: _Frame, starts: Sequence[int]) -> WindowedText:
         windows = [slice(start, min(start + frame.room, len(tokens))) for start in starts]
         truncated, inputs = len(windows) == 1 and frame.room < len(tokens), []
         for window in windows:
             require_readable(ids := frame.tokens(tokens[window, ID].tolist()), self._vocabulary)
             segments = frame.segments(window.stop - window.start) if self._has_segments else ()
             inputs.append(Encoded(ids, segments, truncated))
-        return Passage(tokens, windows, inputs, frame.opening)
+        return WindowedText(tokens, windows, inputs, frame.opening)
 
 
-def excerpt(text: str, start: int, end: int) -> tuple[str, int, int]:
+def strip_span(text: str, start: int, end: int) -> tuple[str, int, int]:
     """Without the space that some tokenizers count as part of the token after it."""
     found = text[start:end].lstrip()
     return found, end - len(found), end

@@ -9,7 +9,7 @@ from pydantic import Field, WithJsonSchema
 
 from ..errors import InputError
 from ..params import Params
-from ..preprocess.encoder_input import within_limit
+from ..preprocess.encoder_input import collect_inputs
 from ..preprocess.tokenizer import require_text
 from ..tasks.classify import TextRanking
 from ..tasks.encoding import Encoding
@@ -64,7 +64,7 @@ class Rerank(TextRanking):
                 f"and the limit is {_MOST_REPEATED:,}. Shorten it, or send fewer `documents`."
             )
         pairs = (self._cut(request, query, text) for text in texts)
-        inputs = within_limit((self._encode(*pair) for pair in pairs), "documents")
+        inputs = collect_inputs((self._encode(*pair) for pair in pairs), "documents")
         tokens = sum(len(encoded.tokens) for encoded in inputs)
 
         def respond(outputs: list[np.ndarray]) -> dict[str, Any]:

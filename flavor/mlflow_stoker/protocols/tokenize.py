@@ -9,14 +9,8 @@ from tokenizers import Tokenizer
 from ..errors import InputError
 from ..model_info.engine_config import EngineConfig
 from ..params import ChatParams, JsonObject
-from ..preprocess.tokenizer import (
-    CHUNK,
-    MOST_COUNTED,
-    backend_of,
-    encode_texts,
-    measure,
-    require_text,
-)
+from ..preprocess.tokenizer import copy_backend, encode_texts, require_text
+from ..preprocess.truncation import CHUNK, MOST_COUNTED, measure
 from ..tasks.task import OutputProcessor, Route, Row
 from .openai.chat import Chat
 from .openai.requests import MAX_TOOLS, ChatRequest, Message, OpenAiRequest, Tool
@@ -54,8 +48,8 @@ class _Tokens(Translation):
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         if isinstance(self._chat, Chat):
-            return self._chat.generator.prompter.backend
-        return backend_of(self._engine_config.checkpoint.tokenizer)
+            return self._chat.generator.renderer.backend
+        return copy_backend(self._engine_config.checkpoint.tokenizer)
 
 
 class Tokenize(_Tokens):

@@ -15,8 +15,7 @@ from ..errors import CheckpointError
 from ..layers.prenorm_blocks import fuse_prenorm_blocks
 from ..loader.verify import Batching, passes, require_close, tolerance_for
 from ..model_info.engine_config import EngineConfig
-from ..preprocess.image import made_up
-from ..preprocess.image_inputs import ImageInputs
+from ..preprocess.image import ImageInputs, dummy_image
 from .padded import input_device
 
 Arrays = Mapping[str, np.ndarray]
@@ -80,7 +79,7 @@ class ImageCheck:
 
     def __init__(self, runner: ImageRunner, engine_config: EngineConfig) -> None:
         inputs, self._runner = ImageInputs(engine_config.checkpoint), runner
-        self.images = [inputs(made_up(seed)) for seed in range(2)]
+        self.images = [inputs(dummy_image(seed)) for seed in range(2)]
         dtype = getattr(torch, engine_config.plan.dtype)
         self._tolerance = tolerance_for(runner.model, dtype, in_float32=1e-4)
         self._alone = torch.cat([runner.forward([image]) for image in self.images])

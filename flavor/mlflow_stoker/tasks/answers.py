@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..errors import InputError
 from ..model_info.checkpoint import Checkpoint, tuned_head
 from ..model_info.engine_config import EngineConfig
-from ..preprocess.windows import BEGINS_WORD, END, START, Passage, excerpt
+from ..preprocess.windows import BEGINS_WORD, END, START, WindowedText, strip_span
 from ..validation import Count
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
@@ -67,7 +67,7 @@ class QuestionAnswering(Windowed):
         return Encoding(passage.inputs, partial(self._answer, context, passage, params))
 
     def _answer(
-        self, context: str, passage: Passage, params: AnswerParams, logits: list[np.ndarray]
+        self, context: str, passage: WindowedText, params: AnswerParams, logits: list[np.ndarray]
     ) -> dict[str, Any]:
         """A span's score is the probability of its start times that of its end, in its window."""
         best, none = (-1.0, 0, 0), 1.0
@@ -87,7 +87,7 @@ class QuestionAnswering(Windowed):
         if params.align_to_words is not False:
             edges = np.append(np.flatnonzero(tokens[:, BEGINS_WORD]), len(tokens))
             first, last = edges[edges <= first][-1], edges[edges > last][0] - 1
-        answer, start, end = excerpt(context, int(tokens[first, START]), int(tokens[last, END]))
+        answer, start, end = strip_span(context, int(tokens[first, START]), int(tokens[last, END]))
         return {"answer": answer, "start": start, "end": end, "score": score}
 
 

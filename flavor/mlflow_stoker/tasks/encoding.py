@@ -15,10 +15,10 @@ from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import SentenceConfig
 from ..params import TextParams
-from ..preprocess.encoder_chat import EncoderChat
+from ..preprocess.chat_template import EncoderChat
 from ..preprocess.encoder_input import Encoded, EncoderInput
 from ..preprocess.tokenizer import require_text
-from ..preprocess.windows import Windows
+from ..preprocess.windows import WindowSplitter
 from ..validation import NOT_BOOLEAN
 from .task import OutputProcessor, Row
 from .truncation import Truncatable
@@ -55,10 +55,12 @@ class Windowed(EncoderTask):
             )
 
 
-def windows_of(engine_config: EngineConfig) -> Windows:
+def windows_of(engine_config: EngineConfig) -> WindowSplitter:
     checkpoint, truncation = engine_config.checkpoint, engine_config.settings.truncation
     vocabulary = checkpoint.config.get_text_config().vocab_size
-    return Windows(checkpoint.tokenizer, engine_config.plan.max_context, truncation, vocabulary)
+    return WindowSplitter(
+        checkpoint.tokenizer, engine_config.plan.max_context, truncation, vocabulary
+    )
 
 
 def require_head(checkpoint: Checkpoint, head: Head, purpose: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from ..cancellation import raise_if_stopped
 from ..model_info.checkpoint import Checkpoint, tuned_head
 from ..model_info.engine_config import EngineConfig
-from ..preprocess.windows import END, START, Passage, excerpt
+from ..preprocess.windows import END, START, WindowedText, strip_span
 from .columns import Fields
 from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
 from .task import OutputProcessor, Row
@@ -28,7 +28,7 @@ class _Entity(NamedTuple):
     score: float
 
     def described(self, text: str) -> dict[str, Any]:
-        text, start, end = excerpt(text, self.start, self.end)
+        text, start, end = strip_span(text, self.start, self.end)
         return {"label": self.label, "text": text, "start": start, "end": end, "score": self.score}
 
 
@@ -67,7 +67,7 @@ class TokenClassification(Windowed):
         return Encoding(passage.inputs, partial(self._entities, text, passage, strategy))
 
     def _entities(
-        self, text: str, passage: Passage, strategy: str, logits: list[np.ndarray]
+        self, text: str, passage: WindowedText, strategy: str, logits: list[np.ndarray]
     ) -> dict[str, Any]:
         found = []
         for window, own in zip(passage.windows, logits, strict=True):

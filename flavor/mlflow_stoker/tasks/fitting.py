@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..errors import InputError, TooLongError
-from ..preprocess.tokenizer import CHARACTERS_PER_TOKEN, TOO_LONG
+from ..preprocess.truncation import CHARACTERS_PER_TOKEN, TOO_LONG
 from ..template import Filled
 
 if TYPE_CHECKING:

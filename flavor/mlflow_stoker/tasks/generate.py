@@ -14,7 +14,7 @@ from ..model_info.checkpoint import Checkpoint
 from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import saved_as
 from ..params import GenerationParams
-from ..preprocess.prompts import Content, Prompt, Prompter
+from ..preprocess.prompts import Content, Prompt, Renderer
 from ..preprocess.tokenizer import require_text
 from .columns import Fields, Inputs, check_temperature
 from .reasoning import WithReasoning
@@ -113,7 +113,7 @@ class TextGeneration(Truncatable):
         self.check_params(params)
         if params.choices:
             return self._choose(text, params, stream=stream)
-        prompt = self._prompt(self._generator.prompter, text, params)
+        prompt = self._prompt(self._generator.renderer, text, params)
         parted, logprob = params.chat_template_kwargs is not None, bool(params.logprobs)
         parsed = parted or (prompt.templated and self._generator.format.needs_parsing)
         thinking = self._generator.thinking(prompt) if parsed else None
@@ -136,7 +136,7 @@ class TextGeneration(Truncatable):
         choices = self._searches.choices(params, templated=self._templated(params))
         scoring = {"max_tokens": choices.longest + 1, "num_beams": 1, "temperature": 0.0}
         params = params.model_copy(update=scoring)
-        prompt = self._prompt(self._generator.prompter.naming("choices"), text, params)
+        prompt = self._prompt(self._generator.renderer.with_reserve_name("choices"), text, params)
         if self._generator.thinking(prompt).opened:
             raise InputError(
                 "`choices` cannot follow reasoning, and this model's prompt opens it. Use a "
@@ -152,14 +152,14 @@ class TextGeneration(Truncatable):
             logprob=job.deltas,
         )
 
-    def _prompt(self, prompter: Prompter, text: Content, params: GenerationParams) -> Prompt:
+    def _prompt(self, renderer: Renderer, text: Content, params: GenerationParams) -> Prompt:
         if not self._templated(params):
-            return prompter.raw(text, params.max_tokens)
+            return renderer.raw(text, params.max_tokens)
         turns = [{"role": "user", "content": text}]
         if params.system is not None:
             system = require_text(params.system, "system", allow_blank=True)
             turns.insert(0, {"role": "system", "content": system})
-        return prompter.chat(turns, params.max_tokens, **self._variables(params))
+        return renderer.chat(turns, params.max_tokens, **self._variables(params))
 
     def _variables(self, params: GenerationParams) -> dict[str, Any]:
         """For the chat template. A choice is the whole reply, so it has no reasoning before it."""
@@ -179,7 +179,7 @@ class TextGeneration(Truncatable):
         return shape_of(params.schema).columns(text) if params.schema else {}
 
     def _templated(self, params: GenerationParams) -> bool:
-        return self._generator.prompter.has_template and not params.raw
+        return self._generator.renderer.has_template and not params.raw
 
 
 def _grammar(params: GenerationParams) -> str | None:

@@ -10,9 +10,9 @@ from ..model_info.processors import whole_processor
 from ..model_info.vision_language import has_tower, with_vision
 from ..params import ImageTextParams
 from ..preprocess.image import SUFFIXES
-from ..preprocess.image_prompts import ImagePrompter
-from ..preprocess.media_cells import several
-from ..preprocess.prompts import Content, Image
+from ..preprocess.image_prompts import ImageRenderer
+from ..preprocess.media_cells import split_cell
+from ..preprocess.prompts import Content, ImagePart
 from ..settings import Settings
 from .generate import TextGeneration
 from .task import Row
@@ -28,7 +28,7 @@ class ImageTextToText(TextGeneration):
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
         try:
-            cast(ImagePrompter, self._generator.prompter).pictures()
+            cast(ImageRenderer, self._generator.renderer).pictures()
         except (InputError, CheckpointError) as error:
             raise CheckpointError(
                 f"{error} For text alone, use the task text-generation."
@@ -58,11 +58,11 @@ class ImageTextToText(TextGeneration):
 
     def content(self, row: Row) -> Content:
         """The images come first, as models are trained to expect."""
-        text, cells = cast(str, super().content(row)), several(row.get("image"))
+        text, cells = cast(str, super().content(row)), split_cell(row.get("image"))
         if not cells and len(text.split()) == 1 and text.strip().lower().endswith(SUFFIXES):
             raise InputError(
                 "The prompt is only a file's name, and the row has no image. Put the file in the "
                 "column `image`, and a question in `prompt` or a `template`."
             )
         names = ["image"] if len(cells) == 1 else [f"image[{at}]" for at in range(len(cells))]
-        return [*map(Image, cells, names), text] if cells else text
+        return [*map(ImagePart, cells, names), text] if cells else text

@@ -13,8 +13,7 @@ from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import Checkpoint
 from ..model_info.engine_config import EngineConfig
 from ..params import LabelParams, Params
-from ..preprocess.image import EXAMPLE, SUFFIXES, read_image
-from ..preprocess.image_inputs import ImageInputs
+from ..preprocess.image import EXAMPLE, SUFFIXES, ImageInputs, read_image
 from .classify import TextClassification, labelled
 from .columns import Fields
 from .task import OutputProcessor, Row, Task

@@ -13,7 +13,7 @@ from ..errors import InputError, StokerError, error_body
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import Params
-from ..preprocess.media_cells import several
+from ..preprocess.media_cells import split_cell
 from ..template import Filled, Template, parse_template
 from .columns import Fields, Inputs
 from .fitting import fit_to_context
@@ -158,7 +158,7 @@ class Task(ABC):
             if filled.cells and not any(cell.strip() for cell in filled.cells.values()):
                 raise InputError(f"Every cell of the template is blank: {', '.join(filled.cells)}.")
             row = {n: cell for n, cell in row.items() if n in others or n not in filled.cells}
-        if not (filled.cells or any(several(row.get(name)) for name in self.media)):
+        if not (filled.cells or any(split_cell(row.get(name)) for name in self.media)):
             raise InputError(f"`{self.media[0]}` is blank, and the template names no other column.")
         side = self._engine_config.settings.truncation
         return fit_to_context(

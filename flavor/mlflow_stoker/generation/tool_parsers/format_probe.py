@@ -26,8 +26,8 @@ from .reply_format import (
     atoms,
     first_atom,
 )
-from .scanner import parsed
-from .schemas import type_of
+from .scanner import parse_json
+from .schemas import json_type
 
 # Words that no template has of its own.
 _ASKED, _REASONING, _ANSWER = "Qz7asked", "Qz7thought", "Qz7answer"
@@ -37,7 +37,7 @@ _ARGUMENTS = {_KEYS[0]: "é, ☃", _KEYS[1]: [7531, {"qz7c": True}]}
 _EMPTY: tuple[dict[str, Any], ...] = ({}, {"content": ""}, {"content": None})
 _SCHEMA = {
     "type": "object",
-    "properties": {k: {"type": type_of(v), "description": "a"} for k, v in _ARGUMENTS.items()},
+    "properties": {k: {"type": json_type(v), "description": "a"} for k, v in _ARGUMENTS.items()},
     "required": [],
 }
 _TOOLS = [
@@ -83,7 +83,7 @@ _CHANNELS = ReplyFormat(
 _known: WeakKeyDictionary[Any, tuple[Any, ReplyFormat]] = WeakKeyDictionary()
 
 
-def format_of(tokenizer: Any) -> ReplyFormat:
+def detect_format(tokenizer: Any) -> ReplyFormat:
     source = tokenizer.chat_template, getattr(tokenizer, "response_template", None)
     if tokenizer not in _known or _known[tokenizer][0] != source:
         _known[tokenizer] = source, _Probe(tokenizer).format()
@@ -93,7 +93,7 @@ def format_of(tokenizer: Any) -> ReplyFormat:
 def end_tokens(tokenizer: Any) -> dict[int, str]:
     """The tokens that end an answer or a turn of calls, and the tokenizer's own end of text."""
     added = tokenizer.get_added_vocab()
-    ends = {added[text]: text for text in format_of(tokenizer).turn_ends if text in added}
+    ends = {added[text]: text for text in detect_format(tokenizer).turn_ends if text in added}
     if tokenizer.eos_token_id is not None:
         ends[tokenizer.eos_token_id] = tokenizer.eos_token
     return ends
@@ -256,7 +256,7 @@ class _Probe:
             parser = FormatParser(thinking, dict.fromkeys(_NAMES, _SCHEMA))
             found = parser.push(written, last=True)
             texts = (", " if f.kind == "name" else f.text * (f.kind == "arguments") for f in found)
-            if parsed(f"[0{''.join(texts)}]") == [0, *[_ARGUMENTS] * count]:
+            if parse_json(f"[0{''.join(texts)}]") == [0, *[_ARGUMENTS] * count]:
                 return replace(format, calls=(*calls, *_unwrapped(calls)))
         return replace(format, calls=(), unreadable=reply({"city": "Oslo"}).replace(_NAMES[0], "f"))
 
@@ -330,7 +330,7 @@ def _call_format(reply: Callable[..., str]) -> CallFormat | None:
         for value in _VALUES:
             after = _between(reply({a: value}), a, after_value)
             kept = len(atoms(after_key))  # its value follows
-            afters.append((type_of(value), "".join(atoms(after)[:kept]) or after_key))
+            afters.append((json_type(value), "".join(atoms(after)[:kept]) or after_key))
         comma = following.removesuffix(before_key).removeprefix(after_value)
         cdata = "<![CDATA[" in reply({a: "<\n"})
         parameters = Parameters(before_key, tuple(afters), after_value, comma, cdata=cdata)

@@ -17,8 +17,8 @@ from .reply_format import (
     atoms,
     first_atom,
 )
-from .scanner import SPACE, WORD, Scanner, Sink, Step, all_but, dumps, parsed, typed
-from .schemas import QUOTED, listed, types_of
+from .scanner import SPACE, WORD, Scanner, Sink, Step, all_but, coerce_value, dumps, parse_json
+from .schemas import QUOTED, as_list, parameter_types
 
 Schemas = Mapping[str, dict[str, Any]]  # the parameters of each function that may be called
 Cut = Literal["", "stop", "length"]  # what ended an output that the model did not end
@@ -43,7 +43,7 @@ class Parser:
         self._format, self._schemas = format, schemas
         # A call that cannot be released is content with its tags, for the client to see as one.
         self._hidden = format.outside_calls if schemas else format.special
-        self._types = cache(lambda name, key: types_of(schemas[name], key))
+        self._types = cache(lambda name, key: parameter_types(schemas[name], key))
         self._found: list[Found] = []
         self._kind = "content"
         self._blank: list[Found] = []  # white space that counts only if more text follows
@@ -91,13 +91,15 @@ class Parser:
         name = next((str(call[key]) for key in _NAME_KEYS if key in call), "")
         absent: Any = {} if call.keys() <= {*_CALL_KEYS} else ()
         given = next((call[key] for key in _ARGUMENT_KEYS if key in call), absent)
-        given = {} if given in (None, "") else parsed(given) if isinstance(given, str) else given
+        given = (
+            {} if given in (None, "") else parse_json(given) if isinstance(given, str) else given
+        )
         if name not in self._schemas or not isinstance(given, dict):
             return False
         for key, value in given.items():
             types = self._types(name, key)
             if isinstance(value, str) and types and "string" not in types:
-                given[key] = typed(value, types)
+                given[key] = coerce_value(value, types)
         self._open_call(name, at)
         self._found.append(Found("arguments", dumps(given), at))
         return True
@@ -257,7 +259,7 @@ class FormatParser(Parser):
             yield from self._tagged(form, each, name, sink)
         else:
             yield from scanner.literal(sink, partial(self._types, name), each.quote if each else "")
-        if parsed("".join(written)) is None and not (self._cut and not scanner.peek()):
+        if parse_json("".join(written)) is None and not (self._cut and not scanner.peek()):
             self.calling = None
             self._found.append(Found("broken", scanner.peek(scanner.at - start, start), start))
             self._turn_to("content")
@@ -298,7 +300,7 @@ class FormatParser(Parser):
                 take(stop)  # the value holds its own closing tag
             if not stop:
                 return
-            sink('"' if streams else dumps(typed("".join(pieces), types)))
+            sink('"' if streams else dumps(coerce_value("".join(pieces), types)))
         if (yield from self._follows(*form.after_arguments)):
             sink("}")
         elif (yield from self._follows(each.before_key, *form.after_arguments, or_end=True)):
@@ -315,7 +317,7 @@ class FormatParser(Parser):
         if key in _CALL_KEYS:
             yield from scanner.literal(pieces.append)
             self._searched = scanner.at
-        if not self._whole_call(parsed("".join(pieces)), start):
+        if not self._whole_call(parse_json("".join(pieces)), start):
             return False
         yield from self._close(f"]{self._closers}")
         return True
@@ -363,7 +365,7 @@ class TemplateParser(Parser):
                 self._write(kind, self._untagged(text), scanner.at - len(text))
         elif event["type"] == "region_close":
             at, scanner.at = scanner.at, self._read_to
-            for call in listed(event["value"]) if field == "tool_calls" else ():
+            for call in as_list(event["value"]) if field == "tool_calls" else ():
                 call = call.get("function", call) if isinstance(call, dict) else call
                 if not self._whole_call(call, at):
                     self._write("content", dumps(call), at)

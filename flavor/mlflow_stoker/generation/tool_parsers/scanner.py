@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Generator, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 from .reply_format import ANY_WORD, atoms
-from .schemas import QUOTED, type_of
+from .schemas import QUOTED, json_type
 
 T = TypeVar("T")
 Step: TypeAlias = Generator[None, None, T]
@@ -135,7 +135,7 @@ class Scanner:
                 continue
             pieces: list[str] = []
             if opener and (yield from self._string(opener, pieces.append)):
-                text = parsed(f'"{"".join(pieces)}"') or ""
+                text = parse_json(f'"{"".join(pieces)}"') or ""
             elif opener or not (
                 text := (yield from self.run(_BARE_KEY if is_key else _BARE_VALUE))
             ):
@@ -143,7 +143,7 @@ class Scanner:
             if is_key:
                 sink(dumps(key := text if opener else text.strip()))
             elif opener or ("string" in wanted and text.lower() not in ("none", "null")):
-                sink(dumps(typed(text, wanted)))
+                sink(dumps(coerce_value(text, wanted)))
             else:
                 sink(_CONSTANTS.get(text.lower(), text))
 
@@ -172,20 +172,20 @@ def all_but(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"[^{firsts}]*" if firsts else "(?s:.*)")
 
 
-def typed(text: str, types: Collection[str]) -> Any:
+def coerce_value(text: str, types: Collection[str]) -> Any:
     """The value that a text spells, if that is one of these types. Otherwise it is the text."""
     source = text.strip()
     source = _CONSTANTS.get(source.lower(), source)
-    if (value := parsed(source)) is None and source != "null" and source[:1] in ("{", "["):
+    if (value := parse_json(source)) is None and source != "null" and source[:1] in ("{", "["):
         pieces: list[str] = []
         scanner = Scanner(source, ended=True)
         next(scanner.literal(pieces.append), None)
-        value = None if scanner.peek() else parsed("".join(pieces))
+        value = None if scanner.peek() else parse_json("".join(pieces))
     if (value is None and source != "null") or (isinstance(value, str) and QUOTED not in types):
         return text
     if isinstance(value, float) and value.is_integer() and "number" not in types and types:
         value = int(value) if "integer" in types else value
-    fits = type_of(value) in types or (type(value) is int and "number" in types)
+    fits = json_type(value) in types or (type(value) is int and "number" in types)
     return value if fits or "string" not in types else text
 
 
@@ -193,7 +193,7 @@ def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def parsed(text: str) -> Any:
+def parse_json(text: str) -> Any:
     """None if it is not JSON, which has no NaN."""
     try:
         return json.loads(text, parse_constant=int)

@@ -13,7 +13,7 @@ _NEEDS_QUOTES = {"pattern", "format", "allOf", "oneOf"}
 QUOTED = "quoted"  # it stands among the types of such a parameter
 
 
-def closed(parameters: dict[str, Any]) -> dict[str, Any]:
+def close_schema(parameters: dict[str, Any]) -> dict[str, Any]:
     """JSON Schema lets an object have keys beside its `properties`, and a function does not. So
     each object that lists its properties is closed, unless it says otherwise.
 
@@ -38,7 +38,7 @@ def closed(parameters: dict[str, Any]) -> dict[str, Any]:
             elif key in _DIRECT or key in _COMBINING:
                 result[key] = close(value, "", part and key in _COMBINING)
         # Empty `properties` mean no arguments at the top, and any object further down.
-        names, required = schema.get("properties"), listed(schema.get("required"))
+        names, required = schema.get("properties"), as_list(schema.get("required"))
         if isinstance(names, dict) and (names or path == "#") and not part:
             unlisted = [name for name in required if str(name) not in names]
             if not _SAYS_SO & schema.keys():
@@ -51,7 +51,7 @@ def closed(parameters: dict[str, Any]) -> dict[str, Any]:
     while parts := shared - followed:  # a definition may come before the use that makes it a part
         followed |= parts
         for reference in parts:
-            close(resolved(reference, parameters), reference)
+            close(resolve_ref(reference, parameters), reference)
     return close(parameters, "#")
 
 
@@ -67,11 +67,11 @@ def _descriptions(schema: Any) -> int:
     return count
 
 
-def type_of(value: Any) -> str:
+def json_type(value: Any) -> str:
     return _TYPES[type(value)]
 
 
-def resolved(reference: Any, root: dict[str, Any]) -> Any:
+def resolve_ref(reference: Any, root: dict[str, Any]) -> Any:
     """What a `$ref` points to within its own schema, or None."""
     target: Any = root if str(reference).startswith("#") else None
     for step in str(reference).split("/")[1:]:
@@ -79,7 +79,7 @@ def resolved(reference: Any, root: dict[str, Any]) -> Any:
     return target
 
 
-def types_of(root: dict[str, Any], key: str) -> set[str]:
+def parameter_types(root: dict[str, Any], key: str) -> set[str]:
     """The JSON types that a parameter may have. It is empty if the schema does not say."""
     types: set[str] = set()
     waiting: list[tuple[Any, bool]] = [(root, False)]  # each says if it describes the parameter
@@ -89,20 +89,20 @@ def types_of(root: dict[str, Any], key: str) -> set[str]:
         if not isinstance(schema, dict) or (id(schema), own) in seen:
             continue
         seen.add((id(schema), own))
-        parts = [part for name in _COMBINING for part in listed(schema.get(name))]
-        waiting += [(part, own) for part in (*parts, resolved(schema.get("$ref"), root))]
+        parts = [part for name in _COMBINING for part in as_list(schema.get(name))]
+        waiting += [(part, own) for part in (*parts, resolve_ref(schema.get("$ref"), root))]
         if not own:
             names = schema.get("properties")
             other = schema.get("additionalProperties")
             waiting.append((names.get(key, other) if isinstance(names, dict) else other, True))
             continue
-        values = [schema["const"]] if "const" in schema else listed(schema.get("enum"))
-        types |= {*map(type_of, values)} or {*map(str, listed(schema.get("type")))}
+        values = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
+        types |= {*map(json_type, values)} or {*map(str, as_list(schema.get("type")))}
         types |= {"null"} if schema.get("nullable") else set()
-        mixed = {*map(type_of, values)} - {"null"} > {"string"}  # "7" must differ from 7
+        mixed = {*map(json_type, values)} - {"null"} > {"string"}  # "7" must differ from 7
         types |= {QUOTED} if mixed or _NEEDS_QUOTES & schema.keys() else set()
     return types
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from ...engine.events import Delta, Finished
 from ...errors import StokerError
-from ...generation.tool_parsers.scanner import parsed
+from ...generation.tool_parsers.scanner import parse_json
 from ...params import ChatParams
 from ...tasks.task import OutputProcessor, Route, Row
 from ..openai.chat import Turn
@@ -152,6 +152,6 @@ def _block(part: Part, text: str) -> dict[str, Any]:
 def _arguments(text: str) -> Any:
     """Of a call that was cut short, the arguments that are whole, as a stream's reader has them."""
     try:
-        return parsed(text) or from_json(text, allow_partial=True)
+        return parse_json(text) or from_json(text, allow_partial=True)
     except ValueError:
         return {}

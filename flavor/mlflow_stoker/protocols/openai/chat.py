@@ -15,8 +15,8 @@ from ...generation.tool_parsers.reply_format import Thinking
 from ...model_info.checkpoint import Checkpoint
 from ...params import ChatParams
 from ...preprocess.chat_template import shows_images_in_results
-from ...preprocess.image_prompts import ImagePrompter
-from ...preprocess.prompts import Message, Prompt, Prompter
+from ...preprocess.image_prompts import ImageRenderer
+from ...preprocess.prompts import Message, Prompt, Renderer
 from ...preprocess.tokenizer import require_text
 from ...tasks.columns import Fields, Sometimes
 from ...tasks.task import OutputProcessor, Route, Row
@@ -106,8 +106,8 @@ class Chat(OpenAiGeneration):
         if request.top_logprobs is not None and not request.logprobs:
             raise InputError("`top_logprobs` needs `logprobs` to be true.")
         limit = "max_completion_tokens" if request.max_completion_tokens else limit
-        prompter, toolbox = self.prompter(request).naming(limit), Toolbox.of(request)
-        prompt, conversation = self._prompt(request, params, prompter)
+        renderer, toolbox = self.renderer(request).with_reserve_name(limit), Toolbox.of(request)
+        prompt, conversation = self._prompt(request, params, renderer)
         generator, grammar = self.generator, request.grammar(params.json_schema)
         budget = 0 if request.reasoning_effort == "none" else budget
         thinking = replace(generator.thinking(prompt), budget=budget)
@@ -148,20 +148,20 @@ class Chat(OpenAiGeneration):
         ours = grammar or (held and format.calls)
         if not template or ours or (schemas and "tool_calls" not in template["fields"]):
             return partial(FormatParser, thinking, schemas, only_at_start=bool(grammar))
-        prompter = self.generator.prompter
-        text = prompter.backend.decode(list(prompt.tokens), False)
-        return partial(TemplateParser, prompter.tokenizer, thinking, schemas, text)
+        renderer = self.generator.renderer
+        text = renderer.backend.decode(list(prompt.tokens), False)
+        return partial(TemplateParser, renderer.tokenizer, thinking, schemas, text)
 
     def tokens(self, request: ChatRequest, params: ChatParams) -> tuple[int, ...]:
         """The request's prompt, whether or not it fits."""
         unlimited = params.model_copy(update={"max_tokens": None})
-        return self._prompt(request, unlimited, self.generator.prompter.unbounded())[0].tokens
+        return self._prompt(request, unlimited, self.generator.renderer.without_limit())[0].tokens
 
     def _prompt(
-        self, request: ChatRequest, params: ChatParams, prompter: Prompter
+        self, request: ChatRequest, params: ChatParams, renderer: Renderer
     ) -> tuple[Prompt, Conversation]:
         toolbox = Toolbox.of(request)
-        conversation = Conversation(prompter.tokenizer, toolbox.described if toolbox else [])
+        conversation = Conversation(renderer.tokenizer, toolbox.described if toolbox else [])
         options = (
             self.generator.template_options(params.chat_template_kwargs)
             | self.generator.effort_options(request.reasoning_effort)
@@ -170,8 +170,8 @@ class Chat(OpenAiGeneration):
             | _ending(request)
         )
         turns = _turns(request, params.system)
-        turns = _with_images_placed(turns, prompter)
-        return prompter.chat(turns, params.max_tokens, conversation.forms, **options), conversation
+        turns = _with_images_placed(turns, renderer)
+        return renderer.chat(turns, params.max_tokens, conversation.forms, **options), conversation
 
 
 def _renamed(request: ChatRequest) -> dict[str, Any]:
@@ -221,12 +221,12 @@ def _turns(request: ChatRequest, system: str | None) -> list[Message]:
     return turns
 
 
-def _with_images_placed(turns: list[Message], prompter: Prompter) -> list[Message]:
+def _with_images_placed(turns: list[Message], renderer: Renderer) -> list[Message]:
     """An agent cannot choose what its tools return, so an image in a result is never refused. If
     the template shows none there, it moves to a user's turn after the results."""
-    sees = isinstance(prompter, ImagePrompter)
+    sees = isinstance(renderer, ImageRenderer)
     illustrated = (turn["role"] == "tool" and isinstance(turn["content"], list) for turn in turns)
-    if not any(illustrated) or (sees and shows_images_in_results(prompter.tokenizer)):
+    if not any(illustrated) or (sees and shows_images_in_results(renderer.tokenizer)):
         return turns
     note = "[An image, which follows.]" if sees else "[An image, which you cannot see.]"
     placed: list[Message] = []

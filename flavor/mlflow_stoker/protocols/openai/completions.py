@@ -8,7 +8,7 @@ from ...engine.events import Delta, Finished
 from ...engine.job import Job
 from ...errors import InputError
 from ...params import CompletionParams
-from ...preprocess.encoder_input import within_limit
+from ...preprocess.encoder_input import collect_inputs
 from ...preprocess.prompts import Prompt
 from ...tasks.columns import Fields
 from ...tasks.task import OutputProcessor, Route, Row
@@ -33,16 +33,16 @@ class Completions(OpenAiGeneration):
 
     def begin(self, row: Row, params: CompletionParams, *, stream: bool = False) -> OutputProcessor:
         request = CompletionRequest.parse(row)
-        params, prompter = params.overridden(request.sampling()), self.prompter(request)
+        params, renderer = params.overridden(request.sampling()), self.renderer(request)
         items = texts_or_tokens(request.prompt, "prompt")
         if len(items) * request.n > MAX_INPUTS:
             raise InputError(f"`n` times the number of prompts may not exceed {MAX_INPUTS}.")
         reserve = 0 if request.max_tokens == 0 else params.max_tokens
         made = (
-            prompter.raw(item, reserve) if isinstance(item, str) else prompter.tokens(item, reserve)
+            renderer.raw(item, reserve) if isinstance(item, str) else renderer.tokens(item, reserve)
             for item in items
         )
-        prompts = within_limit(made, "prompt", _MOST_TOKENS)
+        prompts = collect_inputs(made, "prompt", _MOST_TOKENS)
         grammar = request.grammar(params.json_schema)
         jobs = self.jobs(
             request, prompts, params, stream=stream, logprobs=request.logprobs, grammar=grammar
@@ -51,7 +51,7 @@ class Completions(OpenAiGeneration):
         if not request.echo:
             return completion
         _check_echo(request, prompts)
-        tokenizer = prompter.backend
+        tokenizer = renderer.backend
         echoed = [EchoedPrompt.of(*pair, tokenizer) for pair in zip(prompts, items, strict=True)]
         return Echo(completion, echoed, completion.logprobs, tokenizer, generates=reserve != 0)
 

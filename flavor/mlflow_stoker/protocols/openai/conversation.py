@@ -12,10 +12,15 @@ from itertools import count
 from typing import Any
 
 from ...errors import InputError
-from ...generation.tool_parsers.format_probe import format_of
+from ...generation.tool_parsers.format_probe import detect_format
 from ...generation.tool_parsers.parser import REASONING_FIELDS
-from ...generation.tool_parsers.scanner import dumps, parsed
-from ...preprocess.chat_template import has_system_turn, keeps_later_system, reads, try_rendering
+from ...generation.tool_parsers.scanner import dumps, parse_json
+from ...preprocess.chat_template import (
+    has_system_turn,
+    keeps_later_system,
+    reads_variable,
+    try_rendering,
+)
 from ...preprocess.prompts import Message
 from ...template import Composed
 
@@ -31,8 +36,8 @@ _SHORT_ID = 9  # letters and digits, which is all that Mistral's templates accep
 class Conversation:
     def __init__(self, tokenizer: Any, tools: list[dict[str, Any]]) -> None:
         self._tokenizer = tokenizer
-        self._tools, self._format = tools, format_of(tokenizer)
-        self._knows_tools = reads(tokenizer, "tools")
+        self._tools, self._format = tools, detect_format(tokenizer)
+        self._knows_tools = reads_variable(tokenizer, "tools")
 
     @property
     def options(self) -> dict[str, Any]:
@@ -129,7 +134,7 @@ def _with_parsed_arguments(turn: Message) -> Message:
     """OpenAI sends arguments as JSON text, and templates expect an object."""
     calls = []
     for call in turn.get("tool_calls", []):
-        arguments = parsed(call["function"]["arguments"] or "{}")
+        arguments = parse_json(call["function"]["arguments"] or "{}")
         if not isinstance(arguments, dict):
             raise InputError("The `arguments` of each of the `tool_calls` must be a JSON object.")
         calls.append({**call, "function": {**call["function"], "arguments": arguments}})

@@ -8,8 +8,8 @@ import numpy as np
 
 from ...errors import InputError, TooLongError
 from ...params import EmbeddingParams
-from ...preprocess.encoder_input import Encoded, within_limit
-from ...preprocess.tokenizer import TOO_LONG
+from ...preprocess.encoder_input import Encoded, collect_inputs
+from ...preprocess.truncation import TOO_LONG
 from ...tasks.columns import Fields, Sometimes
 from ...tasks.embed import FeatureExtraction
 from ...tasks.task import OutputProcessor, Route, Row
@@ -46,7 +46,7 @@ class Embeddings(FeatureExtraction):
         request = EmbeddingRequest.parse(row)
         params = params.overridden(request.model_dump(include=set(EmbeddingParams.model_fields)))
         self.check_params(params)
-        inputs = within_limit(self._inputs(request, params), "input")
+        inputs = collect_inputs(self._inputs(request, params), "input")
         tokens = sum(len(encoded.tokens) for encoded in inputs)
 
         def respond(vectors: list[np.ndarray]) -> dict[str, Any]:

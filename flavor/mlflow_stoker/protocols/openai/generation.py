@@ -14,7 +14,7 @@ from ...generation.token_bytes import TokenBytes
 from ...model_info.checkpoint import Checkpoint
 from ...model_info.engine_config import EngineConfig
 from ...params import CompletionParams
-from ...preprocess.prompts import Prompt, Prompter
+from ...preprocess.prompts import Prompt, Renderer
 from ...tasks.columns import Fields
 from ...tasks.task import OutputProcessor, Row, Task
 from .requests import GenerationRequest
@@ -46,7 +46,7 @@ class OpenAiGeneration(ChoosesAdapter):
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
         self.generator = Generator(engine_config, may_sample=True)
-        self.token_bytes = TokenBytes(self.generator.prompter.backend)
+        self.token_bytes = TokenBytes(self.generator.renderer.backend)
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
@@ -75,9 +75,13 @@ class OpenAiGeneration(ChoosesAdapter):
         if row.get("logprobs") is not None and row["logprobs"] is not False:
             raise InputError("Batch results have no column for `logprobs`. Use `predict` for them.")
 
-    def prompter(self, request: GenerationRequest) -> Prompter:
-        prompter, count = self.generator.prompter, request.truncate_prompt_tokens
-        return prompter if count is None else prompter.keeping(None if count == -1 else count)
+    def renderer(self, request: GenerationRequest) -> Renderer:
+        renderer, count = self.generator.renderer, request.truncate_prompt_tokens
+        return (
+            renderer
+            if count is None
+            else renderer.with_left_truncation(None if count == -1 else count)
+        )
 
     def jobs(
         self,

@@ -11,7 +11,7 @@ from ...engine.events import Delta, Finished
 from ...engine.job import Job
 from ...errors import EngineError
 from ...generation.tool_parsers.parser import Cut, Found, Parser
-from ...generation.tool_parsers.scanner import parsed
+from ...generation.tool_parsers.scanner import parse_json
 from .tools import ENFORCE, Toolbox
 
 Kind = Literal["reasoning", "content", "call"]
@@ -140,7 +140,7 @@ class Reply:
 
     def _conclude(self, cut: Cut) -> None:
         """`length` is what says that an output was cut short, by a limit or by a stop string."""
-        calls = [(call.name, parsed(call.text)) for call in self.of_kind("call")]
+        calls = [(call.name, parse_json(call.text)) for call in self.of_kind("call")]
         whole = [(name, arguments) for name, arguments in calls if arguments is not None]
         if (toolbox := self._reading.toolbox) and not self._reading.constrained:
             for name, arguments in whole:

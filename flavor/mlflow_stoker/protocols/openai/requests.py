@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchem
 from ...errors import InputError
 from ...generation.grammar import choice_grammar, regex_grammar, schema_grammar
 from ...params import MAX_SCHEMA_LENGTH, EmbeddingParams, JsonObject, SamplingParams, Schema
-from ...preprocess.prompts import Image
+from ...preprocess.prompts import ImagePart
 from ...preprocess.tokenizer import require_text
 from ...validation import NOT_BOOLEAN, Count, Strict, validate
 
@@ -191,7 +191,7 @@ def _content_of(content: Any) -> str | list[Any] | None:
     return "".join(found) if all(isinstance(part, str) for part in found) else found
 
 
-def _image_of(part: dict[str, Any]) -> Image:
+def _image_of(part: dict[str, Any]) -> ImagePart:
     given = part.get("image_url")
     image = given if isinstance(given, dict) else {"url": given}
     if not isinstance(image.get("url"), str):
@@ -201,7 +201,7 @@ def _image_of(part: dict[str, Any]) -> Image:
             "an `image_url`'s `detail` can be only 'auto', 'high' or 'original'. For less, shrink "
             "the image, or load the model with `image_options`"
         )
-    return Image(image["url"], "image_url")
+    return ImagePart(image["url"], "image_url")
 
 
 def _no_parameters() -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ...engine.request import Constraint
 from ...errors import EngineError, InputError, describe
 from ...generation.detokenizer import Detokenizer
 from ...generation.generator import Generator
-from ...generation.tool_parsers.grammar import StrictCalls
+from ...generation.tool_grammar import StrictCalls
 from ...generation.tool_parsers.parser import FormatParser, Schemas
 from ...generation.tool_parsers.reply_format import (
     JSON_CALLS,
@@ -101,7 +101,7 @@ class Toolbox:
             return None
 
         def make() -> Constraint:
-            detokenizer = Detokenizer(generator.prompter.backend, (), (), thinking.format.special)
+            detokenizer = Detokenizer(generator.renderer.backend, (), (), thinking.format.special)
             parser = FormatParser(replace(thinking, opened=False), self.schemas)
             return StrictCalls(grammars, start, strict, parser, detokenizer)
 

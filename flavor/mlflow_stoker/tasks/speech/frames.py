@@ -15,7 +15,7 @@ from ...errors import InputError
 from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import CHUNK_SECONDS
 from ...params import SpeechParams
-from ...preprocess.image import arrays_of
+from ...preprocess.image import to_arrays
 from ..task import OutputProcessor
 from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence
 
@@ -51,7 +51,7 @@ class FrameTranscriber:
         for chunk, middle in self._chunks(samples):
             raise_if_stopped()
             prepared = self._processor(chunk, sampling_rate=self._rate, return_attention_mask=True)
-            media = Media.of(arrays_of(prepared))
+            media = Media.of(to_arrays(prepared))
             jobs.append(Job(len(jobs), Request(self._positions, media=(media,))))
             middles.append(middle)
 

@@ -6,13 +6,27 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...cancellation import raise_if_stopped
-from ..detokenizer import Detokenizer
-from ..grammar import Cursor, Grammars, embedded, literal
-from .parser import FormatParser, Schemas
-from .reply_format import ANY_WORD, JSON_CALLS, CallFormat, Parameters, atoms, first_atom
-from .scanner import WORD
-from .schemas import QUOTED, closed, listed, resolved, type_of, types_of
+from ..cancellation import raise_if_stopped
+from .detokenizer import Detokenizer
+from .grammar import Cursor, Grammars, embed_schema, literal
+from .tool_parsers.parser import FormatParser, Schemas
+from .tool_parsers.reply_format import (
+    ANY_WORD,
+    JSON_CALLS,
+    CallFormat,
+    Parameters,
+    atoms,
+    first_atom,
+)
+from .tool_parsers.scanner import WORD
+from .tool_parsers.schemas import (
+    QUOTED,
+    as_list,
+    close_schema,
+    json_type,
+    parameter_types,
+    resolve_ref,
+)
 
 _MOST_WRITTEN = 1_000_000  # characters of rules, past which calls are held to JSON
 _NOTES = {"description", "title", "default", "examples", "deprecated", "nullable", "$comment"}
@@ -89,13 +103,13 @@ class CallGrammar:
     def _arguments(self, name: str, each: Parameters | None) -> str:
         if (name, each) not in self._names:
             schema = {"type": "object", **self._schemas[name]}
-            text = embedded(schema)  # which refuses one that is past the limits
+            text = embed_schema(schema)  # which refuses one that is past the limits
             if each and re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', text):
                 raise _NeedsJson  # a parameter is embedded with the definitions, and nothing else
-            root, names, count = closed(schema), dict(self._names), len(self._rules)
+            root, names, count = close_schema(schema), dict(self._names), len(self._rules)
             self._roots.append(root)
             try:
-                body = self._object(root, root, each) if each else embedded(root)
+                body = self._object(root, root, each) if each else embed_schema(root)
             except (_NeedsJson, RecursionError):
                 self._names, self._rules = names, self._rules[:count]
                 raise
@@ -128,7 +142,7 @@ class CallGrammar:
         return " ".join(parts) or '""'
 
     def _object(self, schema: dict[str, Any], root: dict[str, Any], each: Parameters) -> str:
-        properties, required = schema.get("properties", {}), listed(schema.get("required"))
+        properties, required = schema.get("properties", {}), as_list(schema.get("required"))
         if not _is_simple(schema) or not isinstance(properties, dict):
             raise _NeedsJson
         others = schema.get("additionalProperties", True)
@@ -138,7 +152,7 @@ class CallGrammar:
         for key in sorted(properties, key=str.lower) if each.sorts else properties:
             if not key or re.search(r"""[:=,(){}\[\]"'<>\n]|^\s|\s$""", key):
                 raise _NeedsJson
-            types = types_of(root, key) if schema is root else ()
+            types = parameter_types(root, key) if schema is root else ()
             value = self._value(properties[key], root, each, types)
             members.append((f"{before} {literal(key)} {value}", "" if key in required else "?"))
         if others is not False:
@@ -168,16 +182,16 @@ class CallGrammar:
         self, schema: dict[str, Any], root: dict[str, Any], each: Parameters, types: Any
     ) -> list[str]:
         keywords = schema.keys() - _NOTES
-        if keywords == {"$ref"} and (target := resolved(schema["$ref"], root)) is not None:
+        if keywords == {"$ref"} and (target := resolve_ref(schema["$ref"], root)) is not None:
             return [self._value(target, root, each, types)]
         if keywords == {"anyOf"}:
-            return [self._value(part, root, each, types) for part in listed(schema["anyOf"])]
-        values = [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+            return [self._value(part, root, each, types) for part in as_list(schema["anyOf"])]
+        values = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
         if values and keywords <= {"type", "enum", "const"}:
             return [
-                self._typed({"type": type_of(v), "const": v}, root, each, types) for v in values
+                self._typed({"type": json_type(v), "const": v}, root, each, types) for v in values
             ]
-        kinds = listed(schema.get("type")) or ([] if keywords else _TYPES)
+        kinds = as_list(schema.get("type")) or ([] if keywords else _TYPES)
         narrowed = [schema | {"type": kind} for kind in kinds] or [schema]
         return [self._typed(part, root, each, types) for part in narrowed]
 
@@ -219,7 +233,7 @@ class CallGrammar:
     def _json(self, schema: dict[str, Any], root: dict[str, Any]) -> str:
         refers = '"$ref"' in json.dumps(schema)
         shared = {key: root[key] for key in ("$defs", "definitions") if refers and key in root}
-        text = self._spend(embedded({"anyOf": [schema], **shared}))
+        text = self._spend(embed_schema({"anyOf": [schema], **shared}))
         return self._rule(text, lambda: text)
 
     def _text(self, schema: dict[str, Any], closing: str) -> str:
