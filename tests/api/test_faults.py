@@ -11,6 +11,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.runners.decoder import DecoderRunner
 from tests.support import faults
 from tests.support.batch import assert_same, comparable
+from tests.support.engine import usage_of
 from tests.support.servers import wait_until
 
 TEXTS = ["tide", "the tide came in over the flats", "the tide went out"]
@@ -22,7 +23,7 @@ FAILURES = {
 
 
 def idle(model):
-    usage = model._scorer.replicas.usage()
+    usage = usage_of(model)
     return not (usage["running"] or usage["waiting"] or usage.get("kv_tokens_used"))
 
 
@@ -91,9 +92,9 @@ def test_nan_in_one_row_spoils_no_prefix_for_others(saved, fragile, max_batch_to
         assert "NaN" in together.error[0]
         assert together.text[1:].tolist() == wanted
         assert model.predict(TEXTS, params).text.tolist() == wanted
-        hits = model._scorer.replicas.usage()["prefix_hit_tokens"]
+        hits = usage_of(model)["prefix_hit_tokens"]
         model.predict(TEXTS[0], params)
-        assert model._scorer.replicas.usage()["prefix_hit_tokens"] > hits
+        assert usage_of(model)["prefix_hit_tokens"] > hits
 
 
 @pytest.mark.parametrize("streamed", [False, True])

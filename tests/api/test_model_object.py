@@ -13,6 +13,7 @@ import pytest
 
 import mlflow_stoker as stoker
 from mlflow_stoker import logs as package_logs
+from tests.support.engine import runner_of, usage_of
 from tests.support.servers import wait_until
 
 LONG = {"max_tokens": 400, "ignore_eos": True}
@@ -21,10 +22,6 @@ LONG = {"max_tokens": 400, "ignore_eos": True}
 @pytest.fixture
 def uri(saved, tiny):
     return saved(tiny(), max_tokens=5, ignore_eos=True)
-
-
-def usage(model):
-    return model._scorer.replicas.usage()
 
 
 def test_every_shape_of_input_gives_the_same_rows(uri):
@@ -92,16 +89,16 @@ def test_leaving_a_stream_stops_its_work(uri):
         chunks = model.predict_stream("a", LONG)
         next(chunks)
         chunks.close()
-        wait_until(lambda: usage(model)["running"] == 0)
-        assert usage(model)["steps"] < 400
+        wait_until(lambda: usage_of(model)["running"] == 0)
+        assert usage_of(model)["steps"] < 400
 
 
 def test_a_timeout_stops_the_work(uri):
     with stoker.load_model(uri, timeout=0.2) as model:
         with pytest.raises(stoker.DeadlineError, match=r"timeout of 0\.2 s"):
             model.predict(["a"] * 2000, LONG)
-        wait_until(lambda: usage(model)["running"] + usage(model)["waiting"] == 0)
-        assert usage(model)["step_rows"] < 100_000
+        wait_until(lambda: usage_of(model)["running"] + usage_of(model)["waiting"] == 0)
+        assert usage_of(model)["step_rows"] < 100_000
 
 
 def test_a_small_call_passes_a_large_frame_and_closing_ends_the_frame(uri):
@@ -113,9 +110,9 @@ def test_a_small_call_passes_a_large_frame_and_closing_ends_the_frame(uri):
         errors.append(caught)
 
     (thread := threading.Thread(target=score_frame)).start()
-    wait_until(lambda: usage(model)["waiting"] > 1000)
+    wait_until(lambda: usage_of(model)["waiting"] > 1000)
     assert model.predict("small").completion_tokens[0] == 5
-    assert usage(model)["waiting"] > 1000
+    assert usage_of(model)["waiting"] > 1000
     model.close()
     thread.join()
     assert errors
@@ -129,7 +126,7 @@ def test_the_thread_and_the_weights_go_with_the_model(uri, how):
     outer = mlflow.pyfunc.load_model(uri) if "pyfunc" in how else stoker.load_model(uri)
     model = outer.unwrap_python_model().model if "pyfunc" in how else outer
     model.predict("a")
-    weights = weakref.ref(model._scorer.replicas._engines[0]._runner.model)
+    weights = weakref.ref(runner_of(model).model)
     (thread,) = [t for t in set(threading.enumerate()) - before if t.name.startswith("stoker")]
     if how == "close":
         model.close()

@@ -9,8 +9,7 @@ from starlette.testclient import TestClient
 
 import mlflow_stoker as stoker
 from mlflow_stoker.api import tracing
-from mlflow_stoker.flavor.load import open_any
-from mlflow_stoker.server.app import App
+from tests.support.internals import make_app, open_model
 
 PARAMS = {"max_tokens": 3, "ignore_eos": True}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "n": 2, **PARAMS}
@@ -102,8 +101,7 @@ def test_frames_streams_failures_and_parents(traces, saved, tiny, monkeypatch):
 
 
 def test_the_servers_routes_are_traced(traces, saved, tiny):
-    app = App(api_key=None, stalled_after=300)
-    app.attach(running := open_any(saved(tiny()), {"tracing": True}))
+    app = make_app(running := open_model(saved(tiny()), tracing=True))
     with TestClient(app) as client:
         client.post("/v1/chat/completions", json=CHAT).raise_for_status()
         client.post("/v1/chat/completions", json=CHAT | {"stream": True}).raise_for_status()

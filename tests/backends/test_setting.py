@@ -8,6 +8,7 @@ import torch
 
 import mlflow_stoker as stoker
 from mlflow_stoker.devices import threads
+from tests.support.engine import runner_of
 from tests.support.processes import Forked, score_before_and_after_a_fork
 
 CLASSIFIER = {"auto": "AutoModelForSequenceClassification"}
@@ -47,7 +48,7 @@ def test_kernels_and_torch_stay_within_a_containers_cpu_limit(tiny, saved, monke
     torch.set_num_threads(4)
     try:
         with stoker.load_model(saved(tiny())) as model:
-            runner = model._scorer.replicas._engines[0]._runner
+            runner = runner_of(model)
             execute = runner.execute
             runner.execute = lambda step: seen.add(torch.get_num_threads()) or execute(step)
             model.predict("Hello", {"max_tokens": 2})

@@ -13,8 +13,8 @@ from mlflow_stoker.batch import resuming
 from mlflow_stoker.batch.columns import Selection
 from mlflow_stoker.settings import Settings
 from mlflow_stoker.tasks.catalog import task_named
-from tests.batch.test_score_safety import column, score
 from tests.support.adapters import write_adapter
+from tests.support.batch import column, score
 
 WEATHER = {"Note": ["hot"], "Temperature": [1.5], "System": ["Cooling"], "seed": [3], "Stop": ["a"]}
 

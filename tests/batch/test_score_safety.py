@@ -1,6 +1,5 @@
 """`stoker score` uses the model, the columns and the output that it was given, or says why not."""
 
-import json
 import os
 import stat
 
@@ -9,24 +8,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from click.testing import CliRunner
 
 import mlflow_stoker as stoker
 from mlflow_stoker.batch import files
 from mlflow_stoker.batch.checkpoint import ScoringCheckpoint
 from mlflow_stoker.batch.columns import Selection
-from mlflow_stoker.cli import main
 from mlflow_stoker.tasks.catalog import task_named
+from tests.support.batch import column, score
 
 WEATHER = "City,Temperature,Budget,Seed,prompt\nOslo,21,2,n/a,hot\nRome,35,3,n/a,hot\n"
-
-
-def score(*arguments):
-    return CliRunner().invoke(main, ["score", *map(str, arguments)], catch_exceptions=False)
-
-
-def column(path, name):
-    return [json.loads(line)[name] for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 @pytest.fixture

@@ -18,9 +18,8 @@ from sentence_transformers import SentenceTransformer
 import mlflow_stoker as stoker
 from mlflow_stoker.deploy.local.releases import stage
 from mlflow_stoker.deploy.local.state import Folder
-from mlflow_stoker.flavor.load import open_any
 from mlflow_stoker.server import limits
-from mlflow_stoker.server.app import App
+from tests.support.internals import make_app, open_model
 from tests.support.sources import write_embedder
 from tests.support.words import HEADS, write_encoder
 
@@ -174,9 +173,7 @@ def request(data, params):
 
 
 def own_server(model):
-    app = App(api_key=None, stalled_after=300)
-    app.attach(model.unwrap_python_model().model._scorer)
-    return TestClient(app)
+    return TestClient(make_app(model))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -278,7 +275,7 @@ def test_a_template_and_defaults_are_carried_over(old, tmp_path):
 def test_an_old_model_is_planned_and_served_with_them(old):
     assert stoker.plan(old("classification")).max_context == 16
     assert stoker.plan(old("sentences")).fits
-    with stoker.Model(open_any(before := old("masks"), {})) as model:
+    with open_model(before := old("masks")) as model:
         found = model.predict(TEXTS).token.tolist()
     assert found == mlflow.pyfunc.load_model(before).predict(TEXTS)
 

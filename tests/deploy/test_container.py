@@ -18,6 +18,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.targets import kubernetes
 from mlflow_stoker.logs import logger
+from tests.support.internals import scorer_of
 
 GIB = 1024**3
 
@@ -73,7 +74,7 @@ def test_the_folder_holds_a_model_that_loads_and_a_project_for_pip(write, tiny, 
     assert '# Serves "models:/tiny/1".' in (folder / "Dockerfile").read_text()
     with stoker.load_model(folder / "model") as model:
         assert model.predict("Hi", {"max_tokens": 2}).error[0] is None
-        identity = model._scorer.identity
+        identity = scorer_of(model).identity
         assert (identity.registered_name, identity.version) == ("tiny", "1")
     environment = folder / "environment"
     requirements = (environment / "requirements.txt").read_text().split()

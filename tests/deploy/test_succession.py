@@ -8,10 +8,10 @@ import pytest
 import mlflow_stoker as stoker
 from mlflow_stoker.deploy.local import releases
 from mlflow_stoker.deploy.local.copies import lined_up
-from mlflow_stoker.deploy.local.smoke import smoke_test
 from mlflow_stoker.deploy.local.state import Folder, Record, write_json
 from mlflow_stoker.deploy.local.succession import Succession
 from mlflow_stoker.flavor.load import Planned
+from tests.support.internals import smoke_test
 from tests.support.sources import edit
 
 CLASSIFIER = {"kind": "bert", "auto": "AutoModelForSequenceClassification"}

@@ -13,7 +13,7 @@ from mlflow_stoker.deploy.targets.container import write_container
 from mlflow_stoker.engine.request import Bias, Sampling
 from mlflow_stoker.engine.spec_decode.budget import DraftBudget
 from tests.support.adapters import write_adapter
-from tests.support.engine import Reference, generated, greedy, random_prompts, running
+from tests.support.engine import Reference, generated, greedy, random_prompts, running, usage_of
 from tests.support.tiny import VOCABULARY, byte_tokenizer, tiny_model
 
 PROMPTS = random_prompts([5, 70, 9], shared=21)
@@ -50,7 +50,7 @@ def always_worth_it(monkeypatch):
 
 def draft_tokens(scorer, tokens):
     """Those that were right, and all."""
-    usage = scorer.replicas.usage()
+    usage = usage_of(scorer)
     return tokens - usage["step_rows"], usage["draft_tokens"]
 
 
@@ -60,7 +60,7 @@ def test_greedy_text_is_that_of_generate_under_chunks_and_preemption(model, near
         Reference(model).check(PROMPTS, greedy(scorer, PROMPTS, 60))
         right, made = draft_tokens(scorer, 180)
         assert 0 < right < made
-        assert scorer.replicas.usage()["preemptions"]
+        assert usage_of(scorer)["preemptions"]
 
 
 @pytest.mark.parametrize(

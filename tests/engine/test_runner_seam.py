@@ -5,7 +5,7 @@ import multiprocessing
 import numpy as np
 import pytest
 
-from tests.support.engine import answers, running
+from tests.support.engine import answers, engines_of, running
 from tests.support.processes import Forked
 from tests.support.remote import Remote, serve
 
@@ -25,7 +25,7 @@ def test_an_engine_drives_a_runner_in_another_process(tiny, tmp_path, kind, task
         child = Forked(serve, tiny(kind), scorer.task.head, theirs, log=tmp_path / "log")
         expected = [answers(scorer, rows, **params) for params in calls]
     with running(tiny(kind), task) as scorer:
-        scorer.replicas._engines[0]._runner = remote = Remote(ours)
+        engines_of(scorer)[0]._runner = remote = Remote(ours)
         np.testing.assert_equal([answers(scorer, rows, **params) for params in calls], expected)
     ours.send_bytes(b"")
     assert remote.steps and child.wait() == 0

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import mlflow_stoker as stoker
 from mlflow_stoker.flavor import store
-from mlflow_stoker.flavor.load import open_any
 from mlflow_stoker.resolve import files
+from tests.support.internals import open_model
 from tests.support.names import SMOL
 from tests.support.sources import as_format
 from tests.support.tiny import byte_tokenizer, tiny_model
@@ -151,7 +151,7 @@ def test_no_weight_is_ever_randomly_initialised(tiny, tmp_path, fault):
     save_file(tensors | ({name: cut} if "shape" in fault else {}), source / "model.safetensors")
     for attempt in (
         lambda: stoker.save_model(source, tmp_path / "model"),
-        lambda: open_any(str(source), {}),
+        lambda: open_model(source),
     ):
         with pytest.raises(stoker.CheckpointError, match=f"{fault}.*{name}"):
             attempt()

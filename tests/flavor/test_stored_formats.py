@@ -8,8 +8,6 @@ import io
 import json
 import os
 import shutil
-import tarfile
-from pathlib import Path
 
 import mlflow
 import pytest
@@ -28,22 +26,13 @@ from mlflow_stoker.server.listener import listen
 from tests.support.adapters import write_adapter
 from tests.support.deployments import command, processes_in, under_load
 from tests.support.servers import free_port
-
-
-def unpack(name, folder):
-    with tarfile.open(Path(__file__).parents[1] / f"stored/{name}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+from tests.support.stored import read, unpack
 
 
 def unmarked(records):
-    """Without the column `truncated`, which these fixtures are older than. None of them was cut."""
+    """Without the column `truncated`, which these fixtures are older than. None was truncated."""
     assert not any(record.pop("truncated", False) for record in records)
     return records
-
-
-def read(path):
-    return json.loads(path.read_bytes())
 
 
 @pytest.mark.parametrize("version", range(1, entry.FORMAT_VERSION + 1))

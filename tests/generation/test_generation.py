@@ -11,6 +11,8 @@ import torch
 import transformers
 
 import mlflow_stoker as stoker
+from tests.support.engine import usage_of
+from tests.support.internals import scorer_of
 from tests.support.names import DISTILGPT2, SMOL
 
 COLUMNS = ["text", "finish_reason", "prompt_tokens", "completion_tokens", "error"]
@@ -127,7 +129,7 @@ def test_an_empty_frame_gives_an_empty_frame(pyfunc, smol, empty):
 
 
 def test_a_huge_prompt_is_refused_before_it_is_tokenized(smol, monkeypatch):
-    monkeypatch.setattr(smol._scorer.task._generator.renderer, "backend", None)
+    monkeypatch.setattr(scorer_of(smol).task._generator.renderer, "backend", None)
     assert "5,000,000 characters" in one(smol, "word " * 10**6).error
 
 
@@ -149,12 +151,12 @@ def test_concurrent_callers_get_their_own_answers_from_shared_steps(smol):
         {"raw": True, "max_tokens": 4},
     )
     expected = smol.predict(prompts, params).text.tolist()
-    before = smol._scorer.replicas.usage()["steps"]
+    before = usage_of(smol)["steps"]
     with ThreadPoolExecutor(32) as pool:
         answers = list(pool.map(lambda prompt: one(smol, prompt, **params).text, prompts))
     assert answers == expected
     assert len(set(answers)) > 24
-    assert smol._scorer.replicas.usage()["steps"] - before < 32
+    assert usage_of(smol)["steps"] - before < 32
 
 
 def test_a_schema_is_enforced(smol):
@@ -180,7 +182,7 @@ def test_memory_does_not_creep(saved, tiny):
             held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
         assert held[-1] - held[1] < 200_000
-        assert model._scorer.replicas.usage()["kv_tokens_used"] == 0
+        assert usage_of(model)["kv_tokens_used"] == 0
         assert one(model, "first", max_tokens=8).text == first
 
 

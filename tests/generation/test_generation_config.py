@@ -11,7 +11,8 @@ from mlflow_stoker.model_info import generation_defaults
 from mlflow_stoker.model_info.checkpoint import Checkpoint
 from mlflow_stoker.protocols.openai.chat import Chat
 from mlflow_stoker.protocols.openai.completions import Completions
-from tests.support.engine import running
+from tests.support.engine import engines_of, running, usage_of
+from tests.support.internals import scorer_of
 from tests.support.tiny import TEMPLATE, byte_tokenizer, write_reciting
 
 PIECES = ["Paris.", "<|end|>", " Next", "###", " more"]
@@ -36,7 +37,7 @@ def pyfunc(saved, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def scorer(pyfunc):
-    return pyfunc.unwrap_python_model().model._scorer
+    return scorer_of(pyfunc)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,7 @@ def test_the_checkpoints_beams_are_the_default(tiny, kind):
 
 def test_a_search_inside_generate_ends_with_its_call(tiny):
     with running(tiny("bart", rules={"num_beams": 2, "min_length": 500}), timeout=3600) as scorer:
-        engine, passes = scorer.replicas._engines[0], []
+        engine, passes = engines_of(scorer)[0], []
 
         def expire(*_):
             passes.append(1)
@@ -146,7 +147,7 @@ def test_a_search_inside_generate_ends_with_its_call(tiny):
         engine._runner.model.register_forward_hook(expire)
         with pytest.raises(stoker.DeadlineError):
             stoker.Model(scorer).predict("Hi", {"max_tokens": 500})
-        assert passes == [1] and scorer.replicas.usage()["retries"] == 0
+        assert passes == [1] and usage_of(scorer)["retries"] == 0
 
 
 def test_a_filter_without_a_temperature_samples_or_is_refused(tiny):

@@ -6,7 +6,7 @@ import transformers
 
 import mlflow_stoker as stoker
 from mlflow_stoker.errors import InputError
-from tests.support.engine import Reference, answers, running
+from tests.support.engine import Reference, answers, running, usage_of
 from tests.support.tiny import TEMPLATE, byte_tokenizer
 
 # Some begin alike, one is the start of two others, and one crosses several blocks of the cache.
@@ -66,7 +66,7 @@ def test_each_choice_scores_as_a_whole_reply(tiny, kind, config, settings):
     prompts = PROMPTS if kind == "llama" and "rules" not in config else PROMPTS[::3]
     with running(folder, **settings) as scorer:
         rows = answers(scorer, [{"prompt": p} for p in prompts], choices=CHOICES, logprobs=True)
-        assert scorer.replicas.usage().get("kv_tokens_used", 0) == 0
+        assert usage_of(scorer).get("kv_tokens_used", 0) == 0
     for prompt, row in zip(prompts, rows, strict=True):
         totals = torch.tensor([logprob(model, prompt_ids(prompt), each, ends) for each in spelt])
         best = int(totals.argmax())

@@ -3,16 +3,12 @@ import pytest
 import torch
 
 from mlflow_stoker.runners.cuda_graph import DecodeGraphs
-from tests.support.engine import Reference, greedy, random_prompts, running
+from tests.support.engine import Reference, greedy, kernels_of, random_prompts, runner_of, running
 
 PROMPTS = random_prompts([1, 3, 9, 17], shared=260) + random_prompts([2, 30], seed=1)
 LIMITS = [20, 3, 12, 20, 7, 1]
 HALF_TIE = 0.1  # rounding in 16 bits moves the logits of these models by up to about this much
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
-
-
-def runner_of(scorer):
-    return scorer.replicas._engines[0]._runner
 
 
 def cache_devices(scorer):
@@ -29,7 +25,7 @@ def test_float32_equals_generate(tiny, kind):
 def test_the_fast_path_is_in_use_and_agrees(tiny, kind):
     folder = tiny(kind, dtype="float16")
     with running(folder, device_map="cuda:0", max_batch_tokens=64) as scorer:
-        assert {"Triton kernels", "fused blocks"} <= set(scorer.kernels)
+        assert {"Triton kernels", "fused blocks"} <= set(kernels_of(scorer))
         Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, LIMITS), tie=HALF_TIE)
         assert isinstance(runner_of(scorer).graphs, DecodeGraphs)
 
@@ -77,7 +73,7 @@ def test_a_replica_on_each_gpu(tiny):
 def test_quantized_models_batch_continuously(tiny, quantization):
     pytest.importorskip("bitsandbytes")
     with running(tiny(dtype="float16"), device_map="cuda:0", quantization=quantization) as scorer:
-        assert scorer.kernels[0] == "continuous batching"
+        assert kernels_of(scorer)[0] == "continuous batching"
         assert list(map(len, greedy(scorer, PROMPTS, LIMITS))) == LIMITS
 
 

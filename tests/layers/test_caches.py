@@ -11,7 +11,7 @@ from mlflow_stoker import SettingsError, StokerError
 from mlflow_stoker.loader import backend_check
 from tests.support import vision_language
 from tests.support.adapters import write_adapter
-from tests.support.engine import logprobs, random_prompts, running
+from tests.support.engine import kernels_of, logprobs, random_prompts, runner_of, running, usage_of
 from tests.support.families import CONTINUOUS, assert_as_alone, write_family
 from tests.support.images import encoded, picture
 from tests.support.ranks import ForkedRanks
@@ -32,9 +32,9 @@ def family(tmp_path_factory):
 
 
 def check(scorer, model, prompts=PROMPTS, limit=6):
-    assert scorer.kernels[0] == CONTINUOUS
+    assert kernels_of(scorer)[0] == CONTINUOUS
     assert_as_alone(model, prompts, logprobs(scorer, prompts, limit))
-    return scorer.replicas.usage()
+    return usage_of(scorer)
 
 
 @pytest.mark.parametrize("kind", [SLIDING_HYBRID, LATENT_HYBRID, "granitemoehybrid"])
@@ -53,7 +53,7 @@ def test_a_cache_that_runs_out_preempts_and_holds_what_was_planned(family, kind)
     memory = usual.state + usual.kv_cache * 2 // 5
     with running(folder, kv_cache_memory=memory, **limits) as scorer:
         assert check(scorer, model, limit=28)["preemptions"]
-        own, (planned,) = scorer.replicas._engines[0]._runner.cache, scorer.plan.devices
+        own, (planned,) = runner_of(scorer).cache, scorer.plan.devices
     # Each tensor has a spare block or state.
     keys = [part[: -own.block_size] for layer in own.layers for part in (layer.keys, layer.values)]
     held = sum(part.nbytes for part in keys), sum(states[:-1].nbytes for states in own.states)
@@ -72,7 +72,7 @@ def test_a_step_that_fails_after_advancing_its_states_leaves_no_trace(family, ki
             if len(calls) == step:
                 raise RuntimeError("CUDA out of memory")
 
-        scorer.replicas._engines[0]._runner.model.register_forward_hook(fail)
+        runner_of(scorer).model.register_forward_hook(fail)
         assert check(scorer, model)["retries"] == 1
 
 
@@ -108,7 +108,7 @@ def test_a_hybrid_tells_images_apart_in_its_snapshots(tmp_path, saved):
         saved(tmp_path, task="image-text-to-text"), max_batch_tokens=15
     ) as model:
         result = model.predict(frame, {"max_tokens": 1, "logprobs": True})
-        assert model.plan.states and model._scorer.replicas.usage()["prefix_hit_tokens"]
+        assert model.plan.states and usage_of(model)["prefix_hit_tokens"]
     expected = [stock.answer([image, "What is this?"], limit=1)["logprobs"][0] for image in images]
     assert result.logprob.tolist() == pytest.approx(expected, abs=1e-4)
     assert abs(expected[0] - expected[1]) > 1e-3
@@ -129,7 +129,7 @@ def test_with_the_triton_kernels(family, monkeypatch, kind):
     monkeypatch.setattr(backend_check, "_STEPS", (((1, 20), (2, 2)),))
     folder, model = family(kind)
     with running(folder, max_sequences=2, max_batch_tokens=32, max_context=128) as scorer:
-        assert scorer.kernels[1] == "Triton kernels"
+        assert kernels_of(scorer)[1] == "Triton kernels"
         check(scorer, model, PROMPTS[1:3], limit=2)
 
 
@@ -145,7 +145,7 @@ def test_mixers_and_latents_on_disk(family):
 def test_narrower_numbers_keep_the_path_and_nearly_the_answer(family, kind, settings):
     folder, model = family(kind)
     with running(folder, **settings) as scorer, torch.inference_mode():
-        assert scorer.kernels[0] == CONTINUOUS
+        assert kernels_of(scorer)[0] == CONTINUOUS
         for prompt, (token,) in zip(PROMPTS, logprobs(scorer, PROMPTS, 1), strict=True):
             exact = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
             assert token.logprob == pytest.approx(float(exact[token.id]), abs=0.2)

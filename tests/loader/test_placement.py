@@ -14,7 +14,7 @@ from mlflow_stoker.backends.reference import ReferenceBackend
 from mlflow_stoker.engine.kv_cache.manager import CacheSize
 from mlflow_stoker.layers.attention import ForwardContext
 from mlflow_stoker.loader import load
-from tests.support.engine import Reference, greedy, random_prompts, running
+from tests.support.engine import Reference, engines_of, greedy, random_prompts, runner_of, running
 
 PROMPTS = random_prompts([1, 3, 9, 17, 5], shared=14)
 
@@ -28,7 +28,7 @@ def test_a_model_split_between_cpu_and_disk_gives_the_same_tokens(tiny, dtype):
         folder, device_map={"": "cpu", "model.layers.1": "disk", "lm_head": "disk"}
     ) as split:
         assert split.kernels[0] == "continuous batching"
-        assert split.replicas._engines[0]._runner.model.model.layers[1].mlp.up_proj.weight.is_meta
+        assert runner_of(split).model.model.layers[1].mlp.up_proj.weight.is_meta
         assert greedy(split, PROMPTS, 12) == expected
 
 
@@ -51,7 +51,7 @@ def test_offload_is_planned_only_on_request(tiny, monkeypatch):
 def test_replicas_serve_one_model_object(tiny):
     with running(tiny(), replicas=2) as scorer:
         Reference(tiny()).check(PROMPTS, greedy(scorer, PROMPTS, 12))
-        assert all(engine.usage()["steps"] for engine in scorer.replicas._engines)
+        assert all(engine.usage()["steps"] for engine in engines_of(scorer))
 
 
 def test_memory_that_runs_out_in_the_warm_up_fails_the_load(tiny, monkeypatch):

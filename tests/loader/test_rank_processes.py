@@ -14,7 +14,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker import ClosedError
 from mlflow_stoker.loader.tensor_parallel import group
 from mlflow_stoker.packaging import entry
-from tests.support.engine import Reference, greedy, random_prompts, running
+from tests.support.engine import Reference, greedy, random_prompts, running, usage_of
 from tests.support.ranks import ForkedRanks
 from tests.support.servers import server, stock_worker, stoker_serve, wait_until
 
@@ -77,7 +77,7 @@ def test_a_step_that_fails_on_every_rank_is_retried(tiny, ranks):
     ranks.prepare = partial(in_the_third_step, out_of_memory, [0, 1])
     with running(tiny(), tensor_parallel=2) as scorer:
         Reference(tiny()).check(PROMPTS, greedy(scorer, PROMPTS, 8))
-        assert scorer.replicas.usage()["retries"] == 1
+        assert usage_of(scorer)["retries"] == 1
 
 
 def test_a_rank_that_dies_while_it_loads_fails_the_load(tiny, ranks):

@@ -14,8 +14,17 @@ import mlflow_stoker as stoker
 from mlflow_stoker import SettingsError
 from mlflow_stoker.engine.request import Sampling
 from mlflow_stoker.resolve.manifest import CHECKPOINT
-from mlflow_stoker.server.app import App
-from tests.support.engine import Reference, generated, greedy, logprobs, random_prompts, running
+from tests.support.engine import (
+    Reference,
+    engines_of,
+    generated,
+    greedy,
+    logprobs,
+    random_prompts,
+    running,
+    usage_of,
+)
+from tests.support.internals import make_app
 from tests.support.names import SMOL
 from tests.support.ranks import ForkedRanks
 from tests.support.tiny import write_tiny
@@ -70,7 +79,7 @@ def check_family(folder, count, ranks, prompts=PROMPTS, **settings):
     with running(folder, tensor_parallel=count, max_sequences=8, **settings) as scorer:
         assert (scorer.plan.tensor_parallel, scorer.plan.kv_tokens) == (count, room)
         Reference(folder).check(prompts, greedy(scorer, prompts, 16))
-        usage = scorer.replicas.usage()
+        usage = usage_of(scorer)
         assert usage["preemptions"] and usage["prefix_hit_tokens"] and not usage["retries"]
         again = generated(scorer, prompts, 6, SEEDED)
         assert [[t.id for t in row] for row in again] == [[t.id for t in row] for row in seeded]
@@ -115,10 +124,9 @@ def check_doors(uri, count):
     with stoker.load_model(uri) as whole:
         sampled = list(whole.predict(rows, params | seeded).text)
     loaded = mlflow.pyfunc.load_model(uri, model_config={"tensor_parallel": count})
-    ours = App(api_key=None, stalled_after=300)
     with loaded.unwrap_python_model().model as model:
         assert model.plan.tensor_parallel == count
-        ours.attach(model._scorer)
+        ours = make_app(model)
         for given, expected in ((params, plain), (params | seeded, sampled)):
             assert list(model.predict(rows, given).text) == expected
             for app in (scoring_server.init(loaded), ours):
@@ -170,7 +178,7 @@ def test_each_replica_has_ranks_of_its_own(tiny, ranks):
     with running(tiny(), replicas=2, tensor_parallel=2) as scorer:
         Reference(tiny()).check(PROMPTS, greedy(scorer, PROMPTS, 6))
         assert len(ranks.processes) == 4
-        assert all(engine.usage()["steps"] for engine in scorer.replicas._engines)
+        assert all(engine.usage()["steps"] for engine in engines_of(scorer))
 
 
 def test_a_cut_that_changes_the_result_is_refused_at_load(tiny, ranks):

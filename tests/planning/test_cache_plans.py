@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import mlflow_stoker as stoker
 from mlflow_stoker import SettingsError
-from tests.planning.test_planner import GIB, host, model, plan
+from tests.support.planning import GIB, host, model, plan
 
 CARD = {"gpus": "1x80GiB"}
 

@@ -10,7 +10,7 @@ from mlflow_stoker import DoesNotFitError, SettingsError
 from mlflow_stoker.planning.multi_model import budgets, divide, used
 from mlflow_stoker.planning.planner import solve
 from mlflow_stoker.settings import Settings
-from tests.planning.test_planner import GIB, host, model
+from tests.support.planning import GIB, host, model
 
 
 def encoder():

@@ -12,10 +12,8 @@ from click.testing import CliRunner
 from starlette.testclient import TestClient
 
 import mlflow_stoker as stoker
-from mlflow_stoker.api.model import Model, scorer_of
 from mlflow_stoker.cli import main
-from mlflow_stoker.flavor.load import open_any
-from mlflow_stoker.server.app import App
+from tests.support.internals import make_app, open_model
 from tests.support.words import write_encoder
 
 TEXTS = ["the example", "this is in rome " * 20, None]
@@ -36,22 +34,17 @@ def ranker(tmp_path_factory):
     return write_encoder(tmp_path_factory.mktemp("ranker"), RANK, **own)
 
 
-def loaded(source, task=None, **settings):
-    return Model(open_any(str(source), settings, task=task))
-
-
 @contextmanager
 def served(source, task=None, **settings):
-    app = App(api_key=None, stalled_after=300)
-    with loaded(source, task, **settings) as model:
-        app.attach(scorer_of(model))
+    with open_model(source, task, **settings) as model:
+        app = make_app(model)
         with TestClient(app, "http://127.0.0.1") as client:
             yield client
 
 
 @pytest.mark.parametrize("task", [EMBED, "token-embedding", RANK])
 def test_an_encoder_marks_the_rows_that_it_cuts(folder, task):
-    with loaded(folder(RANK), task) as model:
+    with open_model(folder(RANK), task) as model:
         result = model.predict(TEXTS)
         assert list(result)[-2:] == ["truncated", "error"]
         assert result.truncated.tolist() == MARKS
@@ -60,7 +53,7 @@ def test_an_encoder_marks_the_rows_that_it_cuts(folder, task):
 
 
 def test_a_mask_that_is_read_in_one_window_is_marked(folder):
-    with loaded(folder("fill-mask"), "fill-mask") as model:
+    with open_model(folder("fill-mask"), "fill-mask") as model:
         result = model.predict([f"{text} [MASK]" for text in TEXTS[:2]])
     assert result.truncated.tolist() == MARKS[:2]
 
@@ -75,9 +68,9 @@ def test_a_mask_that_is_read_in_one_window_is_marked(folder):
 )
 def test_a_task_that_reads_windows_has_the_mark_if_it_may_cut(folder, logs, task, row, params):
     rows = [row | {"context" if row else "text": text} for text in TEXTS]
-    with loaded(folder(task), task) as model:
+    with open_model(folder(task), task) as model:
         assert "truncated" not in model.predict(rows, params)
-    with loaded(folder(task), task, truncation="left") as model:
+    with open_model(folder(task), task, truncation="left") as model:
         assert model.predict(rows, params).truncated.tolist() == MARKS
     assert sum("1 row(s) were truncated" in message for message in logs) == 1
 
@@ -106,7 +99,7 @@ def test_mlflow_declares_and_returns_the_mark(ranker, saved):
 
 
 def test_a_logged_embeddings_task_marks_and_counts_its_inputs(folder, logs):
-    with loaded(folder(EMBED), "llm/v1/embeddings") as model:
+    with open_model(folder(EMBED), "llm/v1/embeddings") as model:
         reply = model.predict({"input": [TEXTS[1], TEXTS[0], TEXTS[1]]})
     assert [item.get("truncated") for item in reply["data"]] == [True, None, True]
     assert sum("2 row(s) were truncated" in message for message in logs) == 1

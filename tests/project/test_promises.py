@@ -8,10 +8,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from mlflow_stoker.params import GenerationParams
-from mlflow_stoker.server.app import App
 from mlflow_stoker.settings import Settings
 from tests.support import surface
 from tests.support.engine import running
+from tests.support.internals import make_app
 
 ROOT = Path(__file__).parents[2]
 READ_ROUTES = (
@@ -70,9 +70,7 @@ def test_the_entry_points_stay():
 def test_a_server_keeps_its_routes_and_describes_them(tiny, task, routes):
     ranker = {"auto": "AutoModelForSequenceClassification", "num_labels": 1}
     folder = tiny() if "gen" in task else tiny("bert", **ranker if "rank" in task else {})
-    app = App(api_key=None, stalled_after=300)
-    with running(folder, task) as scorer, TestClient(app) as client:
-        app.attach(scorer)
+    with running(folder, task) as scorer, TestClient(make_app(scorer)) as client:
         described = client.get("/openapi.json").json()["paths"]
         assert set(described) >= {*READ_ROUTES.split(), *routes}
         for path in READ_ROUTES.split():

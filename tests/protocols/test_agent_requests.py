@@ -18,9 +18,9 @@ from mlflow_stoker.protocols.anthropic.request import CountTokensRequest, Messag
 from mlflow_stoker.protocols.openai.requests import ChatRequest, CompletionRequest, Function
 from mlflow_stoker.protocols.openai.responses_request import ResponsesRequest
 from mlflow_stoker.protocols.openai.tools import Toolbox
-from tests.protocols.test_chat import ASKED, BODIES, SCRIPT, TEMPLATE, TOOLS, reciting
 from tests.support.engine import running
 from tests.support.images import data_url, picture
+from tests.support.protocols import ASKED, BODIES, SCRIPT, TEMPLATE, TOOLS, reciting
 from tests.support.reply_formats import FAMILIES
 from tests.support.tiny import TEMPLATE as PLAIN
 from tests.support.vision_language import write_vision_language

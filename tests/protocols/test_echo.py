@@ -7,7 +7,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.cancellation import CancelScope, current_scope
 from mlflow_stoker.preprocess.prompts import Prompt
 from mlflow_stoker.protocols.openai.echo import EchoedPrompt
-from tests.support.engine import running
+from tests.support.engine import running, usage_of
 from tests.support.tiny import byte_tokenizer, tiny_model
 
 TEXT = "The tide came in over the flats, and the 猫 slept.</s> On."
@@ -67,9 +67,9 @@ def test_the_completion_follows_unchanged_whole_or_streamed(loaded, logprobs):
 @pytest.mark.parametrize("prompt", [TOKENS, TOKENS[:1]])
 def test_the_counters_agree_with_usage(tiny_scorer, prompt, max_tokens, logprobs):
     request = {"prompt": prompt, "echo": True, "max_tokens": max_tokens, "logprobs": logprobs}
-    before = tiny_scorer.replicas.usage()
+    before = usage_of(tiny_scorer)
     usage = stoker.Model(tiny_scorer).predict(request)["usage"]
-    after = tiny_scorer.replicas.usage()
+    after = usage_of(tiny_scorer)
     for name in ("prompt_tokens", "completion_tokens"):
         assert after[name] - before[name] == usage[name]
     rows = tiny_scorer.task.begin(request, tiny_scorer.task.Params()).jobs

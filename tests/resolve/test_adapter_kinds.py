@@ -9,11 +9,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import mlflow_stoker as stoker
-from mlflow_stoker.api.model import Model
-from mlflow_stoker.flavor.load import open_any
 from tests.support.adapters import PROMPT, trained, write_adapter
 from tests.support.audio import tune, write_ctc, write_whisper
 from tests.support.images import picture, write_encoder
+from tests.support.internals import open_model
 from tests.support.vision_language import write_vision_language
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -29,7 +28,7 @@ def tuned(model, folder, **config):
 
 
 def answer(source, data, params=None, task=None, **settings):
-    with Model(open_any(str(source), settings, task=task)) as model:
+    with open_model(source, task, **settings) as model:
         result = model.predict(data, params)
     assert result.error.isna().all(), result.error[0]
     return result.iloc[0]

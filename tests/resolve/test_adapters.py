@@ -25,6 +25,8 @@ from mlflow_stoker.errors import CheckpointError, InputError, SettingsError
 from mlflow_stoker.model_info.quantization.bitsandbytes import quantized_weight
 from mlflow_stoker.protocols.openai.completions import Completions
 from tests.support.adapters import EIGHT, PROMPT, pefts_text, trained, write_adapter
+from tests.support.engine import kernels_of
+from tests.support.internals import scorer_of
 from tests.support.ranks import ForkedRanks
 from tests.support.servers import server, stock_worker
 from tests.support.tiny import byte_tokenizer, tiny_model
@@ -77,7 +79,7 @@ def test_rows_of_eight_adapters_and_the_base_give_pefts_tokens(
     with stoker.load_model(saved(tiny()), adapters=eight, **settings) as model:
         for _ in range(2):  # the second time from the prefix cache
             assert texts(model, frame) == list(frame.expected)
-        assert ("fused blocks" in model._scorer.kernels) == fuses
+        assert ("fused blocks" in kernels_of(model)) == fuses
 
 
 @pytest.mark.parametrize(
@@ -122,10 +124,10 @@ def test_choices_beams_and_echo_are_those_of_the_merged_model(tiny, saved, eight
         with stoker.load_model(uri, **settings) as model:
             chosen = model.predict(PROMPT, adapter | {"choices": ["ab", "ac", "d"]}).scores[0]
             beam = model.predict(PROMPT, adapter | RAW | {"num_beams": 3}).text[0]
-            task, params = model._scorer.as_task(Completions)
-            model._scorer.task = task
+            task, params = scorer_of(model).as_task(Completions)
+            scorer_of(model).task = task
             echo = {"prompt": PROMPT, "echo": True, "logprobs": 0, "max_tokens": 0}
-            ((_, reply),) = model._scorer.score([echo], params.overridden(adapter))
+            ((_, reply),) = scorer_of(model).score([echo], params.overridden(adapter))
         return beam, [*np.log(chosen), *reply["choices"][0]["logprobs"]["token_logprobs"][1:]]
 
     beam, numbers = answers(saved(eight["all"]), {})
@@ -220,7 +222,7 @@ def test_logged_unmerged_it_is_small_and_loads_alone(tiny, eight, tracking, tmp_
         with model:
             assert model.predict(PROMPT, RAW | {"adapter": "default"}).text[0] == expected
     with stoker.load_model(stoker.log_model(uri).model_uri) as merged:
-        assert not merged._scorer.engine_config.adapters
+        assert not scorer_of(merged).engine_config.adapters
         assert merged.predict(PROMPT, RAW).text[0] == expected
     with pytest.raises(CheckpointError, match="another base: models:/base/1"):
         stoker.load_model("models:/base/2", adapters={"one": uri})

@@ -16,11 +16,11 @@ import mlflow_stoker as stoker
 from mlflow_stoker.deploy.local.releases import stage
 from mlflow_stoker.deploy.local.state import Folder
 from mlflow_stoker.flavor import spark_worker
-from mlflow_stoker.flavor.load import open_any
 from mlflow_stoker.packaging import entry
 from mlflow_stoker.resolve import checksums
 from mlflow_stoker.resolve.logged import LoggedModel
 from mlflow_stoker.resolve.manifest import Manifest
+from tests.support.internals import open_model
 from tests.support.sources import answer, as_format
 
 CHECKPOINT = "artifacts/checkpoint"
@@ -63,7 +63,7 @@ def test_zeroed_weights_are_refused_at_every_door(model, tmp_path):
     for attempt in (
         lambda: stoker.load_model(model),
         lambda: mlflow.pyfunc.load_model(str(model)),
-        lambda: open_any(str(model), {}),
+        lambda: open_model(model),
         lambda: stoker.save_model(model, tmp_path / "again"),
         lambda: stoker.save_model(adapter, tmp_path / "again"),
     ):

@@ -12,10 +12,9 @@ import transformers
 from safetensors.torch import load_file
 
 import mlflow_stoker as stoker
-from mlflow_stoker.api.model import Model
-from mlflow_stoker.flavor.load import open_any
 from mlflow_stoker.resolve import hub
 from tests.support.hub import COMMIT, mock_hub
+from tests.support.internals import open_model
 from tests.support.sources import TEXTS, answer, edit, vectors, write_embedder
 from tests.support.tiny import byte_tokenizer, tiny_model
 
@@ -202,7 +201,7 @@ def test_each_layout_is_served_and_saved_without_a_listing(mirror, saved, tiny, 
         vars(mirror).update(MIRRORS["files only"][0])
     mirror.repositories["odd"] = folder
     stoker.save_model("org/odd", tmp_path / "model", **settings)
-    with Model(open_any("org/odd", settings)) as served:
+    with open_model("org/odd", **settings) as served:
         text = served.predict("Hello", {"max_tokens": 8, "ignore_eos": True}).text[0]
     assert text == answer(tmp_path / "model", **settings) == answer(saved(tiny()))
     assert "adapter_model.bin" not in mirror.downloads

@@ -12,12 +12,12 @@ from click.testing import CliRunner
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.flavor import spark_worker
-from mlflow_stoker.flavor.load import open_any
 from mlflow_stoker.resolve.logged import LoggedModel
 from mlflow_stoker.resolve.manifest import CHECKPOINT, Manifest
-from tests.flavor.test_stored_formats import read, unpack
 from tests.support.adapters import write_adapter
+from tests.support.internals import open_model
 from tests.support.sources import answer, as_format, edit, edit_stored
+from tests.support.stored import read, unpack
 
 CODE = """
 import os
@@ -96,7 +96,7 @@ def test_each_door_needs_the_callers_consent(model, tiny, tmp_path, ran, version
     for attempt in (
         lambda: stoker.plan(model),
         lambda: stoker.load_model(model),
-        lambda: open_any(str(model), {}),
+        lambda: open_model(model),
         lambda: stoker.RayPredictor(model),
         lambda: stoker.save_model(model, again),
         lambda: stoker.save_model(adapter, again, base=model),

@@ -6,7 +6,16 @@ from tokenizers import Tokenizer
 from mlflow_stoker.layers import direct
 from mlflow_stoker.model_info import compat
 from mlflow_stoker.planning.backends import BACKENDS
-from tests.support.engine import Reference, cramped, greedy, random_prompts, running
+from tests.support.engine import (
+    Reference,
+    cramped,
+    greedy,
+    kernels_of,
+    random_prompts,
+    runner_of,
+    running,
+    usage_of,
+)
 from tests.support.names import DISTILGPT2, SMOL
 
 CONTINUOUS = [
@@ -29,18 +38,18 @@ PROMPTS = random_prompts([1, 3, 9, 17], shared=18) + random_prompts([2, 30], see
 def check_every_schedule(folder, prompts, limit, backend="cpu"):
     reference = Reference(folder)
     with running(folder, backend=backend, kv_cache_memory="64MiB") as scorer:
-        assert (scorer.kernels[0], scorer.plan.backend) == ("continuous batching", backend)
+        assert (kernels_of(scorer)[0], scorer.plan.backend) == ("continuous batching", backend)
         reference.check(prompts[-1:], greedy(scorer, prompts[-1:], limit))  # alone
         reference.check(prompts, greedy(scorer, prompts, limit))  # batched, sharing in the step
-        shared = scorer.replicas.usage()["prefix_hit_tokens"]
+        shared = usage_of(scorer)["prefix_hit_tokens"]
         reference.check(prompts, greedy(scorer, prompts, limit))  # from the prefix cache
-        assert scorer.replicas.usage()["prefix_hit_tokens"] > 2 * shared > 0
+        assert usage_of(scorer)["prefix_hit_tokens"] > 2 * shared > 0
     room = max(map(len, prompts)) + limit + 2 * BACKENDS[backend].block_size
     # The reference's blocks are so large that sliding layers would hold one row at a time.
     rows = {"max_sequences": 3} if backend == "reference" else {}
     with cramped(folder, room, backend=backend, **rows) as scorer:
         reference.check(prompts, greedy(scorer, prompts, limit))  # chunked and preempted
-        assert scorer.replicas.usage()["preemptions"] > 0
+        assert usage_of(scorer)["preemptions"] > 0
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -75,7 +84,7 @@ def test_real(saved, name):
 def test_blocks_are_fused_only_where_that_agrees(tiny, logs, kind):
     """Granite's blocks have Llama's parts, but scale their residuals."""
     with running(tiny(kind)) as scorer:
-        assert ("fused blocks" in scorer.kernels) == (kind != "granite")
+        assert ("fused blocks" in kernels_of(scorer)) == (kind != "granite")
         assert any("Not using fused blocks" in line for line in logs) == (kind == "granite")
         Reference(tiny(kind)).check(PROMPTS, greedy(scorer, PROMPTS, 8))
 
@@ -84,7 +93,7 @@ def test_blocks_are_fused_only_where_that_agrees(tiny, logs, kind):
 def test_parts_are_called_directly_only_where_that_changes_no_bit(tiny, logs, scale):
     folder = tiny("granite", residual_multiplier=1.0, logits_scaling=scale)
     with running(folder) as scorer:
-        assert "fused blocks" in scorer.kernels
+        assert "fused blocks" in kernels_of(scorer)
         assert any("Not using direct calls" in line for line in logs) == (scale != 1)
         Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, 8))
 
@@ -97,7 +106,7 @@ def test_a_head_is_screened_where_it_is_a_large_part_and_the_plan_counts_that(
     with running(folder, backend="reference") as scorer:
         plain = scorer.plan.devices[0].weights
     with running(folder) as scorer:
-        whole = scorer.replicas._engines[0]._runner.whole
+        whole = runner_of(scorer).whole
         assert whole.prefiltered == prefiltered
         prefilter = whole.head.outputs * (whole.head.inputs + 8)  # a scale and a bound for each row
         assert scorer.plan.devices[0].weights == plain + prefiltered * prefilter
@@ -151,7 +160,7 @@ def test_long_rope_does_not_couple_rows(tiny, context, path):
     folder = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=32)
     prompts = random_prompts([4, 60 if context else 20])
     with running(folder, max_context=context) as scorer:
-        assert scorer.kernels[0].startswith(path)
+        assert kernels_of(scorer)[0].startswith(path)
         assert scorer.plan.max_context == (context or 32)
         Reference(folder).check(prompts, greedy(scorer, prompts, 8))
 
@@ -165,7 +174,7 @@ def test_a_failed_micro_batch_resumes_without_repeating_tokens(tiny):
             if len(calls) == 5:
                 raise RuntimeError("CUDA out of memory")
 
-        scorer.replicas._engines[0]._runner.model.register_forward_hook(fail_once)
+        runner_of(scorer).model.register_forward_hook(fail_once)
         answers = greedy(scorer, PROMPTS, 9)
-        assert scorer.replicas.usage()["retries"] == 1
+        assert usage_of(scorer)["retries"] == 1
     Reference(tiny("t5")).check(PROMPTS, answers)

@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.engine import answers, cramped, logprobs, random_prompts, running
+from tests.support.engine import (
+    answers,
+    cramped,
+    kernels_of,
+    logprobs,
+    random_prompts,
+    running,
+    usage_of,
+)
 from tests.support.names import MINILM, SMOL
 
 
@@ -20,19 +28,19 @@ def threads():
 def check_every_schedule(folder, prompts, limit, threads, **settings):
     threads(1)
     with running(folder, prefix_cache=False, max_draft_tokens=0, **settings) as scorer:
-        assert "fused blocks" in scorer.kernels
+        assert "fused blocks" in kernels_of(scorer)
         alone = [logprobs(scorer, [prompt], limit)[0] for prompt in prompts]
     threads(3)
     with running(folder, **settings) as scorer:
         assert logprobs(scorer, prompts, limit) == alone
         assert logprobs(scorer, prompts[::-1], limit) == alone[::-1]
         assert logprobs(scorer, prompts[-1:], limit) == alone[-1:]
-        usage = scorer.replicas.usage()
+        usage = usage_of(scorer)
         assert usage["prefix_hit_tokens"] and usage["draft_tokens"]
     threads(2)
     with cramped(folder, max(map(len, prompts)) + limit + 8, **settings) as scorer:
         assert logprobs(scorer, prompts, limit) == alone
-        assert scorer.replicas.usage()["preemptions"]
+        assert usage_of(scorer)["preemptions"]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +78,7 @@ def test_embeddings(saved, threads, settings):
     folder = f"{saved(MINILM)}/artifacts/checkpoint"
     threads(1)
     with running(folder, "feature-extraction", **settings) as scorer:
-        assert "fused blocks" in scorer.kernels
+        assert "fused blocks" in kernels_of(scorer)
         alone = [answers(scorer, [row])[0] for row in rows]
     for count, tokens in ((2, 1024), (3, 40)):
         threads(count)

@@ -7,7 +7,17 @@ import pytest
 import torch
 
 import mlflow_stoker as stoker
-from tests.support.engine import Reference, answers, greedy, logprobs, random_prompts, running
+from tests.support.engine import (
+    Reference,
+    answers,
+    engines_of,
+    greedy,
+    kernels_of,
+    logprobs,
+    random_prompts,
+    running,
+    usage_of,
+)
 from tests.support.families import (
     CONTINUOUS,
     ENCODER,
@@ -28,7 +38,7 @@ def on(path):
 
 def preempt_at(scorer, step):
     """That step has room for one row."""
-    scheduler, steps = scorer.replicas._engines[0]._scheduler, count(1)
+    scheduler, steps = engines_of(scorer)[0]._scheduler, count(1)
     next_batch = scheduler.next_batch
     scheduler.next_batch = lambda rows, tokens: next_batch(
         1 if next(steps) == step else rows, tokens
@@ -41,13 +51,13 @@ def test_unequal_rows_in_chunks_with_preemption(tmp_path, kind):
     planned = stoker.plan(tmp_path, **limits).devices[0]
     with running(tmp_path, **limits) as scorer:
         kinds = ", ".join(sorted({layer.kind for layer in scorer.engine_config.spec.layers}))
-        assert (scorer.kernels[0], kinds) == (CONTINUOUS, FAMILIES[kind].caches)
+        assert (kernels_of(scorer)[0], kinds) == (CONTINUOUS, FAMILIES[kind].caches)
         (held,) = scorer.plan.devices
         assert (held.kv_cache, held.state) == (planned.kv_cache, planned.state)
         assert bool(scorer.plan.window_tokens) == ("sliding" in kinds)
         preempt_at(scorer, 6)
         assert_as_alone(model, PROMPTS, logprobs(scorer, PROMPTS, 7))
-        usage = scorer.replicas.usage()
+        usage = usage_of(scorer)
         assert usage["preemptions"] and usage["prefix_hit_tokens"] and not usage["retries"]
 
 
@@ -55,7 +65,7 @@ def test_unequal_rows_in_chunks_with_preemption(tmp_path, kind):
 def test_unequal_rows_through_generate(tmp_path, kind):
     write_family(tmp_path, kind)
     with running(tmp_path) as scorer:
-        assert scorer.kernels[0] == GENERATE
+        assert kernels_of(scorer)[0] == GENERATE
         Reference(tmp_path).check(PROMPTS, greedy(scorer, PROMPTS, [4, 2, 3]))
 
 
@@ -63,7 +73,7 @@ def test_unequal_rows_through_generate(tmp_path, kind):
 def test_unequal_rows_through_an_encoder(tmp_path, kind):
     model, texts = write_family(tmp_path, kind), ["a", "Some more words", "and so on, " * 4]
     with running(tmp_path, "text-classification") as scorer, torch.inference_mode():
-        assert scorer.kernels[0].startswith(ENCODER)
+        assert kernels_of(scorer)[0].startswith(ENCODER)
         together = answers(scorer, [{"text": text} for text in texts])
         rows = (torch.tensor([ids]) for ids in byte_tokenizer()(texts).input_ids)
         alone = [float(model(row).logits.softmax(-1).max()) for row in rows]

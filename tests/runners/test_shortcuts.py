@@ -8,7 +8,16 @@ import transformers
 import mlflow_stoker as stoker
 from mlflow_stoker.engine.request import Sampling
 from mlflow_stoker.errors import SettingsError
-from tests.support.engine import Reference, answers, generated, greedy, random_prompts, running
+from tests.support.engine import (
+    Reference,
+    answers,
+    generated,
+    greedy,
+    kernels_of,
+    random_prompts,
+    running,
+    usage_of,
+)
 from tests.support.tiny import byte_tokenizer, tiny_model
 
 
@@ -21,7 +30,7 @@ def test_rows_that_share_their_prefixes_agree_with_generate(tiny, kind):
     ]
     with running(tiny(kind)) as scorer:
         Reference(tiny(kind)).check(prompts, greedy(scorer, prompts, 12))
-        assert scorer.replicas.usage()["prefix_hit_tokens"] >= 3 * 68 + 2 * 44
+        assert usage_of(scorer)["prefix_hit_tokens"] >= 3 * 68 + 2 * 44
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss"])
@@ -36,7 +45,7 @@ def test_drafts_agree_with_generate(tiny, kind):
     folder, prompts = tiny(kind, initializer_range=0.04), [[7, 8, 9] * 6, [11, 12] * 4]
     with running(folder) as scorer:
         Reference(folder).check(prompts, greedy(scorer, prompts, 80))
-        usage = scorer.replicas.usage()
+        usage = usage_of(scorer)
     right = 2 * 80 - usage["step_rows"]
     assert 10 < right < usage["draft_tokens"], "it should have drafted both right and wrong"
 
@@ -54,7 +63,7 @@ def test_drafts_change_no_text_and_no_count(tiny, params):
     for drafts in (0, 5):
         with running(folder, max_draft_tokens=drafts) as scorer:
             results.append(answers(scorer, rows, max_tokens=150, ignore_eos=True, **params))
-            assert (scorer.replicas.usage()["steps"] < 150) == bool(drafts)
+            assert (usage_of(scorer)["steps"] < 150) == bool(drafts)
     assert results[0] == results[1]
 
 
@@ -80,7 +89,7 @@ def test_encoders_are_fused_only_where_that_agrees(tiny, kind, options, fused):
     stock = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     with running(folder, "feature-extraction") as scorer:
-        assert ("fused blocks" in scorer.kernels) == fused
+        assert ("fused blocks" in kernels_of(scorer)) == fused
         results = answers(scorer, [{"text": text} for text in texts])
     for text, result in zip(texts, results, strict=True):
         states = stock(torch.tensor([tokenizer(text).input_ids])).last_hidden_state
@@ -97,7 +106,7 @@ def test_biases_and_norms_that_were_trained_are_used(tmp_path, kind):
     model.save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     with running(tmp_path) as scorer:
-        assert ("fused blocks" in scorer.kernels) == (kind != "gemma2")
+        assert ("fused blocks" in kernels_of(scorer)) == (kind != "gemma2")
         Reference(tmp_path).check(prompts, greedy(scorer, prompts, 8))
 
 
@@ -108,6 +117,6 @@ def test_forced_tokens_are_scored_as_the_model_scores_them(tiny, kind, most_step
     with running(tiny(kind), max_sequences=8, max_draft_tokens=0) as scorer:
         greedy(scorer, [text], 1)  # so that all of it is in the prefix cache
         (tokens,) = generated(scorer, [text[:1]], 149, Sampling(logprobs=2, forced=tuple(text[1:])))
-        assert scorer.replicas.usage()["steps"] < most_steps
+        assert usage_of(scorer)["steps"] < most_steps
     assert [token.id for token in tokens] == text[1:]
     assert [token.logprob for token in tokens] == pytest.approx(expected.tolist(), abs=1e-4)

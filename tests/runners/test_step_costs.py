@@ -54,7 +54,7 @@ def measure():
 
 @pytest.fixture(scope="module")
 def counts():
-    command = [sys.executable, "-m", "tests.parity.test_step_costs"]
+    command = [sys.executable, "-m", "tests.runners.test_step_costs"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 

@@ -17,9 +17,9 @@ from mlflow_stoker.deploy.local import launch
 from mlflow_stoker.deploy.local.access import Access, live_policy
 from mlflow_stoker.deploy.local.state import Copy, Folder, Record, Release
 from mlflow_stoker.server import listener, run
-from mlflow_stoker.server.app import App
 from tests.support.deployments import command
-from tests.support.engine import running
+from tests.support.engine import running, usage_of
+from tests.support.internals import make_app
 
 ASKED = {"prompt": "Hi", "max_tokens": 1}
 SECRET = "Draft the offer for Ada. Her salary is 91,000 a year, starting in March."
@@ -33,8 +33,7 @@ def scorer(tiny):
 
 
 def client(scorer, policy):
-    (app := App(policy=policy, stalled_after=300)).attach(scorer)
-    return TestClient(app, "http://127.0.0.1:5000")
+    return TestClient(make_app(scorer, policy=policy), "http://127.0.0.1:5000")
 
 
 def status(http, **headers):
@@ -124,10 +123,10 @@ def test_the_list_of_models_suits_both_official_clients(serve):
 )
 def test_each_key_has_its_own_prefix_cache(serve, scorer, path, body):
     def hits(headers, **fields):
-        before = scorer.replicas.usage()["prefix_hit_tokens"]
+        before = usage_of(scorer)["prefix_hit_tokens"]
         reply = http.post(path, json=body | fields, headers=headers)
         assert reply.status_code == 200, reply.text
-        return scorer.replicas.usage()["prefix_hit_tokens"] - before
+        return usage_of(scorer)["prefix_hit_tokens"] - before
 
     first, second = (uuid.uuid4().hex for _ in range(2))
     http = serve("--api-key", first, "--api-key", second)

@@ -14,9 +14,9 @@ from mlflow_stoker.deploy.local.copies import lined_up
 from mlflow_stoker.deploy.local.releases import revised
 from mlflow_stoker.deploy.local.state import Folder, Record
 from mlflow_stoker.flavor.multi_model import Wanted, load_all, open_models
-from mlflow_stoker.server.app import App
 from tests.support.adapters import PROMPT, pefts_text, write_adapter
 from tests.support.deployments import command, under_load
+from tests.support.internals import make_app
 from tests.support.servers import free_port, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -46,11 +46,10 @@ def publish(tracking, tiny):
 
 @contextmanager
 def serving(scorers):
-    app = App(api_key=None, stalled_after=300, several=len(scorers) > 1)
     with ExitStack() as stack:
         for scorer in scorers:
             stack.callback(scorer.close)
-        app.attach(*scorers)
+        app = make_app(*scorers, several=len(scorers) > 1)
         yield stack.enter_context(TestClient(app))
 
 

@@ -15,6 +15,7 @@ from fastapi.testclient import TestClient
 
 import mlflow_stoker as stoker
 from mlflow_stoker.server.app import App
+from tests.support.engine import runner_of
 from tests.support.engine import running as running_scorer
 from tests.support.processes import Forked, stoker_command, stoker_with_few_files
 from tests.support.servers import free_port, server, stock_worker, stoker_serve, wait_until
@@ -249,7 +250,7 @@ def test_health_reports_a_stalled_and_then_a_dead_engine(tiny):
         app.attach(scorer)
         client = TestClient(app)
         assert client.get("/livez").status_code == 200
-        scorer.replicas._engines[0]._runner.execute = hang_then_die
+        runner_of(scorer).execute = hang_then_die
         call = pool.submit(client.post, "/v1/completions", json={"prompt": "a"})
         wait_until(lambda: "no step" in client.get("/livez").text)
         release.set()

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from mlflow_stoker.server import uploads
-from mlflow_stoker.server.app import App
 from tests.support.engine import running
+from tests.support.internals import make_app
 
 BODY = json.dumps({"prompt": "a", "max_tokens": 1}).encode()
 KIB = 2**10
@@ -21,8 +21,7 @@ def scorer(tiny):
 
 @pytest.fixture
 def app(scorer):
-    (app := App(api_key=None, stalled_after=300)).attach(scorer)
-    return app
+    return make_app(scorer)
 
 
 class Upload:

@@ -1,13 +1,24 @@
-"""Compares batch results with what `predict` gives."""
+"""Runs `stoker score`, and compares batch results with what `predict` gives."""
 
 import json
 
 import pandas as pd
 import pytest
+from click.testing import CliRunner
+
+from mlflow_stoker.cli import main
 
 # With a null, an overlong and a blank row.
 TEXTS = ["cat", None, "NA", "007", "a dog barks", "long " * 400, " ", "é猫", "x", "one, two", "end"]
 LABELLING = {"template": "{subject}: {body}", "choices": ["no", "ok"]}
+
+
+def score(*arguments):
+    return CliRunner().invoke(main, ["score", *map(str, arguments)], catch_exceptions=False)
+
+
+def column(path, name):
+    return [json.loads(line)[name] for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def comparable(result):

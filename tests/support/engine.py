@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from mlflow_stoker import Model
 from mlflow_stoker.api.scorer import Scorer
 from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.engine.events import Delta, Failed
@@ -44,6 +45,28 @@ def running(folder, task="text-generation", **settings):
         yield scorer
     finally:
         scorer.close()
+
+
+def scorer_in(model):
+    """The functions here take either a `stoker.Model` or its scorer."""
+    return model._scorer if isinstance(model, Model) else model
+
+
+def engines_of(model):
+    return scorer_in(model).replicas._engines
+
+
+def runner_of(model):
+    return engines_of(model)[0]._runner
+
+
+def usage_of(model):
+    return scorer_in(model).replicas.usage()
+
+
+def kernels_of(model):
+    """What the load chose, such as "fused blocks"."""
+    return scorer_in(model).kernels
 
 
 def cramped(folder, tokens, **settings):
@@ -85,7 +108,7 @@ def generated(scorer, prompts, limits, sampling):
 @torch.inference_mode()
 def all_logits(scorer, tokens):
     """After each token of one sequence, from an idle decoder. It overwrites the prefix cache."""
-    runner, count = scorer.replicas._engines[0]._runner, len(tokens)
+    runner, count = runner_of(scorer), len(tokens)
     table = np.arange(-(-count // runner.cache.block_size))[None]
     metadata = AttentionMetadata(
         np.array([0, count]), np.array([count]), table, runner.cache.block_size

@@ -21,8 +21,8 @@ import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy import plugin
 from mlflow_stoker.deploy.local.config import Options
-from mlflow_stoker.server.app import App
 from mlflow_stoker.settings import Settings
+from tests.support.internals import make_app
 from tests.support.tiny import write_tiny
 
 # Stored models, entry points and users' commands name these.
@@ -175,9 +175,7 @@ def _plan(plan):
 
 
 def _server(model):
-    app = App(api_key=None, stalled_after=300)
-    with TestClient(app) as client:
-        app.attach(model._scorer)
+    with TestClient(make_app(model)) as client:
         for path, methods in client.get("/openapi.json").json()["paths"].items():
             yield from (f"server of {model.task}: {method.upper()} {path}" for method in methods)
         client.post("/invocations", json={})  # metrics with labels appear once they have counted

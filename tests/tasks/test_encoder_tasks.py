@@ -9,10 +9,8 @@ import torch
 import transformers
 
 import mlflow_stoker as stoker
-from mlflow_stoker.api.model import Model
 from mlflow_stoker.api.records import score_records
-from mlflow_stoker.deploy.local.smoke import smoke_test
-from mlflow_stoker.flavor.load import open_any
+from tests.support.internals import open_model, scorer_of, smoke_test
 from tests.support.tiny import tiny_model
 from tests.support.words import HEADS, LENGTH, write_encoder
 
@@ -35,7 +33,7 @@ def ours(folder):
 
     @cache
     def get(task, kind="bert", source=None, **settings):
-        models.append(Model(open_any(source or folder(task, kind), settings, task=task)))
+        models.append(open_model(source or folder(task, kind), task, **settings))
         return models[-1]
 
     yield get
@@ -150,7 +148,7 @@ def test_a_long_text_is_read_whole_unless_truncation_is_set(ours, folder, logs):
 
 
 def test_bad_rows_fail_alone_and_are_stored(ours):
-    scorer = ours(NER)._scorer
+    scorer = scorer_of(ours(NER))
     rows = [{"text": text} for text in (SHORT[0], None, "\u200b", "a" * 5_000_000)]
     table = score_records(scorer, rows, scorer.params(None)).to_pydict()
     assert [bool(entities) for entities in table["entities"]] == [True, False, False, False]
@@ -244,7 +242,7 @@ def test_a_mask_is_read_in_the_middle_of_its_window(ours):
 
 def test_a_head_decides_the_task_or_refuses_it(folder, tiny, tmp_path):
     for task, inferred in {NER: NER, QA: QA, MASK: "feature-extraction"}.items():
-        with Model(open_any(folder(task), {})) as model:
+        with open_model(folder(task)) as model:
             assert model.task == inferred
     for task in (NER, QA, NLI, MASK):
         with pytest.raises(stoker.CheckpointError, match=r"no trained|not a masked"):
@@ -271,7 +269,7 @@ def test_templates_make_the_text(ours):
 
 @pytest.mark.parametrize("task", [NER, NLI, QA, MASK])
 def test_each_answers_a_deployments_first_row(ours, task):
-    smoke_test(ours(task)._scorer)  # which raises if the row fails
+    smoke_test(ours(task))  # which raises if the row fails
 
 
 def test_token_embeddings_are_the_pipelines(ours, folder):
@@ -280,7 +278,7 @@ def test_token_embeddings_are_the_pipelines(ours, folder):
     expected = transformers.pipeline("feature-extraction", source)(SHORT)
     for found, (states,) in zip(model.predict(SHORT).embeddings, expected, strict=True):
         np.testing.assert_allclose(found, states, atol=1e-4)
-    stored = score_records(model._scorer, [{"text": SHORT[0]}], model._scorer.params(None))
+    stored = score_records(scorer_of(model), [{"text": SHORT[0]}], scorer_of(model).params(None))
     np.testing.assert_allclose(stored["embeddings"][0].as_py(), expected[0][0], atol=1e-4)
 
 

@@ -17,6 +17,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import mlflow_stoker as stoker
+from tests.support.engine import engines_of, usage_of
+from tests.support.internals import scorer_of
 from tests.support.names import E5, FLAN_T5, MINILM, MPNET, MS_MARCO, SST2
 from tests.support.servers import wait_until
 
@@ -86,7 +88,7 @@ def test_flan_t5_equals_generate_batched_or_alone(saved):
     stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(FLAN_T5)
     with stoker.load_model(saved(FLAN_T5)) as model:
         batched = model.predict(frame)
-        assert model._scorer.replicas.usage()["steps"] == batched.completion_tokens.max()
+        assert usage_of(model)["steps"] == batched.completion_tokens.max()
         for row, (prompt, limit) in enumerate(frame.itertuples(index=False)):
             new = stock.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=limit)[
                 0, 1:
@@ -198,7 +200,7 @@ def test_32_callers_share_passes_and_get_their_own_vectors(saved):
     sentences = [f"Sentence {n} is about {'very ' * (n % 4)}small things." for n in range(32)]
     with stoker.load_model(saved(MINILM)) as model, ThreadPoolExecutor(32) as pool:
         expected = vectors(model, sentences)
-        engine, go = model._scorer.replicas._engines[0], threading.Event()
+        engine, go = engines_of(model)[0], threading.Event()
         engine._runner.model.register_forward_pre_hook(lambda *_: go.wait(60) and None)
         before = engine.usage()["steps"]
         results = [pool.submit(vectors, model, [sentence]) for sentence in sentences]
@@ -212,7 +214,7 @@ def test_32_callers_share_passes_and_get_their_own_vectors(saved):
 
 def test_a_long_frame_is_read_a_window_at_a_time(saved, tiny):
     with stoker.load_model(saved(tiny("bert"))) as model:
-        scorer, read, ahead = model._scorer, [], 0
+        scorer, read, ahead = scorer_of(model), [], 0
         rows = ({"text": read.append(n) or str(n)} for n in range(15_000))
         for done, _ in enumerate(scorer.score(rows, scorer.params(None))):
             ahead = max(ahead, len(read) - done)

@@ -17,10 +17,9 @@ from PIL import Image, ImageFile
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
-from mlflow_stoker.deploy.local.smoke import smoke_test
 from mlflow_stoker.model_info.checkpoint import Checkpoint
 from mlflow_stoker.preprocess.image import ImageInputs, dummy_image
-from mlflow_stoker.server.app import App
+from tests.support.engine import kernels_of
 from tests.support.images import (
     ENCODERS,
     claiming,
@@ -31,6 +30,7 @@ from tests.support.images import (
     randomised,
     write_encoder,
 )
+from tests.support.internals import make_app, smoke_test
 
 FILES = list(files().values())
 EMBED = "image-feature-extraction"
@@ -76,9 +76,9 @@ def score(model):
 
 def test_every_kind_of_file_gets_the_pipelines_labels(model, vit):
     assert model.task == "image-classification"
-    assert "fused blocks" in model._scorer.kernels
+    assert "fused blocks" in kernels_of(model)
     assert_labels_as_pipeline(model, vit, FILES)
-    smoke_test(model._scorer)
+    smoke_test(model)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_embeddings_are_the_pipelines_pooled_output(tmp_path, saved, kind):
         saved(write_encoder(tmp_path, kind, "AutoModel")), backend="cpu"
     ) as model:
         assert model.task == EMBED
-        assert ("fused blocks" in model._scorer.kernels) == (kind == "dinov2")
+        assert ("fused blocks" in kernels_of(model)) == (kind == "dinov2")
         assert_embeddings_as_pipeline(model, tmp_path, FILES[:3])
 
 
@@ -197,8 +197,7 @@ def test_a_huge_image_is_refused_from_its_header(model, monkeypatch, side):
 def test_no_server_reads_a_path(model, saved, vit, score, tmp_path):
     picture().save(path := tmp_path / "private.png")
     cells = [data_url(picture()), str(path), {"bytes": None, "path": str(path)}, path.as_uri()]
-    app = App(api_key=None, stalled_after=60)
-    app.attach(model._scorer)
+    app = make_app(model)
     client, frame = TestClient(app), pd.DataFrame({"image": cells})
     reply = client.post("/invocations", json={"dataframe_records": frame.to_dict("records")})
     stock = mlflow.pyfunc.load_model(saved(vit))  # which MLflow's own server calls

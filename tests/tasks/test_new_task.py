@@ -11,15 +11,14 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 import mlflow_stoker as stoker
 from mlflow_stoker.api.records import record_schema, score_records
-from mlflow_stoker.deploy.local.smoke import smoke_test
 from mlflow_stoker.model_info.sentence_config import SentenceConfig
 from mlflow_stoker.params import Params
 from mlflow_stoker.protocols.openai.requests import OpenAiRequest
-from mlflow_stoker.server.app import App
 from mlflow_stoker.tasks import catalog
 from mlflow_stoker.tasks.encoding import Encoding, encoder_input
 from mlflow_stoker.tasks.task import Route, Task
 from mlflow_stoker.validation import Count
+from tests.support.internals import make_app, scorer_of, smoke_test
 
 
 class PeakParams(Params):
@@ -89,7 +88,7 @@ def test_it_is_inferred_and_predicts(model, vector):
     answered, failed = model.predict(["cat", None]).to_dict("records")
     assert answered == peaks_of(vector, 2) | {"error": None}
     assert failed == {"found": [], "error": "The field 'phrase' is required."}
-    smoke_test(model._scorer)
+    smoke_test(model)
 
 
 def test_its_signature_lets_its_column_and_param_through(uri, vector):
@@ -106,7 +105,7 @@ def test_batch_jobs_get_its_types(model, vector):
     schema = record_schema(Peaks, PeakParams())
     spark_type = "struct<found:array<struct<place:bigint,value:double>>,error:string>"
     assert from_arrow_schema(schema).simpleString() == spark_type
-    table = score_records(model._scorer, [{"phrase": "cat"}], PeakParams())
+    table = score_records(scorer_of(model), [{"phrase": "cat"}], PeakParams())
     assert table.to_pylist() == [peaks_of(vector, 1) | {"error": None}]
 
 
@@ -117,8 +116,7 @@ def test_it_is_traced(model, tracking):
 
 
 def test_the_server_serves_and_describes_it(model, vector):
-    app = App(api_key=None, stalled_after=60)
-    app.attach(model._scorer)
+    app = make_app(model)
     client = TestClient(app)
     assert client.post("/v1/peaks", json={"phrase": "cat"}).json() == peaks_of(vector, 2)
     refused = client.post("/v1/peaks", json={"phrase": "cat", "prase": "dog"})

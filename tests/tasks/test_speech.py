@@ -21,9 +21,7 @@ from safetensors.torch import load_file, save_file
 import mlflow_stoker as stoker
 from benchmarks.speech import WHISPER, sentences
 from mlflow_stoker.cli import main
-from mlflow_stoker.deploy.local.smoke import smoke_test
 from mlflow_stoker.preprocess.audio import read_audio
-from mlflow_stoker.server.app import App
 from mlflow_stoker.tasks.speech import windows
 from tests.support.audio import (
     RATE,
@@ -35,6 +33,8 @@ from tests.support.audio import (
     write_ctc,
     write_whisper,
 )
+from tests.support.engine import kernels_of
+from tests.support.internals import make_app, scorer_of, smoke_test
 
 TASK = "automatic-speech-recognition"
 SHORT = [tune(seconds, seed) for seed, seconds in enumerate((0.3, 1, 2, 1.5, 1))]
@@ -68,11 +68,11 @@ def model(saved, whisper):
 
 def test_short_clips_get_the_pipelines_text(model, whisper):
     assert model.task == TASK
-    assert {"fused blocks", "shared cross-attention"} <= set(model._scorer.kernels)
+    assert {"fused blocks", "shared cross-attention"} <= set(kernels_of(model))
     result = assert_as_pipeline(model, whisper, SHORT)
     assert list(result) == ["text", "error"]
     assert result.text.nunique() > 2
-    smoke_test(model._scorer)
+    smoke_test(model)
 
 
 def test_clips_of_any_length_get_the_pipelines_timestamps(model, whisper):
@@ -114,8 +114,7 @@ def test_the_generation_config_is_obeyed(saved, tmp_path, generation):
 
 
 def verbose(model, clip, **fields):
-    app = App(api_key=None, stalled_after=60)
-    app.attach(model._scorer)
+    app = make_app(model)
     form = {"model": "any", "response_format": "verbose_json", **fields}
     files = {"file": ("a.wav", recorded(clip, subtype="FLOAT"))}
     reply = TestClient(app).post("/v1/audio/transcriptions", data=form, files=files)
@@ -173,7 +172,7 @@ def test_a_long_spectrogram_is_the_same_in_pieces(model, whisper, monkeypatch):
     for length in (72_000, 72_170, 80_123):
         clip = tune(6)[:length] * np.linspace(1, 0, length, dtype=np.float32) ** 8
         whole = processor(clip, sampling_rate=RATE, truncation=False, padding="longest")
-        ours = model._scorer.task._transcriber._features(clip)
+        ours = scorer_of(model).task._transcriber._features(clip)
         np.testing.assert_allclose(ours, whole.input_features, atol=1e-5)
 
 
@@ -191,7 +190,7 @@ def test_a_ctc_model_equals_its_pipeline_in_chunks(saved, tmp_path):
         assert word.avg_logprob == pytest.approx(own.max(-1).mean(), abs=1e-4)
         assert word.no_speech_prob == pytest.approx(np.exp(own[:, 0].sum()), rel=1e-3)
         assert "needs 0.1 or more" in model.predict(tune(0.01)).error[0]
-        smoke_test(model._scorer)
+        smoke_test(model)
         with pytest.raises(stoker.InputError, match="`language` does not apply"):
             model.predict(SHORT[0], {"language": "en"})
 
@@ -338,8 +337,7 @@ def test_wav2vec2_equals_its_pipeline(saved):
 
 
 def test_openais_client_transcribes(model):
-    app = App(api_key=None, stalled_after=60)
-    app.attach(model._scorer)
+    app = make_app(model)
     http, path = TestClient(app), "/v1/audio/transcriptions"
     client = openai.OpenAI(api_key="-", base_url="http://testserver/v1", http_client=http)
     wav = recorded(LONG[1])

@@ -12,9 +12,8 @@ from mlflow.pyfunc import scoring_server
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
-from mlflow_stoker.deploy.local.smoke import smoke_test
-from mlflow_stoker.server.invocations import invoke
 from tests.support.batch import LABELLING, assert_same, comparable
+from tests.support.internals import invoke, smoke_test
 
 TEMPLATE = "{{{subject}}} at {temperature}: {body}. Reply."
 FRAME = pd.DataFrame(
@@ -53,7 +52,7 @@ def test_its_columns_are_the_signature_and_their_text_stays_text(uri, model, wan
     assert comparable(loaded.predict(FRAME)) == comparable(model.predict(FRAME)) == wanted
     row = FRAME.iloc[0].to_dict()
     assert "".join(chunk["text"] for chunk in model.predict_stream(row)) == wanted[0]["text"]
-    smoke_test(model._scorer)
+    smoke_test(model)
 
 
 def test_files_ray_and_the_server_give_the_same_rows(uri, model, wanted, tmp_path):
@@ -65,7 +64,7 @@ def test_files_ray_and_the_server_give_the_same_rows(uri, model, wanted, tmp_pat
     assert [{name: row[name] for name in wanted[0]} for row in scored] == wanted
     assert stoker.RayPredictor(uri)(pa.table(FRAME)).select(list(wanted[0])).to_pylist() == wanted
     body = FRAME[:2].to_csv(index=False, float_format="%g").encode()
-    assert json.loads(invoke(model._scorer, body, "text/csv"))["predictions"] == wanted[:2]
+    assert json.loads(invoke(model, body, "text/csv"))["predictions"] == wanted[:2]
 
 
 def test_logged_choices_give_the_same_labels_everywhere(saved, tiny, tmp_path):
@@ -144,7 +143,7 @@ def test_a_registered_prompt_is_read_once_and_never_for_a_client(model, tiny, tr
             model.predict("b", {"template": uri})
     body = json.dumps({"inputs": ["b"], "params": params}).encode()
     with pytest.raises(stoker.InputError, match="does not fetch"):
-        invoke(model._scorer, body, "application/json")
+        invoke(model, body, "application/json")
 
 
 def test_bare_strings_cannot_fill_two_columns(saved, tiny):

@@ -13,11 +13,10 @@ from pydantic import BaseModel
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
-from mlflow_stoker.deploy.local.smoke import smoke_test
-from mlflow_stoker.server.invocations import invoke
 from mlflow_stoker.tasks.columns import Sometimes
 from mlflow_stoker.tasks.typed_columns import shape_of
 from tests.support.extraction import COLUMNS, VALUES, Order
+from tests.support.internals import invoke, scorer_of, smoke_test
 
 FRAME = pd.DataFrame({"prompt": ["a", "b"], "max_tokens": [300, 2]})
 
@@ -47,7 +46,7 @@ def test_columns_are_typed_and_a_row_that_is_cut_short_has_an_error_and_nulls(ur
     dtypes = result[["total", "paid", "number"]].dtypes.astype(str).tolist()
     assert dtypes == ["Float64", "boolean", "Int64"]
     check(*result.to_dict("records"))
-    scorer = loaded.unwrap_python_model().model._scorer
+    scorer = scorer_of(loaded)
     body = json.dumps({"dataframe_records": FRAME.to_dict("records")}).encode()
     check(*json.loads(invoke(scorer, body, "application/json"))["predictions"])
     smoke_test(scorer)

@@ -13,10 +13,11 @@ from fastapi.testclient import TestClient
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.runners.image_features import ImageFeatures
-from mlflow_stoker.server.app import App
 from mlflow_stoker.server.keys import Keys
 from mlflow_stoker.server.policy import Policy
+from tests.support.engine import usage_of
 from tests.support.images import claiming, data_url, encoded, picture
+from tests.support.internals import make_app
 from tests.support.vision_language import (
     FAMILIES,
     ROWS,
@@ -36,8 +37,7 @@ def assert_chat_as_generate(model, stock, *conversations):
             return {"type": "text", "text": item}
         return {"type": "image_url", "image_url": {"url": data_url(item)}}
 
-    app = App(api_key=None, stalled_after=60)
-    app.attach(model._scorer)
+    app = make_app(model)
     client = openai.OpenAI(
         api_key="-", base_url="http://testserver/v1", http_client=TestClient(app)
     )
@@ -101,17 +101,17 @@ def test_other_schedules(saved, family, name, settings):
 def test_questions_about_one_image_share_its_work(llava, monkeypatch):
     encode, calls = ImageFeatures.encode, []
     monkeypatch.setattr(ImageFeatures, "encode", lambda *a: calls.append(1) or encode(*a))
-    before = llava._scorer.replicas.usage()["prefix_hit_tokens"]
+    before = usage_of(llava)["prefix_hit_tokens"]
     llava.predict(frame_of([(f"Question {n}", [picture(9)]) for n in range(8)]), SIX)
     assert len(calls) == 1
-    assert llava._scorer.replicas.usage()["prefix_hit_tokens"] - before >= 7 * 16
+    assert usage_of(llava)["prefix_hit_tokens"] - before >= 7 * 16
 
 
 def test_an_image_is_encoded_again_for_another_key(llava, monkeypatch):
     encode, calls, counts = ImageFeatures.encode, [], []
     monkeypatch.setattr(ImageFeatures, "encode", lambda *a: calls.append(1) or encode(*a))
     policy = Policy(Keys(["first", "second"]))
-    (app := App(policy=lambda: policy, stalled_after=60)).attach(llava._scorer)
+    app = make_app(llava, policy=lambda: policy)
     image = {"type": "image_url", "image_url": {"url": data_url(picture(11))}}
     body = {"messages": [{"role": "user", "content": [image]}], "max_tokens": 1}
     for key in ("first", "first", "second"):

@@ -1,0 +1,41 @@
+"""All that tests of public behaviour need of the package's insides.
+
+Wherever a function takes a `model`, that is a `stoker.Model`, a pyfunc model or a scorer.
+"""
+
+from mlflow.pyfunc import PyFuncModel
+
+import mlflow_stoker as stoker
+from mlflow_stoker.deploy.local import smoke
+from mlflow_stoker.flavor.load import open_any
+from mlflow_stoker.server import invocations
+from mlflow_stoker.server.app import App
+from tests.support.engine import scorer_in
+
+
+def open_model(source, task=None, **settings):
+    """From any source, without saving it, as `stoker serve` does."""
+    return stoker.Model(open_any(str(source), settings, task=task))
+
+
+def scorer_of(model):
+    if isinstance(model, PyFuncModel):
+        model = model.unwrap_python_model().model
+    return scorer_in(model)
+
+
+def make_app(*models, stalled_after=300, **options):
+    """The ASGI application of `stoker serve`, with these models loaded."""
+    app = App(stalled_after=stalled_after, **options)
+    app.attach(*map(scorer_of, models))
+    return app
+
+
+def invoke(model, body, content_type):
+    """The body of the reply of `/invocations`."""
+    return invocations.invoke(scorer_of(model), body, content_type)
+
+
+def smoke_test(model):
+    """Scores the row with which a deployment tries a new release, and raises if it fails."""
+    return smoke.smoke_test(scorer_of(model))
