@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from mlflow_stoker.deploy.local import launch, log_file, state, supervisor
+from mlflow_stoker.deploy.local import control, log_file, state, supervisor
 from mlflow_stoker.deploy.local.state import Copy, Folder, Record, Release, write_json
 
 OLD, NEW = (Release((Copy(n, f"/{n}", f"/{n}", None, "text-generation"),), {}) for n in "ab")
@@ -36,8 +36,8 @@ def running(disk, tmp_path, monkeypatch):
         worker.exit_status = lambda: 0 if worker.kill.called or worker.drain.called else None
         return worker
 
-    monkeypatch.setattr(supervisor, "Child", child)
-    monkeypatch.setattr(launch, "is_running", lambda _: True)
+    monkeypatch.setattr(supervisor, "WorkerProcess", child)
+    monkeypatch.setattr(control, "is_running", lambda _: True)
     (folder := Folder(tmp_path / "deployments/web")).path.mkdir(parents=True)
     folder.write(Record("web", "127.0.0.1", 1, OLD))
     one = supervisor.Supervisor(folder, socket.create_server(("127.0.0.1", 0)).detach(), 0)
@@ -69,16 +69,16 @@ def test_whenever_the_disk_fills_the_command_and_the_record_tell_what_serves(
         one._step()
         assert not folder.request.exists()
 
-    monkeypatch.setattr(launch, "await_idle", await_idle)
+    monkeypatch.setattr(control, "await_idle", await_idle)
     disk.room = room
-    error = launch.submit(folder, NEW, {"allow_gap": False})
+    error = control.submit(folder, NEW, {"allow_gap": False})
     assert (one._serving.release, folder.read().current) == (wanted, wanted)
     assert error is None if wanted == NEW else "The disk is full" in error
 
 
 def test_a_worker_that_cannot_be_started_fails_only_its_update(running, monkeypatch):
     one, folder = running
-    monkeypatch.setattr(supervisor, "Child", Mock(side_effect=OSError("No memory.")))
+    monkeypatch.setattr(supervisor, "WorkerProcess", Mock(side_effect=OSError("No memory.")))
     write_json(folder.request, {"release": asdict(NEW), "allow_gap": False})
     one._step()
     assert "No memory." in folder.reply.read_text() and one._serving.release == OLD

@@ -16,7 +16,7 @@ from mlflow.pyfunc import scoring_server
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
-from mlflow_stoker.deploy.local import launch
+from mlflow_stoker.deploy.local import control
 from mlflow_stoker.deploy.local.state import Folder
 from mlflow_stoker.flavor.load import start
 from mlflow_stoker.packaging import entry
@@ -134,8 +134,8 @@ def test_a_supervisor_from_before_an_upgrade_is_listed_updated_and_stopped(
     folder.api_key.unlink()
     with monkeypatch.context() as old, listen("127.0.0.1", port) as listener:
         old.setenv("PYTHONPATH", str(unpack("supervisor-1", tmp_path)), prepend=os.pathsep)
-        old.setattr(launch, "__package__", "earlier.deploy")
-        launch._launch(folder, listener)
+        old.setattr(control, "__package__", "earlier.deploy")
+        control._launch(folder, listener)
     copy = folder.releases / folder.read().current.models[0].id
     stoker.save_model(copy, model := tmp_path / "model")
 

@@ -13,9 +13,8 @@ from fastapi.testclient import TestClient
 
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy import plugin
-from mlflow_stoker.deploy.local import launch
-from mlflow_stoker.deploy.local.access import Access, live_policy
-from mlflow_stoker.deploy.local.state import Copy, Folder, Record, Release
+from mlflow_stoker.deploy.local import control
+from mlflow_stoker.deploy.local.state import Access, Copy, Folder, Record, Release, live_policy
 from mlflow_stoker.server import listener, run
 from tests.support.deployments import command
 from tests.support.engine import running, usage_of
@@ -144,7 +143,7 @@ def folder(deployer, monkeypatch):
     (folder := Folder.named("web")).path.mkdir(parents=True)
     copy = Copy("a", "models:/m/1", "models:/m/1", None, "text-generation")
     folder.write(Record("web", "127.0.0.1", 1, Release((copy,), {})))
-    monkeypatch.setattr(launch, "is_running", lambda _: True)
+    monkeypatch.setattr(control, "is_running", lambda _: True)
     return folder
 
 

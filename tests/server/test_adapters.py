@@ -10,8 +10,8 @@ from fastapi.testclient import TestClient
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
-from mlflow_stoker.deploy.local.copies import lined_up
-from mlflow_stoker.deploy.local.releases import revised
+from mlflow_stoker.deploy.local.releases import build_release
+from mlflow_stoker.deploy.local.staging import plan_release
 from mlflow_stoker.deploy.local.state import Folder, Record
 from mlflow_stoker.flavor.multi_model import Wanted, load_all, open_models
 from tests.support.adapters import PROMPT, pefts_text, write_adapter
@@ -101,23 +101,27 @@ def test_an_adapter_needs_one_model_and_its_own_name(tiny, folders, kinds, key, 
 
 def test_a_release_needs_neither_the_registry_nor_the_folders(publish, folders, texts, tmp_path):
     def answers(release):
-        with serving(load_all(lined_up(folder, release))) as client:
+        with serving(load_all(plan_release(folder, release))) as client:
             return offered(client)
 
     (folder := Folder(tmp_path / "web")).path.mkdir()
     folder.write(Record("web", "127.0.0.1", 0))
     publish(folders[0])
     own = str(shutil.copytree(folders[1], tmp_path / "own"))
-    first = revised(folder, None, {None: "models:/base/1"}, {"a": "models:/law@live", "b": own}, {})
-    assert revised(folder, first, {}, {"b": own}, {}) == first
-    changed = revised(folder, first, {}, {"b": folders[2]}, {})
+    first = build_release(
+        folder, None, {None: "models:/base/1"}, {"a": "models:/law@live", "b": own}, {}
+    )
+    assert build_release(folder, first, {}, {"b": own}, {}) == first
+    changed = build_release(folder, first, {}, {"b": folders[2]}, {})
     assert changed.copies[:2] == first.copies[:2]
-    assert revised(folder, first, {}, {"b": ""}, {}) == replace(first, adapters=first.adapters[:1])
-    named = revised(folder, first, {"chat": "models:/base/1"}, {}, {})
+    assert build_release(folder, first, {}, {"b": ""}, {}) == replace(
+        first, adapters=first.adapters[:1]
+    )
+    named = build_release(folder, first, {"chat": "models:/base/1"}, {}, {})
     assert [adapter.base for adapter in named.adapters] == ["chat", "chat"]
-    replaced = revised(folder, first, {}, {}, {"adapters": {"c": own}})
-    assert revised(folder, replaced, {}, {}, {"adapters": ""}).adapters == ()
-    alone = revised(folder, None, {None: "models:/law@live"}, {"b": own}, {})
+    replaced = build_release(folder, first, {}, {}, {"adapters": {"c": own}})
+    assert build_release(folder, replaced, {}, {}, {"adapters": ""}).adapters == ()
+    alone = build_release(folder, None, {None: "models:/law@live"}, {"b": own}, {})
 
     shutil.rmtree(own)
     mlflow.MlflowClient().delete_registered_model("base")

@@ -15,7 +15,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.flavor import load
 from mlflow_stoker.flavor.multi_model import Wanted, open_models
-from mlflow_stoker.server.naming import from_model_uri, named_sources
+from mlflow_stoker.server.options import parse_model_uri, parse_sources
 from tests.support.servers import stoker_serve, wait_until
 
 KEY = {"Authorization": "Bearer first"}
@@ -194,5 +194,5 @@ def test_a_source_with_an_equals_sign_is_still_a_source(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lr=0.1").mkdir()
     for source in ("lr=0.1", "runs/lr=0.2,wd=1", "s3://a/lr=0.2"):
-        assert named_sources([source]) == from_model_uri(source) == {None: source}
-    assert from_model_uri("a=models:/my a@b,c=x/lr=1") == {"a": "models:/my a@b", "c": "x/lr=1"}
+        assert parse_sources([source]) == parse_model_uri(source) == {None: source}
+    assert parse_model_uri("a=models:/my a@b,c=x/lr=1") == {"a": "models:/my a@b", "c": "x/lr=1"}

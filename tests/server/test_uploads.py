@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from mlflow_stoker.server import uploads
+from mlflow_stoker.server import limits
 from tests.support.engine import running
 from tests.support.internals import make_app
 
@@ -62,7 +62,7 @@ def test_a_place_is_taken_only_once_the_body_is_in(app):
 
 
 def test_a_body_may_neither_stall_nor_trickle(app, monkeypatch):
-    monkeypatch.setattr(uploads, "PATIENCE", 0.2)
+    monkeypatch.setattr(limits, "PATIENCE", 0.2)
 
     async def run():
         stalled, trickling = Upload(app, b" " * 30 * KIB * KIB), Upload(app, b" ")
@@ -81,7 +81,7 @@ def test_a_steady_body_may_take_longer_than_any_pause_may(app, monkeypatch):
         start = loop.time()
         for seconds in range(0, 50, 10):
             monkeypatch.setattr(loop, "time", lambda now=start + seconds: now)
-            upload.add(b" " * 10 * uploads.SLOWEST_RATE)
+            upload.add(b" " * 10 * limits.SLOWEST_RATE)
             for _ in range(5):
                 await asyncio.sleep(0)
         upload.add(b"", more=False)
@@ -91,7 +91,7 @@ def test_a_steady_body_may_take_longer_than_any_pause_may(app, monkeypatch):
 
 
 def test_the_memory_of_bodies_is_bounded_and_leaves_room_for_smaller_ones(app, monkeypatch):
-    monkeypatch.setattr(uploads, "MAX_HELD_BYTES", 4096 * KIB)
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", 4096 * KIB)
 
     async def run():
         large = [Upload(app, b" " * 1024 * KIB) for _ in range(3)]

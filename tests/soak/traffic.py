@@ -8,7 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
-from mlflow_stoker.server.http_server import IDLE
+from mlflow_stoker.server.run import IDLE
 from tests.soak.report import Finding, Holdings
 from tests.support import faults
 from tests.support.servers import wait_until

@@ -6,7 +6,7 @@ Wherever a function takes a `model`, that is a `stoker.Model`, a pyfunc model or
 from mlflow.pyfunc import PyFuncModel
 
 import mlflow_stoker as stoker
-from mlflow_stoker.deploy.local import smoke
+from mlflow_stoker.deploy.local import checks
 from mlflow_stoker.flavor.load import open_any
 from mlflow_stoker.server import invocations
 from mlflow_stoker.server.app import App
@@ -38,4 +38,4 @@ def invoke(model, body, content_type):
 
 def smoke_test(model):
     """Scores the row with which a deployment tries a new release, and raises if it fails."""
-    return smoke.smoke_test(scorer_of(model))
+    return checks.smoke_test(scorer_of(model))

@@ -13,8 +13,7 @@ from fastapi.testclient import TestClient
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.runners.image_features import ImageFeatures
-from mlflow_stoker.server.keys import Keys
-from mlflow_stoker.server.policy import Policy
+from mlflow_stoker.server.auth import Keys, Policy
 from tests.support.engine import usage_of
 from tests.support.images import claiming, data_url, encoded, picture
 from tests.support.internals import make_app

@@ -8,13 +8,9 @@ import click
 
 from ..errors import StokerError, describe, naming_companions
 from ..version import __version__
-from .container import container
-from .deploy import deploy, rollback
+from .deploy import container, deploy, logs, rollback, status, stop
 from .doctor import doctor
-from .log import log
-from .operate import logs, status, stop
-from .plan import plan
-from .register import register
+from .models import log, plan, register
 from .score import score
 from .serve import serve
 

@@ -1,14 +1,15 @@
 """`stoker deploy` and `stoker rollback`."""
 
 import json
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
 
-from ..server.naming import named_sources
+from ..server.options import parse_sources
 from ..settings import Settings
-from .access import access_options
-from .options import adapter_option, set_option, settings_options
+from .options import access_options, adapter_option, set_option, settings_options
 
 _DATABRICKS = (
     "workload_type",
@@ -25,6 +26,7 @@ _allow_gap = click.option(
     default=None,
     help="Stop the old version first if the two do not fit in memory together.",
 )
+_COLUMNS = ("MODEL", "TASK", "SERVES", "MODEL ID", "ALIAS")
 
 
 @click.command()
@@ -74,7 +76,7 @@ def deploy(
     if target not in ("stoker", "databricks") and not target.startswith("databricks://"):
         raise click.UsageError("--target should be stoker, databricks or databricks://PROFILE.")
     given = {key: value for key, value in options.items() if value not in (None, ())}
-    sources = named_sources(model_uri)
+    sources = parse_sources(model_uri)
     local_only = options.keys() - {*_DATABRICKS, *Settings.model_fields}
     for key in given.keys() & (_DATABRICKS if target == "stoker" else local_only):
         raise click.UsageError(f"--{key.replace('_', '-')} does not apply to --target {target}.")
@@ -105,3 +107,90 @@ def _report(deployment: dict[str, Any]) -> None:
     click.echo("{name} serves {model_uri} at {url}".format(**deployment))
     for adapter in filter(lambda model: model["parent"], deployment["models"]):
         click.echo("with the adapter {name}: {model_uri}".format(**adapter))
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print what `mlflow deployments get` gives.")
+def status(name: str | None, as_json: bool) -> None:
+    """Show what the deployment NAME serves, or what each one on this host does."""
+    from ..deploy.local.lifecycle import describe, describe_all
+    from ..deploy.local.state import home
+
+    found = [describe(name)] if name else describe_all()
+    if as_json:
+        click.echo(json.dumps(found[0] if name else found, indent=2))
+    else:
+        blocks = ["\n".join(_lines(deployment)) for deployment in found]
+        click.echo("\n\n".join(blocks) or f"There are no deployments in {home()}.")
+
+
+def _lines(deployment: dict[str, Any]) -> Iterator[str]:
+    facts = [deployment["status"], deployment.get("url")]
+    if restarts := deployment.get("restarts"):
+        facts.append(f"{restarts} restart(s)")
+    yield f"{deployment['name']}: {', '.join(filter(None, facts))}"
+    if models := deployment.get("models", []):
+        rows = [_COLUMNS, *(_row(model, deployment["follow_alias"]) for model in models)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    for problem in (deployment["error"], *(model["alias_error"] for model in models)):
+        if problem:
+            yield "  ! " + problem.replace("\n", "\n    ")
+
+
+def _row(model: dict[str, Any], following: bool) -> tuple[str, ...]:
+    requested = model["requested_uri"]
+    resolved = "@" in requested and requested != model["model_uri"]
+    alias = requested[requested.rfind("@") :] if resolved else None
+    task = f"adapter of {model['parent']}" if model["parent"] else model["task"]
+    cells = model["name"], task, model["model_uri"], model["model_id"]
+    return tuple(cell or "-" for cell in (*cells, alias and alias + " (followed)" * following))
+
+
+@click.command()
+@click.argument("name")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing lines as they are written.")
+@click.option("-n", "--tail", type=click.IntRange(0), help="Begin with only the last N lines.")
+def logs(name: str, follow: bool, tail: int | None) -> None:
+    """Print the log of the deployment NAME, even if that was deleted."""
+    from ..deploy.local import log_file
+    from ..deploy.local.state import Folder
+
+    folder = Folder.named(name)
+    if not folder.log.exists():
+        folder.read()  # raises if there is no such deployment
+    for piece in log_file.read(folder.log, tail, follow=follow):
+        click.echo(piece, nl=False)
+
+
+@click.command()
+@click.argument("name")
+def stop(name: str) -> None:
+    """Stop the deployment NAME, once it has answered the requests in progress.
+
+    It keeps its models, settings and keys, and `stoker deploy --name NAME` starts it again.
+    """
+    from ..deploy.local import lifecycle
+
+    lifecycle.stop(name)
+    click.echo(f"{name} has stopped. To start it again: stoker deploy --name {name}")
+
+
+@click.command()
+@click.argument("model_uri")
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option("--name", required=True, help="The name of the Kubernetes Deployment and Service.")
+@click.option("--image", help="The image that the manifest runs; by default, the name.")
+@click.option("--gpus", metavar="1x21GiB", help="The GPUs at hand. Left out, it runs on a CPU.")
+@click.option("--no-api-key", is_flag=True, help="Let anyone who can reach it use the model.")
+@settings_options
+def container(model_uri: str, folder: Path, **options: Any) -> None:
+    """Write FOLDER: a Dockerfile that serves MODEL_URI, all that it copies, and kubernetes.yaml.
+
+    The manifest's memory, GPUs and probes come from the model's plan. Nothing is built.
+    """
+    from ..deploy.targets.container import write_container
+
+    write_container(model_uri, folder, **options)
+    click.echo(folder)

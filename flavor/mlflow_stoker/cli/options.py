@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -9,6 +10,33 @@ from ..settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _LISTS = ("stop", "choices")
+_OPTIONS = (
+    click.option(
+        "--api-key",
+        multiple=True,
+        help="Require this key, or STOKER_API_KEY, on every route that scores. Repeatable.",
+    ),
+    click.option(
+        "--api-key-file",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="A key on each line.",
+    ),
+    click.option(
+        "--no-api-key", is_flag=True, default=None, help="Serve with no key, even beyond loopback."
+    ),
+    click.option(
+        "--allow-host",
+        multiple=True,
+        metavar="NAME",
+        help="A name by which a server with no key may be reached, or `*` for any. Repeatable.",
+    ),
+    click.option(
+        "--allow-origin",
+        multiple=True,
+        metavar="ORIGIN",
+        help="Let pages from this origin, or `*` for any, call it from a browser. Repeatable.",
+    ),
+)
 
 
 def settings_options(command: Command) -> Command:
@@ -82,3 +110,9 @@ params_option = click.option(
     callback=_parse_params,
     help="A param, such as max_tokens=64. Repeat it for more, and for each stop string or choice.",
 )
+
+
+def access_options(command: Command) -> Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command

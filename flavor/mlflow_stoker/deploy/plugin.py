@@ -10,14 +10,18 @@ from mlflow.exceptions import MlflowException
 from ..errors import SettingsError, StokerError
 from ..mlflow_compat.errors import mlflow_code
 from ..mlflow_compat.patches import error_code
-from ..server import defaults, naming
-from ..server.keys import Keys
-from ..server.policy import Policy
+from ..server.auth import Keys, Policy
+from ..server.options import (
+    HOST,
+    parse_model_uri,
+    require_owners,
+    select_settings,
+)
 from ..settings import Settings
-from .local import client, lifecycle, status
-from .local.access import Access
+from .local import client, lifecycle
 from .local.config import split
 from .local.lifecycle import Config
+from .local.state import Access
 
 
 class StokerDeploymentClient(BaseDeploymentClient):
@@ -36,7 +40,7 @@ class StokerDeploymentClient(BaseDeploymentClient):
         endpoint: str | None = None,
     ) -> dict[str, Any]:
         with _checked(flavor, endpoint):
-            return lifecycle.create(name, naming.from_model_uri(model_uri), config)
+            return lifecycle.create(name, parse_model_uri(model_uri), config)
 
     def update_deployment(
         self,
@@ -47,7 +51,7 @@ class StokerDeploymentClient(BaseDeploymentClient):
         endpoint: str | None = None,
     ) -> dict[str, Any]:
         with _checked(flavor, endpoint):
-            return lifecycle.update(name, naming.from_model_uri(model_uri), config)
+            return lifecycle.update(name, parse_model_uri(model_uri), config)
 
     def delete_deployment(
         self, name: str, config: Config = None, endpoint: str | None = None
@@ -59,11 +63,11 @@ class StokerDeploymentClient(BaseDeploymentClient):
 
     def list_deployments(self, endpoint: str | None = None) -> list[dict[str, Any]]:
         with _checked(endpoint=endpoint):
-            return status.describe_all()
+            return lifecycle.describe_all()
 
     def get_deployment(self, name: str, endpoint: str | None = None) -> dict[str, Any]:
         with _checked(endpoint=endpoint):
-            return status.describe(name)
+            return lifecycle.describe(name)
 
     def predict(
         self, deployment_name: str = "", inputs: Any = None, endpoint: str | None = None
@@ -98,10 +102,10 @@ def run_local(name: str, model_uri: str, flavor: str | None = None, config: Conf
             "follow_alias",
         } & options.model_fields_set:
             raise SettingsError(f"`{option}` applies to a deployment. Leave it out.")
-        naming.require_owners(settings, sources := naming.from_model_uri(model_uri))
-        models = [Wanted(n, uri, naming.settings_of(n, settings)) for n, uri in sources.items()]
-        shared, keys = naming.settings_of(None, settings), options.first_keys()
-        host, access = options.host or defaults.HOST, options.access(Access(bool(keys)))
+        require_owners(settings, sources := parse_model_uri(model_uri))
+        models = [Wanted(n, uri, select_settings(n, settings)) for n, uri in sources.items()]
+        shared, keys = select_settings(None, settings), options.first_keys()
+        host, access = options.host or HOST, options.access(Access(bool(keys)))
         policy = Policy.at(host, Keys(keys) if keys else None, access.hosts, access.origins)
         run.serve(models, options.adapters(), shared, options.listen(), policy=policy)
 

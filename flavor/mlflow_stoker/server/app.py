@@ -10,14 +10,13 @@ from starlette.types import Receive, Scope, Send
 
 from ..api.scorer import Scorer
 from ..errors import ClosedError, StokerError
+from .auth import Keys, Policy
 from .invocations import invocation_routes
-from .keys import Keys
 from .limits import HttpError
 from .metrics import Metrics
 from .middleware import RequestMiddleware
 from .openai_routes import openai_routes
 from .openapi import description
-from .policy import Policy
 from .responses import error_response, json_response
 from .service import Service
 

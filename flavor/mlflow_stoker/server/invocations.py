@@ -25,10 +25,10 @@ from ..flavor.signature import param_names
 from ..mlflow_compat import patches
 from ..tasks.task import Task
 from . import large_json, limits
-from .access import Visit
-from .defaults import FORMS
+from .context import RequestContext
 from .events import Chunk, event_stream
 from .limits import HttpError
+from .options import FORMS
 from .parquet import read_parquet
 from .served import Target
 from .service import Service
@@ -46,7 +46,9 @@ def invocation_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
     async def read(request: Request) -> tuple[Target, bytes, str]:
-        target = Visit.of(request.scope).reach(service.choose(request.path_params.get("name")))
+        target = RequestContext.of(request.scope).admit(
+            service.choose(request.path_params.get("name"))
+        )
         return target, await request.body(), request.headers.get("content-type", "")
 
     async def whole(request: Request) -> Response:

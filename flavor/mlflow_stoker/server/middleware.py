@@ -12,15 +12,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..cancellation import CancelScope, current_scope
 from ..errors import DeadlineError, OverloadedError, StokerError
 from ..logs import logger
-from .access import HEADERS, Visit
+from .auth import Policy
+from .context import HEADERS, RequestContext
 from .invocations import mlflow_route
-from .limits import HttpError, check_json, check_size
+from .limits import SMALL_BODY, HttpError, Uploads, check_json, check_size, discard_body
 from .metrics import Metrics
-from .policy import Policy
 from .responses import error_response
 from .served import QUEUE_FULL
 from .service import Service
-from .uploads import SMALL_BODY, Uploads, discard_body
 
 _PROBES = {"/ping", "/health", "/livez", "/readyz", "/version"}
 _CLIENT_LEFT = 499
@@ -63,25 +62,27 @@ class RequestMiddleware:
             scope["path"] == "/metrics" and not _foreign(policy, scope)
         ):
             return await self._app(scope, receive, send)
-        visit, path = Visit(scope), scope["path"]
+        context, path = RequestContext(scope), scope["path"]
 
         async def sign(message: Message) -> None:
             if message["type"] == "http.response.start":
-                visit.status = message["status"]
-                message["headers"] = [*message.get("headers", []), *visit.headers()]
+                context.status = message["status"]
+                message["headers"] = [*message.get("headers", []), *context.headers()]
             await _send_in_slices(message, send)
 
         try:
             await self._admit(policy, scope, receive, sign)
         except Exception as error:
             if not isinstance(error, StokerError):
-                logger.exception("The request %s to %r failed.", visit.id, path)
+                logger.exception("The request %s to %r failed.", context.id, path)
                 error = StokerError("The server failed on this request. Its log has the cause.")
-            if visit.status is None:
+            if context.status is None:
                 await error_response(error, self._service.route(path))(scope, receive, sign)
         route = path if path in self._known else mlflow_route(path) or "other"
-        visit.log(visit.status or _CLIENT_LEFT)
-        self._metrics.request(route, visit.target, visit.status or _CLIENT_LEFT, visit.seconds)
+        context.log(context.status or _CLIENT_LEFT)
+        self._metrics.request(
+            route, context.target, context.status or _CLIENT_LEFT, context.seconds
+        )
 
     async def _admit(self, policy: Policy, scope: Scope, receive: Receive, send: Send) -> None:
         timeout = self._service.timeout

@@ -17,7 +17,7 @@ from ..engine.events import Delta, Event, Failed, Finished
 from ..engine.job import Job
 from ..tasks.task import PLAIN_TEXT, OutputProcessor, Route
 from . import large_json
-from .access import Visit
+from .context import RequestContext
 from .events import Chunk, event_stream
 from .forms import form_fields
 from .invocations import json_object
@@ -68,7 +68,7 @@ def openai_routes(service: Service) -> APIRouter:
         route = cast(Route, service.route(path))
         kind = request.headers.get("content-type", "")
         read = partial(form_fields, kind, body) if route.form else partial(json_object, body)
-        begin = partial(_begin, service, Visit.of(request.scope), route, path, read)
+        begin = partial(_begin, service, RequestContext.of(request.scope), route, path, read)
         inline = route.vectors and len(body) <= _INLINE_BYTES
         begun = begin() if inline else await asyncio.to_thread(begin)
         target, processor, deadline, streaming = begun
@@ -101,10 +101,14 @@ def openai_routes(service: Service) -> APIRouter:
 
 
 def _begin(
-    service: Service, visit: Visit, route: Route, path: str, read: Callable[[], dict[str, Any]]
+    service: Service,
+    context: RequestContext,
+    route: Route,
+    path: str,
+    read: Callable[[], dict[str, Any]],
 ) -> tuple[Target, OutputProcessor, Deadline, bool]:
     fields = read()
-    target = visit.reach(service.choose(fields.get("model")))
+    target = context.admit(service.choose(fields.get("model")))
     scorer, (task, params) = target.model.scorer, service.task(target.model, path)
     streaming = fields.get("stream") is True
     begin = task.start

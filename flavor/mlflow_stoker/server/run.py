@@ -1,18 +1,152 @@
 """Runs the server: listen first, load meanwhile, and drain on SIGTERM."""
 
+import asyncio
+import gc
+import math
 import os
+import signal
 import socket
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any
 
+import uvicorn
+from starlette.types import Message, Receive, Scope, Send
+
+from ..api.scorer import Scorer
 from ..flavor.multi_model import Wanted, open_models
 from ..logs import logger
-from . import defaults
 from .app import App
-from .http_server import HttpServer
-from .naming import Adapters
-from .policy import Policy
+from .auth import Policy
+from .listener import allow_many_connections
+from .options import STALLED_AFTER, TIMEOUT, Adapters
+
+IDLE = 2  # seconds without new work, after which the threads of a burst end
+_LAST_REQUEST = 6  # seconds past `timeout`, by when the middleware has ended every request
+LINGER = 5  # seconds for which a kept-alive connection may still bring one last request
+
+
+class _Threads(ThreadPoolExecutor):
+    """Each call of /invocations waits on a thread, so as many start as are needed."""
+
+    def __init__(self) -> None:
+        super().__init__(10**5)
+        self.last_used: float | None = None
+
+    def submit(self, *arguments: Any, **options: Any) -> Future:
+        self.last_used = time.monotonic()
+        return super().submit(*arguments, **options)
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: App) -> None:
+        options = {"interface": "asgi3", "lifespan": "off", "timeout_keep_alive": 75}
+        options["access_log"] = False  # the middleware writes a fuller line
+        super().__init__(uvicorn.Config(self.answer, backlog=4096, **options))  # type: ignore[arg-type]
+        self.app = app
+        self._threads = _Threads()
+
+    def attach(self, scorers: list[Scorer]) -> None:
+        gc.freeze()  # or each full collection stops all requests while it walks torch and MLflow
+        self.app.attach(*scorers)
+
+    def run_on(self, listener: socket.socket) -> None:
+        """Returns once a drain has ended."""
+        allow_many_connections()
+        # uvicorn raises the signal again after draining, which would skip the caller's clean-up.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self.drain())
+        # Not `asyncio.run`, which would wait for threads that a stalled engine never releases.
+        loop = asyncio.new_event_loop()
+        loop.set_default_executor(self._threads)
+        loop.run_until_complete(self.serve([listener]))
+        gc.unfreeze()
+
+    def drain(self) -> None:
+        """Stop accepting, and answer the requests in progress. Any thread may call it."""
+        self.should_exit = True
+
+    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+
+    async def on_tick(self, counter: int) -> bool:
+        used = self._threads.last_used
+        if used is not None and time.monotonic() - used > IDLE:  # a pool never shrinks by itself
+            self._threads.shutdown(wait=False)
+            self._threads = _Threads()
+            asyncio.get_running_loop().set_default_executor(self._threads)
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would wait for ever on a client that has stopped reading its response."""
+        if timeout := self.app.service.timeout:
+            self.config.timeout_graceful_shutdown = math.ceil(timeout) + _LAST_REQUEST
+        await super().shutdown(sockets)
+
+
+class _Server(HttpServer):
+    def __init__(self, app: App, accepted: SimpleQueue[socket.socket]) -> None:
+        super().__init__(app)
+        self._accepted = accepted
+        self.fault: str | None = None
+
+    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def say_if_last(message: Message) -> None:
+            if self.should_exit and message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", []), (b"connection", b"close")]
+            await send(message)
+
+        await self.app(scope, receive, say_if_last)
+
+    async def on_tick(self, counter: int) -> bool:
+        while not self._accepted.empty():
+            loop = asyncio.get_running_loop()
+            await loop.connect_accepted_socket(self._protocol, self._accepted.get())
+        if counter % 10 == 0 and (fault := self.app.service.fault()):
+            self.fault, self.should_exit, self.force_exit = fault, True, True
+        return await super().on_tick(counter)
+
+    def _protocol(self) -> asyncio.Protocol:
+        """As uvicorn makes one for a connection that it has accepted itself."""
+        return self.config.http_protocol_class(  # type: ignore[call-arg]
+            config=self.config, server_state=self.server_state, app_state=self.lifespan.state
+        )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn closes idle connections at once, and a client may be writing to one."""
+        for listener in sockets or []:
+            # Closing it now would make asyncio drop connections that it has only just accepted.
+            asyncio.get_running_loop().remove_reader(listener)
+        deadline = time.monotonic() + LINGER
+        await asyncio.sleep(0.1)
+        while self.server_state.connections and not self.fault and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        if not self.fault:
+            await super().shutdown(sockets)
+
+
+def serve_shared(
+    scorers: list[Scorer],
+    listener: socket.socket,
+    accepted: SimpleQueue[socket.socket],
+    *,
+    policy: Callable[[], Policy],
+    ready: Callable[[Callable[[], None]], None],
+) -> str | None:
+    """`ready` is given the function that starts the drain; accepting begins when it returns.
+    `accepted` brings connections that another process took from the listener.
+
+    Returns None once drained, or else the fault that calls for a restart.
+    """
+    app = App(policy=policy, stalled_after=STALLED_AFTER, several=len(scorers) > 1)
+    server = _Server(app, accepted)
+    server.attach(scorers)
+    ready(server.drain)
+    server.run_on(listener)
+    return server.fault
 
 
 def serve(
@@ -22,8 +156,8 @@ def serve(
     listener: socket.socket,
     *,
     policy: Policy,
-    timeout: float | str = defaults.TIMEOUT,
-    stalled_after: float = defaults.STALLED_AFTER,
+    timeout: float | str = TIMEOUT,
+    stalled_after: float = STALLED_AFTER,
 ) -> None:
     """Returns once the requests in progress at SIGTERM have been answered. Raises if a model
     cannot load. `shared` are the settings that were given for all."""

@@ -13,9 +13,8 @@ import numpy as np
 import pandas as pd
 
 from ...errors import DeploymentError, InputError, describe
-from ...server import defaults
-from ...server.naming import settings_of
-from .launch import is_outdated, is_running, refuse_outdated
+from ...server.options import FORMS, TIMEOUT, select_settings
+from .control import is_outdated, is_running, refuse_outdated
 from .state import Copy, Folder, Release
 
 _LOAD_TIME = 600  # seconds that a request may wait for a restart, beyond the model's timeout
@@ -62,8 +61,8 @@ def _post(address: str, inputs: Any, route: str) -> Iterator[HTTPResponse]:
     path = f"/models/{quote(model)}{route}" if model else route
     request = urllib.request.Request(record.url + path, body, headers)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    settings = settings_of(copy.base or copy.name, record.current.settings)
-    timeout = settings.get("timeout", defaults.TIMEOUT) + _LOAD_TIME
+    settings = select_settings(copy.base or copy.name, record.current.settings)
+    timeout = settings.get("timeout", TIMEOUT) + _LOAD_TIME
     try:
         with direct.open(request, timeout=timeout) as response:
             yield response
@@ -96,7 +95,7 @@ def _body(inputs: Any, task: str) -> dict[str, Any]:
             # MLflow's command line reads a chat request as a table, with a row for each message.
             inputs = inputs[0] | {"messages": [row["messages"] for row in inputs]}
     if isinstance(inputs, Mapping):
-        whole = task.startswith("llm/") or inputs.keys() & defaults.FORMS
+        whole = task.startswith("llm/") or inputs.keys() & FORMS
         return dict(inputs) if whole else {"inputs": inputs}
     if isinstance(inputs, list) and all(isinstance(row, Mapping) for row in inputs):
         return {"dataframe_records": inputs}

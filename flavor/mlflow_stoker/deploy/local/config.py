@@ -10,14 +10,19 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ...errors import SettingsError
-from ...server import defaults
-from ...server.keys import checked_keys, read_keys
+from ...server.auth import parse_hosts, parse_keys, parse_origins, read_keys, require_key
 from ...server.listener import listen
-from ...server.naming import NAME, Adapters, named_adapters, settings_of
-from ...server.policy import allowed_hosts, allowed_origins, require_key
+from ...server.options import (
+    HOST,
+    NAME,
+    PORT,
+    Adapters,
+    parse_adapters,
+    select_settings,
+)
 from ...settings import Settings
 from ...validation import Strict, nearest, validate
-from .access import Access
+from .state import Access
 
 
 class Options(Strict):
@@ -37,8 +42,8 @@ class Options(Strict):
     def adapters(self) -> Adapters:
         """MLflow's commands take one value, so several are `NAME=URI,NAME=URI`."""
         if isinstance(self.adapter, list):
-            return named_adapters(self.adapter)
-        return named_adapters(filter(None, re.split(rf",\s*(?=(?:{NAME}/)?{NAME}=)", self.adapter)))
+            return parse_adapters(self.adapter)
+        return parse_adapters(filter(None, re.split(rf",\s*(?=(?:{NAME}/)?{NAME}=)", self.adapter)))
 
     def permits(self) -> dict[str, bool]:
         """What an update may do that it otherwise refuses. A rollback restores what clients had."""
@@ -46,23 +51,23 @@ class Options(Strict):
 
     def given_keys(self) -> list[str]:
         keys = [self.api_key] if isinstance(self.api_key, str) else self.api_key
-        given = [] if keys is None else checked_keys(keys or [""])
+        given = [] if keys is None else parse_keys(keys or [""])
         return given + (read_keys(self.api_key_file) if self.api_key_file else [])
 
     def access(self, earlier: Access) -> Access:
         """What was not named stays as it was."""
         keyed = bool(self.given_keys()) or (earlier.keyed and not self.no_api_key)
-        hosts = allowed_hosts(_listed(self.allow_host, earlier.hosts))
-        return Access(keyed, hosts, allowed_origins(_listed(self.allow_origin, earlier.origins)))
+        hosts = parse_hosts(_listed(self.allow_host, earlier.hosts))
+        return Access(keyed, hosts, parse_origins(_listed(self.allow_origin, earlier.origins)))
 
     def first_keys(self) -> list[str]:
         """The variable is for a new deployment. It must not undo a later change of keys."""
         return self.given_keys() or Options(api_key=os.environ.get("STOKER_API_KEY")).given_keys()
 
     def listen(self) -> socket.socket:
-        host = self.host or defaults.HOST
+        host = self.host or HOST
         require_key(host, keyed=bool(self.first_keys()), no_api_key=self.no_api_key)
-        return listen(host, defaults.PORT if self.port is None else self.port)
+        return listen(host, PORT if self.port is None else self.port)
 
 
 def _listed(given: str | list[str] | None, earlier: list[str]) -> list[str]:
@@ -80,7 +85,7 @@ def split(config: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
         if name not in Settings.model_fields:
             known = [*(() if owner else Options.model_fields), *Settings.model_fields]
             raise SettingsError(f"Unknown setting {name!r}. {nearest(name, known)}")
-    settings_over({}, given)
+    merge_settings({}, given)
     options = validate(Options, own, SettingsError, "setting")
     options.first_keys()
     options.adapters()
@@ -88,11 +93,11 @@ def split(config: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
     return options, given
 
 
-def settings_over(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def merge_settings(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The caller's `STOKER_<NAME>` variables are read now, so that a restart does not need them."""
     kept = {name: value for name, value in earlier.items() if name not in given}
     new = {name: value for name, value in given.items() if value != ""}
-    settings = Settings.resolve(settings_of(None, kept), settings_of(None, new)).given()
+    settings = Settings.resolve(select_settings(None, kept), select_settings(None, new)).given()
     for key, value in (kept | new).items():
         if "." in key:
             name = key.rpartition(".")[2]

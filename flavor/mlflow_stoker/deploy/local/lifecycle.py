@@ -4,32 +4,35 @@ import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from typing import Any
 
 from ...errors import DeploymentError, SettingsError
 from ...logs import logger, phase
-from ...server.naming import Adapters, Sources
-from ...server.policy import require_key
-from . import launch
-from .access import Access, key_problem
+from ...server.auth import require_key
+from ...server.options import Adapters, Sources
+from . import control
 from .config import Options, split
 from .state import (
+    Access,
+    Copy,
     DamagedRecord,
     Folder,
     NoSuchDeployment,
     Record,
     Release,
+    home,
+    key_problem,
     lock,
     read_json,
     write_json,
 )
-from .status import describe
 
 Config = Mapping[str, Any] | None
 
 
 def create(name: str, sources: Sources, config: Config) -> dict[str, Any]:
-    from .releases import revised  # slow to import, and `get`, `list` and `delete` do without
+    from .releases import build_release  # slow to import, and `get`, `list` and `delete` do without
 
     folder, (options, given) = Folder.named(name), split(config)
     if options.rollback:
@@ -44,14 +47,14 @@ def create(name: str, sources: Sources, config: Config) -> dict[str, Any]:
             _remove(folder)
             folder.path.mkdir(mode=0o700)
             try:
-                release = revised(folder, None, sources, options.adapters(), given)
+                release = build_release(folder, None, sources, options.adapters(), given)
                 _require_an_alias(release, options)
                 keys = options.first_keys()
                 options.access(Access(bool(keys))).write(folder, keys)
                 _set_following(folder, options)
                 folder.write(Record(name, options.host or host, port))
                 with phase(f"Loading {release} (log: {folder.log})"):
-                    if error := launch.submit(folder, release, options.permits(), listener):
+                    if error := control.submit(folder, release, options.permits(), listener):
                         raise DeploymentError(f"{release} was not deployed. {error}")
             except BaseException:
                 _remove(folder)
@@ -69,10 +72,10 @@ def update(name: str, sources: Sources, config: Config) -> dict[str, Any]:
             "A rollback restores a model with the settings that it had. Give neither."
         )
     with _turn(folder):
-        launch.await_idle(folder)
+        control.await_idle(folder)
         record = folder.read()
         _refuse_what_is_fixed(folder, record, options)
-        keys, running = options.given_keys(), launch.is_running(folder)
+        keys, running = options.given_keys(), control.is_running(folder)
         earlier = Access.read(folder)
         access = options.access(earlier)
         if keys:
@@ -97,13 +100,13 @@ def update(name: str, sources: Sources, config: Config) -> dict[str, Any]:
 
 def follow(folder: Folder, aliases: Collection[str]) -> None:
     """The alias watcher's update. A command that had its turn first may have left nothing to do."""
-    from .releases import revised
+    from .releases import build_release
 
     with _turn(folder), _pruning(folder):
-        launch.await_idle(folder)
+        control.await_idle(folder)
         current, orders = folder.read().current, read_json(folder.follow)
         if current and orders:
-            release = revised(folder, current, *_as_requested(current, aliases), {})
+            release = build_release(folder, current, *_as_requested(current, aliases), {})
             _replace(folder, release, orders)
 
 
@@ -114,7 +117,7 @@ def stop(name: str) -> None:
         folder.ask_to_stop()  # ends a load that another command is waiting for
     with _turn(folder):
         if folder.path.exists():
-            launch.stop(folder)
+            control.stop(folder)
 
 
 def delete(name: str) -> None:
@@ -135,7 +138,7 @@ def exists(name: str) -> bool:
 def _next_release(
     folder: Folder, record: Record, sources: Sources, given: dict[str, Any], options: Options
 ) -> Release:
-    from .releases import revised
+    from .releases import build_release
 
     current = record.current
     if options.rollback:
@@ -147,7 +150,7 @@ def _next_release(
     adapters = options.adapters()
     if current and not (sources or adapters):
         sources, adapters = _as_requested(current, [c.requested_uri for c in current.copies])
-    release = revised(folder, current, sources, adapters, given)
+    release = build_release(folder, current, sources, adapters, given)
     following = folder.follow.exists() if options.follow_alias is None else options.follow_alias
     asked = {*sources.values(), *adapters.values()}
     if following and any(copy.alias for copy in release.copies if copy.requested_uri in asked):
@@ -173,7 +176,7 @@ def _replace(folder: Folder, release: Release, permits: Mapping[str, bool]) -> N
         logger.info("%s serves %s already, with these settings.", name, uri)
         return
     with phase(f"Loading {uri} (log: {folder.log})"):
-        if error := launch.submit(folder, release, permits):
+        if error := control.submit(folder, release, permits):
             now = describe(name)
             state = "is serving" if now["status"] == "serving" else f"is {now['status']}, with"
             raise DeploymentError(
@@ -195,7 +198,7 @@ def _require_an_alias(release: Release, options: Options) -> None:
 
 
 def _require_its_registry(folder: Folder, record: Record) -> None:
-    if launch.is_running(folder) and record.registry != launch.registry():
+    if control.is_running(folder) and record.registry != control.registry():
         raise DeploymentError(
             f"{record.name!r} would follow aliases in the registry that it was started with, and "
             f"this command uses another. Use that one, or run `stoker stop {record.name}` first."
@@ -215,16 +218,16 @@ def _refuse_what_is_fixed(folder: Folder, record: Record, options: Options) -> N
             "STOKER_API_KEY is not one of the deployment's keys, and an update does not take keys "
             "from it. Unset it, or change the keys with --api-key or --api-key-file."
         )
-    if launch.is_outdated(folder):
+    if control.is_outdated(folder):
         if options.follow_alias:
-            launch.refuse_outdated(folder, "follow an alias")
+            control.refuse_outdated(folder, "follow an alias")
         if keys and keys != folder.keys():
-            launch.refuse_outdated(folder, "change its keys")
+            control.refuse_outdated(folder, "change its keys")
 
 
 def _remove(folder: Folder) -> None:
     if folder.path.exists():
-        launch.stop(folder)
+        control.stop(folder)
         folder.keep_log()
         shutil.rmtree(folder.path)
 
@@ -251,3 +254,58 @@ def _turn(folder: Folder) -> Iterator[None]:
             f"Cannot keep deployments in {folder.path.parent}: {error}. Make room there, or set "
             "STOKER_HOME."
         ) from error
+
+
+def describe(name: str) -> dict[str, Any]:
+    folder = Folder.named(name)
+    record, running = folder.read(), control.is_running(folder)
+    current, previous = record.current, record.previous
+    following = folder.follow.exists()
+    findings = (read_json(folder.aliases) if following else None) or {}
+    return {
+        "name": name,
+        "flavor": "stoker",
+        "status": record.status if running else "stopped",
+        "url": record.url,
+        "model_uri": current and current.listed("model_uri"),
+        "requested_uri": current and current.listed("requested_uri"),
+        "previous_uri": previous and previous.listed("model_uri"),
+        "task": current and current.listed("task"),
+        "models": [_model(copy, current, findings) for copy in current.copies] if current else [],
+        "follow_alias": following,
+        "settings": current.settings if current else {},
+        "pid": record.pid if running else None,
+        "supervisor_pid": record.supervisor_pid if running else None,
+        "restarts": record.restarts,
+        "error": record.error or key_problem(folder, Access.read(folder)),
+        "log": str(folder.log),
+    }
+
+
+def _model(copy: Copy, release: Release, findings: dict[str, Any]) -> dict[str, Any]:
+    base = copy.base or release.models[0].identity.registered_name or release.models[0].model_uri
+    refusal = findings.get("refused", {}).get(copy.requested_uri)
+    refused = (
+        None if not refusal or copy.is_of(refusal["uri"], refusal.get("uuid")) else refusal["error"]
+    )
+    return {
+        "name": copy.name or copy.identity.registered_name,
+        "task": copy.task,
+        "parent": base if copy in release.adapters else None,
+        "model_uri": copy.model_uri,
+        "requested_uri": copy.requested_uri,
+        **asdict(copy.identity),
+        "alias_error": findings.get("unanswered", {}).get(copy.requested_uri, refused),
+    }
+
+
+def describe_all() -> list[dict[str, Any]]:
+    found = []
+    for name in sorted(path.parent.name for path in home().glob("*/deployment.json")):
+        try:
+            found.append(describe(name))
+        except NoSuchDeployment:
+            continue  # deleted meanwhile
+        except DeploymentError as error:
+            found.append({"name": name, "status": "unreadable", "error": str(error)})
+    return found

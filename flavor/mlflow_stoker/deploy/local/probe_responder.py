@@ -53,30 +53,30 @@ class ProbeResponder:
         self._capacity = min(
             MAX_WAITING, os.sysconf("SC_OPEN_MAX") // 2
         )  # a worker needs files too
-        self._untranscribed: deque[socket.socket] = deque()  # their request's head has not all come
+        self._incomplete: deque[socket.socket] = deque()  # their request's head has not all come
         self._waiting: deque[socket.socket] = deque()
 
     def tend(self) -> None:
         """Never blocks."""
-        for _ in range(len(self._untranscribed)):
-            self._hear(self._untranscribed.popleft())
+        for _ in range(len(self._incomplete)):
+            self._peek(self._incomplete.popleft())
         with suppress(OSError):  # usually, nobody else is there
             for _ in range(self._capacity):
                 connection = self._listener.accept()[0]
                 connection.setblocking(False)
-                self._hear(connection)
-                if len(self._waiting) + len(self._untranscribed) > self._capacity:
+                self._peek(connection)
+                if len(self._waiting) + len(self._incomplete) > self._capacity:
                     # The oldest, whose client is the likeliest to have given up.
-                    _answer((self._waiting or self._untranscribed).popleft(), _NOT_READY)
+                    _answer((self._waiting or self._incomplete).popleft(), _NOT_READY)
 
     def hand_over(self) -> Iterator[socket.socket]:
         """Each connection that is still open. Our copy is closed once the next is asked for."""
-        for connections in (self._waiting, self._untranscribed):
+        for connections in (self._waiting, self._incomplete):
             while connections:
                 with connections.popleft() as connection:
                     yield connection
 
-    def _hear(self, connection: socket.socket) -> None:
+    def _peek(self, connection: socket.socket) -> None:
         try:
             start = connection.recv(_HEAD, socket.MSG_PEEK)
         except BlockingIOError:
@@ -86,7 +86,7 @@ class ProbeResponder:
         if start == b"":  # the client has left
             connection.close()
         elif start is None or b"\r\n\r\n" not in start:
-            self._untranscribed.append(connection)
+            self._incomplete.append(connection)
         elif probe := _PROBE.match(start):
             _answer(connection, _ANSWERS.get(probe[1], _NOT_READY))
         else:

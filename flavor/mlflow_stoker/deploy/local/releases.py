@@ -13,15 +13,15 @@ from ...flavor.multi_model import placed
 from ...logs import phase
 from ...resolve.logged import LoggedModel
 from ...resolve.manifest import CHECKPOINT, FLAVOR, Manifest
-from ...server.naming import Adapters, Sources, require_owners
+from ...server.options import Adapters, Sources, require_owners
 from ...tasks.catalog import task_named
-from .config import settings_over
-from .copies import contents, is_intact, new_id, stage_adapter, stage_base
-from .launch import is_outdated
+from .config import merge_settings
+from .control import is_outdated
+from .staging import contents, is_intact, new_id, stage_adapter, stage_base
 from .state import Copy, Folder, Release
 
 
-def revised(
+def build_release(
     folder: Folder,
     current: Release | None,
     sources: Sources,
@@ -30,7 +30,7 @@ def revised(
 ) -> Release:
     """`current`, with each of `sources` and `adapters` fetched in place of the one of its name,
     and with the `given` settings over its own. An empty source takes that one away."""
-    settings = settings_over(current.settings if current else {}, given)
+    settings = merge_settings(current.settings if current else {}, given)
     models = {model.name: model for model in current.models} if current else {}
     unnamed = models.pop(None) if None in models and sources and None not in sources else None
     if None in sources and len(models) > 1:

@@ -13,14 +13,15 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
 from ...errors import DeploymentError
 from ...server.listener import allow_many_connections
 from . import log_file
-from .child import Child
 from .probe_responder import ProbeResponder
 from .state import Folder, Release, write_json
 
@@ -28,6 +29,61 @@ _TICK = 0.1  # seconds
 _LONGEST_BACKOFF = 60
 _WATCHER_PAUSE = 5  # seconds between two starts of the alias watcher
 _log = logging.getLogger("stoker.supervisor")
+
+
+class WorkerProcess:
+    """They talk in JSON messages. A worker drains and exits when the channel closes, so it cannot
+    outlive its supervisor."""
+
+    def __init__(
+        self, folder: Folder, release: Release, beside: dict[str, int], listener: int, lock: int
+    ) -> None:
+        self.memory: dict[str, int] = {}  # planned bytes by device, once it is ready
+        self.patience = 0.0  # seconds that it may take to drain
+        self._deadline: float | None = None
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", f"{__package__}.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno(), listener, lock],
+            )
+        self.pid = self._process.pid
+        self._channel = Connection(ours.detach())
+        self.send(folder=str(folder.path), release=asdict(release), beside=beside, fd=listener)
+
+    def send(self, **message: Any) -> None:
+        with suppress(OSError):  # it has died, which `receive` or `exit_status` reports
+            self._channel.send_bytes(json.dumps(message).encode())
+
+    def give(self, connection: socket.socket) -> None:
+        """A client's connection, for it to serve."""
+        self.send(connection=True)
+        with suppress(OSError):
+            send_handle(self._channel, connection.fileno(), self.pid)
+
+    def receive(self, seconds: float) -> dict[str, Any] | None:
+        if not self._channel.poll(seconds):
+            return None
+        try:
+            return json.loads(self._channel.recv_bytes())
+        except (EOFError, OSError):
+            cause = f"Its process ended with status {self._process.wait()}."
+            return {"event": "failed", "message": cause}
+
+    def drain(self) -> None:
+        self._channel.close()
+        self._deadline = time.monotonic() + self.patience
+
+    def kill(self) -> None:
+        self._channel.close()
+        self._process.kill()
+        self._process.wait()
+
+    def exit_status(self) -> int | None:
+        """None while it runs. One that has overstayed its drain is killed."""
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            self.kill()
+        return self._process.poll()
 
 
 class _Stopping(Exception):
@@ -40,8 +96,8 @@ class Supervisor:
         self._inherited = listener, lock
         self._responder = ProbeResponder(socket.socket(fileno=listener))
         self._record = folder.read()
-        self._serving: Child | None = None
-        self._draining: list[Child] = []
+        self._serving: WorkerProcess | None = None
+        self._draining: list[WorkerProcess] = []
         self._reply: dict[str, Any] | None = None  # held back until the old worker has drained
         self._backoff = self._restart_at = self._up_since = 0.0
         self._watcher: subprocess.Popen | None = None
@@ -66,7 +122,7 @@ class Supervisor:
     def _step(self) -> None:
         self._check_for_stop()
         self._cover()
-        self._draining = [child for child in self._draining if child.exit_status() is None]
+        self._draining = [worker for worker in self._draining if worker.exit_status() is None]
         if self._serving and (status := self._serving.exit_status()) is not None:
             self._serving.kill()
             self._serving = None
@@ -116,17 +172,17 @@ class Supervisor:
         if self._serving:
             self._note(status="updating")
         try:
-            child = self._start(release, allow_gap=request["allow_gap"])
-            self._commit(release, child)
+            worker = self._start(release, allow_gap=request["allow_gap"])
+            self._commit(release, worker)
         except DeploymentError as error:
             _log.error("%s was not deployed. %s", release, error)
             self._restart_at = 0
             self._note(status="serving" if self._serving else "restarting")
             return {"error": str(error)}
-        self._switch(child)
+        self._switch(worker)
         return {"error": None}
 
-    def _commit(self, release: Release, child: Child) -> None:
+    def _commit(self, release: Release, worker: WorkerProcess) -> None:
         """A release serves only once it is on record, or a restart would undo the update."""
         current, previous = self._record.current, self._record.previous
         if not release.is_copy_of(current):  # nobody wants to roll back a repair
@@ -135,46 +191,46 @@ class Supervisor:
         try:
             self._folder.write(record)
         except OSError as error:
-            child.kill()
+            worker.kill()
             raise DeploymentError(f"It could not be recorded: {error}") from None
         self._record = record
 
-    def _start(self, release: Release, *, allow_gap: bool) -> Child:
+    def _start(self, release: Release, *, allow_gap: bool) -> WorkerProcess:
         """A worker that has loaded and passed its smoke test, and does not yet accept."""
         _log.info("Loading %s.", release)
         beside = self._serving.memory if self._serving else {}
         try:
-            child = Child(self._folder, release, beside, *self._inherited)
+            worker = WorkerProcess(self._folder, release, beside, *self._inherited)
         except OSError as error:
             raise DeploymentError(f"Its process could not be started: {error}") from None
         try:
             while True:
                 self._check_for_stop()
                 self._cover()
-                match child.receive(_TICK):
+                match worker.receive(_TICK):
                     case {"event": "ready", "memory": memory, "patience": patience}:
-                        child.memory, child.patience = memory, patience
-                        return child
+                        worker.memory, worker.patience = memory, patience
+                        return worker
                     case {"event": "crowded"} if allow_gap:
                         _log.warning("Stopping the old version first, to free its memory.")
                         self._retire()
                         self._await_drains()
                         self._note(pid=None)
-                        child.send(go=True)
+                        worker.send(go=True)
                     case {"message": message}:
                         raise DeploymentError(message)
         except BaseException:
-            child.kill()
+            worker.kill()
             raise
 
-    def _switch(self, child: Child) -> None:
-        child.send(go=True)
+    def _switch(self, worker: WorkerProcess) -> None:
+        worker.send(go=True)
         for connection in self._responder.hand_over():
-            child.give(connection)
+            worker.give(connection)
         self._retire()
-        self._serving, self._up_since = child, time.monotonic()
-        self._note(status="serving", pid=child.pid, error=None)
-        _log.info("Worker %d serves on %s.", child.pid, self._record.url)
+        self._serving, self._up_since = worker, time.monotonic()
+        self._note(status="serving", pid=worker.pid, error=None)
+        _log.info("Worker %d serves on %s.", worker.pid, self._record.url)
 
     def _cover(self) -> None:
         """What must go on whatever else is awaited."""
@@ -192,7 +248,7 @@ class Supervisor:
             self._serving = None
 
     def _await_drains(self) -> None:
-        while any(child.exit_status() is None for child in self._draining):
+        while any(worker.exit_status() is None for worker in self._draining):
             self._cover()
             time.sleep(_TICK)
 

@@ -5,27 +5,78 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from ...errors import StokerError, describe
-from ...flavor.multi_model import load_all
+import psutil
+
+from ...errors import DoesNotFitError, StokerError, describe
+from ...flavor.multi_model import Lineup, caps, divide_memory, host_of, load_all, plans_of
 from ...logs import logger, phase
-from ...planning.multi_model import used
-from ...server.defaults import TIMEOUT
-from ...server.naming import settings_of
-from ...server.shared_socket import LINGER, serve_shared
-from .access import live_policy
-from .capacity import Crowded, planned_beside
-from .copies import lined_up
-from .smoke import smoke_test
-from .state import Folder, Release
-from .succession import Succession
+from ...planning.multi_model import budgets, used, with_budgets
+from ...planning.placement import is_offloaded
+from ...planning.plan import Plan
+from ...server.options import TIMEOUT, select_settings
+from ...server.run import LINGER, serve_shared
+from .checks import CompatibilityCheck, smoke_test
+from .staging import plan_release
+from .state import Folder, Release, live_policy
+
+
+class NoSurgeCapacity(DoesNotFitError):
+    """It fits, but only once the old version has gone."""
+
+
+def plan_surge(held: Mapping[str, int], lineup: Lineup, shared: Mapping[str, Any]) -> Lineup:
+    """`held` is the old release's bytes on each device. `max_memory` caps the two together.
+
+    A plan lasts as long as its process, so one that squeezes in with a smaller cache is no answer.
+    """
+    now, limit = host_of(lineup), caps(lineup, shared)
+    if not held:
+        return divide_memory(lineup, now.capped(limit))
+    now = replace(now, cpu_free=max(0, now.cpu_free - _untouched(held.get("cpu", 0))))
+    freed = {device: free + held.get(device, 0) for device, free in budgets(now).items()}
+    allowed = with_budgets(now, freed).capped(limit)
+    alone = divide_memory(lineup, allowed)
+    best = plans_of(alone).values()
+    if not all(plan.fits for plan in best):
+        return alone
+    left = with_budgets(allowed, {d: size - held.get(d, 0) for d, size in budgets(allowed).items()})
+    with suppress(DoesNotFitError):
+        beside = divide_memory(lineup, left)
+        if all(map(_as_good, plans_of(beside).values(), best)):
+            return beside
+    needs = ", ".join(
+        f"{size / 2**20:,.0f} MiB on {device}, where {left.budget(device) / 2**20:,.0f} are left"
+        for device, size in used(best).items()
+    )
+    raise NoSurgeCapacity(
+        f"The old and new versions cannot be in memory at once: the new one needs {needs}. Pass "
+        "--allow-gap (-C allow_gap=true) to stop the old one first; requests then wait while the "
+        "new one loads. A smaller `kv_cache_memory` may also make room."
+    )
+
+
+def _untouched(planned: int) -> int:
+    """What the old worker may yet take: its cache counts as free until it is used. This process
+    has the same imports and no model, so the difference is what that one has taken."""
+    own, sizes = psutil.Process(), [0]
+    for worker in psutil.Process(os.getppid()).children():
+        with suppress(psutil.Error):  # it has just ended
+            sizes.append(worker.memory_info().rss - own.memory_info().rss)
+    return max(0, planned - max(sizes))
+
+
+def _as_good(plan: Plan, best: Plan) -> bool:
+    spills = [any(map(is_offloaded, each.replicas)) for each in (plan, best)]
+    return plan.fits and plan.kv_tokens >= best.kv_tokens and spills[0] <= spills[1]
 
 
 class _Supervisor:
@@ -60,19 +111,19 @@ def main(channel: Connection) -> int:
     orders = supervisor.orders
     folder, release = Folder(Path(orders["folder"])), Release.parse(orders["release"])
     try:
-        lineup, shared = lined_up(folder, release), settings_of(None, release.settings)
-        succession = Succession(folder, release, lineup)
+        lineup, shared = plan_release(folder, release), select_settings(None, release.settings)
+        compatibility = CompatibilityCheck(folder, release, lineup)
         try:
-            lineup = planned_beside(orders["beside"], lineup, shared)
-        except Crowded as error:
+            lineup = plan_surge(orders["beside"], lineup, shared)
+        except NoSurgeCapacity as error:
             supervisor.ask("crowded", message=str(error))
-            lineup = planned_beside({}, lineup, shared)
-        succession.probe_old()
+            lineup = plan_surge({}, lineup, shared)
+        compatibility.probe_old()
         scorers = load_all(lineup)
         for scorer in scorers:
             with phase(f"Smoke test of {(model := scorer.task.model_name)}"):
                 answer = smoke_test(scorer, model if len(scorers) > 1 else "It")
-                succession.check_answer(model, answer)
+                compatibility.check_answer(model, answer)
                 for name in scorer.adapters:
                     smoke_test(scorer.under(name), f"The adapter {name!r}")
     except Exception as error:

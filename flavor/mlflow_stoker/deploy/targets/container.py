@@ -18,7 +18,7 @@ from ...planning.hardware import parse_gpus
 from ...planning.plan import Plan
 from ...resolve.logged import LoggedModel
 from ...resolve.manifest import CHECKPOINT, FLAVOR
-from ...server import defaults
+from ...server.options import TIMEOUT
 from ...settings import Settings, parse_size
 from ...version import __version__
 from . import kubernetes
@@ -101,7 +101,7 @@ def write_container(
         (context / "Dockerfile").write_text(
             _dockerfile(logged, plan, given, count, no_api_key), "utf-8"
         )
-        timeout = intended.timeout or defaults.TIMEOUT
+        timeout = intended.timeout or TIMEOUT
         manifest = kubernetes.manifest(
             name, image or name, plan, count, timeout, keyed=not no_api_key
         )

@@ -16,7 +16,7 @@ from ...planning.hardware import parse_gpus
 from ...planning.plan import Plan
 from ...resolve.logged import LoggedModel
 from ...settings import Settings, parse_size, variable_for
-from ..local.config import settings_over
+from ..local.config import merge_settings
 from ..local.state import check_name
 from .sizing import plan_elsewhere, settings_elsewhere
 
@@ -150,8 +150,8 @@ def _revise(
         for name in Settings.model_fields
         if (value := variables.get(variable_for(name))) and not value.startswith("{{")  # a secret
     }
-    chosen = Settings.of(settings_over(earlier, settings))
-    named = {*map(variable_for, {*settings, *settings_over({}, {})})}
+    chosen = Settings.of(merge_settings(earlier, settings))
+    named = {*map(variable_for, {*settings, *merge_settings({}, {})})}
     served["environment_vars"] = {k: v for k, v in variables.items() if k not in named} | {
         k: v for k, v in chosen.variables().items() if k in named
     }

@@ -1,5 +1,6 @@
 """`stoker log`."""
 
+import json
 from typing import Any
 
 import click
@@ -51,3 +52,44 @@ def log(
         click.echo(f"It is in {store}; MLFLOW_TRACKING_URI chooses the store.", err=True)
     version = info.registered_model_version
     click.echo(f"models:/{register}/{version}" if register else info.model_uri)
+
+
+@click.command()
+@click.argument("model_uri")
+@click.option("--name", required=True, help="The registered model to add a version to.")
+@click.option("--alias", help="Point this alias at the new version.")
+@click.option("--gpus", metavar="4x15GiB", help="Attach the plan for these GPUs, not this host's.")
+@click.option(
+    "--trust-remote-code/--no-trust-remote-code",
+    default=None,
+    help="Run the model's own Python code, to plan it.",
+)
+def register(model_uri: str, name: str, **options: Any) -> None:
+    """Register a logged model with its tags and its memory plan, and print the version's URI."""
+    from ..flavor.registry import register_model
+
+    version = register_model(model_uri, name, **options)
+    click.echo(f"models:/{name}/{version.version}")
+
+
+@click.command()
+@source_options
+@click.option("--gpus", metavar="4x15GiB", help="Plan for these GPUs, not for this host's.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
+@settings_options
+def plan(source: str, as_json: bool, **options: Any) -> None:
+    """Say whether SOURCE fits, and where each layer goes, without reading its weights.
+
+    SOURCE is a Hub id, a folder, a config.json or a model URI. The exit status is 0 if it fits,
+    1 if it does not, and 2 on an error.
+    """
+    from rich.console import Console
+
+    from ..flavor import plan as preview
+
+    result = preview.plan(source, **options)
+    if as_json:
+        click.echo(json.dumps(result.to_dict(), indent=2))
+    else:
+        Console(soft_wrap=True).print(result)
+    raise SystemExit(0 if result.fits else 1)

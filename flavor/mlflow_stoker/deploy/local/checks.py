@@ -1,4 +1,4 @@
-"""Compares each model of a new release with the one that it replaces."""
+"""One real row through a new version, before any client reaches it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import CheckpointError, DeploymentError, SettingsError
+from ...api.scorer import Scorer
+from ...errors import CheckpointError, CutShortError, DeploymentError, SettingsError, StokerError
 from ...flavor.load import Planned
 from ...flavor.multi_model import Lineup
 from ...logs import logger, phase
 from ...protocols.translation import Translation
 from ...tasks.catalog import routes
 from ...tasks.columns import Sometimes
-from .copies import lined_up
-from .smoke import smoke_test
+from .staging import plan_release
 from .state import Copy, Folder, Release, read_json, write_json
 
 Interface = dict[str, set[str]]  # what clients rely on
@@ -22,7 +22,18 @@ _MAY_GROW = ("result columns", "routes")
 _WIDTHS = "vector widths"
 
 
-class Succession:
+def smoke_test(scorer: Scorer, subject: str = "It") -> dict[str, Any]:
+    """Its answer, which is empty if it was cut short."""
+    params = scorer.defaults.overridden(scorer.task.needs)
+    ((_, outcome),) = scorer.score([scorer.task.example_for(params)], params)
+    if isinstance(outcome, CutShortError):
+        return {}
+    if isinstance(outcome, StokerError):
+        raise CheckpointError(f"{subject} failed its smoke test: {outcome}")
+    return outcome
+
+
+class CompatibilityCheck:
     """It reads the request itself, since a supervisor may be older than its worker."""
 
     def __init__(self, folder: Folder, release: Release, lineup: Lineup) -> None:
@@ -39,7 +50,7 @@ class Succession:
                 continue
             new = declared(lineup[name])
             with _unless_damaged(old):
-                (planned,) = lined_up(folder, Release((old,), current.settings)).values()
+                (planned,) = plan_release(folder, Release((old,), current.settings)).values()
                 require_compatible(name, declared(planned), new)
                 if any("embedding" in column for column in new["result columns"]):
                     self._embedders[name] = old, planned

@@ -1,4 +1,4 @@
-"""How a command names a server's models and their settings. This module is quick to import."""
+"""What every server, and our client of one, has in common. This module is quick to import."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,12 +7,17 @@ from typing import Any
 
 from ..errors import SettingsError
 
+HOST = "127.0.0.1"
+PORT = 5000
+TIMEOUT = 600  # seconds for a request, unless the settings give a `timeout`
+STALLED_AFTER = 300  # seconds of work without a finished step
+FORMS = ("dataframe_split", "dataframe_records", "inputs", "instances")  # of /invocations' JSON
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 Sources = Mapping[str | None, str]  # by name; the only model of a server need not have one
 Adapters = Mapping[str, str]  # by `NAME`, or by `MODEL/NAME` to say whose it is
 
 
-def named_sources(words: Iterable[str]) -> dict[str | None, str]:
+def parse_sources(words: Iterable[str]) -> dict[str | None, str]:
     """From `NAME=SOURCE` words, or one bare source. A folder such as `lr=0.1` is a bare source."""
     sources: dict[str | None, str] = {}
     for word in (words := list(words)):
@@ -27,16 +32,16 @@ def named_sources(words: Iterable[str]) -> dict[str | None, str]:
     return sources
 
 
-def from_model_uri(model_uri: Any) -> Sources:
+def parse_model_uri(model_uri: Any) -> Sources:
     """MLflow's commands take one model URI, so several are `NAME=URI,NAME=URI`, or a dict."""
     if isinstance(model_uri, Mapping):
         return {checked(name): str(uri or "") for name, uri in model_uri.items()}
-    if None in (sources := named_sources([str(model_uri)] if model_uri else [])) or not sources:
+    if None in (sources := parse_sources([str(model_uri)] if model_uri else [])) or not sources:
         return sources
-    return named_sources(re.split(rf"[,\s]+(?={NAME}=)", str(model_uri)))
+    return parse_sources(re.split(rf"[,\s]+(?={NAME}=)", str(model_uri)))
 
 
-def named_adapters(words: Iterable[str]) -> dict[str, str]:
+def parse_adapters(words: Iterable[str]) -> dict[str, str]:
     """From `NAME=SOURCE` and `MODEL/NAME=SOURCE` words."""
     adapters: dict[str, str] = {}
     for word in words:
@@ -58,7 +63,7 @@ def checked(name: str) -> str:
     return name
 
 
-def settings_of(name: str | None, settings: Mapping[str, Any]) -> dict[str, Any]:
+def select_settings(name: str | None, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those for all models, and over them those written `NAME.setting`."""
     split = [(*key.rpartition(".")[::2], value) for key, value in settings.items()]
     shared = {setting: value for owner, setting, value in split if not owner}

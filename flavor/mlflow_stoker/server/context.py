@@ -13,7 +13,7 @@ from ..engine.usage import current_usage
 from ..logs import logger
 from .served import Target
 
-_IN_SCOPE = "stoker.visit"
+_IN_SCOPE = "stoker.context"
 _IDS = ("x-request-id", "request-id")  # where OpenAI's client looks, and where Anthropic's does
 _FACTS = {
     "registered_name": "x-stoker-registered-name",
@@ -23,7 +23,7 @@ _FACTS = {
 HEADERS = (*_IDS, *_FACTS.values())
 
 
-class Visit:
+class RequestContext:
     """One request. Make it in the request's own context, which its route then inherits."""
 
     def __init__(self, scope: Scope) -> None:
@@ -38,10 +38,10 @@ class Visit:
         current_usage.set(self._tokens)
 
     @staticmethod
-    def of(scope: Scope) -> "Visit":
+    def of(scope: Scope) -> "RequestContext":
         return scope[_IN_SCOPE]
 
-    def reach(self, target: Target) -> Target:
+    def admit(self, target: Target) -> Target:
         """Raises if its model is full."""
         self.target = target
         target.model.take_place()

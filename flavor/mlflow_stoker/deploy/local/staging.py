@@ -15,17 +15,16 @@ from ...resolve.adapters import fetch_adapter
 from ...resolve.manifest import CONSENT, MANIFEST, Manifest
 from ...resolve.resolver import open_base
 from ...resolve.source import Source, stored_source
-from ...server.defaults import TIMEOUT
-from ...server.naming import settings_of
+from ...server.options import TIMEOUT, select_settings
 from .state import Copy, Folder, Release
 
 
-def lined_up(folder: Folder, release: Release) -> Lineup:
+def plan_release(folder: Folder, release: Release) -> Lineup:
     """Code that this deployment has served already was consented to then."""
     record, wanted, sources = folder.read(), [], []
     served = {copy.id for each in (record.current, record.previous) if each for copy in each.models}
     for model in release.models:
-        source, settings = _opened(folder, model), settings_of(model.name, release.settings)
+        source, settings = _opened(folder, model), select_settings(model.name, release.settings)
         if source.remote_code and model.id in served:
             settings.setdefault(CONSENT, True)
         wanted.append(Wanted(model.name, model.model_uri, settings))

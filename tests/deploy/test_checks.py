@@ -7,9 +7,9 @@ import pytest
 
 import mlflow_stoker as stoker
 from mlflow_stoker.deploy.local import releases
-from mlflow_stoker.deploy.local.copies import lined_up
+from mlflow_stoker.deploy.local.checks import CompatibilityCheck
+from mlflow_stoker.deploy.local.staging import plan_release
 from mlflow_stoker.deploy.local.state import Folder, Record, write_json
-from mlflow_stoker.deploy.local.succession import Succession
 from mlflow_stoker.flavor.load import Planned
 from tests.support.internals import smoke_test
 from tests.support.sources import edit
@@ -34,14 +34,16 @@ def update(deployer, tiny, saved):
 
     def update(checkpoint, logged, *, load=True, **request):
         uri = saved(tiny(**checkpoint), pip_requirements=[], **logged)
-        release = releases.revised(folder, folder.read().current, {None: uri}, {}, {})
+        release = releases.build_release(folder, folder.read().current, {None: uri}, {}, {})
         if load:
             write_json(folder.request, request)
-            succession = Succession(folder, release, lineup := lined_up(folder, release))
-            succession.probe_old()
+            compatibility = CompatibilityCheck(
+                folder, release, lineup := plan_release(folder, release)
+            )
+            compatibility.probe_old()
             ((name, planned),) = lineup.items()
             with stoker.Model(scorer := planned.load(name)):
-                succession.check_answer(name, smoke_test(scorer))
+                compatibility.check_answer(name, smoke_test(scorer))
         folder.write(Record("web", "127.0.0.1", 1, release))
         releases.prune(folder)
 
@@ -95,11 +97,11 @@ def test_consent_to_code_lasts_for_the_copy_that_has_served(update, tiny, saved,
     (source / "net.py").write_text(OWN_CODE)
     edit(source / "config.json", auto_map={"AutoConfig": "net.Config"})
     uri, folder = saved(source, trust_remote_code=True, pip_requirements=[]), Folder.named("web")
-    release = releases.revised(folder, None, {None: uri}, {}, {})
+    release = releases.build_release(folder, None, {None: uri}, {}, {})
     with pytest.raises(stoker.SettingsError, match="trust_remote_code"):
-        lined_up(folder, release)
+        plan_release(folder, release)
     folder.write(Record("web", "127.0.0.1", 1, release))
-    (planned,) = lined_up(folder, release).values()
+    (planned,) = plan_release(folder, release).values()
     assert planned.engine_config.checkpoint.trust_remote_code
 
 

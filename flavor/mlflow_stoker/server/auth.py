@@ -1,16 +1,67 @@
-"""Who may call a server. This module is quick to import."""
+"""The API keys that a server accepts. This module is quick to import."""
 
+import hashlib
+import hmac
 import ipaddress
 import re
 import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
-from ..errors import SettingsError
-from .keys import Keys
+from ..errors import SettingsError, describe
+from ..logs import logger
 
 _HOST = r"([\w.-]+|\[[\da-f:.]+\])(?::\d+)?"
+
+
+def read_keys(file: Path) -> list[str]:
+    """One on each line."""
+    try:
+        keys = [line.strip() for line in file.read_text(encoding="utf-8-sig").split("\n")]
+    except (OSError, UnicodeError) as error:
+        raise SettingsError(f"Cannot read API keys from {file}: {describe(error)}") from None
+    if not any(keys):
+        raise SettingsError(f"{file} has no API key. Put one on each line.")
+    return list(filter(None, keys))
+
+
+def parse_keys(given: Iterable[str]) -> list[str]:
+    """A header cannot hold the white space around one, such as the line break of a Secret."""
+    if not all(keys := [key.strip() for key in given]):
+        raise SettingsError("The API key is empty. Give it a value, or leave it out.")
+    return keys
+
+
+class Keys:
+    """`file` is read for each request, so that its keys can change while the server runs.
+
+    One that is lost or emptied lets nobody in.
+    """
+
+    def __init__(self, fixed: Sequence[str] = (), file: Path | None = None) -> None:
+        self._fixed, self._file = list(fixed), file
+        self._problem: str | None = None
+
+    def caller(self, offered: Iterable[str]) -> bytes | None:
+        """A digest of the first that is valid. `offered` is as a header has it, in Latin-1."""
+        valid = [key.encode() for key in self._fixed + self._from_file()]
+        for key in (each.encode("latin-1") for each in offered):
+            if any(hmac.compare_digest(key, each) for each in valid):
+                return hashlib.sha256(key).digest()
+        return None
+
+    def _from_file(self) -> list[str]:
+        try:
+            keys = read_keys(self._file) if self._file else []
+        except SettingsError as error:
+            if self._problem != str(error):
+                logger.error("%s Until then, none of its keys is accepted.", error)
+            self._problem = str(error)
+            return []
+        self._problem = None
+        return keys
 
 
 @dataclass(frozen=True)
@@ -83,7 +134,7 @@ def require_key(host: str, *, keyed: bool, no_api_key: bool) -> None:
         )
 
 
-def allowed_hosts(given: Iterable[str]) -> list[str]:
+def parse_hosts(given: Iterable[str]) -> list[str]:
     """Without their ports, which a proxy may change."""
     hosts = []
     for host in filter(None, given):
@@ -95,7 +146,7 @@ def allowed_hosts(given: Iterable[str]) -> list[str]:
     return hosts
 
 
-def allowed_origins(given: Iterable[str]) -> list[str]:
+def parse_origins(given: Iterable[str]) -> list[str]:
     origins = [origin.lower().removesuffix("/") for origin in given if origin]
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*\s,]+", origin):
