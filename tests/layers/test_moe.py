@@ -11,7 +11,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.backends.reference import ReferenceBackend
 from mlflow_stoker.layers.moe import RoutedExperts, ScaledExperts, pack_experts
 from mlflow_stoker.loader.weights import read_model
-from mlflow_stoker.model_info.checkpoint import Checkpoint
+from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.moe import HeldExperts, held_experts
 from tests.support.engine import all_logits, kernels_of, random_prompts, runner_of, running
 from tests.support.tiny import byte_tokenizer, tiny_model
@@ -64,7 +64,7 @@ def test_biases_and_a_gate_of_the_models_own_are_kept(kind, limit):
 
 def test_experts_that_are_stored_apart_are_not_joined_in_a_copy(tiny):
     model = read_model(
-        Checkpoint(tiny("mixtral")), "generate", {"": "cpu"}, "float32", "none", for_packing=True
+        Checkpoint(tiny("mixtral")), Head.GENERATE, {"": "cpu"}, "float32", "none", for_packing=True
     )
     sources = [held.sources["gate_up_proj"] for held in held_experts(model).values()]
     assert [[len(parts) for parts in layer] for layer in sources] == [[2] * 4] * 2

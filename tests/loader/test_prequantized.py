@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import mlflow_stoker as stoker
-from mlflow_stoker.model_info.checkpoint import Checkpoint
+from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.engine_config import create_engine_config
 from mlflow_stoker.planning.hardware import Gpu, Hardware
 from mlflow_stoker.settings import Settings
@@ -140,7 +140,9 @@ def test_a_gpu_is_planned_from_the_tensors(tiny, tmp_path, case):
 def test_a_gpu_without_the_kernels_is_planned_for_expanded_weights(tiny, tmp_path):
     checkpoint, gpu = Checkpoint(write(tiny, tmp_path, "fp8")[0]), Gpu("cuda:0", 2**34, True)
     plans = [
-        create_engine_config(checkpoint, "generate", Settings.of({}), Hardware(2**34, (each,))).plan
+        create_engine_config(
+            checkpoint, Head.GENERATE, Settings.of({}), Hardware(2**34, (each,))
+        ).plan
         for each in (gpu, replace(gpu, expands=frozenset({"fp8"})))
     ]
     assert [plan.quantization for plan in plans] == ["fp8", "none"]

@@ -6,7 +6,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from mlflow_stoker import SettingsError
-from mlflow_stoker.model_info.checkpoint import Checkpoint
+from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.meta_model import read_spec
 from mlflow_stoker.planning.advice import make_plan
 from mlflow_stoker.settings import Settings
@@ -139,7 +139,7 @@ def fourteen(tmp_path_factory):
     """The shape of Qwen2.5-14B."""
     folder = tmp_path_factory.mktemp("14b")
     transformers.Qwen2Config(**QWEN_14B_SHAPE, dtype="bfloat16").save_pretrained(folder)
-    return read_spec(Checkpoint(folder), "generate").footprint
+    return read_spec(Checkpoint(folder), Head.GENERATE).footprint
 
 
 def test_a_14b_model_on_four_t4s_has_four_ranks(fourteen):

@@ -18,7 +18,7 @@ from mlflow_stoker.engine.job import Job
 from mlflow_stoker.engine.replicas import Stream
 from mlflow_stoker.engine.request import Request, Sampling
 from mlflow_stoker.errors import SettingsError
-from mlflow_stoker.model_info.checkpoint import Checkpoint
+from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.engine_config import create_engine_config
 from mlflow_stoker.settings import Settings
 from mlflow_stoker.tasks.catalog import task_named
@@ -74,7 +74,7 @@ def cramped(folder, tokens, **settings):
     settings |= {"max_context": tokens, "max_batch_tokens": 7}
     with pytest.raises(SettingsError, match="too little for one row") as refusal:
         create_engine_config(
-            Checkpoint(Path(folder)), "generate", Settings.of(settings | {"kv_cache_memory": 1})
+            Checkpoint(Path(folder)), Head.GENERATE, Settings.of(settings | {"kv_cache_memory": 1})
         )
     least = int(re.search(r"Raise it to (\d+)", str(refusal.value))[1])
     return running(folder, kv_cache_memory=least, **settings)

@@ -29,7 +29,7 @@ from mlflow_stoker.engine.request import Request
 from mlflow_stoker.layers import fusing
 from mlflow_stoker.layers.linear import Linear
 from mlflow_stoker.loader.decoder_check import survey
-from mlflow_stoker.model_info.checkpoint import Checkpoint
+from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.meta_model import read_spec
 from mlflow_stoker.runners import cuda_graph
 from mlflow_stoker.runners.decoder import DecoderRunner
@@ -139,7 +139,7 @@ class FakeGpu:
         with tempfile.TemporaryDirectory() as folder:
             _QWEN_14B.save_pretrained(folder)
             checkpoint, backend = Checkpoint(Path(folder)), CudaBackend(packs_prompts=True)
-            spec = read_spec(checkpoint, "generate")
+            spec = read_spec(checkpoint, Head.GENERATE)
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(checkpoint.config).half().eval()
         norms = {}

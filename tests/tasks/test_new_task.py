@@ -11,6 +11,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 import mlflow_stoker as stoker
 from mlflow_stoker.api.records import record_schema, score_records
+from mlflow_stoker.model_info.checkpoint import Head
 from mlflow_stoker.model_info.sentence_config import SentenceConfig
 from mlflow_stoker.params import Params
 from mlflow_stoker.protocols.openai.requests import OpenAiRequest
@@ -33,7 +34,7 @@ class Peaks(Task):
     """The largest values of an embedding, and their places."""
 
     name = "peak-finding"
-    head = "embed"
+    head = Head.EMBED
     Params = PeakParams
     required = ("phrase",)
     example: ClassVar = {"phrase": "Hi"}

@@ -17,6 +17,7 @@ from ..devices.memory import trim_heap
 from ..errors import InputError, StokerError
 from ..flavor.load import open_any
 from ..logs import logger
+from ..model_info.checkpoint import Head
 from . import resuming
 from .checkpoint import FORMAT_VERSION, ScoringCheckpoint
 from .columns import Binding, Selection, free_names
@@ -176,7 +177,7 @@ def _run(
             scorer = stack.enter_context(closing(open_any(job.uri, {**settings, **job.adapters})))
             checkpoint.confirm(resuming.as_loaded(scorer))
             params = scorer.params(job.params.given())
-            observer = Meter if job.task.head == "generate" else _TrimmingMeter
+            observer = Meter if job.task.head is Head.GENERATE else _TrimmingMeter
             meter = stack.enter_context(closing(observer(reader.rows, resumed)))
             scorer.replicas.observe(meter)
         for start, chunk in zip(starts, reader.chunks(size), strict=False):

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..api.scorer import Scorer
 from ..logs import logger
+from ..model_info.checkpoint import Head
 from ..model_info.lora import CONFIG, WEIGHTS
 from ..resolve import checksums
 from ..settings import Settings
@@ -71,7 +72,7 @@ def params_of(
     values = {name: value for name, value in values.items() if value is not None}
     greedy = (
         {"temperature": 0.0, "num_beams": 1}
-        if job.task.tabular and job.task.head == "generate"
+        if job.task.tabular and job.task.head is Head.GENERATE
         else {}
     )
     params = job.task.Params.picked_from(greedy | values).with_truncation(job.settings.truncation)

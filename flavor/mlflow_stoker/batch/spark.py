@@ -16,6 +16,7 @@ from ..api.records import record_schema
 from ..errors import CheckpointError, InputError
 from ..flavor.spark_model import PACKED
 from ..flavor.spark_worker import SLOTS_VARIABLE
+from ..model_info.checkpoint import Head
 from ..settings import Settings
 from ..tasks.columns import Inputs
 from ..tasks.truncation import TRUNCATED
@@ -75,7 +76,7 @@ def spark_udf(
     # Spark copies a call into any filter on its result, and so scores each row twice. It does not
     # copy one that is expensive, or nondeterministic. The latter also bars it from aggregates and
     # joins and keeps other filters from running first, so it is the last resort, for what samples.
-    spared, samples = _spares_expensive_columns(spark), job.task.head == "generate"
+    spared, samples = _spares_expensive_columns(spark), job.task.head is Head.GENERATE
     if samples and not spared:
         udf.asNondeterministic()
 

@@ -8,6 +8,7 @@ from ..engine.job import Job
 from ..errors import InputError
 from ..generation.generator import Generator
 from ..generation.searches import Searches
+from ..model_info.checkpoint import Head
 from ..model_info.engine_config import EngineConfig
 from ..params import CompletionParams, GenerationParams
 from ..preprocess.tokenizer import encode_texts, require_text
@@ -23,7 +24,7 @@ class ContinuationParams(CompletionParams):
 
 class Continuation(Task):
     name = "text-generation"
-    head = "generate"
+    head = Head.GENERATE
     Params = ContinuationParams
     required = ("prompt",)
     optional = ("max_length",)  # as in `generate`, it counts the tokens that the reply follows

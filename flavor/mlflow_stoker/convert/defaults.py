@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SettingsError
-from ..model_info.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint, Head
 from ..resolve import files
 from ..resolve.overrides import pooling_files
 from ..resolve.source import Source
@@ -66,7 +66,7 @@ def _converted(
         raise SettingsError("A compatible model keeps all its options. Leave out `drop`.")
     source = Checkpoint(opened.folder, trust_remote_code=code)
     kind = choose_task(_own_task(old) if compatible else task or opened.task, source)
-    defaults = _pipeline_defaults(source, old) if kind.head == "generate" else {}
+    defaults = _pipeline_defaults(source, old) if kind.head is Head.GENERATE else {}
     kept = _OF_A_SEQ2SEQ if source.config.is_encoder_decoder else ("prefix",)
     options = {name: value for name, value in defaults.items() if name in kept} | old.options
     options = {name: value for name, value in options.items() if name not in (drop or ())}
@@ -109,11 +109,11 @@ def _rewritten(
     """Links to the source's files, but for those that must differ."""
     written: dict[str, Any] = {}
     rules = {name: options[name] for name in GENERATION_RULES if options.get(name) is not None}
-    if rules and kind.head == "generate":
+    if rules and kind.head is Head.GENERATE:
         written[_GENERATION] = source.generation_config.to_diff_dict() | rules
         written[_GENERATION].pop("_from_model_config", None)
     pipeline = kept and kept.pipeline != SENTENCES  # which read no file of sentence-transformers
-    if pipeline and kind.head == "embed":
+    if pipeline and kind.head is Head.EMBED:
         written |= pooling_files("cls")  # as `llm/v1/embeddings` did
     files.overlay(source.folder, target, written, files.companions(source) if pipeline else [])
     return Checkpoint(target, trust_remote_code=source.trust_remote_code)
@@ -121,11 +121,11 @@ def _rewritten(
 
 def _settings(options: Options, kind: type[Task]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    windows = options.get("stride") is not None or kind.head == "answer"
+    windows = options.get("stride") is not None or kind.head is Head.ANSWER
     if options.get("truncation") not in (None, False, "do_not_truncate") and not windows:
         settings["truncation"] = "right"
     for name in INPUT_LENGTHS:
-        if options.get(name) and kind.head != "generate":
+        if options.get(name) and kind.head is not Head.GENERATE:
             settings["max_context"] = options[name]
     return settings
 
@@ -144,9 +144,13 @@ def _params(
         options = {n: defaults[n] for n in ("do_sample", "temperature") if n in defaults} | options
     for name in ("return_full_text", "include_prompt"):  # a table has the prompt in its own column
         options.pop(name, None)
-    if kind.head == "generate" and checkpoint.config.is_encoder_decoder and "max_length" in options:
+    if (
+        kind.head is Head.GENERATE
+        and checkpoint.config.is_encoder_decoder
+        and "max_length" in options
+    ):
         options.setdefault("max_new_tokens", options.pop("max_length") - 1)  # less the start token
-    if kind.head == "generate" and "max_new_tokens" in options:
+    if kind.head is Head.GENERATE and "max_new_tokens" in options:
         options.pop("max_length", None)  # which yields to it
     prefix = options.pop("prefix", "")
     params, others = translated(options, kind, checkpoint, settings.get("max_context"))
@@ -156,7 +160,7 @@ def _params(
             lost = {"prefix": prefix, "prompt_template": old.prompt_template}
             return params, others | {name: text for name, text in lost.items() if text}
         # The pipeline applied no chat template, so any markup of turns is in this one.
-        params |= {"template": template} | ({"raw": True} if kind.head == "generate" else {})
+        params |= {"template": template} | ({"raw": True} if kind.head is Head.GENERATE else {})
     return params, others
 
 

@@ -44,7 +44,7 @@ def from_transformers_flavor(
     if adapter := flavor.get("peft_adaptor"):
         base = str(weights) if weights else flavor.get("local_base_model_path") or name
         _link([logged.fetch(adapter), *parts], target)
-        if weights and name and head == "embed":  # a base that is stored here has no modules
+        if weights and name and head is Head.EMBED:  # a base that is stored here has no modules
             opened = replace(opened, unknown_pooling=add_companions(name, commit, target, head))
         return replace(opened, origin=origin_of(_label(name), None, target), base=(base, commit))
     if weights is None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..model_info.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint, Head
 from ..tasks.task import Task
 
 Options = Mapping[str, Any]
@@ -50,7 +50,7 @@ def translated(
     obeyed = dict.fromkeys(INPUT_LENGTHS, max_context)
     params: dict[str, Any] = {}
     others: dict[str, Any] = {}
-    if task.head == "generate":
+    if task.head is Head.GENERATE:
         obeyed = {n: getattr(checkpoint.generation_config, n, None) for n in GENERATION_RULES}
         if given.pop("do_sample", True) is False:
             given = {n: value for n, value in given.items() if n not in SAMPLING}

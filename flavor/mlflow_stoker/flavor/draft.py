@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SettingsError
-from ..model_info.checkpoint import Checkpoint
-from ..model_info.draft import draft_checkpoint, naming_the_draft
+from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.engine_config import draft_checkpoint, naming_the_draft
 from ..resolve import files
 from ..resolve.manifest import DRAFT
 from ..resolve.resolver import open_source
@@ -44,7 +44,7 @@ def with_draft(
         draft, folder = opened.checkpoint(code), opened.folder
         _require_same_tokens(model.checkpoint(code), draft)
         if not config_only and any(files.PICKLED in name for name in files.model_weights(draft)):
-            store_checkpoint(draft, "generate", "none", folder := own / "safetensors")
+            store_checkpoint(draft, Head.GENERATE, "none", folder := own / "safetensors")
     name = "@".join(filter(None, (opened.origin.get("name"), opened.origin.get("revision"))))
     settings = Settings.of(settings.given() | {"draft_model": folder})
     return replace(model, origin=origin | {"draft_model": name}), settings
@@ -77,7 +77,7 @@ def store_draft(
     if base and draft.folder == base.absolute() / DRAFT:
         return {name: value for name, value in settings.items() if name != "draft_model"}, draft
     with naming_the_draft():
-        store_checkpoint(draft, "generate", "none", target / DRAFT)
+        store_checkpoint(draft, Head.GENERATE, "none", target / DRAFT)
         stored = Checkpoint(target / DRAFT, trust_remote_code=draft.trust_remote_code)
         validate_saved(stored, task_named(_TASK))
     return settings | {"draft_model": DRAFT}, stored

@@ -12,6 +12,7 @@ from ..api.scorer import Scorer
 from ..devices.host import inspect_host
 from ..errors import SettingsError
 from ..logs import VERBATIM, logger, phase
+from ..model_info.checkpoint import Head
 from ..planning import multi_model
 from ..planning.hardware import Hardware
 from ..planning.plan import Plan
@@ -89,7 +90,9 @@ def placed(
 def _generates(model: Wanted, source: Source) -> bool:
     code = Settings.resolve(source.settings, model.settings).trust_remote_code
     checkpoint = source.checkpoint(code)
-    return source.unmerged or choose_task(model.task or source.task, checkpoint).head == "generate"
+    return (
+        source.unmerged or choose_task(model.task or source.task, checkpoint).head is Head.GENERATE
+    )
 
 
 def line_up(models: Sequence[Wanted], sources: Sequence[Source], defaults: Values) -> Lineup:

@@ -9,7 +9,7 @@ from ..api.prompt_registry import with_prompt_text
 from ..convert.interface import OldInterface
 from ..errors import InputError, SettingsError
 from ..logs import phase
-from ..model_info.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import create_engine_config
 from ..params import Params
 from ..planning.hardware import Gpu, Hardware
@@ -114,7 +114,7 @@ def prepare(
         )
     checkpoint = opened.checkpoint(settings.trust_remote_code)
     kind = choose_task(task or opened.task, checkpoint)
-    if pooling is not None and kind.head != "embed":
+    if pooling is not None and kind.head is not Head.EMBED:
         raise SettingsError("`pooling` applies only to an embedder of text. Leave it out.")
     labelled = with_labels(opened, checkpoint, kind.head, labels, scratch / "labelled")
     if labelled is not opened:

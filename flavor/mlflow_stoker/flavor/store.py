@@ -11,7 +11,7 @@ from ..devices.memory import release_unused
 from ..errors import CheckpointError
 from ..loader.weights import from_pretrained
 from ..logs import phase
-from ..model_info.checkpoint import IMAGES_ONLY, WEIGHTS, Checkpoint, Head
+from ..model_info.checkpoint import WEIGHTS, Checkpoint, Head, Kind
 from ..model_info.quantization.prequantized import require_reader
 from ..resolve import files
 
@@ -33,7 +33,7 @@ def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: 
     small += files.own_code(source) if source.trust_remote_code else []
     later = files.spare_vocabularies(small)
     files.copy_files(source, [name for name in small if name not in later], target)
-    if head not in IMAGES_ONLY:
+    if head.has_tokenizer:
         _complete_tokenizer(source, later, target)
 
     quantize = quantization != "none" and not source.quantization_config
@@ -98,7 +98,7 @@ def _rewrite(source: Checkpoint, head: Head, quantization: str, target: Path) ->
     model.save_pretrained(target)
     del model
     (target / "generation_config.json").unlink(missing_ok=True)
-    if head == "generate" or (head == "transcribe" and source.config.is_encoder_decoder):
+    if source.kind(head) is not Kind.ENCODER:
         source.generation_config.to_json_file(target / "generation_config.json")
     release_unused()
 

@@ -2,8 +2,8 @@
 
 from ..layers.pooling import Pooler
 from ..loader.weights import from_pretrained
-from ..model_info.checkpoint import Checkpoint
-from ..model_info.pooling_spec import read_pooling_spec
+from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.sentence_config import read_pooling_spec
 from ..tasks.task import Task
 
 
@@ -11,7 +11,7 @@ def validate_saved(stored: Checkpoint, task: type[Task]) -> None:
     """On the meta device, the weights' names and shapes are matched and no memory is taken."""
     task.check(stored)
     stored.tensors()
-    if task.head == "embed":
+    if task.head is Head.EMBED:
         Pooler(stored, read_pooling_spec(stored))
     if not stored.quantization_config:  # a quantizer needs real tensors, and often a GPU
         from_pretrained(stored, task.head, {"": "meta"}, "auto", "none")

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ..model_info.mamba import mixers_of
+from ..model_info.cached_layers import mixers_of
 
 
 def propagate_context(model: nn.Module) -> None:

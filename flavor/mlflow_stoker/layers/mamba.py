@@ -15,7 +15,7 @@ from transformers.activations import ACT2FN
 
 from ..backends.operands import Recurrence
 from ..model_info import compat
-from ..model_info.mamba import mixers_of
+from ..model_info.cached_layers import mixers_of
 from .attention import Mix
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..model_info.checkpoint import WEIGHTS, Checkpoint
-from ..model_info.pooling_spec import Layer, PoolingSpec, activation
+from ..model_info.sentence_config import Layer, PoolingSpec, activation
 
 
 class Pooler(nn.Module):

@@ -22,8 +22,8 @@ from ..layers.lora import adapt, require_whole_steps
 from ..layers.mamba import adopt_mixers
 from ..layers.mla import absorb_expansions
 from ..model_info import compat
+from ..model_info.cached_layers import mixers_of
 from ..model_info.lora import Adapter
-from ..model_info.mamba import mixers_of
 from ..model_info.spec import LayerSpec, ModelSpec
 from ..runners.decoder import DecoderRunner
 from ..runners.padded import input_device

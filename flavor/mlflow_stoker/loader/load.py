@@ -16,8 +16,7 @@ from ..engine.scheduler import TokenScheduler
 from ..errors import DoesNotFitError, EngineError, SettingsError, StokerError, describe
 from ..layers.moe import pack_experts
 from ..logs import logger, phase
-from ..model_info.draft import naming_the_draft
-from ..model_info.engine_config import EngineConfig
+from ..model_info.engine_config import EngineConfig, naming_the_draft
 from ..model_info.quantization import bitsandbytes
 from ..planning.backends import BACKENDS
 from ..planning.plan import Plan

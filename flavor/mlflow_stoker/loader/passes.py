@@ -20,7 +20,7 @@ from ..layers.fusing import fuse_norms
 from ..layers.pooling import Pooler
 from ..logs import logger, phase
 from ..model_info import compat, generation_defaults
-from ..model_info.checkpoint import IMAGES_ONLY
+from ..model_info.checkpoint import Head
 from ..model_info.engine_config import EngineConfig
 from ..model_info.spec import ModelSpec
 from ..planning.backends import BACKENDS
@@ -64,9 +64,9 @@ class NotAsPlanned(Exception):
 def assemble(
     engine_config: EngineConfig, model: PreTrainedModel, backend: Backend, devices: set[str]
 ) -> Replica:
-    if engine_config.head in IMAGES_ONLY:
+    if engine_config.head.modality == "image":
         return _encoding_images(engine_config, model, backend, devices)
-    if engine_config.head == "transcribe":
+    if engine_config.head is Head.TRANSCRIBE:
         return _transcribing(engine_config, model, backend, devices)
     paths = {"continuous": _continuous, "generate": _generating, "encode": _encoding}
     return paths[engine_config.footprint.path](engine_config, model, backend, devices)
@@ -193,7 +193,7 @@ def _encoding_images(
 ) -> Replica:
     plan = engine_config.plan
     runner = ImageRunner(
-        model, getattr(torch, plan.dtype), embeds=engine_config.head == "embed_image"
+        model, getattr(torch, plan.dtype), embeds=engine_config.head is Head.EMBED_IMAGE
     )
     with phase("Checking the model"):
         check = ImageCheck(runner, engine_config)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from transformers import PreTrainedModel
 
-from ..model_info.checkpoint import BODY_ONLY, Head
+from ..model_info.checkpoint import Head
 
 # Tables that the model now computes, scales for a quantized KV cache, which ours is not, and the
 # vector with which training masks frames of audio.
@@ -33,7 +33,7 @@ def unexplained(names: Iterable[str], model: PreTrainedModel, head: Head) -> set
     own = {name for part in (model, model.base_model) for name, _ in part.named_children()}
     # An embedder runs the body of a checkpoint that has a head, or the encoder of a pair.
     declared = (model.config.architectures or [type(model).__name__])[0]
-    runs_a_part = head in BODY_ONLY and declared != type(model).__name__
+    runs_a_part = head.body_only and declared != type(model).__name__
     layers, drafting = (
         getattr(config, key, 0) or 0 for key in ("num_hidden_layers", "num_nextn_predict_layers")
     )

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +16,8 @@ from transformers import PreTrainedModel
 from ..devices.memory import memory_errors
 from ..errors import CheckpointError
 from ..model_info import compat
-from ..model_info.checkpoint import BODY_ONLY, FLOATS, WEIGHTS, Checkpoint, Head
+from ..model_info.checkpoint import FLOATS, WEIGHTS, Checkpoint, Head
+from ..model_info.meta_model import building
 from ..model_info.moe import hold_experts
 from ..model_info.quantization import compressed_tensors
 from ..model_info.quantization.bitsandbytes import (
@@ -34,9 +34,6 @@ from .moe_weights import experts_set_aside, find_sources
 from .unexpected_keys import unexplained
 
 _Read = tuple[PreTrainedModel, dict[str, Any]]  # with the report of what was missing or left over
-
-# transformers changes torch's default dtype and device, process-wide, while it builds a model.
-building = threading.RLock()
 
 
 def read_model(
@@ -172,7 +169,7 @@ def _refuse_gaps(model: PreTrainedModel, report: dict[str, Any], head: Head) -> 
     name = type(model).__name__
     # Only training masks frames of audio, and older checkpoints do not have that vector.
     missing = {key for key in report["missing_keys"] if not key.endswith("masked_spec_embed")}
-    if head in BODY_ONLY and any(key.startswith("pooler.") for key in missing):
+    if head.body_only and any(key.startswith("pooler.") for key in missing):
         missing = {key for key in missing if not key.startswith("pooler.")}
         model.pooler = None  # embeddings never read it
     misshapen = {entry[0] for entry in report["mismatched_keys"]}

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -13,36 +14,11 @@ from typing import Any, Literal, cast
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as SEQ2SEQ,
-)
+from transformers.models.auto import modeling_auto
 
 from ..errors import CheckpointError, SettingsError, StokerError, describe
-from . import compat, marian_tokenizer
-from .text_side import IMAGE_TEXT, adopt_template
-
-# What is read off a model. `embed` pools the states of its tokens, and `states` keeps them all.
-Head = Literal[
-    "generate",
-    "embed",
-    "states",
-    "classify",
-    "tag",
-    "answer",
-    "fill",
-    "classify_image",
-    "embed_image",
-    "transcribe",
-]
-BODY_ONLY: tuple[Head, ...] = ("embed", "states", "embed_image")
-IMAGES_ONLY: tuple[Head, ...] = ("classify_image", "embed_image")  # these have no tokenizer
-_ENDINGS: dict[Head, str] = {  # of the names of transformers' classes for each trained head
-    "classify": "ForSequenceClassification",
-    "tag": "ForTokenClassification",
-    "answer": "ForQuestionAnswering",
-    "fill": "ForMaskedLM",
-    "classify_image": "ForImageClassification",
-}
+from . import compat
+from .tokenizer import adopt_template, convert_marian
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -52,20 +28,54 @@ FLOATS = {
     torch.float32: "float32",
     torch.float64: "float32",
 }
+IMAGE_TEXT = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+_SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 _TOWER = re.compile(r"visual|vision")
+
+
+Modality = Literal["text", "image", "audio"]
+
+
+class Kind(Enum):
+    """What runs for each row. Image and CTC models are encoders, and Whisper has both halves."""
+
+    DECODER = "decoder"
+    ENCODER = "encoder"
+    ENCODER_DECODER = "encoder-decoder"
+
+
+class Head(Enum):
+    """What is read off a model. Each is its name, the modality of its input, and the suffix of
+    transformers' classes for it: empty if it reads the body alone, or None if that depends on the
+    kind of model."""
+
+    GENERATE = "generate", "text", None
+    EMBED = "embed", "text", ""
+    TOKEN_EMBED = "token_embed", "text", ""
+    CLASSIFY = "classify", "text", "ForSequenceClassification"
+    TOKEN_CLASSIFY = "token_classify", "text", "ForTokenClassification"
+    ANSWER = "answer", "text", "ForQuestionAnswering"
+    FILL_MASK = "fill_mask", "text", "ForMaskedLM"
+    CLASSIFY_IMAGE = "classify_image", "image", "ForImageClassification"
+    EMBED_IMAGE = "embed_image", "image", ""
+    TRANSCRIBE = "transcribe", "audio", None
+
+    def __init__(self, _: str, modality: Modality, suffix: str | None) -> None:
+        self.modality, self.suffix = modality, suffix
+        self.body_only, self.has_tokenizer = suffix == "", modality != "image"
 
 
 def is_generating(architecture: str) -> bool:
     """Whether a class of this name writes text."""
     endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-    listed = (*SEQ2SEQ.values(), *IMAGE_TEXT.values())
+    listed = (*_SEQ2SEQ.values(), *IMAGE_TEXT.values())
     return architecture.endswith(endings) or architecture in listed
 
 
 def tuned_head(architecture: str) -> Head | None:
     """The head that a class of this name was fine-tuned with. Pretraining's does not count."""
-    found = (head for head, ending in _ENDINGS.items() if architecture.endswith(ending))
-    return next((head for head in found if head != "fill"), None)
+    found = (head for head in Head if head.suffix and architecture.endswith(head.suffix))
+    return next((head for head in found if head is not Head.FILL_MASK), None)
 
 
 class Checkpoint:
@@ -130,7 +140,7 @@ class Checkpoint:
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, **self.options)
             files = {"tokenizer.json", "tekken.json", *tokenizer.vocab_files_names.values()}
             if hasattr(tokenizer, "spm_source"):
-                tokenizer = marian_tokenizer.converted(tokenizer)
+                tokenizer = convert_marian(tokenizer)
         # Given no vocabulary file, transformers builds an empty tokenizer without a word.
         if not any(self.path(name).is_file() for name in files - {"tokenizer_config.json"}):
             raise CheckpointError(
@@ -165,17 +175,23 @@ class Checkpoint:
                     return (yes,) if no is None else (yes, int(no))
         return ()
 
+    def kind(self, head: Head) -> Kind:
+        """A language model that only embeds or classifies runs as an encoder."""
+        if head.suffix is None and self.config.is_encoder_decoder:
+            return Kind.ENCODER_DECODER
+        return Kind.DECODER if head is Head.GENERATE else Kind.ENCODER
+
     def auto_class(self, head: Head) -> type[transformers.AutoModel]:
-        if head == "classify" and self.answers:
+        if head is Head.CLASSIFY and self.answers:
             return transformers.AutoModelForCausalLM
-        if head in _ENDINGS:
-            return getattr(transformers, f"AutoModel{_ENDINGS[head]}")
-        if head == "transcribe":
+        if head.suffix:
+            return getattr(transformers, f"AutoModel{head.suffix}")
+        if head is Head.TRANSCRIBE:
             writes = self.config.is_encoder_decoder
             return (
                 transformers.AutoModelForSpeechSeq2Seq if writes else transformers.AutoModelForCTC
             )
-        if head in BODY_ONLY:
+        if head.body_only:
             if self.config.is_encoder_decoder or self.architecture.endswith("EncoderModel"):
                 return transformers.AutoModelForTextEncoding
             return transformers.AutoModel

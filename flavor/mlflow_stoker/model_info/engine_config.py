@@ -1,9 +1,13 @@
 """A checkpoint with its plan for this host: all that is settled before any weight is read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ..backends.catalog import obstacles
 from ..devices.host import inspect_host
+from ..errors import CheckpointError
 from ..planning.advice import make_plan
 from ..planning.footprint import Footprint
 from ..planning.hardware import Hardware
@@ -11,12 +15,11 @@ from ..planning.plan import Plan
 from ..planning.planner import for_context
 from ..settings import Settings
 from .checkpoint import Checkpoint, Head
-from .draft import draft_checkpoint, naming_the_draft
 from .lora import Adapter, read_adapters, require_continuous, with_adapters
 from .meta_model import read_spec
-from .pooling_spec import PoolingSpec
+from .sentence_config import PoolingSpec
 from .spec import ModelSpec
-from .vision_language import with_vision
+from .vision import with_vision
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class EngineConfig:
         checkpoint, spec, plan = draft_checkpoint(self.settings), self.spec.draft, self.plan.draft
         if checkpoint is None or spec is None or plan is None:
             return None
-        return EngineConfig(checkpoint, "generate", Settings.of({}), spec, self.hardware, plan)
+        return EngineConfig(checkpoint, Head.GENERATE, Settings.of({}), spec, self.hardware, plan)
 
     def replanned(
         self, *, spec: ModelSpec | None = None, hardware: Hardware | None = None
@@ -76,7 +79,7 @@ def create_engine_config(
         spec = with_adapters(spec, checkpoint, adapters)
     if draft := draft_checkpoint(settings):
         with naming_the_draft():
-            spec = spec.with_draft(read_spec(draft, "generate"))
+            spec = spec.with_draft(read_spec(draft, Head.GENERATE))
     hardware = hardware or inspect_host(with_gpus=settings.device_map != "cpu")
     if this_host and settings.backend in ("auto", "cpu"):
         hardware = replace(hardware, obstacles=obstacles())
@@ -85,3 +88,18 @@ def create_engine_config(
         cause = f"max_context is over {at_context.shared_context}, where its attention changes"
         spec = spec.in_micro_batches(cause)
     return EngineConfig(checkpoint, head, settings, spec, hardware, plan, adapters)
+
+
+def draft_checkpoint(settings: Settings) -> Checkpoint | None:
+    if settings.draft_model == "none":
+        return None
+    return Checkpoint(Path(settings.draft_model), trust_remote_code=settings.trust_remote_code)
+
+
+@contextmanager
+def naming_the_draft() -> Iterator[None]:
+    """Or its faults would be taken for the model's own."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot use the `draft_model`: {error}") from None

@@ -16,11 +16,10 @@ from transformers import PreTrainedModel
 from ..backends.lora import Pair
 from ..errors import CheckpointError, SettingsError
 from . import compat, generation_defaults
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Head
 from .meta_model import build_meta_model
 from .spec import ModelSpec
-from .text_side import text_prefix
-from .units import is_linear, outputs_of
+from .units import is_linear, outputs_of, text_prefix
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -162,7 +161,7 @@ def with_adapters(
 ) -> ModelSpec:
     """Each adapter's weights are counted in the units that hold its layers."""
     require_continuous(spec)
-    meta_model = build_meta_model(checkpoint, "generate")
+    meta_model = build_meta_model(checkpoint, Head.GENERATE)
     sizes = [each for adapter in adapters for each in adapter.bind(meta_model).items()]
 
     units = tuple(

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import threading
 from dataclasses import replace
 
 import torch
@@ -9,24 +10,24 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..loader.weights import building
 from ..planning.footprint import Footprint
 from . import compat, generation_defaults
 from .cached_layers import cache_obstacle, cached_layers, heads_of
-from .checkpoint import IMAGES_ONLY, Checkpoint, Head
+from .checkpoint import Checkpoint, Head
 from .moe import routed_width
 from .parts import parts_of
-from .pooling_spec import read_pooling_spec
 from .quantization.bitsandbytes import stored_quantization
-from .sentence_config import read_sentence_config
+from .sentence_config import read_pooling_spec, read_sentence_config
 from .spec import Inputs, ModelSpec
 from .speech import speech_footprint
 from .tensor_parallel import read_sharing
-from .text_side import text_prefix
-from .units import block_classes, is_linear, outputs_of, units_of
+from .units import block_classes, is_linear, outputs_of, text_prefix, units_of
 from .vision import image_footprint
 
 _UNDECLARED_CONTEXT = 2048
+
+# transformers changes torch's default dtype and device, process-wide, while it builds a model.
+building = threading.RLock()
 
 
 def build_meta_model(checkpoint: Checkpoint, head: Head) -> PreTrainedModel:
@@ -47,10 +48,10 @@ def float32_buffers(model: PreTrainedModel) -> dict[str, torch.Tensor]:
 
 
 def read_spec(checkpoint: Checkpoint, head: Head) -> ModelSpec:
-    pooling = read_pooling_spec(checkpoint) if head == "embed" else None
+    pooling = read_pooling_spec(checkpoint) if head is Head.EMBED else None
     model = build_meta_model(checkpoint, head)
-    if head in (*IMAGES_ONLY, "transcribe"):
-        size = speech_footprint if head == "transcribe" else image_footprint
+    if head.modality != "text":
+        size = speech_footprint if head is Head.TRANSCRIBE else image_footprint
         return ModelSpec((), {}, Inputs(frozenset(), 0, None), None, size(checkpoint, model))
     footprint, classes = _footprint(checkpoint, head, model), block_classes(model)
     within = text_prefix(model)
@@ -67,7 +68,7 @@ def read_spec(checkpoint: Checkpoint, head: Head) -> ModelSpec:
     fusable = {name: parts for name, block in blocks.items() if (parts := parts_of(block))}
     footprint = replace(footprint, fusable=0 < len(fusable) == len(blocks))
     spec = ModelSpec((), fusable, inputs, pooling, footprint)
-    if head != "generate":
+    if head is not Head.GENERATE:
         return spec
     caching = {
         unit.name: blocks[unit.name]
@@ -109,14 +110,14 @@ def _footprint(checkpoint: Checkpoint, head: Head, model: PreTrainedModel) -> Fo
     tokenizer_length = (checkpoint.json("tokenizer_config.json") or {}).get("model_max_length")
     if not tokenizer_length or tokenizer_length > 10**7:
         tokenizer_length = None
-    if head == "generate":
+    if head is Head.GENERATE:
         context = limit or tokenizer_length or _UNDECLARED_CONTEXT
     else:
         declared = read_sentence_config(checkpoint, head).max_length
         context = declared or tokenizer_length or limit or _UNDECLARED_CONTEXT
-    generates, seq2seq = head == "generate", model.config.is_encoder_decoder
+    generates, seq2seq = head is Head.GENERATE, model.config.is_encoder_decoder
     return Footprint(
-        units=tuple(units_of(model, checkpoint, generates=generates or head == "fill")),
+        units=tuple(units_of(model, checkpoint, generates=generates or head is Head.FILL_MASK)),
         path="encode" if not generates else "generate" if seq2seq else "continuous",
         dtype=checkpoint.dtype,
         hidden=config.hidden_size,

@@ -7,7 +7,7 @@ from typing import Self
 from ..errors import InputError, SettingsError
 from ..planning.footprint import Footprint, Unit
 from .parts import DecoderParts, EncoderParts
-from .pooling_spec import PoolingSpec
+from .sentence_config import PoolingSpec
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ import torch
 
 from ..engine.media import Media
 from ..errors import CheckpointError, InputError, SettingsError, TooLongError, describe
+from ..model_info.checkpoint import Head
 from ..model_info.engine_config import EngineConfig
 from ..model_info.meta_model import build_meta_model
 from ..model_info.processors import whole_processor
 from ..model_info.spec import VisionSpec
-from ..model_info.vision_language import has_tower
+from ..model_info.vision import has_tower
 from ..validation import nearest
 from .image import dummy_image, read_image, to_arrays
 from .prompts import Content, Forms, ImagePart, Message, Prompt, Renderer
@@ -75,7 +76,7 @@ class MultiModalProcessor:
             raise CheckpointError(
                 f"Its processor cannot prepare an image on its own{given}: {describe(error)}"
             ) from error
-        body = build_meta_model(engine_config.checkpoint, "generate").base_model
+        body = build_meta_model(engine_config.checkpoint, Head.GENERATE).base_model
         self._rope_index: Callable[..., Any] | None = getattr(body, "get_rope_index", None)
 
     def read(self, cell: Any, name: str) -> ImageItem:

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from ..errors import CheckpointError, SettingsError
 from ..logs import logger
-from ..model_info.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.lora import CONFIG, GENERATION, WEIGHTS, Adapter, refusal
 from ..settings import Settings
 from . import checksums, files
@@ -31,7 +31,7 @@ _STORED = "adapters"  # the folder of a logged model's checkpoint that holds the
 def open_adapter(source: Any, base: Any, scratch: Path, revision: str | None, code: bool) -> Source:
     """What merge=False logs. Its origin names the very version of its base."""
     opened = _from_memory(source, scratch / "adapter") if revision is None else None
-    opened = opened or open_as_it_is(source, scratch, revision, False, code, "generate")
+    opened = opened or open_as_it_is(source, scratch, revision, False, code, Head.GENERATE)
     if not (opened.folder / CONFIG).is_file():
         raise SettingsError("merge=False applies only to a LoRA adapter. Leave it out.")
     if opened.old and (opened.old.prompt_template or opened.old.options):
@@ -149,7 +149,7 @@ def _on(base: Source, adapter: Source) -> Source:
 def fetch_adapter(name: str, source: str, scratch: Path, code: bool = False) -> Source:
     try:
         own = Path(tempfile.mkdtemp(dir=scratch))
-        opened = open_as_it_is(source, own, None, False, code, "generate")
+        opened = open_as_it_is(source, own, None, False, code, Head.GENERATE)
         opened.check_weights()
     except CheckpointError as error:
         raise CheckpointError(f"Cannot open the adapter {name!r}: {error}") from None

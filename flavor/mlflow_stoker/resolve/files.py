@@ -147,7 +147,7 @@ def companions_suit(origin: Checkpoint, head: Head) -> bool:
     """Whether they still describe a model that was tuned from `origin`. A classifier that began as
     an embedder has left its pooling behind, and the other way round."""
     classes = (origin.json("config.json") or {}).get("architectures") or [""]
-    return head == (tuned_head(classes[0]) or "embed")
+    return head == (tuned_head(classes[0]) or Head.EMBED)
 
 
 def own_classes(checkpoint: Checkpoint) -> list[str]:

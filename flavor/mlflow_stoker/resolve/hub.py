@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..model_info.checkpoint import (
-    IMAGES_ONLY,
     WEIGHTS,
     Checkpoint,
     Head,
@@ -39,9 +38,9 @@ def fetch(
     head = head or likely_head(hub.checkpoint)
     hub.get_modules(head, weights=not config_only)
     if not config_only:
-        if head in (*IMAGES_ONLY, "transcribe"):
+        if head.modality != "text":
             hub.get_processor()
-        if head not in IMAGES_ONLY:
+        if head.has_tokenizer:
             hub.get_tokenizer(head)
         hub.get_weights()
     return hub.repository.commit
@@ -53,10 +52,10 @@ def fetch_companions(repo: str, revision: str | None, target: Path, head: Head) 
     wanted = [
         "config.json",
         *files.CARD,
-        *(files.SENTENCE_TRANSFORMERS if head != "generate" else ()),
+        *(files.SENTENCE_TRANSFORMERS if head is not Head.GENERATE else ()),
     ]
     hub.get(files.matching([*files.USUAL, *sorted(hub.repository.listed)], wanted))
-    hub.get_modules(head, weights=head == "embed")
+    hub.get_modules(head, weights=head is Head.EMBED)
 
 
 def likely_head(checkpoint: Checkpoint) -> Head:
@@ -68,10 +67,10 @@ def likely_head(checkpoint: Checkpoint) -> Head:
     if declared_for_audio(checkpoint) and (
         config.get("is_encoder_decoder") or "CTC" in architecture
     ):
-        return "transcribe"
-    body: Head = "embed_image" if declared_for_images(checkpoint) else "embed"
-    head = head or ("generate" if is_generating(architecture) else body)
-    return "embed" if head == "generate" and checkpoint.json("modules.json") else head
+        return Head.TRANSCRIBE
+    body = Head.EMBED_IMAGE if declared_for_images(checkpoint) else Head.EMBED
+    head = head or (Head.GENERATE if is_generating(architecture) else body)
+    return Head.EMBED if head is Head.GENERATE and checkpoint.json("modules.json") else head
 
 
 class _Fetch:
@@ -99,9 +98,11 @@ class _Fetch:
 
     def get_modules(self, head: Head, *, weights: bool) -> None:
         labels = (self.checkpoint.json("config.json") or {}).get("id2label") or ()
-        if head == "embed" or (head == "classify" and len(labels) == 1):  # which may be a ranker
+        if head is Head.EMBED or (
+            head is Head.CLASSIFY and len(labels) == 1
+        ):  # which may be a ranker
             self.repository.require_known(["modules.json"])
-        if head == "generate" or not self.checkpoint.json("modules.json"):
+        if head is Head.GENERATE or not self.checkpoint.json("modules.json"):
             return
         self.repository.require_known(["config_sentence_transformers.json"])
         self.get_first(list(TRANSFORMER_CONFIGS))
@@ -122,10 +123,10 @@ class _Fetch:
         self.get(declared.get("fast_tokenizer_files") or ())
         config = self.checkpoint.json("config.json")
         if config and (
-            head == "generate" or (head == "transcribe" and config.get("is_encoder_decoder"))
+            head is Head.GENERATE or (head is Head.TRANSCRIBE and config.get("is_encoder_decoder"))
         ):
             self.repository.require_known(["generation_config.json"])
-        if head == "generate" and not declared.get("chat_template"):
+        if head is Head.GENERATE and not declared.get("chat_template"):
             self.repository.require_known(["chat_template.jinja"])
 
     def get_weights(self) -> None:

@@ -12,10 +12,10 @@ import transformers
 
 from ..convert.interface import OldInterface
 from ..errors import CheckpointError, SettingsError
-from ..loader.weights import building
 from ..logs import logger
 from ..model_info import compat
 from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.meta_model import building
 from ..tasks.catalog import TASKS
 from ..tasks.unsupported import our_name
 from . import files, hub
@@ -106,7 +106,7 @@ def _from_sentence_model(source: Any, target: Path) -> Source:
     if not (model := next(filter(is_bare_model, source.modules()), None)):
         raise CheckpointError(f"This {type(source).__name__} has no transformer, and needs one.")
     # It has saved its own modules. As for a model that generates, only the card is added.
-    return _with_origin(without_wrapper(model), target, None, "generate")
+    return _with_origin(without_wrapper(model), target, None, Head.GENERATE)
 
 
 def _with_origin(model: Any, target: Path, task: str | None, head: Head | None) -> Source:
@@ -163,7 +163,7 @@ def add_companions(name: str, commit: str | None, target: Path, head: Head | Non
         if not origin.folder.is_dir():
             hub.fetch_companions(name, commit, origin.folder, head)
     except CheckpointError as error:
-        if head == "embed":
+        if head is Head.EMBED:
             return str(error)
         if isinstance(error, UnknownFileError):
             raise

@@ -13,10 +13,9 @@ from safetensors.torch import save_file
 
 from ..devices.memory import release_unused
 from ..errors import CheckpointError
-from ..model_info.checkpoint import Checkpoint
+from ..model_info.checkpoint import IMAGE_TEXT, Checkpoint
 from ..model_info.lora import CONFIG, WEIGHTS, by_pattern, current_names
 from ..model_info.processors import audio_processor
-from ..model_info.text_side import IMAGE_TEXT
 from ..model_info.vision import largest
 
 _WRAPPER = "base_model.model."

@@ -8,13 +8,13 @@ from typing import Any
 from ..errors import SettingsError
 from ..logs import logger
 from ..model_info.checkpoint import Checkpoint, Head
-from ..model_info.pooling_spec import MODES
+from ..model_info.sentence_config import MODES
 from ..validation import nearest
 from . import files
 from .source import Source
 
 Labels = Sequence[str] | Mapping[int, str]
-_LABELLED: tuple[Head, ...] = ("classify", "tag", "classify_image")
+_LABELLED: tuple[Head, ...] = (Head.CLASSIFY, Head.TOKEN_CLASSIFY, Head.CLASSIFY_IMAGE)
 
 
 def with_labels(

@@ -10,21 +10,21 @@ import torch
 import transformers
 
 from ..errors import CheckpointError
-from ..loader.weights import building
 from ..logs import logger, phase
 from ..model_info import compat
 from ..model_info.checkpoint import Checkpoint, Head, tuned_head
+from ..model_info.meta_model import building
 from ..model_info.processors import declared_for_audio
 from . import files
 from .lora_merge import with_current_names, write_merged
 
 HEADS: dict[str, Head] = {
-    "CAUSAL_LM": "generate",
-    "SEQ_2_SEQ_LM": "generate",
-    "SEQ_CLS": "classify",
-    "TOKEN_CLS": "tag",
-    "QUESTION_ANS": "answer",
-    "FEATURE_EXTRACTION": "embed",
+    "CAUSAL_LM": Head.GENERATE,
+    "SEQ_2_SEQ_LM": Head.GENERATE,
+    "SEQ_CLS": Head.CLASSIFY,
+    "TOKEN_CLS": Head.TOKEN_CLASSIFY,
+    "QUESTION_ANS": Head.ANSWER,
+    "FEATURE_EXTRACTION": Head.EMBED,
 }
 # Where PEFT puts a module's own weight, by the way in which it wrapped the module.
 _WRAPPED = (".token_adapter.base_layer.", ".base_layer.", ".original_module.", ".modules_to_save.")
@@ -63,11 +63,11 @@ def merge(
     config = copy.deepcopy((adapter if own_config else base).config)
     head = _head(adapter, base)
     auto = base.auto_class(head) if head else getattr(transformers, base.architecture, None)
-    auto = auto or base.auto_class("generate")
+    auto = auto or base.auto_class(Head.GENERATE)
     stored = getattr(torch, "float32" if dtype == "auto" else dtype)
     _copy_small_files(adapter, base, head, target, config_only)
     if config_only:
-        if head not in (None, "generate") and (built := compat.class_for(auto, config)):
+        if head not in (None, Head.GENERATE) and (built := compat.class_for(auto, config)):
             config.architectures = [built.__name__]
         config.dtype = stored
         config.save_pretrained(target)
@@ -79,18 +79,18 @@ def merge(
 def _head(adapter: Checkpoint, base: Checkpoint) -> Head | None:
     """None stands for the base's own."""
     if "Pooling" in files.modules(adapter).values():
-        return "embed"
+        return Head.EMBED
     config = read_config(adapter)
     trained = (config.get("auto_mapping") or {}).get("base_model_class", "")
     head = HEADS.get(config.get("task_type") or "") or tuned_head(trained)
     # PEFT has no task for audio or images, so some who train those name the nearest one for text.
-    writes = head == "generate" and base.config.is_encoder_decoder
+    writes = head is Head.GENERATE and base.config.is_encoder_decoder
     if trained.endswith("ForCTC") or (writes and declared_for_audio(base)):
-        return "transcribe"
-    if head != "classify" or compat.class_for(base.auto_class(head), base.config):
+        return Head.TRANSCRIBE
+    if head is not Head.CLASSIFY or compat.class_for(base.auto_class(head), base.config):
         return head
-    sees = compat.class_for(base.auto_class("classify_image"), base.config)
-    return "classify_image" if sees else head
+    sees = compat.class_for(base.auto_class(Head.CLASSIFY_IMAGE), base.config)
+    return Head.CLASSIFY_IMAGE if sees else head
 
 
 def _copy_small_files(

@@ -35,20 +35,22 @@ class EncoderRunner:
 
     def execute(self, step: StepInput) -> Vectors | TokenVectors:
         with torch.inference_mode(), memory_errors():
-            if self._head == "fill":
+            if self._head is Head.FILL_MASK:
                 return Vectors(_array(self._logits_at(step, step.unpooled)))
-            if self._head == "classify" and self._answers:
+            if self._head is Head.CLASSIFY and self._answers:
                 logits = self._logits_at(step, np.diff(step.query_start_loc) - 1)[
                     :, self._answers
                 ].float()
                 return Vectors(_array(logits[:, :1] - logits[:, 1:].sum(1, keepdim=True)))
             output, real = self.forward(step)
-            if self._head == "classify":
+            if self._head is Head.CLASSIFY:
                 return Vectors(_array(output.logits))
-            if self._head == "answer":
+            if self._head is Head.ANSWER:
                 padded = torch.stack([output.start_logits, output.end_logits], dim=-1)
             else:
-                padded = output.logits if self._head == "tag" else output.last_hidden_state
+                padded = (
+                    output.logits if self._head is Head.TOKEN_CLASSIFY else output.last_hidden_state
+                )
             tokens = padded[real.to(padded.device)]
             if self._pooler is None:
                 return TokenVectors(_array(tokens))

@@ -15,7 +15,7 @@ from ..engine.media import Media
 from ..engine.step import StepInput
 from ..layers.bidirectional import WithBidirectionalRuns
 from ..model_info.spec import VisionSpec
-from ..model_info.vision_language import KEPT_FEATURES
+from ..model_info.vision import KEPT_FEATURES
 from .image_encoder import as_tensors
 from .padded import input_device
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import InputError
-from ..model_info.checkpoint import Checkpoint, tuned_head
+from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.engine_config import EngineConfig
 from ..preprocess.windows import BEGINS_WORD, END, START, WindowedText, strip_span
 from ..validation import Count
@@ -26,7 +26,7 @@ class AnswerParams(WindowParams):
 
 class QuestionAnswering(Windowed):
     name = "question-answering"
-    head = "answer"
+    head = Head.ANSWER
     Params = AnswerParams
     required = ("question", "context")
     example: ClassVar[Row] = {"question": "Who?", "context": "Me."}

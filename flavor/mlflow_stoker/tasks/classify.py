@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from ..errors import CheckpointError
-from ..model_info.checkpoint import Checkpoint, tuned_head
+from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.engine_config import EngineConfig
-from ..model_info.pooling_spec import ranking_activation
 from ..model_info.sentence_config import (
     MODULES,
+    ranking_activation,
     read_sentence_config,
     require_known,
     saved_as,
@@ -24,11 +24,11 @@ from .task import OutputProcessor, Row
 
 
 def _classifies(checkpoint: Checkpoint) -> bool:
-    return tuned_head(checkpoint.architecture) == "classify"
+    return tuned_head(checkpoint.architecture) is Head.CLASSIFY
 
 
 class _Classifier(EncoderTask):
-    head = "classify"
+    head = Head.CLASSIFY
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)

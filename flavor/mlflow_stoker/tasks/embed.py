@@ -6,10 +6,14 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from ..errors import InputError
-from ..model_info.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
-from ..model_info.pooling_spec import PoolingSpec, read_pooling_spec
-from ..model_info.sentence_config import read_sentence_config, saved_as
+from ..model_info.sentence_config import (
+    PoolingSpec,
+    read_pooling_spec,
+    read_sentence_config,
+    saved_as,
+)
 from ..params import EmbeddingParams, FeatureParams
 from ..preprocess.encoder_input import Encoded
 from ..validation import nearest
@@ -20,7 +24,7 @@ from .task import OutputProcessor, Row
 
 class FeatureExtraction(EncoderTask):
     name = "feature-extraction"
-    head = "embed"
+    head = Head.EMBED
     Params: ClassVar[type[EmbeddingParams]] = FeatureParams
     required: ClassVar[tuple[str, ...]] = ("text",)
     example: ClassVar[Row] = {"text": "Hi"}

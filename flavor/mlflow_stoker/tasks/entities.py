@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from ..cancellation import raise_if_stopped
-from ..model_info.checkpoint import Checkpoint, tuned_head
+from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.engine_config import EngineConfig
 from ..preprocess.windows import END, START, WindowedText, strip_span
 from .columns import Fields
@@ -34,7 +34,7 @@ class _Entity(NamedTuple):
 
 class TokenClassification(Windowed):
     name = "token-classification"
-    head = "tag"
+    head = Head.TOKEN_CLASSIFY
     Params = EntityParams
     required = ("text",)
     example: ClassVar[Row] = {"text": "Hi"}

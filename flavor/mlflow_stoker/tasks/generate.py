@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..generation.generator import Generator, generates, require_language_model
 from ..generation.grammar import columns_grammar, regex_grammar
 from ..generation.searches import Searches
-from ..model_info.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import saved_as
 from ..params import GenerationParams
@@ -28,7 +28,7 @@ _SAMPLING_COLUMNS = ("max_tokens", "temperature", "top_p", "seed", "stop")
 
 class TextGeneration(Truncatable):
     name = "text-generation"
-    head = "generate"
+    head = Head.GENERATE
     Params = GenerationParams
     required = ("prompt",)
     optional: ClassVar[tuple[str, ...]] = ("system", *_SAMPLING_COLUMNS, "adapter")

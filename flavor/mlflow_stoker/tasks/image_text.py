@@ -7,7 +7,7 @@ from ..model_info.checkpoint import Checkpoint
 from ..model_info.engine_config import EngineConfig
 from ..model_info.meta_model import read_spec
 from ..model_info.processors import whole_processor
-from ..model_info.vision_language import has_tower, with_vision
+from ..model_info.vision import has_tower, with_vision
 from ..params import ImageTextParams
 from ..preprocess.image import SUFFIXES
 from ..preprocess.image_prompts import ImageRenderer

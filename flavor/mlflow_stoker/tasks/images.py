@@ -10,7 +10,7 @@ from ..engine.job import Job
 from ..engine.media import Media
 from ..engine.request import Request
 from ..errors import CheckpointError, SettingsError
-from ..model_info.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import LabelParams, Params
 from ..preprocess.image import EXAMPLE, SUFFIXES, ImageInputs, read_image
@@ -58,7 +58,7 @@ class _OneVector(OutputProcessor):
 
 class ImageClassification(_ImageTask):
     name = "image-classification"
-    head = "classify_image"
+    head = Head.CLASSIFY_IMAGE
     Params = LabelParams
 
     @classmethod
@@ -83,7 +83,7 @@ class ImageClassification(_ImageTask):
 
 class ImageFeatureExtraction(_ImageTask):
     name = "image-feature-extraction"
-    head = "embed_image"
+    head = Head.EMBED_IMAGE
     span_type = "EMBEDDING"
 
     @classmethod

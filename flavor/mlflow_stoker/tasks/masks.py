@@ -8,7 +8,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
 from ..errors import CheckpointError, InputError
-from ..model_info.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import ClassificationParams
 from ..preprocess.windows import ID
@@ -21,7 +21,7 @@ class FillMask(EncoderTask):
     """It is never inferred: a masked language model that is given no task is an embedder."""
 
     name = "fill-mask"
-    head = "fill"
+    head = Head.FILL_MASK
     Params = ClassificationParams
     required = ("text",)
     example: ClassVar[Row] = {"text": "Hi"}

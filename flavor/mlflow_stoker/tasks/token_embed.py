@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from ..model_info.checkpoint import Head
 from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import SentenceConfig
 from ..params import TextParams
@@ -12,7 +13,7 @@ from .task import OutputProcessor, Row
 
 class TokenEmbedding(EncoderTask):
     name = "token-embedding"
-    head = "states"
+    head = Head.TOKEN_EMBED
     Params = TextParams
     required = ("text",)
     example: ClassVar[Row] = {"text": "Hi"}

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from ..errors import CheckpointError, InputError
-from ..model_info.checkpoint import Checkpoint
+from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import Choices
 from ..preprocess.tokenizer import require_text
@@ -45,7 +45,7 @@ class ZeroShotClassification(Windowed):
     """It is never inferred: an entailment model that is given no task classifies pairs."""
 
     name = "zero-shot-classification"
-    head = "classify"
+    head = Head.CLASSIFY
     Params = ZeroShotParams
     required = ("text",)
     example: ClassVar[Row] = {"text": "Hi"}

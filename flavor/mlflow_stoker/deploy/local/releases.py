@@ -11,6 +11,7 @@ from typing import Any
 from ...errors import CheckpointError, DeploymentError, SettingsError
 from ...flavor.multi_model import placed
 from ...logs import phase
+from ...model_info.checkpoint import Head
 from ...resolve.logged import LoggedModel
 from ...resolve.manifest import CHECKPOINT, FLAVOR, Manifest
 from ...server.options import Adapters, Sources, require_owners
@@ -79,7 +80,9 @@ def _staged(
     for name in (key.rpartition("/")[2] for key, uri in asked.items() if not uri):
         if not held.pop(name, None):
             raise SettingsError(f"There is no adapter {name!r} to take away. Write NAME=URI.")
-    generators = [name for name, each in models.items() if task_named(each.task).head == "generate"]
+    generators = [
+        name for name, each in models.items() if task_named(each.task).head is Head.GENERATE
+    ]
     for name, (base, uri) in placed({k: v for k, v in asked.items() if v}, generators).items():
         held[name] = stage_adapter(folder, models[base], name, uri, held.get(name))
     return tuple(held.values())

@@ -13,7 +13,7 @@ from ...errors import CheckpointError
 from ...planning.precision import HUB_KERNELS
 from .. import compat
 from ..checkpoint import FLOATS, Checkpoint
-from ..text_side import text_prefix
+from ..units import text_prefix
 from . import compressed_tensors
 from .bitsandbytes import BITSANDBYTES, FULL_PRECISION, quantizes_experts, stored_quantization
 

@@ -11,7 +11,7 @@ from ...engine.job import Job
 from ...errors import InputError
 from ...generation.generator import Generator, require_language_model
 from ...generation.token_bytes import TokenBytes
-from ...model_info.checkpoint import Checkpoint
+from ...model_info.checkpoint import Checkpoint, Head
 from ...model_info.engine_config import EngineConfig
 from ...params import CompletionParams
 from ...preprocess.prompts import Prompt, Renderer
@@ -36,7 +36,7 @@ class ChoosesAdapter(Task):
 
 
 class OpenAiGeneration(ChoosesAdapter):
-    head = "generate"
+    head = Head.GENERATE
     tabular = False
     streams = True
     span_type = "LLM"

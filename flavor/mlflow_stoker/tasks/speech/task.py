@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from ...errors import SettingsError
-from ...model_info.checkpoint import Checkpoint
+from ...model_info.checkpoint import Checkpoint, Head
 from ...model_info.engine_config import EngineConfig
 from ...model_info.processors import audio_processor
 from ...model_info.speech import require_transcriber, transcribes, writes_windows
@@ -20,7 +20,7 @@ from .windows import WindowTranscriber
 
 class SpeechRecognition(Task):
     name = "automatic-speech-recognition"
-    head = "transcribe"
+    head = Head.TRANSCRIBE
     Params = SpeechParams
     required: ClassVar[tuple[str, ...]] = ("audio",)
     optional: ClassVar[tuple[str, ...]] = ("language",)

@@ -1,8 +1,4 @@
-"""Marian's kind of tokenizer, for which transformers has no version in `tokenizers`.
-
-A SentencePiece model of the source language cuts the text, and a vocabulary of both languages
-numbers the pieces.
-"""
+"""Repairs to a checkpoint's tokenizer, as it is read."""
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import Unigram
@@ -11,11 +7,40 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..errors import CheckpointError
 
+_MARK = "Qz7mark"  # text that no template has of its own
+_INTO_PARTS = """\
+{% set parted = namespace(turns=[]) %}
+{% for turn in messages %}
+{% set parts = [{"type": "text", "text": turn.content}] %}
+{% set turn = dict(turn, content=parts) if turn.content is string else turn %}
+{% set parted.turns = parted.turns + [turn] %}
+{% endfor %}
+{% set messages = parted.turns %}
+"""
 _UNIGRAM, _PLAIN_PIECE = 1, 1  # in SentencePiece's enums
 _UNLIKELY = -1e3  # so that of the target language's pieces only single characters are ever read
 
 
-def converted(slow: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+def adopt_template(tokenizer: PreTrainedTokenizerBase, processors: str | None) -> None:
+    """Gives the tokenizer a chat template that takes plain text. A processor's may take only
+    lists of parts, and then leaves a string out of the prompt without a word."""
+    template = tokenizer.chat_template = processors or tokenizer.chat_template
+    parts = [{"type": "text", "text": _MARK}]
+    if isinstance(template, str) and not _shows(tokenizer, _MARK) and _shows(tokenizer, parts):
+        tokenizer.chat_template = _INTO_PARTS + template
+
+
+def _shows(tokenizer: PreTrainedTokenizerBase, content: object) -> bool:
+    try:
+        turns = [{"role": "user", "content": content}]
+        return _MARK in tokenizer.apply_chat_template(turns, tokenize=False)
+    except Exception:  # a template can raise anything
+        return False
+
+
+def convert_marian(slow: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """transformers has no version of Marian's tokenizer in `tokenizers`. A SentencePiece model of
+    the source language splits the text, and a vocabulary of both languages numbers the pieces."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     source = ModelProto.FromString(slow.spm_source.serialized_model_proto())

@@ -1,0 +1,56 @@
+"""What a load chose, and what it tried and did without."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from ..model_info.checkpoint import Kind, Modality
+from ..planning.footprint import Path
+
+
+class Batching(Enum):
+    """Which rows a model can be given together without one changing another's result."""
+
+    ANY_LENGTH = "rows of any length"
+    ONE_LENGTH = "rows of one length"
+    ALONE = "one row"
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    kind: Kind
+    modality: Modality
+    path: Path
+    backend: str  # as the setting names it
+    kernels: str  # the form of that backend that passed its check
+    batching: Batching = Batching.ANY_LENGTH
+    fused: bool = False  # whole blocks are one call of the backend
+    direct_calls: bool = False  # so is the whole decoder
+    shared_cross_attention: bool = False
+    cuda_graphs: bool = False
+    ranks: int = 1
+    rejected: Mapping[str, str] = field(default_factory=dict)  # why each faster way is not used
+
+    def __str__(self) -> str:
+        optional = {
+            "fused blocks": self.fused,
+            "shared cross-attention": self.shared_cross_attention,
+            "CUDA graphs": self.cuda_graphs,
+            f"{self.ranks} ranks": self.ranks > 1,
+        }
+        used = (name for name, is_used in optional.items() if is_used)
+        return "; ".join([self._batches(), self.kernels, *used])
+
+    def _batches(self) -> str:
+        match self.path, self.modality, self.kind:
+            case "continuous", _, _:
+                return "continuous batching"
+            case "generate", _, _:
+                return "`generate` micro-batches"
+            case _, "image", _:
+                return "micro-batches of images"
+            case _, "audio", Kind.ENCODER_DECODER:
+                return "micro-batches of windows"
+            case _, "audio", _:
+                return "one chunk of audio at a time"
+        return f"micro-batches of {self.batching.value}"
