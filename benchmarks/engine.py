@@ -33,7 +33,7 @@ def _growth(uri: str) -> list[float]:
 
 def _share_outside_the_model(uri: str, params: dict[str, Any]) -> float:
     """All of a step but the forward pass: scheduling, sampling, decoding text and delivery."""
-    from mlflow_stoker.engine.channel import Channel
+    from mlflow_stoker.engine.events import Channel
     from mlflow_stoker.flavor.load import open_any
 
     scorer = open_any(uri, {})

@@ -8,9 +8,8 @@ import pytest
 
 from mlflow_stoker import ClosedError, DeadlineError, DoesNotFitError, EngineError, OverloadedError
 from mlflow_stoker.cancellation import Deadline
-from mlflow_stoker.engine.channel import Channel
 from mlflow_stoker.engine.engine import Engine
-from mlflow_stoker.engine.events import Failed, Finished
+from mlflow_stoker.engine.events import Channel, Failed, Finished
 from mlflow_stoker.engine.job import Job
 from mlflow_stoker.engine.kv_cache.manager import CacheManager, CacheSize
 from mlflow_stoker.engine.replicas import Replicas, Stream

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlflow_stoker.engine.channel import Channel
 from mlflow_stoker.engine.engine import Engine
-from mlflow_stoker.engine.events import Delta, Failed
+from mlflow_stoker.engine.events import Channel, Delta, Failed
 from mlflow_stoker.engine.job import Job
 from mlflow_stoker.engine.kv_cache.manager import CacheManager, CacheSize
 from mlflow_stoker.engine.request import Request, Sampling

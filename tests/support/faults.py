@@ -11,7 +11,7 @@ from functools import cache, partial
 
 from safetensors.torch import load_file, save_file
 
-from mlflow_stoker.engine import pending_step
+from mlflow_stoker.engine import engine
 from mlflow_stoker.engine.flatten import FlatBatch
 from mlflow_stoker.runners.decoder import DecoderRunner
 from mlflow_stoker.runners.encoder import EncoderRunner
@@ -59,7 +59,7 @@ def inject(set_attribute=setattr):
 
         return faulty_execute
 
-    set_attribute(pending_step, "FlatBatch", Noting)
+    set_attribute(engine, "FlatBatch", Noting)
     for runner in (DecoderRunner, EncoderRunner, GenerateRunner):
         set_attribute(runner, "execute", faulty(runner.execute))
 

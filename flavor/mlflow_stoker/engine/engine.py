@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import NamedTuple, Protocol, cast, runtime_checkable
@@ -11,14 +12,82 @@ from typing import NamedTuple, Protocol, cast, runtime_checkable
 from ..errors import ClosedError, DoesNotFitError, EngineError, StokerError, describe
 from ..logs import logger
 from .batch import Batch, Result, Scheduler
-from .channel import Channel
-from .events import Delta, Event, Failed, Finished
+from .events import Channel, Delta, Event, Failed, Finished
+from .flatten import FlatBatch
 from .job import Job
-from .pending_step import PendingStep
 from .request import Sequence
 from .scheduler import TokenScheduler
-from .step import QueuingRunner, Runner
-from .throttle import Throttle
+from .step import QueuingRunner, Runner, StepInput, StepOutput
+
+_STEPS_TO_RECOVER = 32
+
+
+class Throttle:
+    def __init__(self, rows: int, tokens: int) -> None:
+        self.rows = self._full_rows = rows
+        self.tokens = self._full_tokens = tokens
+        self._good_steps = 0
+
+    def succeeded(self) -> None:
+        self._good_steps += 1
+        if self._good_steps % _STEPS_TO_RECOVER == 0:
+            self.rows = min(self._full_rows, self.rows * 2)
+            self.tokens = min(self._full_tokens, self.tokens * 2)
+
+    def shrink(self, batch: Batch, *, out_of_memory: bool) -> bool:
+        """Ask for half of the batch that failed. False if there is nothing smaller to try.
+
+        Halving the rows corners a row that raises; halving the tokens eases memory as well.
+        """
+        self._good_steps = 0
+        tokens = sum(span.size for span in batch)
+        # A row that exceeds the budget is one that its scheduler cannot cut into chunks.
+        divisible = 1 < tokens <= self.tokens
+        if len(batch) == 1 and not (out_of_memory and divisible):
+            return False
+        self.rows = max(1, len(batch) // 2) if len(batch) > 1 else self.rows
+        if out_of_memory:
+            self.tokens = max(1, tokens // 2)
+        return True
+
+    def reset(self) -> None:
+        """The row at fault is gone, so the others need not be held back."""
+        self.rows, self.tokens = self._full_rows, self._full_tokens
+
+
+Wait = Callable[[], StepOutput]
+
+
+class PendingStep:
+    """Whatever goes wrong is raised by `wait`, by when the batch before it has been reported."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._errors: list[Exception] = []
+        with self._until_wait():
+            self.flat = FlatBatch(batch)
+
+    def follow(self, earlier: "PendingStep", output: StepOutput) -> None:
+        if not self._errors:
+            self.flat.follow(earlier.flat, output)
+
+    def start(self, begin: Callable[[StepInput], Wait]) -> None:
+        if not self._errors:
+            with self._until_wait():
+                self._wait = begin(self.flat.input)
+
+    def wait(self) -> StepOutput:
+        if self._errors:
+            raise self._errors.pop()  # not kept, as its traceback holds the step's tensors
+        return self._wait()
+
+    @contextmanager
+    def _until_wait(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._errors.append(error)
+
 
 _TOTALS = ("steps", "step_rows", "retries", "prompt_tokens", "completion_tokens", "failed_rows")
 

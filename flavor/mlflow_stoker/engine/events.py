@@ -1,8 +1,12 @@
-"""What the engine tells a caller. Each job ends with exactly one Finished or Failed."""
+"""What the engine tells a caller, and how. Each job ends with exactly one Finished or Failed."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
+from ..cancellation import Deadline
 from ..errors import StokerError
 from .batch import Token
 
@@ -34,3 +38,42 @@ class Failed:
 
 
 Event = Delta | Finished | Failed
+
+
+_ids = count()
+
+
+@dataclass(eq=False)
+class Channel:
+    deliver: Callable[[list[Event]], None]  # called on an engine thread, so it must not block
+    deadline: Deadline = field(default_factory=Deadline)
+    cancelled: bool = False  # written by the caller
+    started: bool = False  # written by an engine, once a row has been in a step
+    answered: bool = False  # written by an engine, once a row has had an output
+    id: int = field(default_factory=lambda: next(_ids))
+
+    @property
+    def over(self) -> bool:
+        return self.cancelled or self.deadline.expired()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+
+Deliver = Callable[[list[Event]], None]
+
+# Prompt and completion tokens of each row that has finished. Engines append on their own threads.
+current_usage: ContextVar[list[tuple[int, int]] | None] = ContextVar("stoker_usage", default=None)
+
+
+def count_usage(deliver: Deliver) -> Deliver:
+    if (usage := current_usage.get()) is None:
+        return deliver
+
+    def count(events: list[Event]) -> None:
+        usage.extend(
+            [(e.prompt_tokens, e.completion_tokens) for e in events if isinstance(e, Finished)]
+        )
+        deliver(events)
+
+    return count

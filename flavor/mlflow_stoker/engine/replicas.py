@@ -10,11 +10,9 @@ from typing import Self
 
 from ..cancellation import Deadline, current_scope
 from ..errors import ClosedError, OverloadedError
-from .channel import Channel
 from .engine import Engine, Observer
-from .events import Event
+from .events import Channel, Event, count_usage
 from .job import Job
-from .usage import count_usage
 
 _LONGEST_WAIT = 1.0  # seconds
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from numpy import empty, ndarray
 
-from .media import Media
+from .request import Media
 
 
 @dataclass(frozen=True, slots=True)

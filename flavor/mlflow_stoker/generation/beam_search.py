@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from ..engine.batch import Token
+from ..engine.job import Probe, Strategy
 from ..engine.request import Request, Sampling
-from ..engine.search import Probe, Strategy
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..engine.batch import Token
+from ..engine.job import Probe, Strategy
 from ..engine.request import Sampling
-from ..engine.search import Probe, Strategy
 from ..errors import EngineError, InputError
 
 Tokens = tuple[int, ...]

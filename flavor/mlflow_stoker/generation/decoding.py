@@ -4,9 +4,8 @@ import reprlib
 from dataclasses import replace
 from typing import Any
 
-from ..engine.job import Job
+from ..engine.job import Job, Search
 from ..engine.request import Sampling
-from ..engine.search import Search
 from ..errors import InputError
 from ..model_info import generation_defaults
 from ..model_info.checkpoint import Checkpoint

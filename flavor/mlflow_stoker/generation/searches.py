@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..engine.job import Job
-from ..engine.search import Search
+from ..engine.job import Job, Search
 from ..errors import InputError
 from ..model_info.engine_config import EngineConfig
 from ..params import GenerationParams

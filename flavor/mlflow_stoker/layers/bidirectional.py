@@ -11,7 +11,7 @@ from ..backends.backend import Backend
 from ..backends.kv_cache import LayerCache
 from ..backends.metadata import AttentionMetadata
 from ..backends.operands import AttentionOptions
-from ..engine.media import runs_of
+from ..engine.request import runs_of
 
 
 class WithBidirectionalRuns:

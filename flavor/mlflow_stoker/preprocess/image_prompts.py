@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from ..engine.media import Media
+from ..engine.request import Media
 from ..errors import CheckpointError, InputError, SettingsError, TooLongError, describe
 from ..model_info.checkpoint import Head
 from ..model_info.engine_config import EngineConfig

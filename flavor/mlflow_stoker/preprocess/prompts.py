@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..engine.media import Media
+from ..engine.request import Media
 from ..errors import InputError, TooLongError, describe
 from .chat_template import ControlTokens, Rendered
 from .tokenizer import copy_backend, encode_texts, require_text

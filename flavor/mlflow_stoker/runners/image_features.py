@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..backends.backend import Backend
-from ..engine.media import Media
+from ..engine.request import Media
 from ..engine.step import StepInput
 from ..layers.bidirectional import WithBidirectionalRuns
 from ..model_info.spec import VisionSpec

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ..backends.backend import Backend
 from ..devices.memory import memory_errors
-from ..engine.media import NO_TOKEN
+from ..engine.request import NO_TOKEN
 from ..engine.step import StepInput, Vectors
 from ..layers.cross_attention import attending_to, cross_attention_layers
 from ..layers.prenorm_blocks import fuse_prenorm_blocks

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from ..api.tracing import request_id
-from ..engine.usage import current_usage
+from ..engine.events import current_usage
 from ..logs import logger
 from .served import Target
 

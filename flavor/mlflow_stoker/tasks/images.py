@@ -7,8 +7,7 @@ import numpy as np
 import transformers
 
 from ..engine.job import Job
-from ..engine.media import Media
-from ..engine.request import Request
+from ..engine.request import Media, Request
 from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig

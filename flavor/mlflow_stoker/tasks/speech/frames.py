@@ -9,8 +9,7 @@ import numpy as np
 
 from ...cancellation import raise_if_stopped
 from ...engine.job import Job
-from ...engine.media import NO_TOKEN, Media
-from ...engine.request import Request
+from ...engine.request import NO_TOKEN, Media, Request
 from ...errors import InputError
 from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import CHUNK_SECONDS

@@ -3,7 +3,7 @@ taken for silence."""
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from ...engine.media import NO_TOKEN
+from ...engine.request import NO_TOKEN
 from ...errors import CheckpointError, InputError
 from ...model_info.checkpoint import Checkpoint
 from ...model_info.speech import USUAL_BEAMS, end_tokens, planned_beams

@@ -13,8 +13,7 @@ from ...cancellation import raise_if_stopped
 from ...engine.batch import Result
 from ...engine.events import Event, Finished
 from ...engine.job import Job
-from ...engine.media import NO_TOKEN, Media
-from ...engine.request import Request, Sequence
+from ...engine.request import NO_TOKEN, Media, Request, Sequence
 from ...model_info import compat
 from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import WindowOptions
