@@ -8,8 +8,8 @@ import pytest
 from mlflow_stoker.api.frames import as_frame, rows_of
 from mlflow_stoker.api.results import Table, arrow_type
 from mlflow_stoker.batch.io.readers import cells_of
+from mlflow_stoker.catalog import TASKS, task_named
 from mlflow_stoker.errors import InputError
-from mlflow_stoker.tasks.catalog import TASKS, task_named
 from mlflow_stoker.tasks.columns import Sometimes
 
 TEXTS = ["a", None, "b"]

@@ -12,9 +12,9 @@ from mlflow_stoker.api.csv_table import read_body
 from mlflow_stoker.api.frames import as_frame, rows_of
 from mlflow_stoker.batch.columns import Selection
 from mlflow_stoker.batch.io.formats import open_reader
+from mlflow_stoker.catalog import task_named
 from mlflow_stoker.errors import InputError
 from mlflow_stoker.server import limits
-from mlflow_stoker.tasks.catalog import task_named
 
 TASK = task_named("text-generation")
 INPUTS = TASK.inputs(TASK.Params())

@@ -13,8 +13,8 @@ import pytest
 
 from mlflow_stoker.batch.columns import Selection, free_names
 from mlflow_stoker.batch.io.formats import open_reader, open_writer
+from mlflow_stoker.catalog import task_named
 from mlflow_stoker.errors import InputError, SettingsError
-from mlflow_stoker.tasks.catalog import task_named
 
 CLEAN = 'id,prompt\n007,NA\n2,"Café, or\ntea; which?"\n'
 PROMPTS = [{"prompt": "NA"}, {"prompt": "Café, or\ntea; which?"}]

@@ -11,8 +11,8 @@ import pytest
 import mlflow_stoker as stoker
 from mlflow_stoker.batch import resuming
 from mlflow_stoker.batch.columns import Selection
+from mlflow_stoker.catalog import task_named
 from mlflow_stoker.settings import Settings
-from mlflow_stoker.tasks.catalog import task_named
 from tests.support.adapters import write_adapter
 from tests.support.batch import column, score
 

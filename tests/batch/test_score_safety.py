@@ -13,7 +13,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.batch import files
 from mlflow_stoker.batch.checkpoint import ScoringCheckpoint
 from mlflow_stoker.batch.columns import Selection
-from mlflow_stoker.tasks.catalog import task_named
+from mlflow_stoker.catalog import task_named
 from tests.support.batch import column, score
 
 WEATHER = "City,Temperature,Budget,Seed,prompt\nOslo,21,2,n/a,hot\nRome,35,3,n/a,hot\n"

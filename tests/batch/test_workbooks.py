@@ -12,8 +12,8 @@ import pytest
 from mlflow_stoker.batch.columns import Selection
 from mlflow_stoker.batch.io import formats, workbook
 from mlflow_stoker.batch.io.formats import open_reader, open_writer
+from mlflow_stoker.catalog import task_named
 from mlflow_stoker.errors import InputError, SettingsError
-from mlflow_stoker.tasks.catalog import task_named
 
 HEADER, *ROWS = CLEAN = [["id", "prompt"], ["007", "NA"], [2, "Café, or\ntea?"]]
 RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]

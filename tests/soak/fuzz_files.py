@@ -27,10 +27,10 @@ from mlflow_stoker.api.frames import as_frame, rows_of
 from mlflow_stoker.batch.columns import Selection
 from mlflow_stoker.batch.io.formats import open_reader, open_writer
 from mlflow_stoker.batch.io.readers import cells_of
+from mlflow_stoker.catalog import task_named
 from mlflow_stoker.errors import StokerError
 from mlflow_stoker.logs import logger
 from mlflow_stoker.server import limits
-from mlflow_stoker.tasks.catalog import task_named
 
 TASK = task_named("text-generation")
 ROWS = [

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mlflow_stoker.tasks.catalog import TASKS, routes
+from mlflow_stoker.catalog import TASKS, routes
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import transformers
 from mlflow_stoker import Model
 from mlflow_stoker.api.scorer import Scorer
 from mlflow_stoker.backends.metadata import AttentionMetadata
+from mlflow_stoker.catalog import task_named
 from mlflow_stoker.engine.events import Delta, Failed
 from mlflow_stoker.engine.job import Job
 from mlflow_stoker.engine.replicas import Stream
@@ -21,7 +22,6 @@ from mlflow_stoker.errors import SettingsError
 from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.engine_config import create_engine_config
 from mlflow_stoker.settings import Settings
-from mlflow_stoker.tasks.catalog import task_named
 
 
 class SilentDetokenizer:

@@ -10,12 +10,12 @@ from fastapi.testclient import TestClient
 from pyspark.sql.pandas.types import from_arrow_schema
 
 import mlflow_stoker as stoker
+from mlflow_stoker import catalog
 from mlflow_stoker.api.records import record_schema, score_records
 from mlflow_stoker.model_info.checkpoint import Head
 from mlflow_stoker.model_info.sentence_config import SentenceConfig
 from mlflow_stoker.params import Params
 from mlflow_stoker.protocols.openai.requests import OpenAiRequest
-from mlflow_stoker.tasks import catalog
 from mlflow_stoker.tasks.encoding import Encoding, encoder_input
 from mlflow_stoker.tasks.task import Route, Task
 from mlflow_stoker.validation import Count

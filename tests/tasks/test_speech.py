@@ -22,7 +22,7 @@ import mlflow_stoker as stoker
 from benchmarks.speech import WHISPER, sentences
 from mlflow_stoker.cli import main
 from mlflow_stoker.preprocess.audio import read_audio
-from mlflow_stoker.tasks.speech import windows
+from mlflow_stoker.services.speech import windows
 from tests.support.audio import (
     RATE,
     flac_claiming,

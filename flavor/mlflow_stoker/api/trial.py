@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from ..backends.backend import Backend
 from ..backends.kv_cache import CacheShape
 from ..backends.operands import AttentionOptions
+from ..catalog import task_named
 from ..errors import StokerError
 from ..loader.backend_check import check_attention, check_blocks, check_products, first_that_passes
 from ..loader.verify import Disagreement
@@ -22,7 +23,6 @@ from ..planning.backends import BACKENDS
 from ..planning.hardware import Gpu
 from ..planning.render import size
 from ..settings import Settings
-from ..tasks.catalog import task_named
 from .scorer import Scorer
 
 _VOCABULARY = 512

@@ -11,13 +11,13 @@ from typing import Any
 import mlflow
 
 from ..api.prompt_registry import with_prompt_text
+from ..catalog import task_named
 from ..errors import CheckpointError, SettingsError
 from ..params import Params
 from ..resolve.adapters import pinned
 from ..resolve.logged import LoggedModel, is_logged
 from ..resolve.manifest import CHECKPOINT, FLAVOR, MANIFEST, Manifest, require_consent
 from ..settings import Settings
-from ..tasks.catalog import task_named
 from ..tasks.task import Task
 from ..template import REGISTRY
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..catalog import choose_task
 from ..errors import SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..resolve import files
 from ..resolve.overrides import pooling_files
 from ..resolve.source import Source
-from ..tasks.catalog import choose_task
 from ..tasks.task import Task
 from ..tasks.unsupported import our_name
 from .interface import SENTENCES, OldInterface

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..catalog import task_named
 from ..errors import SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import draft_checkpoint, naming_the_draft
@@ -13,7 +14,6 @@ from ..resolve.manifest import DRAFT
 from ..resolve.resolver import open_source
 from ..resolve.source import Source
 from ..settings import Settings
-from ..tasks.catalog import task_named
 from .store import store_checkpoint
 from .validate_saved import validate_saved
 

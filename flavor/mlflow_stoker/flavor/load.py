@@ -14,6 +14,7 @@ import mlflow
 
 from ..api.model import Model
 from ..api.scorer import Scorer
+from ..catalog import choose_task, task_named
 from ..errors import CheckpointError
 from ..logs import phase
 from ..model_info.engine_config import EngineConfig, create_engine_config
@@ -25,7 +26,6 @@ from ..resolve.manifest import CHECKPOINT, CONSENT, Manifest, require_consent
 from ..resolve.resolver import open_source
 from ..resolve.source import Source, stored_source
 from ..settings import Settings
-from ..tasks.catalog import choose_task, task_named
 from ..tasks.task import Task
 from .draft import with_draft
 from .signature import param_names

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ..api.scorer import Scorer
+from ..catalog import choose_task
 from ..devices.host import inspect_host
 from ..errors import SettingsError
 from ..logs import VERBATIM, logger, phase
@@ -19,7 +20,6 @@ from ..planning.plan import Plan
 from ..resolve.adapters import fetch_adapter
 from ..resolve.source import Source
 from ..settings import Settings
-from ..tasks.catalog import choose_task
 from .load import Planned, Values, fetch_any, plan_source
 
 Lineup = dict[str, Planned]  # by the name that requests use

@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..catalog import choose_task
 from ..devices.host import inspect_host
 from ..model_info.engine_config import create_engine_config
 from ..planning.plan import Plan
 from ..resolve.adapters import attach_adapters
 from ..resolve.resolver import open_source
 from ..settings import Settings
-from ..tasks.catalog import choose_task
 from .draft import with_draft
 
 

@@ -8,11 +8,11 @@ import mlflow
 import pandas as pd
 
 from ..api.model import Model, scorer_of
+from ..catalog import task_named
 from ..convert.pyfunc_model import OldModel, settings_in
 from ..errors import SettingsError
 from ..mlflow_compat.errors import as_mlflow_errors
 from ..mlflow_compat.patches import UnhintedModel
-from ..tasks.catalog import task_named
 from .signature import declared_inputs, without_placeholder
 from .stock_server import mend_stock_server
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..api.prompt_registry import with_prompt_text
+from ..catalog import all_param_names, choose_task, task_named
 from ..convert.interface import OldInterface
 from ..errors import InputError, SettingsError
 from ..logs import phase
@@ -20,7 +21,6 @@ from ..resolve.overrides import Labels, with_labels
 from ..resolve.resolver import open_source
 from ..resolve.source import Source
 from ..settings import Settings
-from ..tasks.catalog import all_param_names, choose_task, task_named
 from ..tasks.task import Task
 from ..validation import unknown
 from .draft import with_draft

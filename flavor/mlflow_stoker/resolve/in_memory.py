@@ -10,13 +10,13 @@ from typing import Any
 import torch
 import transformers
 
+from ..catalog import TASKS
 from ..convert.interface import OldInterface
 from ..errors import CheckpointError, SettingsError
 from ..logs import logger
 from ..model_info import compat
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.meta_model import building
-from ..tasks.catalog import TASKS
 from ..tasks.unsupported import our_name
 from . import files, hub
 from .lora_merge import has_adapter, without_wrapper, write_merged

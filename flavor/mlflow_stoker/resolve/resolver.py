@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..catalog import task_named
 from ..convert.defaults import carried_over
 from ..convert.flavors import from_sentence_flavor, from_transformers_flavor
 from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..settings import Settings
-from ..tasks.catalog import task_named
 from . import files, hub, peft_folder
 from .in_memory import from_memory
 from .logged import LoggedModel, is_logged

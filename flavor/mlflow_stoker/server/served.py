@@ -8,11 +8,11 @@ from typing import Any, Self, cast
 from ..api.identity import Identity
 from ..api.scorer import Scorer
 from ..cancellation import current_scope
+from ..catalog import routes
 from ..errors import CheckpointError, OverloadedError
 from ..params import Params
 from ..protocols.openai.chat import Chat
 from ..protocols.translation import Translation
-from ..tasks.catalog import routes
 from ..tasks.task import Task
 
 QUEUE_FULL = "The queue is full (`max_queue`). Retry soon."

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..api.scorer import Scorer
+from ..catalog import routes
 from ..errors import ClosedError, InputError, StokerError
 from ..params import Params
-from ..tasks.catalog import routes
 from ..tasks.task import Route, Task
 from .served import Served, Target
 

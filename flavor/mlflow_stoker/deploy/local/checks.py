@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ...api.scorer import Scorer
+from ...catalog import routes
 from ...errors import CheckpointError, CutShortError, DeploymentError, SettingsError, StokerError
 from ...flavor.load import Planned
 from ...flavor.multi_model import Lineup
 from ...logs import logger, phase
 from ...protocols.translation import Translation
-from ...tasks.catalog import routes
 from ...tasks.columns import Sometimes
 from .staging import plan_release
 from .state import Copy, Folder, Release, read_json, write_json

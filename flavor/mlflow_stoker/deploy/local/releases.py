@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...catalog import task_named
 from ...errors import CheckpointError, DeploymentError, SettingsError
 from ...flavor.multi_model import placed
 from ...logs import phase
@@ -15,7 +16,6 @@ from ...model_info.checkpoint import Head
 from ...resolve.logged import LoggedModel
 from ...resolve.manifest import CHECKPOINT, FLAVOR, Manifest
 from ...server.options import Adapters, Sources, require_owners
-from ...tasks.catalog import task_named
 from .config import merge_settings
 from .control import is_outdated
 from .staging import contents, is_intact, new_id, stage_adapter, stage_base

@@ -9,9 +9,9 @@ from pydantic import Field, WithJsonSchema
 
 from ...errors import InputError
 from ...params import SpeechParams
-from ...tasks.speech.task import SpeechRecognition
-from ...tasks.speech.transcript import Segment, Transcript
+from ...services.speech.transcript import Segment, Transcript
 from ...tasks.task import PLAIN_TEXT, OutputProcessor, Route, Row
+from ...tasks.transcribe import SpeechRecognition
 from .requests import OpenAiRequest
 
 _TIMED = ("verbose_json", "srt", "vtt")

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...engine.job import Job
 from ...params import SpeechParams
-from ..task import OutputProcessor
+from ...tasks.task import OutputProcessor
 
 
 class Segment(TypedDict):

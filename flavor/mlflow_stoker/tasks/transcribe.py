@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-from ...errors import SettingsError
-from ...model_info.checkpoint import Checkpoint, Head
-from ...model_info.engine_config import EngineConfig
-from ...model_info.processors import audio_processor
-from ...model_info.speech import require_transcriber, transcribes, writes_windows
-from ...params import SpeechParams
-from ...preprocess.audio import SUFFIXES, read_audio
-from ..columns import Fields
-from ..task import OutputProcessor, Row, Task
-from .frames import FrameTranscriber
-from .transcript import Finish, Transcriber, Transcript
-from .windows import WindowTranscriber
+from ..errors import SettingsError
+from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.engine_config import EngineConfig
+from ..model_info.processors import audio_processor
+from ..model_info.speech import require_transcriber, transcribes, writes_windows
+from ..params import SpeechParams
+from ..preprocess.audio import SUFFIXES, read_audio
+from ..services.speech.frames import FrameTranscriber
+from ..services.speech.transcript import Finish, Transcriber, Transcript
+from ..services.speech.windows import WindowTranscriber
+from .columns import Fields
+from .task import OutputProcessor, Row, Task
 
 
 class SpeechRecognition(Task):

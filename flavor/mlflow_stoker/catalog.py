@@ -1,29 +1,29 @@
 """The list of tasks, and the choice of one for a checkpoint."""
 
-from ..errors import CheckpointError, SettingsError
-from ..model_info.checkpoint import Checkpoint
-from ..protocols.anthropic.messages import CountTokens, Messages
-from ..protocols.openai.chat import Chat
-from ..protocols.openai.completions import Completions
-from ..protocols.openai.embeddings import Embeddings, EmbeddingsRoute
-from ..protocols.openai.responses import Responses
-from ..protocols.openai.transcriptions import Transcriptions
-from ..protocols.rerank import Rerank
-from ..protocols.tokenize import Detokenize, Tokenize
-from ..validation import nearest
-from . import unsupported
-from .answers import QuestionAnswering
-from .classify import TextClassification, TextRanking
-from .embed import FeatureExtraction
-from .entities import TokenClassification
-from .generate import TextGeneration
-from .image_text import ImageTextToText
-from .images import ImageClassification, ImageFeatureExtraction
-from .masks import FillMask
-from .speech.task import SpeechRecognition
-from .task import Task
-from .token_embed import TokenEmbedding
-from .zero_shot import ZeroShotClassification
+from .errors import CheckpointError, SettingsError
+from .model_info.checkpoint import Checkpoint
+from .protocols.anthropic.messages import CountTokens, Messages
+from .protocols.openai.chat import Chat
+from .protocols.openai.completions import Completions
+from .protocols.openai.embeddings import Embeddings, EmbeddingsRoute
+from .protocols.openai.responses import Responses
+from .protocols.openai.transcriptions import Transcriptions
+from .protocols.rerank import Rerank
+from .protocols.tokenize import Detokenize, Tokenize
+from .tasks import unsupported
+from .tasks.answers import QuestionAnswering
+from .tasks.classify import TextClassification, TextRanking
+from .tasks.embed import FeatureExtraction
+from .tasks.entities import TokenClassification
+from .tasks.generate import TextGeneration
+from .tasks.image_text import ImageTextToText
+from .tasks.images import ImageClassification, ImageFeatureExtraction
+from .tasks.masks import FillMask
+from .tasks.task import Task
+from .tasks.token_embed import TokenEmbedding
+from .tasks.transcribe import SpeechRecognition
+from .tasks.zero_shot import ZeroShotClassification
+from .validation import nearest
 
 # The first that has the name asked for, or that suits the checkpoint, is the one chosen.
 TASKS: list[type[Task]] = [

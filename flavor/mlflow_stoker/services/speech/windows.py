@@ -18,7 +18,7 @@ from ...model_info import compat
 from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import WindowOptions
 from ...params import SpeechParams
-from ..task import OutputProcessor
+from ...tasks.task import OutputProcessor
 from .prompts import Prompts
 from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence
 

@@ -15,7 +15,7 @@ from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import CHUNK_SECONDS
 from ...params import SpeechParams
 from ...preprocess.image import to_arrays
-from ..task import OutputProcessor
+from ...tasks.task import OutputProcessor
 from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence
 
 _CONTEXT_SECONDS = CHUNK_SECONDS / 6  # at each end of a chunk

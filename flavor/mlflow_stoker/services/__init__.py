@@ -1,0 +1,1 @@
+"""What table tasks and protocols both call: embedding, ranking and transcribing."""
