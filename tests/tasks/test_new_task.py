@@ -16,8 +16,9 @@ from mlflow_stoker.model_info.checkpoint import Head
 from mlflow_stoker.model_info.sentence_config import SentenceConfig
 from mlflow_stoker.params import Params
 from mlflow_stoker.protocols.openai.requests import OpenAiRequest
-from mlflow_stoker.tasks.encoding import Encoding, encoder_input
-from mlflow_stoker.tasks.task import Route, Task
+from mlflow_stoker.protocols.route import Route
+from mlflow_stoker.services.encoding import Encoding, encoder_input
+from mlflow_stoker.tasks.task import Task
 from mlflow_stoker.validation import Count
 from tests.support.internals import make_app, scorer_of, smoke_test
 

@@ -172,7 +172,7 @@ def test_a_long_spectrogram_is_the_same_in_pieces(model, whisper, monkeypatch):
     for length in (72_000, 72_170, 80_123):
         clip = tune(6)[:length] * np.linspace(1, 0, length, dtype=np.float32) ** 8
         whole = processor(clip, sampling_rate=RATE, truncation=False, padding="longest")
-        ours = scorer_of(model).task._transcriber._features(clip)
+        ours = scorer_of(model).task._transcriber._model._features(clip)
         np.testing.assert_allclose(ours, whole.input_features, atol=1e-5)
 
 

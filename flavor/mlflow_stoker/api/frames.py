@@ -10,8 +10,9 @@ import pyarrow as pa
 from ..errors import InputError
 from ..logs import logger
 from ..preprocess.media_cells import is_media_item
+from ..services.output_processor import Row
 from ..tasks.columns import Inputs
-from ..tasks.task import Row, Task
+from ..tasks.task import Task
 from ..validation import nearest
 from .names import Names
 

@@ -10,8 +10,8 @@ from ..logs import logger, progress
 from ..params import Params
 from ..planning.plan import Plan
 from ..preprocess.media_cells import resolve_paths
+from ..services.output_processor import Row
 from ..tasks.columns import Inputs
-from ..tasks.task import Row
 from .frames import as_frame, rows_of
 from .prompt_registry import with_prompt_text
 from .results import Responses, Table

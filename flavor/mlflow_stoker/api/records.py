@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from ..errors import InputError, StokerError
 from ..params import Params
+from ..services.output_processor import Row
 from ..tasks.columns import Fields, blank, check_temperature
-from ..tasks.task import Row, Task
+from ..tasks.task import Task
 from .results import arrow_type
 from .scorer import Scorer
 

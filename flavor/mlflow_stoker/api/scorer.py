@@ -30,7 +30,8 @@ from ..loader.load import start_replicas
 from ..logs import VERBATIM, logger, phase
 from ..model_info.engine_config import EngineConfig
 from ..params import Params
-from ..tasks.task import OutputProcessor, Row, Task
+from ..services.output_processor import OutputProcessor, Row
+from ..tasks.task import Task
 from .identity import Identity
 
 if TYPE_CHECKING:

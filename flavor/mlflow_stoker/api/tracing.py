@@ -12,7 +12,8 @@ from ..engine.events import Delta, Finished
 from ..errors import StokerError
 from ..params import Params
 from ..preprocess.media_cells import describe_cell
-from ..tasks.task import OutputProcessor, Row, Task
+from ..services.output_processor import OutputProcessor, Row
+from ..tasks.task import Task
 from .scorer import Scorer
 
 MAX_ROWS = 100  # of a call's inputs and outputs that a span keeps; usage counts them all

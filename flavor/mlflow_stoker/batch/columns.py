@@ -14,7 +14,8 @@ from ..errors import InputError, SettingsError
 from ..logs import logger
 from ..params import Params
 from ..preprocess.media_cells import resolve_paths
-from ..tasks.task import Row, Task
+from ..services.output_processor import Row
+from ..tasks.task import Task
 from ..template import Template, parse_template
 from ..validation import nearest
 from .io.readers import cell_text

@@ -19,7 +19,7 @@ from ..flavor.spark_worker import SLOTS_VARIABLE
 from ..model_info.checkpoint import Head
 from ..settings import Settings
 from ..tasks.columns import Inputs
-from ..tasks.truncation import TRUNCATED
+from ..tasks.text import TRUNCATED
 from .description import describe_job
 
 

@@ -13,8 +13,9 @@ from ..model_info.engine_config import EngineConfig
 from ..params import CompletionParams, GenerationParams
 from ..preprocess.tokenizer import encode_texts, require_text
 from ..preprocess.truncation import clip
+from ..services.output_processor import OutputProcessor, Row
 from ..tasks.columns import Fields
-from ..tasks.task import OutputProcessor, Row, Task
+from ..tasks.task import Task
 from ..validation import Count
 
 
@@ -47,7 +48,7 @@ class Continuation(Task):
     def begin(
         self, row: Row, params: ContinuationParams, *, stream: bool = False
     ) -> OutputProcessor:
-        renderer, engine_config = self._generator.renderer, self._engine_config
+        renderer, engine_config = self._generator.renderer, self.services.config
         text = require_text(row.get("prompt"), "prompt", allow_blank=True)
         text = clip(
             text, engine_config.plan.max_context, engine_config.settings.truncation or "error"

@@ -16,7 +16,7 @@ from ..convert.pyfunc_model import OldModel, settings_in
 from ..mlflow_compat.errors import as_mlflow_errors
 from ..mlflow_compat.patches import Nullable, Verbatim, hide_last_column, pass_verbatim_cells
 from ..tasks.columns import Inputs
-from ..tasks.truncation import TRUNCATED
+from ..tasks.text import TRUNCATED
 from .pyfunc import ARTIFACT, StokerModel
 from .signature import PLACEHOLDER, declared_inputs
 

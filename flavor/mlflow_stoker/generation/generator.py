@@ -50,7 +50,7 @@ def require_language_model(checkpoint: Checkpoint) -> None:
 
 
 class Generator:
-    def __init__(self, engine_config: EngineConfig, *, may_sample: bool) -> None:
+    def __init__(self, engine_config: EngineConfig, *, may_sample: bool = False) -> None:
         checkpoint, self._max_context = engine_config.checkpoint, engine_config.plan.max_context
         self._paged = engine_config.footprint.path == "continuous"
         self.renderer = make_renderer(engine_config)

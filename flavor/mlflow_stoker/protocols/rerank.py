@@ -11,12 +11,13 @@ from ..errors import InputError
 from ..params import Params
 from ..preprocess.encoder_input import collect_inputs
 from ..preprocess.tokenizer import require_text
+from ..services.encoding import Encoding
+from ..services.output_processor import OutputProcessor, Row
 from ..tasks.classify import TextRanking
-from ..tasks.encoding import Encoding
-from ..tasks.task import OutputProcessor, Route, Row
-from ..tasks.truncation import mark_if_truncated
+from ..tasks.task import Task
 from ..validation import Count
 from .openai.requests import MAX_INPUTS, Kept, OpenAiRequest
+from .route import Route, mark_if_truncated
 
 _MOST_REPEATED = 2**22  # characters of the query, which is read with each document
 _TEXT = {"type": "string"}
@@ -44,6 +45,7 @@ class Rerank(TextRanking):
         aliases=("/v2/rerank", "/rerank"),
     )
     tabular = False
+    start = Task.start
 
     def begin(self, row: Row, params: Params, *, stream: bool = False) -> OutputProcessor:
         request = RerankRequest.parse(row)
@@ -64,7 +66,7 @@ class Rerank(TextRanking):
                 f"and the limit is {_MOST_REPEATED:,}. Shorten it, or send fewer `documents`."
             )
         pairs = (self._cut(request, query, text) for text in texts)
-        inputs = collect_inputs((self._encode(*pair) for pair in pairs), "documents")
+        inputs = collect_inputs((self._classifier.encode(*pair) for pair in pairs), "documents")
         tokens = sum(len(encoded.tokens) for encoded in inputs)
 
         def respond(outputs: list[np.ndarray]) -> dict[str, Any]:
@@ -88,7 +90,9 @@ class Rerank(TextRanking):
 
     def _cut(self, request: RerankRequest, query: str, text: str) -> list[str]:
         if request.max_tokens_per_doc:
-            text = self._input.head(text, request.max_tokens_per_doc)
+            text = self._classifier.input.head(text, request.max_tokens_per_doc)
         if count := request.truncate_prompt_tokens:
-            return self._input.truncate_texts([query, text], count, self._prompt)
+            return self._classifier.input.truncate_texts(
+                [query, text], count, self._classifier.prompt
+            )
         return [query, text]

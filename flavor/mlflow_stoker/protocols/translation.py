@@ -9,8 +9,9 @@ from ..engine.events import Delta, Finished
 from ..errors import CheckpointError, InputError
 from ..model_info.engine_config import EngineConfig
 from ..params import JsonObject
+from ..services.output_processor import OutputProcessor
 from ..tasks.columns import Fields
-from ..tasks.task import OutputProcessor, Task
+from ..tasks.task import Task
 from .openai.chat import Chat, Turn
 from .openai.generation import ChoosesAdapter
 from .openai.reply import Part, Piece

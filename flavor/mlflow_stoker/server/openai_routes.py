@@ -15,7 +15,8 @@ from ..api.tracing import Call
 from ..cancellation import Deadline, current_scope
 from ..engine.events import Delta, Event, Failed, Finished
 from ..engine.job import Job
-from ..tasks.task import PLAIN_TEXT, OutputProcessor, Route
+from ..protocols.route import PLAIN_TEXT, Route
+from ..services.output_processor import OutputProcessor
 from . import large_json
 from .context import RequestContext
 from .events import Chunk, event_stream

@@ -6,8 +6,9 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from ..protocols.openai.requests import OpenAiRequest
+from ..protocols.route import PLAIN_TEXT
 from ..tasks.columns import Inputs
-from ..tasks.task import PLAIN_TEXT, Task
+from ..tasks.task import Task
 from ..version import __version__
 from .forms import FORM
 from .invocations import CSV, JSON, PARQUET

@@ -7,7 +7,7 @@ from fastapi import Response
 
 from ..errors import StokerError
 from ..mlflow_compat.errors import ScoringError
-from ..tasks.task import Route
+from ..protocols.route import Route
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},

@@ -8,7 +8,8 @@ from ..api.scorer import Scorer
 from ..catalog import routes
 from ..errors import ClosedError, InputError, StokerError
 from ..params import Params
-from ..tasks.task import Route, Task
+from ..protocols.route import Route
+from ..tasks.task import Task
 from .served import Served, Target
 
 

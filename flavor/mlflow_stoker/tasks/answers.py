@@ -10,10 +10,11 @@ from ..errors import InputError
 from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.engine_config import EngineConfig
 from ..preprocess.windows import BEGINS_WORD, END, START, WindowedText, strip_span
+from ..services.encoding import Encoding, require_head
+from ..services.output_processor import OutputProcessor, Row
 from ..validation import Count
 from .columns import Fields
-from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
-from .task import OutputProcessor, Row
+from .encoding import Windowed, WindowParams, softmax
 
 _ANSWER_TOKENS = 15
 

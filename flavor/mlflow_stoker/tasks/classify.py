@@ -5,49 +5,27 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ..errors import CheckpointError
 from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.engine_config import EngineConfig
-from ..model_info.sentence_config import (
-    MODULES,
-    ranking_activation,
-    read_sentence_config,
-    require_known,
-    saved_as,
-    unsupported_module,
-)
+from ..model_info.sentence_config import ranking_activation, saved_as
 from ..params import ClassificationParams, LabelParams, TextParams
-from ..preprocess.encoder_input import Encoded
+from ..services.encoding import (
+    Encoding,
+    require_classifier,
+    require_ranker,
+)
+from ..services.output_processor import OutputProcessor, Row
 from .columns import Fields
-from .encoding import EncoderTask, Encoding, encoder_input, require_head
-from .task import OutputProcessor, Row
+from .encoding import EncoderTask
 
 
 def _classifies(checkpoint: Checkpoint) -> bool:
     return tuned_head(checkpoint.architecture) is Head.CLASSIFY
 
 
-class _Classifier(EncoderTask):
-    head = Head.CLASSIFY
-
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        declared = read_sentence_config(engine_config.checkpoint, self.head)
-        self._input = encoder_input(engine_config, declared, pairs=True)
-        self._prompt = declared.default_prompt
-
-    @classmethod
-    def check(cls, checkpoint: Checkpoint) -> None:
-        if saved_as(checkpoint) == "CrossEncoder" and len(listed := checkpoint.json(MODULES)) > 1:
-            raise unsupported_module(listed[1]["type"], 1)
-        require_head(checkpoint, cls.head, "classification")
-
-    def _encode(self, text: str, pair: str | None) -> Encoded:
-        return self._input.encode(text, pair, prompt=self._prompt)
-
-
-class TextClassification(_Classifier):
+class TextClassification(EncoderTask):
     name = "text-classification"
+    head = Head.CLASSIFY
     Params = ClassificationParams
     required = ("text",)
     optional = ("text_pair",)
@@ -55,11 +33,15 @@ class TextClassification(_Classifier):
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
-        self._config = engine_config.checkpoint.config
+        self._classifier, self._config = self.services.classifier, engine_config.checkpoint.config
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
         return _classifies(checkpoint)
+
+    @classmethod
+    def check(cls, checkpoint: Checkpoint) -> None:
+        require_classifier(checkpoint)
 
     @classmethod
     def answer_columns(cls, params: LabelParams) -> Fields:
@@ -70,7 +52,8 @@ class TextClassification(_Classifier):
         self, row: Row, params: ClassificationParams, *, stream: bool = False
     ) -> OutputProcessor:
         text, pair = self._text(row, "text"), row.get("text_pair")
-        encoded = self._encode(text, None if pair in (None, "") else self._text(row, "text_pair"))
+        pair = None if pair in (None, "") else self._text(row, "text_pair")
+        encoded = self._classifier.encode(text, pair)
         return Encoding([encoded], lambda logits: labelled(logits[0], self._config, params.top_k))
 
 
@@ -86,18 +69,9 @@ def labelled(logits: np.ndarray, config: Any, top_k: int | None) -> dict[str, An
     return {"label": labels[0], "score": values[0], **more}
 
 
-def _check_answers(checkpoint: Checkpoint) -> None:
-    if len(listed := checkpoint.json(MODULES)) > 2:
-        raise unsupported_module(listed[2]["type"], 2)
-    file, known = f"{listed[1]['path']}/config.json", ("true_token_id", "false_token_id")
-    require_known(checkpoint, file, checkpoint.json(file), known, module_input_name="causal_logits")
-    vocabulary = checkpoint.config.get_text_config().vocab_size
-    if not all(0 <= token < vocabulary for token in checkpoint.answers):
-        raise CheckpointError(f"{file} names a token that is not among the model's {vocabulary}.")
-
-
-class TextRanking(_Classifier):
+class TextRanking(EncoderTask):
     name = "text-ranking"
+    head = Head.CLASSIFY
     Params = TextParams
     required = ("query", "text")
     example: ClassVar[Row] = {"query": "Hi", "text": "Hi"}
@@ -105,6 +79,7 @@ class TextRanking(_Classifier):
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
+        self._classifier = self.services.classifier
         self._activation = ranking_activation(engine_config.checkpoint)
 
     @classmethod
@@ -123,28 +98,14 @@ class TextRanking(_Classifier):
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
-        ranking_activation(checkpoint)
-        if checkpoint.answers:
-            return _check_answers(checkpoint)
-        if checkpoint.architecture.endswith("ForCausalLM") and not saved_as(checkpoint):
-            raise CheckpointError(
-                f"{checkpoint.architecture} has no trained head for ranking, and no {MODULES} "
-                "that names the tokens of its answer. If it ranks by answering yes or no, pass "
-                "`sentence_transformers.CrossEncoder(source)` as the source."
-            )
-        super().check(checkpoint)
-        if (labels := checkpoint.config.num_labels) != 1:
-            raise CheckpointError(
-                f"text-ranking needs a model with one output, and this has {labels}. Use "
-                "text-classification, with a `text_pair` column."
-            )
+        require_ranker(checkpoint)
 
     @classmethod
     def answer_columns(cls, params: Any) -> Fields:
         return {"score": "number"}
 
     def begin(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
-        encoded = self._encode(*(self._text(row, name) for name in self.required))
+        encoded = self._classifier.encode(*(self._text(row, name) for name in self.required))
         return Encoding([encoded], lambda logits: {"score": self._score(logits[0])})
 
     def _score(self, logit: np.ndarray) -> float:

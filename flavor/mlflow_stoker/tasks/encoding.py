@@ -1,30 +1,22 @@
 """What the tasks that run an encoder share."""
 
-from collections.abc import Callable
-from contextvars import copy_context
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
 from pydantic import Field
 
-from ..engine.job import Job
-from ..engine.request import Request
-from ..errors import CheckpointError, InputError
-from ..model_info.checkpoint import Checkpoint, Head, tuned_head
+from ..errors import InputError
 from ..model_info.engine_config import EngineConfig
-from ..model_info.sentence_config import SentenceConfig
 from ..params import TextParams
-from ..preprocess.chat_template import EncoderChat
-from ..preprocess.encoder_input import Encoded, EncoderInput
 from ..preprocess.tokenizer import require_text
 from ..preprocess.windows import WindowSplitter
+from ..services.output_processor import Row
 from ..validation import NOT_BOOLEAN
-from .task import OutputProcessor, Row
-from .truncation import Truncatable
+from .text import TextTask
 
 
-class EncoderTask(Truncatable):
+class EncoderTask(TextTask):
     truncates = True
     takes_blanks = False  # only for the callers of an old flavor, which scored them
 
@@ -63,50 +55,5 @@ def windows_of(engine_config: EngineConfig) -> WindowSplitter:
     )
 
 
-def require_head(checkpoint: Checkpoint, head: Head, purpose: str) -> None:
-    if checkpoint.architecture and tuned_head(checkpoint.architecture) != head:
-        raise CheckpointError(
-            f"{checkpoint.architecture} has no trained {purpose} head. Choose another task, or a "
-            "checkpoint that was fine-tuned for this one."
-        )
-
-
 def softmax(logits: np.ndarray) -> np.ndarray:
     return torch.from_numpy(logits).softmax(-1).numpy()
-
-
-def encoder_input(
-    engine_config: EngineConfig, declared: SentenceConfig, *, pairs: bool
-) -> EncoderInput:
-    """Encoders truncate on the right unless told otherwise, as their reference libraries do."""
-    tokenizer, config = engine_config.checkpoint.tokenizer, engine_config.checkpoint.config
-    chat = None
-    if messages := declared.messages:
-        chat = EncoderChat(tokenizer, config.model_type, messages.format, messages.options)
-        chat.require_read(2 if pairs else 1, declared.default_prompt)
-    return EncoderInput(
-        tokenizer,
-        engine_config.plan.max_context,
-        engine_config.settings.truncation or tokenizer.truncation_side,
-        config.get_text_config().vocab_size,
-        lower_case=declared.lower_case,
-        chat=chat,
-        restore_suffix=bool(messages and messages.restore_suffix),
-    )
-
-
-class Encoding(OutputProcessor):
-    def __init__(
-        self,
-        inputs: list[Encoded],
-        finish: Callable[[list[Any]], dict[str, Any]],
-        unpooled: int = 0,
-    ) -> None:
-        """`finish` makes the answer from each input's array."""
-        requests = (Request(e.tokens, segments=e.segments, unpooled=unpooled) for e in inputs)
-        jobs = [Job(key, request) for key, request in enumerate(requests)]
-        super().__init__(jobs, truncated=sum(encoded.truncated for encoded in inputs))
-        self._finish, self._context = finish, copy_context()  # which has the call's deadline
-
-    def result(self) -> dict[str, Any]:
-        return self._context.run(self._finish, [end.value for end in self.finished])

@@ -10,9 +10,10 @@ from ..cancellation import raise_if_stopped
 from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.engine_config import EngineConfig
 from ..preprocess.windows import END, START, WindowedText, strip_span
+from ..services.encoding import Encoding, require_head
+from ..services.output_processor import OutputProcessor, Row
 from .columns import Fields
-from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
-from .task import OutputProcessor, Row
+from .encoding import Windowed, WindowParams, softmax
 
 _OUTSIDE = "O"
 

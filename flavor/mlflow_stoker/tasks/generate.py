@@ -7,7 +7,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
 from ..errors import InputError
-from ..generation.generator import Generator, generates, require_language_model
+from ..generation.generator import generates, require_language_model
 from ..generation.grammar import columns_grammar, regex_grammar
 from ..generation.searches import Searches
 from ..model_info.checkpoint import Checkpoint, Head
@@ -16,17 +16,17 @@ from ..model_info.sentence_config import saved_as
 from ..params import GenerationParams
 from ..preprocess.prompts import Content, Prompt, Renderer
 from ..preprocess.tokenizer import require_text
+from ..services.output_processor import OutputProcessor, Row
 from .columns import Fields, Inputs, check_temperature
 from .reasoning import WithReasoning
-from .task import OutputProcessor, Row
-from .truncation import Truncatable
+from .text import TextTask
 from .typed_columns import shape_of, typed_fields
 from .written import Chosen, Written
 
 _SAMPLING_COLUMNS = ("max_tokens", "temperature", "top_p", "seed", "stop")
 
 
-class TextGeneration(Truncatable):
+class TextGeneration(TextTask[GenerationParams]):
     name = "text-generation"
     head = Head.GENERATE
     Params = GenerationParams
@@ -39,7 +39,7 @@ class TextGeneration(Truncatable):
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
-        self._generator = Generator(engine_config, may_sample=False)
+        self._generator = self.services.generator
         self._searches = Searches(engine_config, self._generator)
 
     @classmethod

@@ -13,9 +13,9 @@ from ..preprocess.image import SUFFIXES
 from ..preprocess.image_prompts import ImageRenderer
 from ..preprocess.media_cells import split_cell
 from ..preprocess.prompts import Content, ImagePart
+from ..services.output_processor import Row
 from ..settings import Settings
 from .generate import TextGeneration
-from .task import Row
 
 
 class ImageTextToText(TextGeneration):

@@ -13,9 +13,10 @@ from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import LabelParams, Params
 from ..preprocess.image import EXAMPLE, SUFFIXES, ImageInputs, read_image
+from ..services.output_processor import OutputProcessor, Row
 from .classify import TextClassification, labelled
 from .columns import Fields
-from .task import OutputProcessor, Row, Task
+from .task import Task
 
 
 def reads_only_images(checkpoint: Checkpoint) -> bool:
@@ -83,6 +84,7 @@ class ImageClassification(_ImageTask):
 class ImageFeatureExtraction(_ImageTask):
     name = "image-feature-extraction"
     head = Head.EMBED_IMAGE
+    Params = Params
     span_type = "EMBEDDING"
 
     @classmethod

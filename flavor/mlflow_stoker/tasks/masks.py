@@ -12,9 +12,10 @@ from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import ClassificationParams
 from ..preprocess.windows import ID
+from ..services.encoding import Encoding
+from ..services.output_processor import OutputProcessor, Row
 from .columns import Fields
-from .encoding import EncoderTask, Encoding, windows_of
-from .task import OutputProcessor, Row
+from .encoding import EncoderTask, windows_of
 
 
 class FillMask(EncoderTask):

@@ -6,7 +6,7 @@ from typing import Any
 from ..engine.events import Delta, Finished
 from ..generation.tool_parsers.parser import FormatParser
 from ..generation.tool_parsers.reply_format import Thinking
-from .task import OutputProcessor
+from ..services.output_processor import OutputProcessor
 
 
 class WithReasoning(OutputProcessor):

@@ -6,9 +6,10 @@ from ..model_info.checkpoint import Head
 from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import SentenceConfig
 from ..params import TextParams
+from ..services.encoding import Encoding, encoder_input
+from ..services.output_processor import OutputProcessor, Row
 from .columns import Fields
-from .encoding import EncoderTask, Encoding, encoder_input
-from .task import OutputProcessor, Row
+from .encoding import EncoderTask
 
 
 class TokenEmbedding(EncoderTask):

@@ -1,24 +1,21 @@
 """The `automatic-speech-recognition` task."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 from ..errors import SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
-from ..model_info.processors import audio_processor
-from ..model_info.speech import require_transcriber, transcribes, writes_windows
+from ..model_info.speech import require_transcriber, transcribes
 from ..params import SpeechParams
-from ..preprocess.audio import SUFFIXES, read_audio
-from ..services.speech.frames import FrameTranscriber
-from ..services.speech.transcript import Finish, Transcriber, Transcript
-from ..services.speech.windows import WindowTranscriber
+from ..preprocess.audio import SUFFIXES
+from ..services.output_processor import OutputProcessor, Row
+from ..services.speech.transcript import Transcript
 from .columns import Fields
-from .task import OutputProcessor, Row, Task
+from .task import Task
 
 
-class SpeechRecognition(Task):
+class SpeechRecognition(Task[SpeechParams]):
     name = "automatic-speech-recognition"
     head = Head.TRANSCRIBE
     Params = SpeechParams
@@ -37,14 +34,10 @@ class SpeechRecognition(Task):
         for name in ("max_context", "truncation"):
             if getattr(engine_config.settings, name) is not None:
                 raise SettingsError(
-                    f"`{name}` does not apply to {SpeechRecognition.name}, which hears all of a "
+                    f"`{name}` does not apply to {SpeechRecognition.name}, which reads all of a "
                     "clip. Leave it out, and limit a clip's length with `max_audio_seconds`."
                 )
-        processor = audio_processor(engine_config.checkpoint)
-        self._rate = processor.sampling_rate
-        windowed = writes_windows(engine_config.checkpoint.config)
-        kind = WindowTranscriber if windowed else FrameTranscriber
-        self._transcriber: Transcriber = kind(engine_config, processor)
+        self._transcriber = self.services.transcriber
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -73,13 +66,4 @@ class SpeechRecognition(Task):
             segments = {"segments": transcript.segments} if params.timestamps else {}
             return {"text": transcript.text, **segments}
 
-        return self._transcribe(row.get("audio"), "audio", params, columns)
-
-    def _transcribe(
-        self, cell: Any, name: str, params: SpeechParams, finish: Finish, *, scored: bool = False
-    ) -> OutputProcessor:
-        self.check_params(params)
-        begin = partial(self._transcriber.begin, params=params, finish=finish, scored=scored)
-        return read_audio(
-            cell, name, self._rate, self._engine_config.settings.max_audio_seconds, begin
-        )
+        return self._transcriber.transcribe(row.get("audio"), "audio", params, columns)

@@ -6,7 +6,7 @@ from typing import Any
 from ..engine.events import Delta, Finished
 from ..engine.job import Job
 from ..errors import CutShortError
-from .task import OutputProcessor
+from ..services.output_processor import OutputProcessor
 
 # The columns that a param adds, given the reply's text, or None if that text is not whole.
 Reader = Callable[[str], dict[str, Any] | None]

@@ -12,10 +12,11 @@ from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import Choices
 from ..preprocess.tokenizer import require_text
+from ..services.encoding import Encoding, require_head
+from ..services.output_processor import OutputProcessor, Row
 from ..validation import NOT_BOOLEAN
 from .columns import Fields
-from .encoding import Encoding, Windowed, WindowParams, require_head, softmax
-from .task import OutputProcessor, Row
+from .encoding import Windowed, WindowParams, softmax
 
 _HYPOTHESIS = "This example is {}."
 _LONGEST_HYPOTHESIS = 4096  # characters of the template

@@ -10,9 +10,10 @@ from ...engine.events import Delta, Finished
 from ...errors import StokerError
 from ...generation.tool_parsers.scanner import parse_json
 from ...params import ChatParams
-from ...tasks.task import OutputProcessor, Route, Row
+from ...services.output_processor import OutputProcessor, Row
 from ..openai.chat import Turn
 from ..openai.reply import Part, Piece
+from ..route import Route
 from ..translation import ChatTranslation, Event, Immediate, PartStream
 from .request import CountTokensRequest, MessagesRequest
 

@@ -18,8 +18,9 @@ from ...preprocess.chat_template import shows_images_in_results
 from ...preprocess.image_prompts import ImageRenderer
 from ...preprocess.prompts import Message, Prompt, Renderer
 from ...preprocess.tokenizer import require_text
+from ...services.output_processor import OutputProcessor, Row
 from ...tasks.columns import Fields, Sometimes
-from ...tasks.task import OutputProcessor, Route, Row
+from ..route import Route
 from .conversation import Conversation
 from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
 from .reply import Part, Piece, Reading, Reply

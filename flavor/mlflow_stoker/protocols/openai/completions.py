@@ -10,8 +10,9 @@ from ...errors import InputError
 from ...params import CompletionParams
 from ...preprocess.encoder_input import collect_inputs
 from ...preprocess.prompts import Prompt
+from ...services.output_processor import OutputProcessor, Row
 from ...tasks.columns import Fields
-from ...tasks.task import OutputProcessor, Route, Row
+from ..route import Route
 from .echo import Echo, EchoedPrompt
 from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
 from .requests import MAX_ECHOED, MAX_INPUTS, CompletionRequest, texts_or_tokens

@@ -15,7 +15,7 @@ from ...engine.request import Request, Sampling
 from ...generation.detokenizer import Detokenizer
 from ...preprocess.prompts import Prompt
 from ...preprocess.tokenizer import encode_texts
-from ...tasks.task import OutputProcessor
+from ...services.output_processor import OutputProcessor
 
 Logprobs = dict[str, list[Any]]
 

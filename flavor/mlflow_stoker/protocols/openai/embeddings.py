@@ -10,16 +10,18 @@ from ...errors import InputError, TooLongError
 from ...params import EmbeddingParams
 from ...preprocess.encoder_input import Encoded, collect_inputs
 from ...preprocess.truncation import TOO_LONG
-from ...tasks.columns import Fields, Sometimes
+from ...services.output_processor import OutputProcessor, Row
+from ...tasks.columns import Fields, Inputs, Sometimes
 from ...tasks.embed import FeatureExtraction
-from ...tasks.task import OutputProcessor, Route, Row
-from ...tasks.truncation import TRUNCATED, mark_if_truncated
+from ...tasks.task import Task
+from ...tasks.text import TRUNCATED
+from ..route import Route, mark_if_truncated
 from .requests import EmbeddingRequest, texts_or_tokens
 
 
 class Embeddings(FeatureExtraction):
     name = "llm/v1/embeddings"
-    Params = EmbeddingParams
+    Params = EmbeddingParams  # type: ignore[assignment]
     required = ("input",)
     optional = tuple(name for name in EmbeddingRequest.columns() if name != "input")
     example: ClassVar[Row] = {"input": "Hi"}
@@ -27,6 +29,11 @@ class Embeddings(FeatureExtraction):
         "/v1/embeddings", EmbeddingRequest, ("object", "model", "data", "usage"), vectors=True
     )
     tabular = False
+    start = Task.start
+
+    @classmethod
+    def inputs(cls, params: Any) -> Inputs:
+        return Inputs(cls.required, cls.optional)
 
     @classmethod
     def outputs(cls, params: Any) -> Fields:
@@ -58,11 +65,11 @@ class Embeddings(FeatureExtraction):
             usage = {"prompt_tokens": tokens, "total_tokens": tokens}
             return {"object": "list", "data": data, "model": self.model_name, "usage": usage}
 
-        return self._embed(inputs, params, respond)
+        return self._embedder.embed(inputs, params, respond)
 
     def _inputs(self, request: EmbeddingRequest, params: EmbeddingParams) -> Iterator[Encoded]:
         for index, item in enumerate(texts_or_tokens(request.input, "input", some_blank=True)):
-            text = item if isinstance(item, str) else self._input.text_of(item)
+            text = item if isinstance(item, str) else self._embedder.input.text_of(item)
             if text is None:
                 raise InputError(
                     "`input` has token ids that this model's tokenizer would not write, with its "
@@ -70,8 +77,10 @@ class Embeddings(FeatureExtraction):
                     "sends OpenAI's ids unless you set check_embedding_ctx_length=False."
                 )
             if count := request.truncate_prompt_tokens:
-                (text,) = self._input.truncate_texts([text], count, self._prompt(params))
-            if (encoded := self._encode(text, params)).truncated and not count:
+                (text,) = self._embedder.input.truncate_texts(
+                    [text], count, self._embedder.prompt(params)
+                )
+            if (encoded := self._embedder.encode(text, params)).truncated and not count:
                 self._check_cut(index)
             yield encoded
 
@@ -83,10 +92,10 @@ class EmbeddingsRoute(Embeddings):
     """OpenAI's API refuses a long input, and its clients show no mark on one that was cut."""
 
     def _check_cut(self, index: int) -> None:
-        if self._engine_config.settings.truncation is None:
+        if self.services.config.settings.truncation is None:
             raise TooLongError(
                 f"{TOO_LONG} `input[{index}]` has more than max_context="
-                f"{self._engine_config.plan.max_context} tokens. Shorten it or, to have it cut, "
+                f"{self.services.config.plan.max_context} tokens. Shorten it or, to have it cut, "
                 "send `truncate_prompt_tokens` or serve with `truncation` set to 'left' or 'right'."
             )
 

@@ -15,8 +15,9 @@ from ...model_info.checkpoint import Checkpoint, Head
 from ...model_info.engine_config import EngineConfig
 from ...params import CompletionParams
 from ...preprocess.prompts import Prompt, Renderer
+from ...services.output_processor import OutputProcessor, Row
 from ...tasks.columns import Fields
-from ...tasks.task import OutputProcessor, Row, Task
+from ...tasks.task import Task
 from .requests import GenerationRequest
 
 LEAST_LOGPROB = -9999.0  # OpenAI's value for minus infinity, which JSON lacks
@@ -27,7 +28,7 @@ class ChoosesAdapter(Task):
     """A request whose `model` is the name of an adapter gets that, and its reply says so."""
 
     def start(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
-        for adapter in self._engine_config.adapters:
+        for adapter in self.services.config.adapters:
             if row.get("model") == adapter.name:
                 named = copy(self)
                 named.model_name = adapter.name

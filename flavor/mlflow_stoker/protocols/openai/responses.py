@@ -6,7 +6,8 @@ from typing import Any
 
 from ...errors import StokerError
 from ...params import ChatParams
-from ...tasks.task import OutputProcessor, Route, Row
+from ...services.output_processor import OutputProcessor, Row
+from ..route import Route
 from ..translation import ChatTranslation, Event, PartStream
 from .chat import Turn
 from .reply import Part, Piece

@@ -9,9 +9,10 @@ from pydantic import Field, WithJsonSchema
 
 from ...errors import InputError
 from ...params import SpeechParams
+from ...services.output_processor import OutputProcessor, Row
 from ...services.speech.transcript import Segment, Transcript
-from ...tasks.task import PLAIN_TEXT, OutputProcessor, Route, Row
 from ...tasks.transcribe import SpeechRecognition
+from ..route import PLAIN_TEXT, Route
 from .requests import OpenAiRequest
 
 _TIMED = ("verbose_json", "srt", "vtt")
@@ -44,7 +45,7 @@ class Transcriptions(SpeechRecognition):
         given = request.model_dump(include={"language", "prompt", "num_beams"})
         params = params.overridden(given | {"timestamps": request.response_format in _TIMED})
         finish, scored = partial(_reply, kind := request.response_format), kind == "verbose_json"
-        return self._transcribe(request.file, "file", params, finish, scored=scored)
+        return self._transcriber.transcribe(request.file, "file", params, finish, scored=scored)
 
 
 def _reply(kind: str, transcript: Transcript) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Transcribing: the task, its two kinds of model, and OpenAI's route."""
+"""Transcribing, with a CTC model or with one that writes a window at a time."""

@@ -15,8 +15,8 @@ from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import CHUNK_SECONDS
 from ...params import SpeechParams
 from ...preprocess.image import to_arrays
-from ...tasks.task import OutputProcessor
-from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence
+from ..output_processor import Collector, OutputProcessor
+from .transcript import Evidence, Finish, Segment, Transcript, evidence
 
 _CONTEXT_SECONDS = CHUNK_SECONDS / 6  # at each end of a chunk
 _SHORTEST_SECONDS = 0.1  # a few frames
@@ -67,7 +67,7 @@ class FrameTranscriber:
             text = self._tokenizer.decode(labels)
             return finish(Transcript(text, list(map(self._segment, words)), proof, seconds))
 
-        return Transcribing(jobs, answer)
+        return Collector(jobs, answer)
 
     def _chunks(self, samples: np.ndarray) -> Iterator[tuple[np.ndarray, slice]]:
         """Each with the frames to keep of it."""

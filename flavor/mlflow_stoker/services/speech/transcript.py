@@ -3,13 +3,7 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypedDict
-
-import numpy as np
-
-from ...engine.job import Job
-from ...params import SpeechParams
-from ...tasks.task import OutputProcessor
+from typing import Any, TypedDict
 
 
 class Segment(TypedDict):
@@ -51,21 +45,3 @@ class Transcript:
 
 
 Finish = Callable[[Transcript], dict[str, Any]]
-
-
-class Transcriber(Protocol):
-    def check_params(self, params: SpeechParams) -> None: ...
-
-    def begin(
-        self, samples: np.ndarray, params: SpeechParams, finish: Finish, *, scored: bool
-    ) -> OutputProcessor: ...
-
-
-class Transcribing(OutputProcessor):
-    def __init__(self, jobs: list[Job], answer: Callable[[list[Any]], dict[str, Any]]) -> None:
-        """`answer` is given the value of each job."""
-        super().__init__(jobs)
-        self._answer = answer
-
-    def result(self) -> dict[str, Any]:
-        return self._answer([end.value for end in self.finished])

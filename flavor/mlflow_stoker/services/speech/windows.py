@@ -18,9 +18,9 @@ from ...model_info import compat
 from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import WindowOptions
 from ...params import SpeechParams
-from ...tasks.task import OutputProcessor
+from ..output_processor import Collector, OutputProcessor
 from .prompts import Prompts
-from .transcript import Evidence, Finish, Segment, Transcribing, Transcript, evidence
+from .transcript import Evidence, Finish, Segment, Transcript, evidence
 
 _PIECE = 6_000  # frames of a spectrogram that are computed at once
 _RANGE = 2.0  # the processor raises every value to within this of a clip's greatest
@@ -143,7 +143,7 @@ class WindowTranscriber:
 
         # The request holds the whole clip, by which a call bounds what it has in flight.
         request = Request(self._positions, media=(Media(b"", {"input_features": features}),))
-        return Transcribing([_WindowsJob(0, request, progress=progress)], answer)
+        return Collector([_WindowsJob(0, request, progress=progress)], answer)
 
     def _evidence(self, run: list[_Window], chunks: list[dict[str, Any]]) -> Iterator[Evidence]:
         """A chunk's text is that of the next few segments between timestamps. As in OpenAI's own

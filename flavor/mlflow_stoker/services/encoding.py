@@ -1,0 +1,155 @@
+"""Embedding, classifying and ranking: from texts to an encoder's jobs."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from ..engine.job import Job
+from ..engine.request import Request
+from ..errors import CheckpointError, InputError
+from ..model_info.checkpoint import Checkpoint, Head, tuned_head
+from ..model_info.engine_config import EngineConfig
+from ..model_info.sentence_config import (
+    MODULES,
+    PoolingSpec,
+    SentenceConfig,
+    ranking_activation,
+    read_sentence_config,
+    require_known,
+    saved_as,
+    unsupported_module,
+)
+from ..params import EmbeddingParams
+from ..preprocess.chat_template import EncoderChat
+from ..preprocess.encoder_input import Encoded, EncoderInput
+from ..validation import nearest
+from .output_processor import Collector, Result
+
+
+class Encoding(Collector):
+    def __init__(
+        self, inputs: list[Encoded], finish: Callable[[list[Any]], Result], unpooled: int = 0
+    ) -> None:
+        """`finish` makes the answer from each input's array."""
+        requests = (Request(e.tokens, segments=e.segments, unpooled=unpooled) for e in inputs)
+        jobs = [Job(key, request) for key, request in enumerate(requests)]
+        super().__init__(jobs, finish, truncated=sum(encoded.truncated for encoded in inputs))
+
+
+def encoder_input(config: EngineConfig, declared: SentenceConfig, *, pairs: bool) -> EncoderInput:
+    """Encoders truncate on the right unless told otherwise, as their reference libraries do."""
+    tokenizer, model = config.checkpoint.tokenizer, config.checkpoint.config
+    chat = None
+    if messages := declared.messages:
+        chat = EncoderChat(tokenizer, model.model_type, messages.format, messages.options)
+        chat.require_read(2 if pairs else 1, declared.default_prompt)
+    return EncoderInput(
+        tokenizer,
+        config.plan.max_context,
+        config.settings.truncation or tokenizer.truncation_side,
+        model.get_text_config().vocab_size,
+        lower_case=declared.lower_case,
+        chat=chat,
+        restore_suffix=bool(messages and messages.restore_suffix),
+    )
+
+
+class Embedder:
+    def __init__(self, config: EngineConfig) -> None:
+        self._declared = read_sentence_config(config.checkpoint, Head.EMBED)
+        self.input = encoder_input(config, self._declared, pairs=False)
+        self._spec = cast(PoolingSpec, config.pooling)
+        self._width = self._spec.width(config.footprint.hidden)
+
+    def check_params(self, params: EmbeddingParams) -> None:
+        if (params.dimensions or 0) > self._width:
+            raise InputError(
+                f"dimensions={params.dimensions} is more than the model's {self._width}."
+            )
+        if params.prompt_name is not None and params.prompt_name not in self._declared.prompts:
+            raise InputError(
+                f"The checkpoint declares no prompt named {params.prompt_name!r} (`prompt_name`). "
+                f"{nearest(params.prompt_name, self._declared.prompts)}"
+            )
+
+    def prompt(self, params: EmbeddingParams) -> str:
+        name = params.prompt_name
+        return self._declared.default_prompt if name is None else self._declared.prompts[name]
+
+    def encode(self, text: str, params: EmbeddingParams) -> Encoded:
+        return self.input.encode(text, prompt=self.prompt(params))
+
+    def embed(
+        self,
+        inputs: list[Encoded],
+        params: EmbeddingParams,
+        finish: Callable[[list[np.ndarray]], Result],
+    ) -> Encoding:
+        whole = self._spec.include_prompt
+        unpooled = 0 if whole else self.input.prefix_length(self.prompt(params))
+        return Encoding(
+            inputs, lambda rows: finish([self._shorten(v, params) for v in rows]), unpooled
+        )
+
+    def _shorten(self, vector: np.ndarray, params: EmbeddingParams) -> np.ndarray:
+        """`dimensions` normalises again, as OpenAI's does. The checkpoint's `truncate_dim` does
+        not, as in sentence-transformers."""
+        head = vector[: params.dimensions or self._declared.truncate_dim]
+        if params.normalize or (params.dimensions and self._spec.normalized):
+            return head / max(np.linalg.norm(head), 1e-12)
+        return head.copy()
+
+
+class Classifier:
+    """It reads a text or a pair. A ranker is a classifier of pairs that has one output."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        declared = read_sentence_config(config.checkpoint, Head.CLASSIFY)
+        self.input = encoder_input(config, declared, pairs=True)
+        self.prompt = declared.default_prompt
+
+    def encode(self, text: str, pair: str | None) -> Encoded:
+        return self.input.encode(text, pair, prompt=self.prompt)
+
+
+def require_head(checkpoint: Checkpoint, head: Head, purpose: str) -> None:
+    if checkpoint.architecture and tuned_head(checkpoint.architecture) != head:
+        raise CheckpointError(
+            f"{checkpoint.architecture} has no trained {purpose} head. Choose another task, or a "
+            "checkpoint that was fine-tuned for this one."
+        )
+
+
+def require_classifier(checkpoint: Checkpoint) -> None:
+    if saved_as(checkpoint) == "CrossEncoder" and len(listed := checkpoint.json(MODULES)) > 1:
+        raise unsupported_module(listed[1]["type"], 1)
+    require_head(checkpoint, Head.CLASSIFY, "classification")
+
+
+def require_ranker(checkpoint: Checkpoint) -> None:
+    ranking_activation(checkpoint)
+    if checkpoint.answers:
+        return _check_answers(checkpoint)
+    if checkpoint.architecture.endswith("ForCausalLM") and not saved_as(checkpoint):
+        raise CheckpointError(
+            f"{checkpoint.architecture} has no trained head for ranking, and no {MODULES} "
+            "that names the tokens of its answer. If it ranks by answering yes or no, pass "
+            "`sentence_transformers.CrossEncoder(source)` as the source."
+        )
+    require_classifier(checkpoint)
+    if (labels := checkpoint.config.num_labels) != 1:
+        raise CheckpointError(
+            f"text-ranking needs a model with one output, and this has {labels}. Use "
+            "text-classification, with a `text_pair` column."
+        )
+
+
+def _check_answers(checkpoint: Checkpoint) -> None:
+    if len(listed := checkpoint.json(MODULES)) > 2:
+        raise unsupported_module(listed[2]["type"], 2)
+    file, known = f"{listed[1]['path']}/config.json", ("true_token_id", "false_token_id")
+    require_known(checkpoint, file, checkpoint.json(file), known, module_input_name="causal_logits")
+    vocabulary = checkpoint.config.get_text_config().vocab_size
+    if not all(0 <= token < vocabulary for token in checkpoint.answers):
+        raise CheckpointError(f"{file} names a token that is not among the model's {vocabulary}.")
