@@ -84,7 +84,6 @@ class ImageClassification(_ImageTask):
 class ImageFeatureExtraction(_ImageTask):
     name = "image-feature-extraction"
     head = Head.EMBED_IMAGE
-    Params = Params
     span_type = "EMBEDDING"
 
     @classmethod

@@ -18,7 +18,7 @@ P = TypeVar("P", bound=Params)
 class Task(ABC, Generic[P]):
     name: ClassVar[str]
     head: ClassVar[Head]
-    Params: type[P]  # the signature takes its types from these
+    Params: type[P] = Params  # type: ignore[assignment]  # the signature takes its types from it
     required: ClassVar[tuple[str, ...]]  # the columns that `begin` reads
     optional: ClassVar[tuple[str, ...]] = ()
     media: ClassVar[tuple[str, ...]] = ()  # those of them that hold images or audio
