@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 from mlflow_stoker.cancellation import CancelScope, current_scope
 from mlflow_stoker.errors import ClosedError, TooLongError
-from mlflow_stoker.preprocess import encoder_input, windows
+from mlflow_stoker.preprocess import windows
 from mlflow_stoker.preprocess.encoder_input import EncoderInput
 from mlflow_stoker.preprocess.tokenizer import copy_backend, encode_texts
 from mlflow_stoker.preprocess.windows import BEGINS_WORD, END, ID, START, WindowSplitter
@@ -45,14 +45,15 @@ def tokenizer_of(kind):
 
 @pytest.fixture
 def read(monkeypatch):
-    """The length of each text that is tokenized for windows, in small chunks."""
+    """The length of each text that is tokenized. Windows are found in small chunks."""
     lengths = []
 
     def counting(backend, texts, **options):
         lengths.extend(map(len, texts))
         return encode_texts(backend, texts, **options)
 
-    for name, value in {"CHUNK": 512, "_MARGIN": 128, "encode_texts": counting}.items():
+    monkeypatch.setattr("mlflow_stoker.preprocess.tokenizer.encode_texts", counting)
+    for name, value in {"CHUNK": 512, "_MARGIN": 128}.items():
         monkeypatch.setattr(windows, name, value)
     return lengths
 
@@ -128,8 +129,7 @@ def test_a_text_or_a_pair_is_cut_as_by_the_tokenizer(kind, side, most):
 
 @pytest.mark.parametrize("kind", KINDS[:3])
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_little_more_of_a_long_text_is_tokenized_than_is_kept(read, monkeypatch, kind, side):
-    monkeypatch.setattr(encoder_input, "encode_texts", windows.encode_texts)
+def test_little_more_of_a_long_text_is_tokenized_than_is_kept(read, kind, side):
     tokenizer, long = tokenizer_of(kind), text_of(0, 4500)
     ours, theirs = EncoderInput(tokenizer, 512, side, len(tokenizer)), copy_backend(tokenizer)
     theirs.enable_truncation(512, direction=side)

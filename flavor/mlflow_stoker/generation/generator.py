@@ -22,8 +22,7 @@ from ..preprocess.chat_template import (
     reads_variable,
     try_rendering,
 )
-from ..preprocess.image_prompts import make_renderer
-from ..preprocess.prompts import DEFAULT_MAX_TOKENS, Prompt
+from ..preprocess.prompts import DEFAULT_MAX_TOKENS, Prompt, make_renderer
 from ..validation import nearest
 from .decoding import Decoding
 from .detokenizer import Detokenizer

@@ -7,7 +7,7 @@ from ..engine.job import Job, Search
 from ..errors import InputError
 from ..model_info.engine_config import EngineConfig
 from ..params import GenerationParams
-from ..preprocess.tokenizer import encode_texts, require_text
+from ..preprocess.tokenizer import encode_continuation, encode_text, require_text
 from .choices import Choices, Tokens
 from .detokenizer import Detokenizer
 from .generator import Generator
@@ -64,13 +64,10 @@ class Searches:
         )
 
     def _spelt(self, text: str) -> Tokens:
-        """As it is spelt after other text, where SentencePiece adds no space of its own."""
-        context = "" if self._checkpoint.config.is_encoder_decoder else "\n"
-        before, both = self._encode(context), self._encode(context + text)
-        return both[len(before) :] if both[: len(before)] == before else self._encode(text)
-
-    def _encode(self, text: str) -> Tokens:
-        return tuple(encode_texts(self._generator.renderer.backend, [text])[0].ids)
+        backend = self._generator.renderer.backend
+        if self._checkpoint.config.is_encoder_decoder:
+            return tuple(encode_text(backend, text).ids)
+        return tuple(encode_continuation(backend, text))
 
     def _opening(self) -> Tokens:
         """What a seq2seq model writes before any reply, such as BART's `<s>`."""

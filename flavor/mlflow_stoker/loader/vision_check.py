@@ -11,7 +11,7 @@ from ..engine.request import Request
 from ..layers.attention import IMPLEMENTATION
 from ..model_info import compat
 from ..model_info.engine_config import EngineConfig
-from ..preprocess.image_prompts import MultiModalProcessor
+from ..preprocess.multimodal import MultiModalProcessor
 from ..runners.decoder import DecoderRunner
 from ..runners.image_features import ImageFeatures
 from ..runners.padded import input_device
@@ -21,23 +21,19 @@ from .verify import Disagreement, own_states, random_rows, require_close_logits,
 class VisionCheck:
     def __init__(self, model: PreTrainedModel, engine_config: EngineConfig) -> None:
         vision, self._model = engine_config.spec.require_vision(), model
-        pictures, tokenizer = (
-            MultiModalProcessor(engine_config, vision),
-            engine_config.checkpoint.tokenizer,
-        )
-        text = f"Look:\n{pictures.marker}\nWhat is in it?"
-        stock = dict(pictures.stock_inputs(text))
-        tokens = tokenizer.encode(
-            pictures.expanded(text, [pictures.sample]), add_special_tokens=False
-        )
+        processor = MultiModalProcessor(engine_config, vision)
+        text = f"Look:\n{processor.marker}\nWhat is in it?"
+        stock = dict(processor.stock_inputs(text))
+        text = processor.expand_markers(text, [processor.sample])
+        tokens = engine_config.checkpoint.tokenizer.encode(text, add_special_tokens=False)
         if tokens != stock["input_ids"][0].tolist():
             raise Disagreement(
                 "its processor does more to a prompt than put each image in its place"
             )
-        placed = pictures.placed(tokens, [pictures.sample])
+        media, positions = processor.locate_images(tokens, [processor.sample])
         self._tokens = tokens
-        self._request = Request((), 1, media=placed.media, positions=placed.positions)
-        (image,), self.length = placed.media, len(tokens)
+        self._request = Request((), 1, media=media, positions=positions)
+        (image,), self.length = media, len(tokens)
         ends = (image.start + 1, (image.start + image.end) // 2, image.end + 1, self.length - 1)
         self._ends = sorted({*(self._request.uncut(end).stop for end in ends), self.length})
         (self._neighbour,) = random_rows(engine_config.spec.inputs, [len(self._ends)])

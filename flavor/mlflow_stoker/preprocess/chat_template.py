@@ -1,4 +1,5 @@
-"""What a chat template does, found out by rendering short conversations."""
+"""Chat templates: what one does, found out by rendering short conversations; rendering so that
+users' text stays text; and an encoder's input as a chat."""
 
 import inspect
 import json
@@ -11,16 +12,24 @@ from itertools import chain, groupby
 from typing import Any
 
 from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import CheckpointError, InputError, describe
 from ..template import Composed
-from .tokenizer import encode_texts
+from .tokenizer import encode_continuation, encode_text
+
+Message = dict[str, Any]
 
 _MARK = "Qz7mark"  # text that no template has of its own
-_QUESTION = {"role": "user", "content": "a"}
+_SYSTEM, _USER, _ANSWER = ({"role": r, "content": "a"} for r in ("system", "user", "assistant"))
+
+_BRACKETED = re.compile(r"[^\w\s].*[^\w\s]")
+# Written for a template that knows no tools.
+_TOOL_TAGS = "<tools></tools><tool_call></tool_call><tool_response></tool_response>"
+_PLACEHOLDERS = [chr(code) for code in range(0xA400, 0xA440)]  # rare, printable and without case
 
 
-def try_rendering(tokenizer: Any, turns: list[dict[str, Any]], **options: Any) -> str:
+def try_rendering(tokenizer: PreTrainedTokenizerBase, turns: list[Message], **options: Any) -> str:
     """The prompt, or nothing if the template refuses these turns or there is no template."""
     try:
         return tokenizer.apply_chat_template(turns, tokenize=False, **options)
@@ -28,14 +37,14 @@ def try_rendering(tokenizer: Any, turns: list[dict[str, Any]], **options: Any) -
         return ""
 
 
-def reads_variable(tokenizer: Any, variable: str) -> bool:
+def reads_variable(tokenizer: PreTrainedTokenizerBase, variable: str) -> bool:
     """Whether a name is in the template, other than as an attribute or in quotes."""
     return bool(
         re.search(rf"""(?<![\w.'"]){re.escape(variable)}\b""", str(tokenizer.chat_template))
     )
 
 
-def parse_template_kwargs(tokenizer: Any, text: str) -> dict[str, Any]:
+def parse_template_kwargs(tokenizer: PreTrainedTokenizerBase, text: str) -> dict[str, Any]:
     """`chat_template_kwargs`, which may not reach the tokenizer's own arguments."""
     variables = json.loads(text)
     ours = {"messages", "self", *inspect.signature(tokenizer.apply_chat_template).parameters}
@@ -47,31 +56,31 @@ def parse_template_kwargs(tokenizer: Any, text: str) -> dict[str, Any]:
     return variables
 
 
-def has_system_turn(tokenizer: Any) -> bool:
+def has_system_turn(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Some templates refuse a system message, and some leave it out without a word."""
-    return _MARK in try_rendering(tokenizer, [{"role": "system", "content": _MARK}, _QUESTION])
+    return _MARK in try_rendering(tokenizer, [_SYSTEM | {"content": _MARK}, _USER])
 
 
-def keeps_later_system(tokenizer: Any) -> bool:
+def keeps_later_system(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether system messages after the first turn all reach the prompt."""
-    system, answer = {"role": "system", "content": _MARK}, {"role": "assistant", "content": "a"}
-    turns = [system, system, _QUESTION, answer, system, _QUESTION]
+    system = _SYSTEM | {"content": _MARK}
+    turns = [system, system, _USER, _ANSWER, system, _USER]
     return try_rendering(tokenizer, turns).count(_MARK) >= 3
 
 
-def shows_images_in_results(tokenizer: Any) -> bool:
-    def rendered(*parts: dict[str, str]) -> str:
+def shows_images_in_results(tokenizer: PreTrainedTokenizerBase) -> bool:
+    def render(*parts: dict[str, str]) -> str:
         result = {"role": "tool", "content": [{"type": "text", "text": _MARK}, *parts]}
-        return try_rendering(tokenizer, [_QUESTION, {"role": "assistant", "content": "a"}, result])
+        return try_rendering(tokenizer, [_USER, _ANSWER, result])
 
-    shown = rendered({"type": "image"})
-    return _MARK in shown and shown != rendered() and not re.search(r"""['"]type['"]""", shown)
+    shown = render({"type": "image"})
+    return _MARK in shown and shown != render() and not re.search(r"""['"]type['"]""", shown)
 
 
-def find_answer_prefix(tokenizer: Any) -> str:
+def find_answer_prefix(tokenizer: PreTrainedTokenizerBase) -> str:
     """The white space that the template puts between its prompt and an answer."""
-    prompt = try_rendering(tokenizer, [_QUESTION], add_generation_prompt=True)
-    whole = try_rendering(tokenizer, [_QUESTION, {"role": "assistant", "content": _MARK}])
+    prompt = try_rendering(tokenizer, [_USER], add_generation_prompt=True)
+    whole = try_rendering(tokenizer, [_USER, _ANSWER | {"content": _MARK}])
     between = whole.partition(_MARK)[0].removeprefix(prompt)
     return between if between.isspace() else ""
 
@@ -85,7 +94,11 @@ _ALWAYS_FLAT = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
 
 class EncoderChat:
     def __init__(
-        self, tokenizer: Any, model_type: str, format: str, options: Mapping[str, Any]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        model_type: str,
+        format: str,
+        options: Mapping[str, Any],
     ) -> None:
         if not (template := tokenizer.chat_template):
             raise CheckpointError(
@@ -129,15 +142,6 @@ class EncoderChat:
             )
 
 
-Turns = list[dict[str, Any]]
-
-_BRACKETED = re.compile(r"[^\w\s].*[^\w\s]")
-# Written for a template that knows no tools.
-_TOOL_TAGS = "<tools></tools><tool_call></tool_call><tool_response></tool_response>"
-_PLACEHOLDERS = [chr(code) for code in range(0xA400, 0xA440)]  # rare, printable and without case
-_SYSTEM, _USER, _ANSWER = ({"role": r, "content": "a"} for r in ("system", "user", "assistant"))
-
-
 @dataclass(frozen=True)
 class Rendered:
     """A prompt in which each placeholder stands for a character of users' text."""
@@ -145,14 +149,18 @@ class Rendered:
     text: str
     placeholders: Mapping[int, str] = field(default_factory=dict)
 
-    def restored(self, text: str) -> str:
-        return text.translate(self.placeholders) if self.placeholders else text
-
 
 class ControlTokens:
-    """The special tokens, and any other bracketed token that the chat template writes."""
+    """Keeps users' text from becoming the tokens by which a chat template marks turns and calls:
+    the special tokens, and any other bracketed token that the template writes.
 
-    def __init__(self, tokenizer: Any, backend: Tokenizer) -> None:
+    A chat is rendered a second time, with the brackets in users' text replaced by placeholders.
+    Only the control tokens of that rendering are the template's own. transformers'
+    `sanitize_control_tokens` gives the same tokens for a whole one in a message, but lets through
+    one in a dict's key, or one that the template joins from two parts.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, backend: Tokenizer) -> None:
         self._backend, self._unknown = backend, tokenizer.unk_token_id
         asking = "".join(try_rendering(tokenizer, turns) for turns in ([_USER], [_SYSTEM, _USER]))
         answering = try_rendering(tokenizer, [_USER, _ANSWER, _USER], add_generation_prompt=True)
@@ -169,13 +177,12 @@ class ControlTokens:
             text for id, text in self._texts.items() if not (added[id].special or text in asking)
         )
         bracketed = {text for text in self._texts.values() if _BRACKETED.fullmatch(text)}
-        others = set(self._texts.values()) - bracketed
+        self._unbracketed = set(self._texts.values()) - bracketed
         self._marks = {"|", *chain.from_iterable((text[0], text[-1]) for text in bracketed)}
-        self._masked = sorted(self._marks | {text[0] for text in others})
-        self._unbracketed = others
+        self._masked = sorted(self._marks | {text[0] for text in self._unbracketed})
 
     def render(
-        self, template: Callable[..., str], turns: Turns, options: dict[str, Any]
+        self, template: Callable[..., str], turns: list[Message], options: dict[str, Any]
     ) -> Rendered:
         plain = template(turns, **options)
         if options.get("continue_final_message") and turns[-1]["role"] == "assistant":
@@ -194,12 +201,16 @@ class ControlTokens:
 
     def encode(self, rendered: Rendered, *, special: bool) -> list[int]:
         """A normalizer, or the vocabulary itself, can also make a control token of other text."""
-        text = rendered.restored(rendered.text)
-        ids = encode_texts(self._backend, [text], special=special)[0].ids
+        text = (
+            rendered.text.translate(rendered.placeholders)
+            if rendered.placeholders
+            else rendered.text
+        )
+        ids = encode_text(self._backend, text, special=special).ids
         found = Counter(map(self._texts.__getitem__, filter(self._texts.__contains__, ids)))
         if found <= Counter(self._found(rendered.text)):
             return ids
-        (encoding,) = encode_texts(self._backend, [text], special=special, offsets=True)
+        encoding = encode_text(self._backend, text, special=special, offsets=True)
         tokens: list[int] = []
         spelt: dict[str, list[int]] = {}
         for id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -234,9 +245,7 @@ class ControlTokens:
         return value
 
     def _as_text(self, text: str) -> list[int]:
-        """As it is spelt after other text, where SentencePiece adds no space of its own."""
-        before, both, alone = (self._bare.encode(each).ids for each in ("\n", f"\n{text}", text))
-        ids = both[len(before) :] if both[: len(before)] == before else alone
+        ids = encode_continuation(self._bare, text)
         if len(text) > 1 and not self._texts.keys().isdisjoint(ids):
             return [id for character in text for id in self._as_text(character)]
         return ids

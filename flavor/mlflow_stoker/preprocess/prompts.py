@@ -1,42 +1,33 @@
 """Prompts for generation: chat templates, and fitting into the context."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..engine.request import Media
 from ..errors import InputError, TooLongError, describe
-from .chat_template import ControlTokens, Rendered
-from .tokenizer import copy_backend, encode_texts, require_text
-from .truncation import (
-    CHARACTERS_PER_TOKEN,
-    CHUNK,
-    MOST_COUNTED,
-    TOO_LONG,
-    TRUNCATION_REMEDY,
-    clip,
-    measure,
-    too_many_characters,
-)
+from ..model_info.engine_config import EngineConfig
+from ..model_info.vision import has_tower
+from . import truncation
+from .chat_template import ControlTokens, Message, Rendered
+from .multimodal import ImagePart, MultiModalProcessor
+from .tokenizer import copy_backend, encode_text, encode_texts, require_text
+from .truncation import CHARACTERS_PER_TOKEN, CHUNK, MOST_COUNTED, TOO_LONG, TRUNCATION_REMEDY
 
 DEFAULT_MAX_TOKENS = 256
-
-
-class ImagePart:
-    """Not a dataclass, which pydantic would turn into a dict."""
-
-    def __init__(self, cell: Any, name: str) -> None:
-        self.cell, self.name = cell, name  # the name is what a refusal calls it
+_IMAGE = "\udfff"  # keeps an image's place in a turn's text. No valid text holds a lone surrogate
 
 
 Content = str | list[str | ImagePart]  # a list, if it has images
-Message = dict[str, Any]
 # Given turns, the ways to put them to the template. The first that it accepts is used.
 Forms = Callable[[list[Message]], Iterable[list[Message]]]
+
+Expand = Callable[[str], str]  # puts the images' tokens in place of their markers
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,17 +40,38 @@ class Prompt:
     templated: bool = False  # the chat template made it, so the end of a turn ends the output
 
 
-class Renderer:
-    """`reserve` is the room that the output needs: the row's `max_tokens`, or None if it takes
-    whatever is left."""
+def make_renderer(config: EngineConfig) -> "Renderer":
+    checkpoint, side = config.checkpoint, config.settings.truncation or "error"
+    images = cache(lambda: MultiModalProcessor(config, config.spec.require_vision()))
+    return Renderer(
+        checkpoint.tokenizer,
+        config.plan.max_context,
+        side,
+        seq2seq=checkpoint.config.is_encoder_decoder,
+        images=images if has_tower(checkpoint) else None,
+    )
 
-    def __init__(self, tokenizer: Any, max_context: int, truncation: str, *, seq2seq: bool) -> None:
-        self.tokenizer = tokenizer
-        self._max_context = max_context
-        self._truncation = truncation
+
+class Renderer:
+    """Makes prompts that fit. Truncation cuts text, and never an image.
+
+    `reserve` is the room that the output needs: the row's `max_tokens`, or None if it takes
+    whatever is left.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_context: int,
+        side: str,
+        *,
+        seq2seq: bool,
+        images: Callable[[], MultiModalProcessor] | None = None,
+    ) -> None:
+        self.tokenizer, self.backend = tokenizer, copy_backend(tokenizer)
+        self.has_template, self.reads_images = bool(tokenizer.chat_template), images is not None
+        self._max_context, self._side, self._images = max_context, side, images
         self._seq2seq = seq2seq  # input and output each have a context of their own
-        self.backend = copy_backend(tokenizer)
-        self.has_template = bool(tokenizer.chat_template)
         self._control_tokens = ControlTokens(tokenizer, self.backend)
         self._most = max_context  # tokens of a prompt
         self._reserve_name = "max_tokens"
@@ -73,15 +85,21 @@ class Renderer:
     def with_left_truncation(self, count: int | None) -> Self:
         """A renderer that keeps the end of a prompt: `count` tokens, or else as many as fit."""
         other = copy.copy(self)
-        other._truncation, other._most = "left", count or self._max_context
+        other._side, other._most = "left", count or self._max_context
         return other
 
     def without_limit(self) -> Self:
         """A renderer for counting, which neither cuts nor refuses a prompt that is too long."""
         other = copy.copy(self)
-        other._truncation, other._most = "error", max(MOST_COUNTED, self._max_context)
+        other._side, other._most = "error", max(MOST_COUNTED, self._max_context)
         other._max_context = other._most
         return other
+
+    def image_processor(self) -> MultiModalProcessor:
+        """It is made on first use, and raises if the model cannot be given images."""
+        if self._images is None:
+            raise InputError("This model reads only text, and the `content` has an image.")
+        return self._images()
 
     def check_reserve(self, reserve: int | None) -> None:
         if reserve is not None and reserve > self._max_context - (not self._seq2seq):
@@ -94,18 +112,21 @@ class Renderer:
     def room_after(self, prompt: Prompt) -> int:
         return self._max_context - (0 if self._seq2seq else len(prompt.tokens))
 
-    def raw(self, text: Content, reserve: int | None) -> Prompt:
-        assert isinstance(text, str), "only a model with a vision tower has a task with images"
-        tokens, truncated = self._fit([text], [0], lambda texts: self._encode(texts[0]), reserve)
-        return Prompt(tokens, not self._seq2seq, truncated)
+    def raw(self, content: Content, reserve: int | None) -> Prompt:
+        def tokenize(parts: list[list[str]], expand: Expand | None) -> list[int]:
+            text = "".join(parts[0])
+            if expand:
+                text = expand(require_text(text.replace(_IMAGE, ""), "messages"))
+            return self._encode_raw(text)
+
+        return self._build([content], [True], tokenize, reserve, continued=not self._seq2seq)
 
     def tokens(self, tokens: Sequence[int], reserve: int | None) -> Prompt:
         """A prompt that the caller has tokenized."""
         size = self.backend.get_vocab_size()
         if not tokens or not all(0 <= token < size for token in tokens):
             raise InputError(f"A tokenized prompt needs one or more ids from 0 to {size - 1}.")
-        limit = self._limit(len(tokens), reserve)
-        kept = tokens[-limit:] if self._truncation == "left" else tokens[:limit]
+        kept = truncation.keep(tokens, self._limit(len(tokens), reserve), self._side)
         return Prompt(tuple(kept), not self._seq2seq, len(kept) < len(tokens))
 
     def chat(
@@ -118,21 +139,55 @@ class Renderer:
     ) -> Prompt:
         """Truncation cuts the text of the turns, never the template, the system message or what
         `forms` adds."""
-        if any(isinstance(turn.get("content"), list) for turn in messages):
-            raise InputError("This model reads only text, and the `content` has an image.")
 
-        def render(texts: list[str]) -> list[int]:
-            turns = [
-                {**turn, "content": text} if turn.get("content") else turn
-                for turn, text in zip(messages, texts, strict=True)
+        def tokenize(parts: list[list[str]], expand: Expand | None) -> list[int]:
+            turns = [  # joining one text would lose what a `Composed` knows of it
+                {**turn, "content": "".join(own) if own[1:] else own[0]}
+                if turn.get("content")
+                else turn
+                for turn, own in zip(messages, parts, strict=True)
             ]
-            return self._encode_chat(self._render(forms(turns), options))
+            if expand:
+                given = {text: text for own in parts for text in own}
+                ways = ([_split_at_images(turn, given) for turn in form] for form in forms(turns))
+                rendered = self._render(ways, options)
+                rendered = replace(rendered, text=expand(rendered.text))
+            else:
+                rendered = self._render(forms(turns), options)
+            self._refuse_if_huge(text := require_text(rendered.text, "messages"))
+            return self._control_tokens.encode(rendered, special=self._adds_bos(text, False))
 
-        cuttable = [index for index, turn in enumerate(messages) if turn["role"] != "system"]
-        texts = [turn.get("content") or "" for turn in messages]
-        tokens, truncated = self._fit(texts, cuttable, render, reserve)
+        contents = [turn.get("content") or "" for turn in messages]
+        cuttable = [turn["role"] != "system" for turn in messages]
         continued = bool(options.get("continue_final_message"))
-        return Prompt(tokens, continued, truncated, templated=True)
+        return self._build(contents, cuttable, tokenize, reserve, continued, templated=True)
+
+    def _build(
+        self,
+        contents: Sequence[Content],
+        cuttable: Sequence[bool],
+        tokenize: Callable[[list[list[str]], Expand | None], list[int]],
+        reserve: int | None,
+        continued: bool,
+        templated: bool = False,
+    ) -> Prompt:
+        """`tokenize` is given the parts of each content, with `_IMAGE` for each of its images."""
+        turns = [[content] if isinstance(content, str) else content for content in contents]
+        owners = [(at, p) for at, parts in enumerate(turns) for p in parts if isinstance(p, str)]
+        expand = None
+        if images := [p for parts in turns for p in parts if isinstance(p, ImagePart)]:
+            items = self.image_processor().read(images, self._max_context)
+            expand = partial(self.image_processor().expand_markers, items=items)
+
+        def render(kept: list[str]) -> list[int]:
+            texts = iter(kept)
+            parts = [[next(texts) if isinstance(p, str) else _IMAGE for p in ps] for ps in turns]
+            return tokenize(parts, expand)
+
+        cut = [index for index, (turn, _) in enumerate(owners) if cuttable[turn]]
+        tokens, truncated = self._fit([text for _, text in owners], cut, render, reserve)
+        located = self.image_processor().locate_images(tokens, items) if images else ((), None)
+        return Prompt(tokens, continued, truncated, *located, templated)
 
     def _render(self, forms: Iterable[list[Message]], options: dict[str, Any]) -> Rendered:
         template = partial(self.tokenizer.apply_chat_template, tokenize=False)
@@ -144,31 +199,29 @@ class Renderer:
                 reason = describe(error)
         raise InputError(f"The model's chat template refused these messages: {reason}")
 
-    def _adds_bos(self, text: str, *, templated: bool) -> bool:
-        return not templated  # a template adds its own
-
-    def _encode_chat(self, rendered: Rendered) -> list[int]:
-        self._refuse_if_huge(text := require_text(rendered.text, "messages"))
-        return self._control_tokens.encode(rendered, special=self._adds_bos(text, templated=True))
+    def _adds_bos(self, text: str, usually: bool) -> bool:
+        """Unlike a tokenizer, a processor adds the BOS that a chat template leaves out."""
+        if not self.reads_images:
+            return usually
+        return not ((bos := self.tokenizer.bos_token) and text.startswith(bos))
 
     def _refuse_if_huge(self, text: str) -> None:
         """Before it is tokenized whole. Tools, earlier calls and system messages are never cut,
         so a prompt that may be truncated can be too long as well."""
-        context, cuts = self._max_context, self._truncation != "error"
-        characters = context * CHARACTERS_PER_TOKEN
-        if len(text) > (4 * (characters + CHUNK) if cuts else characters):
-            raise too_many_characters(len(text), context)
+        context, cuts = self._max_context, self._side != "error"
+        if not cuts or len(text) > 4 * (context * CHARACTERS_PER_TOKEN + CHUNK):
+            truncation.check_characters(len(text), context)
         most = 4 * (context + CHUNK) if cuts else context + CHUNK // 64  # chunks split words
-        if len(text) > CHUNK and (tokens := measure(self.backend, text, most)[1]) > most:
+        if len(text) > CHUNK and (tokens := truncation.measure(self.backend, text, most)[1]) > most:
             raise TooLongError(
                 f"{TOO_LONG} It has about {tokens} tokens or more, and max_context={context}. "
                 f"{'Only the text of its turns can be cut.' if cuts else TRUNCATION_REMEDY}"
             )
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode_raw(self, text: str) -> list[int]:
         self._refuse_if_huge(text)
-        special = self._adds_bos(text, templated=False)
-        tokens = encode_texts(self.backend, [text], special=special)[0].ids
+        special = self._adds_bos(text, True)
+        tokens = encode_text(self.backend, text, special=special).ids
         bos = self.tokenizer.bos_token_id
         if special and tokens[:2] == [bos, bos] and text.count(self.tokenizer.bos_token) == 1:
             plain = self.backend.encode("a").ids
@@ -182,63 +235,38 @@ class Renderer:
         render: Callable[[list[str]], list[int]],
         reserve: int | None,
     ) -> tuple[tuple[int, ...], bool]:
-        characters = sum(map(len, texts))
-        if self._truncation == "error" and characters > self._max_context * CHARACTERS_PER_TOKEN:
-            raise too_many_characters(characters, self._max_context)
-        kept = [clip(text, self._max_context, self._truncation) for text in texts]
-        order = cuttable if self._truncation == "left" else cuttable[::-1]
-        if self._truncation != "error" and characters > CHUNK:
-            self._drop_the_surplus(kept, order[::-1])
+        characters, context, side = sum(map(len, texts)), self._max_context, self._side
+        if side == "error":
+            truncation.check_characters(characters, context)
+        kept = [truncation.clip(text, context, side) for text in texts]
+        order = cuttable if side == "left" else cuttable[::-1]
+        if side != "error" and characters > CHUNK:  # what cannot be kept is never tokenized
+            truncation.drop_surplus(self.backend, kept, order, 2 * context, side)
         tokens, stride = render(kept), 1
         if not tokens:
             raise InputError("The prompt has no tokens.")
         limit = self._limit(len(tokens), reserve, [kept[index] for index in cuttable])
         while (before := len(tokens)) > limit:
-            excess = (before - limit) * stride
-            for index in order:
-                kept[index], excess = self._cut(kept[index], excess)
+            truncation.drop_tokens(self.backend, kept, order, (before - limit) * stride, side)
             if not any(kept[index] for index in order):
-                cause = f"Only {limit} tokens of max_context={self._max_context} are left"
+                cause = f"Only {limit} tokens of max_context={context} are left"
                 remedy = f"Lower `{self._reserve_name}`"
-                if limit == self._most < self._max_context:
+                if limit == self._most < context:
                     cause = f"truncate_prompt_tokens={limit} leaves only {limit} tokens"
                     remedy = "Raise `truncate_prompt_tokens`"
                 raise TooLongError(
                     f"{TOO_LONG} {cause} for the prompt, and the chat template and system "
-                    "message take them all. "
-                    f"{remedy}, or shorten the system message."
+                    f"message take them all. {remedy}, or shorten the system message."
                 )
             tokens = render(kept)
             stride = 1 if len(tokens) < before else 2 * stride  # the template left that text out
         return tuple(tokens), kept != texts
 
-    def _drop_the_surplus(self, texts: list[str], keep_first: list[int]) -> None:
-        """Leave about two contexts of text, so that what cannot be kept is never tokenized."""
-        tokens, left = 2 * self._max_context, self._truncation == "left"
-        characters = tokens * CHARACTERS_PER_TOKEN
-        for index in keep_first:
-            text = texts[index]
-            read, count = measure(self.backend, text, tokens, from_end=left)
-            if (read := min(read, characters)) < len(text):
-                texts[index] = text[len(text) - read :] if left else text[:read]
-            tokens, characters = tokens - count if read < characters else -1, characters - read
-
-    def _cut(self, text: str, excess: int) -> tuple[str, int]:
-        """The text less `excess` tokens, and how many more are still to be cut."""
-        if excess <= 0 or not text:
-            return text, max(excess, 0)
-        offsets = encode_texts(self.backend, [text], offsets=True)[0].offsets
-        if excess >= len(offsets):
-            return "", excess - len(offsets)
-        if self._truncation == "left":
-            return text[max(offsets[excess - 1][1], 1) :], 0
-        return text[: min(offsets[-excess][0], len(text) - 1)], 0
-
     def _default_reserve(self, length: int, cuttable: list[str] | None) -> int:
         """The room to make for an output of no stated length. `cuttable` is None if all is."""
         context = self._max_context
         room = min(DEFAULT_MAX_TOKENS, context // 2)
-        if self._truncation == "error" or context - length >= room / 4:
+        if self._side == "error" or context - length >= room / 4:
             return 1  # a prompt that leaves room for a short answer is worth more whole
         if cuttable is not None:
             fixed = length - sum(map(len, encode_texts(self.backend, cuttable)))
@@ -252,7 +280,7 @@ class Renderer:
         limit = context
         if not self._seq2seq:
             limit -= self._default_reserve(length, cuttable) if reserve is None else reserve
-        if length <= limit or self._truncation != "error":
+        if length <= limit or self._side != "error":
             return min(limit, self._most)
         if length < context:
             raise TooLongError(
@@ -265,3 +293,14 @@ class Renderer:
             f"{TOO_LONG} It has {length} tokens, and max_context={context} allows "
             f"{limit}{beside}. {TRUNCATION_REMEDY}"
         )
+
+
+def _split_at_images(turn: Message, given: Mapping[str, str]) -> Message:
+    """`given` has the texts as they came, which may know their template's words from its cells."""
+    if _IMAGE not in turn.get("content", ""):
+        return turn
+    parts: list[Message] = []
+    for text in turn["content"].split(_IMAGE):
+        parts += [{"type": "text", "text": given.get(text, text)}] if text else []
+        parts.append({"type": "image"})
+    return turn | {"content": parts[:-1]}

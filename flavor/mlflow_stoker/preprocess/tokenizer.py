@@ -1,18 +1,21 @@
-"""Checks on a piece of users' text, made before it is tokenized."""
+"""Users' text into tokens, within the memory that all callers share."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tokenizers import Encoding, Tokenizer
 
 from ..budget import run_within_budget
 from ..errors import CheckpointError, InputError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _HELD_PER_BYTE = 200  # bytes that a tokenizer holds while it works, for each of UTF-8
 
 
-def require_text(value: Any, name: str, *, allow_blank: bool = False) -> str:
+def require_text(value: object, name: str, *, allow_blank: bool = False) -> str:
     if value is None:
         raise InputError(f"`{name}` is null.")
     if not isinstance(value, str):
@@ -43,7 +46,19 @@ def encode_texts(
     return run_within_budget(nbytes, partial(encode, texts, add_special_tokens=special))
 
 
-def copy_backend(tokenizer: Any) -> Tokenizer:
+def encode_text(
+    backend: Tokenizer, text: str | tuple[str, ...], *, special: bool = False, offsets: bool = False
+) -> Encoding:
+    return encode_texts(backend, [text], special=special, offsets=offsets)[0]
+
+
+def encode_continuation(backend: Tokenizer, text: str) -> list[int]:
+    """As it is spelt after other text, where SentencePiece adds no space of its own."""
+    before, both = (encode_text(backend, each).ids for each in ("\n", f"\n{text}"))
+    return both[len(before) :] if both[: len(before)] == before else encode_text(backend, text).ids
+
+
+def copy_backend(tokenizer: "PreTrainedTokenizerBase") -> Tokenizer:
     """A private copy of the Rust tokenizer, with no padding or truncation of its own.
 
     transformers' wrapper changes those two on each call, so threads cannot share it.

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from tokenizers import Encoding, models
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError, TooLongError
 from .encoder_input import Encoded, require_readable
-from .tokenizer import copy_backend, encode_texts
+from .tokenizer import copy_backend, encode_text
 from .truncation import CHARACTERS_PER_TOKEN, CHUNK, TOO_LONG
 
 STRIDE = 128  # tokens that a window shares with the one before, as in transformers' pipelines
@@ -59,10 +59,14 @@ class _Frame:
 
 class WindowSplitter:
     def __init__(
-        self, tokenizer: Any, max_length: int, truncation: str | None, vocabulary: int
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        truncation: str | None,
+        vocabulary: int,
     ) -> None:
         """With `truncation`, a long text is refused, or only its first or last window is read."""
-        self._backend: Any = copy_backend(tokenizer)
+        self._backend = copy_backend(tokenizer)
         self._has_segments = "token_type_ids" in tokenizer.model_input_names
         self._max_length = max_length
         self._truncation = truncation
@@ -96,16 +100,16 @@ class WindowSplitter:
                     "fewer `choices`."
                 )
         tokens = np.concatenate(chunks)
-        return [self._passage(tokens, *each) for each in zip(frames, starts, strict=True)]
+        return [self._split(tokens, *each) for each in zip(frames, starts, strict=True)]
 
     def around(self, text: str, token: int) -> WindowedText:
         """One window, with the first such token as near to its middle as can be."""
         (frame,), tokens = self._frames(text, (), 0), np.concatenate(list(self._chunks(text)))
         if self._truncation:
-            return self._passage(tokens, frame, self._starts(frame, len(tokens), None))
+            return self._split(tokens, frame, self._starts(frame, len(tokens), None))
         place = int((tokens[:, ID] == token).argmax()) if len(tokens) else 0
         start = max(0, min(place - frame.room // 2, len(tokens) - frame.room))
-        return self._passage(tokens, frame, [start])
+        return self._split(tokens, frame, [start])
 
     def _frames(self, text: str, beside: Sequence[str], long: int) -> list[_Frame]:
         passes, longest = len(beside) or 1, max(map(len, beside), default=0)
@@ -119,7 +123,7 @@ class WindowSplitter:
         pairs = ((other, short) if long else (short, other) for other in beside)
         for inputs in pairs if beside else [short]:
             if longest <= self._max_length * CHARACTERS_PER_TOKEN:
-                (encoding,) = encode_texts(self._backend, [inputs], special=True)
+                encoding = encode_text(self._backend, inputs, special=True)
                 frames.append(_Frame(encoding, long, self._max_length))
             if not frames or frames[-1].room < 1:
                 raise TooLongError(
@@ -156,7 +160,7 @@ class WindowSplitter:
         return int(np.append((table[:, START] >= place) & joins, False).argmax())
 
     def _table(self, text: str, start: int, end: int) -> np.ndarray:
-        (encoding,) = encode_texts(self._backend, [text[start:end]], offsets=True)
+        encoding = encode_text(self._backend, text[start:end], offsets=True)
         table, words = np.ones((len(encoding), 4), np.int32), np.array(encoding.word_ids)
         table[:, ID] = encoding.ids
         offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32)
@@ -181,7 +185,7 @@ class WindowSplitter:
             )
         return range(0, count - stride, room - stride)
 
-    def _passage(self, tokens: np.ndarray, frame: _Frame, starts: Sequence[int]) -> WindowedText:
+    def _split(self, tokens: np.ndarray, frame: _Frame, starts: Sequence[int]) -> WindowedText:
         windows = [slice(start, min(start + frame.room, len(tokens))) for start in starts]
         truncated, inputs = len(windows) == 1 and frame.room < len(tokens), []
         for window in windows:

@@ -10,9 +10,9 @@ from ..model_info.processors import whole_processor
 from ..model_info.vision import has_tower, with_vision
 from ..params import ImageTextParams
 from ..preprocess.image import SUFFIXES
-from ..preprocess.image_prompts import ImageRenderer
 from ..preprocess.media_cells import split_cell
-from ..preprocess.prompts import Content, ImagePart
+from ..preprocess.multimodal import ImagePart
+from ..preprocess.prompts import Content
 from ..services.output_processor import Row
 from ..settings import Settings
 from .generate import TextGeneration
@@ -28,7 +28,7 @@ class ImageTextToText(TextGeneration):
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
         try:
-            cast(ImageRenderer, self._generator.renderer).pictures()
+            self._generator.renderer.image_processor()
         except (InputError, CheckpointError) as error:
             raise CheckpointError(
                 f"{error} For text alone, use the task text-generation."

@@ -14,9 +14,8 @@ from ...generation.tool_parsers.parser import FormatParser, Parser, TemplatePars
 from ...generation.tool_parsers.reply_format import Thinking
 from ...model_info.checkpoint import Checkpoint
 from ...params import ChatParams
-from ...preprocess.chat_template import shows_images_in_results
-from ...preprocess.image_prompts import ImageRenderer
-from ...preprocess.prompts import Message, Prompt, Renderer
+from ...preprocess.chat_template import Message, shows_images_in_results
+from ...preprocess.prompts import Prompt, Renderer
 from ...preprocess.tokenizer import require_text
 from ...services.output_processor import OutputProcessor, Row
 from ...tasks.columns import Fields, Sometimes
@@ -225,7 +224,7 @@ def _turns(request: ChatRequest, system: str | None) -> list[Message]:
 def _with_images_placed(turns: list[Message], renderer: Renderer) -> list[Message]:
     """An agent cannot choose what its tools return, so an image in a result is never refused. If
     the template shows none there, it moves to a user's turn after the results."""
-    sees = isinstance(renderer, ImageRenderer)
+    sees = renderer.reads_images
     illustrated = (turn["role"] == "tool" and isinstance(turn["content"], list) for turn in turns)
     if not any(illustrated) or (sees and shows_images_in_results(renderer.tokenizer)):
         return turns

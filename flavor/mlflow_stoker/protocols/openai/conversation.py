@@ -16,12 +16,12 @@ from ...generation.tool_parsers.format_probe import detect_format
 from ...generation.tool_parsers.parser import REASONING_FIELDS
 from ...generation.tool_parsers.scanner import dumps, parse_json
 from ...preprocess.chat_template import (
+    Message,
     has_system_turn,
     keeps_later_system,
     reads_variable,
     try_rendering,
 )
-from ...preprocess.prompts import Message
 from ...template import Composed
 
 _INSTRUCTIONS = """\

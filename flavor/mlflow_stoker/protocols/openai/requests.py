@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchem
 from ...errors import InputError
 from ...generation.grammar import choice_grammar, regex_grammar, schema_grammar
 from ...params import MAX_SCHEMA_LENGTH, EmbeddingParams, JsonObject, SamplingParams, Schema
-from ...preprocess.prompts import ImagePart
+from ...preprocess.multimodal import ImagePart
 from ...preprocess.tokenizer import require_text
 from ...validation import NOT_BOOLEAN, Count, Strict, validate
 
