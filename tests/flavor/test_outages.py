@@ -13,7 +13,7 @@ from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
-from mlflow_stoker.resolve import repository
+from mlflow_stoker.resolve import hub
 from tests.support.faults import small_disk
 from tests.support.hub import mock_hub
 from tests.support.processes import Forked
@@ -124,7 +124,7 @@ def test_a_hub_id_that_cannot_be_had_is_named(
         mirror.refuses = {"*": (401, "GatedRepo")}
     if "silent" in name:
         mirror.silent = True
-        monkeypatch.setattr(repository, "_PATIENCE", 0.1)
+        monkeypatch.setattr(hub, "_PATIENCE", 0.1)
     with pytest.raises(stoker.CheckpointError, match=words):
         stoker.save_model(name, tmp_path / "model", revision=revision)
     assert not (tmp_path / "model").exists()

@@ -13,8 +13,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import mlflow_stoker as stoker
-from mlflow_stoker.flavor import store
-from mlflow_stoker.resolve import files
+from mlflow_stoker.resolve import files, store
 from tests.support.internals import open_model
 from tests.support.names import SMOL
 from tests.support.sources import as_format

@@ -26,13 +26,13 @@ from ..errors import (
     InputError,
     StokerError,
 )
+from ..identity import Identity
 from ..loader.load import start_replicas
 from ..logs import VERBATIM, logger, phase
 from ..model_info.engine_config import EngineConfig
 from ..params import Params
 from ..services.output_processor import OutputProcessor, Row
 from ..tasks.task import Task
-from .identity import Identity
 
 if TYPE_CHECKING:
     from ..convert.interface import OldInterface

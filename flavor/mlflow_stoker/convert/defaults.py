@@ -14,8 +14,16 @@ from ..resolve.overrides import pooling_files
 from ..resolve.source import Source
 from ..tasks.task import Task
 from ..tasks.unsupported import our_name
-from .interface import SENTENCES, OldInterface
-from .options import GENERATION_RULES, INPUT_LENGTHS, SAMPLING, Options, listed, translated
+from .interface import (
+    GENERATION_RULES,
+    INPUT_LENGTHS,
+    SAMPLING,
+    SENTENCES,
+    OldInterface,
+    Options,
+    listed,
+    translated,
+)
 
 _GENERATION = "generation_config.json"
 # The defaults of transformers' pipelines, which yield to the checkpoint's.

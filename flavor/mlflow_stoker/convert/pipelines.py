@@ -30,8 +30,7 @@ from ..tasks.token_embed import TokenEmbedding
 from ..tasks.unsupported import our_name
 from ..tasks.zero_shot import ZeroShotClassification
 from .continuation import Continuation
-from .interface import SENTENCES, OldInterface
-from .options import Options, listed, translated
+from .interface import SENTENCES, OldInterface, Options, listed, translated
 
 Texts = str | list[Any]
 _WRAPPERS_OWN = ("include_prompt", "collapse_whitespace")  # options that no pipeline sees

@@ -13,8 +13,8 @@ from ..resolve import files
 from ..resolve.manifest import DRAFT
 from ..resolve.resolver import open_source
 from ..resolve.source import Source
+from ..resolve.store import store_checkpoint
 from ..settings import Settings
-from .store import store_checkpoint
 from .validate_saved import validate_saved
 
 _TASK = "text-generation"

@@ -25,11 +25,11 @@ from ..resolve.logged import LoggedModel
 from ..resolve.manifest import CHECKPOINT, CONSENT, Manifest, require_consent
 from ..resolve.resolver import open_source
 from ..resolve.source import Source, stored_source
+from ..resolve.store import store_checkpoint
 from ..settings import Settings
 from ..tasks.task import Task
 from .draft import with_draft
 from .signature import param_names
-from .store import store_checkpoint
 
 Values = Mapping[str, Any]
 

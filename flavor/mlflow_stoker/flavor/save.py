@@ -24,6 +24,7 @@ from ..resolve import checksums, files
 from ..resolve.adapters import store_adapters
 from ..resolve.logged import require_client
 from ..resolve.manifest import CHECKPOINT, CONSENT, FLAVOR, FORMAT_VERSION, Manifest, code_in
+from ..resolve.store import store_checkpoint
 from ..version import __version__
 from .draft import store_draft
 from .environment import carry_code, checkpoint_requirements, default_requirements
@@ -31,7 +32,6 @@ from .pyfunc import ARTIFACT
 from .registry import annotate, check_alias, check_name
 from .save_spec import SaveSpec, prepare
 from .signature import signature_of
-from .store import store_checkpoint
 from .validate_saved import validate_saved
 
 

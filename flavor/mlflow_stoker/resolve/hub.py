@@ -1,8 +1,21 @@
-"""Fetches from the Hugging Face Hub only the files that a model needs."""
+"""Fetches from the Hugging Face Hub only the files that a model needs, one by one, as
+`from_pretrained` does.
 
+Mirrors differ in all else: a listing may be refused, partial, or of another commit. So a listing
+only saves requests, and the commit is the one that the files came with.
+"""
+
+import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from ..errors import CheckpointError, describe
+from ..logs import logger
 from ..model_info.checkpoint import (
     WEIGHTS,
     Checkpoint,
@@ -13,8 +26,11 @@ from ..model_info.checkpoint import (
 from ..model_info.processors import declared_for_audio, declared_for_images
 from ..model_info.sentence_config import TRANSFORMER_CONFIGS
 from . import files
-from .peft_folder import HEADS
-from .repository import Repository
+from .lora_merge import HEADS
+
+_PATIENCE = 60  # seconds; by default the Hub's client would wait for ever on a silent server
+_FIRST = ("config.json", files.ADAPTER_CONFIG)  # every model has one of these
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def fetch(
@@ -28,34 +44,34 @@ def fetch(
 ) -> str | None:
     """Fill `target` with links into the Hub cache. Returns the commit, if it is known."""
     files.refuse_gguf([repo])
-    hub = _Fetch(repo, revision, target)
-    files.refuse_gguf(hub.repository.listed)
-    names = [*files.USUAL, *sorted(hub.repository.listed)]
-    hub.get(files.small_files(names, config_only=config_only, code=code))
-    hub.get(files.matching(names, ["[0-9]*_*/config.json"]))  # sentence-transformers' modules
+    fetcher = _Fetcher(repo, revision, target)
+    files.refuse_gguf(fetcher.repository.listed)
+    names = [*files.USUAL, *sorted(fetcher.repository.listed)]
+    fetcher.get(files.small_files(names, config_only=config_only, code=code))
+    fetcher.get(files.matching(names, ["[0-9]*_*/config.json"]))  # sentence-transformers' modules
     if code:  # without a listing, the modules are found from `auto_map` and from their imports
-        files.own_code(hub.checkpoint, lambda name: hub.get_first([name]))
-    head = head or likely_head(hub.checkpoint)
-    hub.get_modules(head, weights=not config_only)
+        files.own_code(fetcher.checkpoint, lambda name: fetcher.get_first([name]))
+    head = head or likely_head(fetcher.checkpoint)
+    fetcher.get_modules(head, weights=not config_only)
     if not config_only:
         if head.modality != "text":
-            hub.get_processor()
+            fetcher.get_processor()
         if head.has_tokenizer:
-            hub.get_tokenizer(head)
-        hub.get_weights()
-    return hub.repository.commit
+            fetcher.get_tokenizer(head)
+        fetcher.get_weights()
+    return fetcher.repository.commit
 
 
 def fetch_companions(repo: str, revision: str | None, target: Path, head: Head) -> None:
     """Only what a model in memory does not carry: its card, and the modules around it."""
-    hub = _Fetch(repo, revision, target)
+    fetcher = _Fetcher(repo, revision, target)
     wanted = [
         "config.json",
         *files.CARD,
         *(files.SENTENCE_TRANSFORMERS if head is not Head.GENERATE else ()),
     ]
-    hub.get(files.matching([*files.USUAL, *sorted(hub.repository.listed)], wanted))
-    hub.get_modules(head, weights=head is Head.EMBED)
+    fetcher.get(files.matching([*files.USUAL, *sorted(fetcher.repository.listed)], wanted))
+    fetcher.get_modules(head, weights=head is Head.EMBED)
 
 
 def likely_head(checkpoint: Checkpoint) -> Head:
@@ -73,7 +89,7 @@ def likely_head(checkpoint: Checkpoint) -> Head:
     return Head.EMBED if head is Head.GENERATE and checkpoint.json("modules.json") else head
 
 
-class _Fetch:
+class _Fetcher:
     """Some files name others, so they are fetched in steps. Each step refuses to go on without a
     file that would change the answers, unless the repository is known not to have it."""
 
@@ -135,3 +151,192 @@ class _Fetch:
         elif entry := self.get_first(files.weight_entries(self.checkpoint)):
             self.get(parts := files.weights_from(entry, self.checkpoint))
             self.repository.require_known(parts)
+
+
+class UnknownFileError(CheckpointError):
+    """A file that would change the answers is not here, and may exist."""
+
+
+class Repository:
+    """Each file that is asked for is found, absent, or unknown. "Not cached" is unknown."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self._revision = name, revision
+        self.found: dict[str, Path] = {}
+        self._absent: set[str] = set()
+        self._unknown: dict[str, Exception] = {}
+        self._outage: Exception | None = None  # while there is one, only the cache is read
+        self._snapshot = self._locate()
+        self.listed, self._listed_all = self._cached_listing() if self._outage else self._listing()
+
+    @property
+    def commit(self) -> str | None:
+        """None unless every file came with the same commit."""
+        commits = {_snapshot_of(name, path).name for name, path in self.found.items()}
+        known = commits == {self._snapshot.name} and _COMMIT.fullmatch(self._snapshot.name)
+        return self._snapshot.name if known else None
+
+    def get(self, names: Iterable[str]) -> list[str]:
+        """Bring these files into the Hub cache, and return the names of those that were found."""
+        names = list(dict.fromkeys(names))
+        settled = {*self.found, *self._absent, *self._unknown}
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(self._get, [name for name in names if name not in settled]))
+        return [name for name in names if name in self.found]
+
+    def require_known(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (cause := self._unknown.get(name)) is not None:
+                raise UnknownFileError(
+                    f"{self.name} may have a {name}, which the model's answers would depend on. "
+                    f"It is not in the Hub cache, and cannot be fetched ({describe(cause)}). Try "
+                    "again when the Hub answers. If you know that there is no such file, pass the "
+                    f"folder {self._snapshot} instead."
+                )
+
+    def _get(self, name: str) -> None:
+        if self._listed_all and name not in self.listed:
+            return self._note_absent(name)
+        if self._outage:
+            if (self._snapshot / name).is_file():
+                self.found[name] = self._snapshot / name
+            elif self._note(name).exists() or self._cached(name) is not None:
+                self._absent.add(name)
+            else:
+                self._unknown[name] = self._outage
+            return None
+        try:
+            path = self._download(name, self._revision)
+        except Exception as error:
+            if _status(error) == 404 and name not in self.listed:
+                return self._note_absent(name)
+            withheld = _status(error) in (403, 404) and not isinstance(
+                error, hub_errors.GatedRepoError
+            )
+            if not withheld and not files.matching([name], files.CARD):
+                raise self._failure(name, error) from error
+            self._unknown[name] = error.__cause__ or error  # type: ignore[assignment]
+            return None
+        if _snapshot_of(name, path) != self._snapshot:  # the branch has moved meanwhile
+            with suppress(OSError):  # or else this mirror gives each file a commit of its own
+                path = self._download(name, self._snapshot.name)
+        self.found[name] = path
+        return None
+
+    def _download(self, name: str, revision: str | None) -> Path:
+        return Path(hub.hf_hub_download(self.name, name, revision=revision))
+
+    def _cached(self, name: str) -> object:
+        """A path, the library's mark for a file that is known to be absent, or None."""
+        return hub.try_to_load_from_cache(self.name, name, revision=self._revision)
+
+    def _note(self, name: str) -> Path:
+        return self._snapshot.parents[1] / ".stoker_absent" / self._snapshot.name / name
+
+    def _note_absent(self, name: str) -> None:
+        """For offline use. The library keeps such notes only if a 404 has the Hub's own headers."""
+        self._absent.add(name)
+        with suppress(OSError):  # a cache may be read-only
+            self._note(name).parent.mkdir(parents=True, exist_ok=True)
+            self._note(name).touch()
+
+    def _locate(self) -> Path:
+        """The revision's folder in the Hub cache."""
+        try:
+            first = self._first_file()
+        except hub_errors.HFValidationError as error:
+            raise self._refusal(error) from None
+        except Exception as error:
+            for name in _FIRST:
+                if isinstance(path := self._cached(name), str):
+                    logger.warning(
+                        "The Hub cannot be reached (%s). Using the cached %s.",
+                        describe(error),
+                        self.name,
+                    )
+                    self._outage = error
+                    return Path(path).parent
+            if _status(error) != 429 and _status(error) < 500:
+                raise self._refusal(error) from None
+            first = None  # the Hub is busy, and a download is retried
+        for name in [first] if first else _FIRST:
+            try:
+                snapshot = self._download(name, self._revision).parent
+                break
+            except Exception as error:
+                if _status(error) != 404 or name == (first or _FIRST[-1]):
+                    raise self._failure(name, error) from error
+        if _COMMIT.fullmatch(self._revision or "") and snapshot.name != self._revision:
+            raise CheckpointError(
+                f"Asked for {self.name} at revision {self._revision}, the Hub sent {snapshot.name}."
+                " Leave `revision` out, or set HF_ENDPOINT to a mirror that has that commit."
+            )
+        return snapshot
+
+    def _first_file(self) -> str:
+        """Asks without the retries of a download, so that an outage is noticed at once."""
+
+        def ask(name: str) -> str:
+            url = hub.hf_hub_url(self.name, name, revision=self._revision)
+            hub.get_hf_file_metadata(url, timeout=_PATIENCE)
+            return name
+
+        try:
+            return ask(_FIRST[0])
+        except hub_errors.HfHubHTTPError as error:
+            if _status(error) not in (403, 404):
+                raise
+            return ask(_FIRST[1])
+
+    def _listing(self) -> tuple[set[str], bool]:
+        """The names that the Hub lists, and whether they are all that this commit has."""
+        names, commit = set(), None
+        with suppress(Exception):
+            with suppress(hub_errors.HfHubHTTPError):
+                info = hub.model_info(self.name, revision=self._revision, timeout=_PATIENCE)
+                names, commit = {sibling.rfilename for sibling in info.siblings or []}, info.sha
+            names = names or set(hub.list_repo_files(self.name, revision=self._revision))
+        return names, commit == self._snapshot.name and bool(names.intersection(_FIRST))
+
+    def _cached_listing(self) -> tuple[set[str], bool]:
+        with suppress(Exception):  # `hf download` leaves one, in the library's newer releases
+            tree = hub.get_cached_repo_tree(self.name, revision=self._snapshot.name)
+            return {file.path for file in tree}, True
+        names = set(files.listing(self._snapshot))
+        return names, ".gitattributes" in names  # only a download of everything fetches that
+
+    def _failure(self, name: str, error: Exception) -> CheckpointError:
+        if isinstance(error, hub_errors.RepositoryNotFoundError):
+            return self._refusal(error)
+        return UnknownFileError(
+            f"The download of {name} from {self.name} failed "
+            f"({describe(error.__cause__ or error)}). Try again. HF_HOME chooses where it is kept."
+        )
+
+    def _refusal(self, error: Exception) -> CheckpointError:
+        if isinstance(error, hub_errors.GatedRepoError):
+            return CheckpointError(
+                f"{self.name} is gated. Accept its terms on huggingface.co, then run "
+                "`hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(error, hub_errors.RevisionNotFoundError):
+            return CheckpointError(f"{self.name} has no revision {self._revision!r}.")
+        if isinstance(error, hub_errors.EntryNotFoundError):
+            return CheckpointError(
+                f"{self.name} has no config.json, so it is not a transformers checkpoint."
+            )
+        return CheckpointError(
+            f"{self.name!r} is not a folder here, and could not be fetched from the Hugging Face "
+            f"Hub ({describe(error)}). Check the name and the network; for a private model, set "
+            "HF_TOKEN."
+        )
+
+
+def _snapshot_of(name: str, path: Path) -> Path:
+    return path.parents[len(Path(name).parts) - 1]
+
+
+def _status(error: BaseException) -> int:
+    """The HTTP status behind an error, or 0. A bare 404 is the cause of a "not in the cache"."""
+    answers = (e for e in (error, error.__cause__) if isinstance(e, hub_errors.HfHubHTTPError))
+    return next((answer.response.status_code for answer in answers), 0)

@@ -19,8 +19,8 @@ from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.meta_model import building
 from ..tasks.unsupported import our_name
 from . import files, hub
+from .hub import UnknownFileError
 from .lora_merge import has_adapter, without_wrapper, write_merged
-from .repository import UnknownFileError
 from .source import Source, origin_of
 
 # What may prepare a pipeline's inputs. A processor holds the others.

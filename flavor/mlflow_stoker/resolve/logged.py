@@ -10,8 +10,8 @@ from urllib.request import url2pathname
 
 import mlflow
 
-from ..api.identity import Identity
 from ..errors import CheckpointError, describe
+from ..identity import Identity
 from .files import require_inside
 from .manifest import CONSENT, FLAVOR
 

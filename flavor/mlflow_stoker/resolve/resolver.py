@@ -14,7 +14,7 @@ from ..convert.flavors import from_sentence_flavor, from_transformers_flavor
 from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..settings import Settings
-from . import files, hub, peft_folder
+from . import files, hub, lora_merge
 from .in_memory import from_memory
 from .logged import LoggedModel, is_logged
 from .manifest import CHECKPOINT, DRAFT, FLAVOR, MANIFEST, Manifest, require_consent
@@ -69,7 +69,7 @@ def open_source(
 
 def open_base(adapter: Source, given: Any, scratch: Path, config_only: bool, code: bool) -> Source:
     """The base that the user has `given`, or else the one that the adapter names."""
-    config = peft_folder.read_config(Checkpoint(adapter.folder))
+    config = lora_merge.read_config(Checkpoint(adapter.folder))
     named = adapter.base or (config.get("base_model_name_or_path"), config.get("revision"))
     name, commit = named if given is None else (given, None)
     remedy = (
@@ -83,7 +83,7 @@ def open_base(adapter: Source, given: Any, scratch: Path, config_only: bool, cod
     try:
         commit = None if commit and Path(name).exists() else commit
         head, own = (
-            peft_folder.HEADS.get(config.get("task_type") or ""),
+            lora_merge.HEADS.get(config.get("task_type") or ""),
             tempfile.mkdtemp(dir=scratch),
         )
         base = open_as_it_is(name, Path(own), commit, config_only, code, head)
@@ -105,7 +105,7 @@ def _merged(
     (scratch / "merged").mkdir()
     files.copy_files(Checkpoint(base.folder), list(base.included), scratch / "merged")
     checkpoint = base.checkpoint(code)
-    peft_folder.merge(adapter, checkpoint, scratch / "merged", given.dtype, config_only=config_only)
+    lora_merge.merge(adapter, checkpoint, scratch / "merged", given.dtype, config_only=config_only)
     origin = {
         "name": opened.origin["name"],
         "revision": opened.origin["revision"],

@@ -6,8 +6,8 @@ from typing import Any
 
 import huggingface_hub
 
-from ..api.identity import Identity
 from ..convert.interface import OldInterface
+from ..identity import Identity
 from ..model_info.checkpoint import Checkpoint
 from . import checksums
 from .files import ADAPTER_CONFIG, refuse_reaching_out

@@ -5,11 +5,11 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
-from ..api.identity import Identity
 from ..api.scorer import Scorer
 from ..cancellation import current_scope
 from ..catalog import routes
 from ..errors import CheckpointError, OverloadedError
+from ..identity import Identity
 from ..params import Params
 from ..protocols.openai.chat import Chat
 from ..protocols.translation import Translation

@@ -14,8 +14,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, Self
 
-from ...api.identity import Identity
 from ...errors import DeploymentError, SettingsError, describe
+from ...identity import Identity
 from ...server.auth import Keys, Policy, is_loopback, read_keys
 
 FORMAT_VERSION = 2

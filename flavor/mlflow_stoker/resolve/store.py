@@ -13,7 +13,7 @@ from ..loader.weights import from_pretrained
 from ..logs import phase
 from ..model_info.checkpoint import WEIGHTS, Checkpoint, Head, Kind
 from ..model_info.quantization.prequantized import require_reader
-from ..resolve import files
+from . import files
 
 _SAMPLE = " Ünï  côde ﬁ①, it's 12345!\n\t日本語 😀 "  # where tokenizers are most likely to differ
 
