@@ -192,7 +192,7 @@ def test_decoding_stops_at_the_deadline(monkeypatch, tmp_path):
         deadline.timeout = 0
         return block[:, 0]
 
-    monkeypatch.setattr(audio, "_mixed", expire)
+    monkeypatch.setattr(audio, "_mix_down", expire)
     monkeypatch.setattr(audio, "run_within_budget", lambda _, work: work())
     with pytest.raises(DeadlineError):
         deadline.run(lambda: read(path))

@@ -21,7 +21,7 @@ from ..budget import run_within_budget
 from ..cancellation import raise_if_stopped
 from ..errors import EngineError, InputError, describe
 from ..preprocess.tokenizer import require_text
-from .tool_parsers.schemas import close_schema
+from .tool_parsers.schemas import as_list, close_schema
 
 T = TypeVar("T")
 
@@ -37,7 +37,8 @@ _SPARE_SECONDS = 0.5
 _ANY = "A `json_schema`, regex or forced call"
 
 
-def embed_schema(schema: Any) -> str:
+def embed_schema(schema: object) -> str:
+    """The schema as a term of a Lark grammar."""
     if not isinstance(schema, dict):
         raise InputError("`json_schema` should be a JSON object.")
     if schema and not _KEYWORDS & schema.keys():
@@ -52,9 +53,9 @@ def embed_schema(schema: Any) -> str:
 
 def _refuse_if_too_wide(part: dict[str, Any]) -> dict[str, Any]:
     """llguidance would give up too, but for each row, and slowly, while the step waits."""
-    names, listed = part.get("properties"), part.get("required")
+    names = part.get("properties")
     if isinstance(names, dict) and len(names) > _MOST_OPTIONAL:
-        required = set(map(str, listed)) if isinstance(listed, list) else set()
+        required = set(map(str, as_list(part.get("required"))))
         for needed, run in groupby(names, required.__contains__):
             if not needed and len(list(run)) > _MOST_OPTIONAL:
                 raise InputError(
@@ -129,7 +130,7 @@ class Grammars:
 
     def constraint(self, grammar: str) -> "Cursor":
         """A fresh constraint for one row."""
-        compiled = self._compiled(grammar)
+        compiled = self._compile(grammar)
         return Cursor(compiled, compiled.matcher)
 
     @cached_property
@@ -145,10 +146,10 @@ class Grammars:
         return self._tokenizer.is_special_token(token)
 
     def accepts(self, grammar: str, text: str) -> bool:
-        matcher = self._compiled(grammar).matcher.deep_copy()
+        matcher = self._compile(grammar).matcher.deep_copy()
         return matcher.consume_tokens(self._tokenizer.tokenize_str(text)) and matcher.is_accepting()
 
-    def _compiled(self, grammar: str) -> "_Compiled":
+    def _compile(self, grammar: str) -> "_Compiled":
         compiled = self._recent.get(grammar)
         if compiled is None or compiled.too_slow:
             _require_small(len(grammar))
@@ -171,14 +172,14 @@ class _Compiled:
 
     def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
         self.matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
-        _mask(self.matcher)  # the first is the dearest, and its work is kept
+        _compute_mask(self.matcher)  # the first is the dearest, and its work is kept
         self._overdrawn = 0.0
 
     @property
     def too_slow(self) -> bool:
         return self._overdrawn > _SPARE_SECONDS
 
-    def metered(self, work: Callable[[], T], allowed: float) -> T:
+    def meter(self, work: Callable[[], T], allowed: float) -> T:
         if self.too_slow:
             raise _unenforceable(f"it passed the limit of {_MASK_SECONDS * 1000:g} ms for a token.")
         began = time.thread_time()
@@ -188,7 +189,7 @@ class _Compiled:
             self._overdrawn = max(0.0, self._overdrawn + time.thread_time() - began - allowed)
 
 
-def _mask(matcher: LLMatcher, tokens: Sequence[int] = ()) -> np.ndarray:
+def _compute_mask(matcher: LLMatcher, tokens: Sequence[int] = ()) -> np.ndarray:
     matcher.consume_tokens(list(tokens))
     mask = matcher.compute_bitmask()
     if matcher.is_error():
@@ -206,16 +207,16 @@ class Cursor:
     @cached_property
     def _matcher(self) -> LLMatcher:
         """A row that is still waiting holds none."""
-        return self._compiled.metered(self._start.deep_copy, _COPY_SECONDS)
+        return self._compiled.meter(self._start.deep_copy, _COPY_SECONDS)
 
     def after(self, tokens: list[int]) -> "Cursor | None":
         """A new cursor for what follows these tokens, if the grammar allows them."""
-        matcher = self._compiled.metered(self._matcher.deep_copy, _COPY_SECONDS)
+        matcher = self._compiled.meter(self._matcher.deep_copy, _COPY_SECONDS)
         return Cursor(self._compiled, matcher) if matcher.consume_tokens(tokens) else None
 
-    def __call__(self, generated: list[int]) -> Any:
+    def __call__(self, generated: list[int]) -> np.ndarray:
         new, self._consumed = generated[self._consumed :], len(generated)
-        return self._compiled.metered(partial(_mask, self._matcher, new), _MASK_SECONDS)
+        return self._compiled.meter(partial(_compute_mask, self._matcher, new), _MASK_SECONDS)
 
 
 MAX_SECONDS = 0.5  # of processor time, so a busy host refuses nothing more
@@ -240,20 +241,24 @@ threading.Thread(target=attempt, args=[sys.stdin.buffer.read().decode()]).start(
 
 @lru_cache(maxsize=16)
 def problem_with(lark: str) -> str:
-    """Why this grammar cannot be enforced, or nothing."""
-    return run_within_budget(MAX_BYTES, partial(_try, LLMatcher.grammar_from_lark(lark).encode()))
+    """Why this grammar cannot be enforced, or nothing. It is compiled in a process of its own.
+
+    A few kilobytes of schema or regex can overflow llguidance's native stack, or take it gigabytes,
+    and nothing can stop a thread. The process takes about 10 ms to start.
+    """
+    return run_within_budget(MAX_BYTES, partial(_run_trial, LLMatcher.grammar_from_lark(lark)))
 
 
-def _try(grammar: bytes) -> str:
+def _run_trial(grammar: str) -> str:
     native = sys.modules[regex_to_lark.__module__]  # the package takes five times as long to import
     command = [sys.executable, "-I", "-S", "-c", _TRIAL, native.__name__, str(native.__file__)]
     with psutil.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as trial:
         try:
             with suppress(BrokenPipeError), trial.stdin:  # it reads all before it does anything
-                trial.stdin.write(grammar)
+                trial.stdin.write(grammar.encode())
             while True:
                 if wait([trial.stdout], _POLL):
-                    return _verdict(trial.stdout.read(), trial.stderr.read(), trial.wait())
+                    return _read_verdict(trial.stdout.read(), trial.stderr.read(), trial.wait())
                 raise_if_stopped()
                 if sum(trial.cpu_times()[:2]) > MAX_SECONDS or trial.memory_info().rss > MAX_BYTES:
                     return (
@@ -265,7 +270,7 @@ def _try(grammar: bytes) -> str:
                 trial.kill()
 
 
-def _verdict(output: bytes, errors: bytes, status: int) -> str:
+def _read_verdict(output: bytes, errors: bytes, status: int) -> str:
     if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
         return "its parts or `$ref`s are nested past the limit of about 150 in one chain."
     if not output:

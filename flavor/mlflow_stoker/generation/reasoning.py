@@ -1,7 +1,6 @@
 """Constraints on a reply that may begin with reasoning."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -38,7 +37,7 @@ class AfterReasoning:
         self._has_none = False
         self._viable, self._allowed = True, anything  # of a direct answer, while it is in doubt
 
-    def __call__(self, generated: list[int]) -> Any:
+    def __call__(self, generated: list[int]) -> np.ndarray:
         while self._read < len(generated) and self._to is None and not self._has_none:
             self._read += 1
             self._follow(generated)
@@ -46,8 +45,8 @@ class AfterReasoning:
             return self._direct(generated)
         if self._from is None:  # an answer may begin as the reasoning does
             self._allowed = self._direct(generated) if self._viable else self._mask(())
-            opens = self._opening[: len(generated)] == generated
-            return self._allowed | self._mask(self._opening[len(generated) :][:opens])
+            done, rest = self._opening[: len(generated)], self._opening[len(generated) :]
+            return self._allowed | self._mask(rest[:1] if done == generated else ())
         if self._to is None:
             return self._in_reasoning(generated, len(generated) - self._from)
         answer, breaks = generated[self._to :], 0

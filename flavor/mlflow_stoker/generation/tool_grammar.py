@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ..cancellation import raise_if_stopped
 from .detokenizer import Detokenizer
@@ -47,20 +49,20 @@ class CallGrammar:
         """`control` has the ids of those tokens of the markup that no text matches."""
         self._schemas, self._control = schemas, control
         self._splitter = re.compile(f"({'|'.join(map(re.escape, [*control, ANY_WORD]))})")
-        self._names: dict[Any, str] = {}
+        self._names: dict[Hashable, str] = {}
         self._rules: list[str] = []
-        self._roots: list[Any] = []  # kept, since rules are known by their ids
+        self._function, self._root = "", dict[str, Any]()  # whose arguments are being written
         self._written = 0
 
     def reply(self, forms: Sequence[CallFormat], answer: str | None, marks: tuple[str, str]) -> str:
         """One call in one of these forms, or else an answer that fits the grammar `answer`."""
-        starts, in_json = [], dict.fromkeys(self._schemas)
-        for form in forms:
-            if calls := self._calls(form, self._schemas):
-                in_json = {name: None for name in in_json if name not in calls}
-                starts.append(self._call(form, calls))
-        if in_json:
-            starts.append(self._call(JSON_CALLS[0], self._calls(JSON_CALLS[0], in_json)))
+        calls = [(form, self._calls(form, self._schemas)) for form in forms]
+        in_json = [name for name in self._schemas if not any(name in own for _, own in calls)]
+        starts = [
+            f"{self._opening(form.start)} ({' | '.join(own.values())}) {self._markup(form.end)}"
+            for form, own in [*calls, (JSON_CALLS[0], self._calls(JSON_CALLS[0], in_json))]
+            if own
+        ]
         if answer:
             starts.append(f"{self._opening(marks[0])} answer {self._markup(marks[1])}")
             self._rules.append(answer.replace("start:", "answer:", 1))
@@ -75,13 +77,8 @@ class CallGrammar:
             closing = first_atom(form.end) * form.is_tagged
             end = self._markup("".join(form.end.partition(closing)[:2]) if closing else "")
             if calls := [f"{call} {end}" for call in self._calls(form, strict).values()] + longer:
-                starts.append(f"{literal(_key_of(form.start))} ({' | '.join(calls)})")
+                starts.append(f"{literal(_form_key(form.start))} ({' | '.join(calls)})")
         return "\n".join([f"start: ({' | '.join(starts)}) {_ANYTHING}", *self._rules])
-
-    def _call(self, form: CallFormat, calls: dict[str, str]) -> str:
-        return (
-            f"{self._opening(form.start)} ({' | '.join(calls.values())}) {self._markup(form.end)}"
-        )
 
     def _opening(self, text: str) -> str:
         """A first word is one that the template may set apart from the prompt."""
@@ -106,17 +103,17 @@ class CallGrammar:
             text = embed_schema(schema)  # which refuses one that is past the limits
             if each and re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', text):
                 raise _NeedsJson  # a parameter is embedded with the definitions, and nothing else
-            root, names, count = close_schema(schema), dict(self._names), len(self._rules)
-            self._roots.append(root)
+            self._function, self._root = name, close_schema(schema)
+            names, count = dict(self._names), len(self._rules)
             try:
-                body = self._object(root, root, each) if each else embed_schema(root)
+                body = self._object(self._root, each) if each else embed_schema(self._root)
             except (_NeedsJson, RecursionError):
                 self._names, self._rules = names, self._rules[:count]
                 raise
             self._rule((name, each), lambda: body)
         return self._names[name, each]
 
-    def _rule(self, key: Any, body: Callable[[], str], prefix: str = "rule") -> str:
+    def _rule(self, key: Hashable, body: Callable[[], str], prefix: str = "rule") -> str:
         if key not in self._names:
             self._names[key] = name = f"{prefix}_{len(self._names)}"
             self._rules.append(f"{name}: {body()}")
@@ -141,7 +138,7 @@ class CallGrammar:
                 parts += ["/[0-9]{1,3}/" if a.isdigit() else literal(a) for a in atoms(part)]
         return " ".join(parts) or '""'
 
-    def _object(self, schema: dict[str, Any], root: dict[str, Any], each: Parameters) -> str:
+    def _object(self, schema: dict[str, Any], each: Parameters) -> str:
         properties, required = schema.get("properties", {}), as_list(schema.get("required"))
         if not _is_simple(schema) or not isinstance(properties, dict):
             raise _NeedsJson
@@ -152,13 +149,13 @@ class CallGrammar:
         for key in sorted(properties, key=str.lower) if each.sorts else properties:
             if not key or re.search(r"""[:=,(){}\[\]"'<>\n]|^\s|\s$""", key):
                 raise _NeedsJson
-            types = parameter_types(root, key) if schema is root else ()
-            value = self._value(properties[key], root, each, types)
+            types = parameter_types(schema, key) if schema is self._root else ()
+            value = self._value(properties[key], each, types)
             members.append((f"{before} {literal(key)} {value}", "" if key in required else "?"))
         if others is not False:
             known = " | ".join(map(literal, properties)) or '""'
             key = self._rule(("key", known), lambda: f"/[\\w-]{{1,64}}/ & ~({known})", "KEY")
-            members.append((f"{before} {key} {self._value(others, root, each, ())}", "*"))
+            members.append((f"{before} {key} {self._value(others, each, ())}", "*"))
         later = [f"({comma} {member}){count}" for member, count in members]
         bodies = []
         for at, (member, count) in enumerate(members if each.comma else ()):
@@ -170,34 +167,31 @@ class CallGrammar:
         opening, closing = (self._markup(each.brackets[at : at + 1]) for at in (0, 1))
         return f"{opening} ({' | '.join(bodies)}) {closing}"
 
-    def _value(self, schema: Any, root: dict[str, Any], each: Parameters, types: Any) -> str:
+    def _value(self, schema: Any, each: Parameters, types: Collection[str]) -> str:
         """All that follows a key. `types` are those by which the parser will read it."""
         if schema is False:
             raise _NeedsJson
         schema = schema if isinstance(schema, dict) else {}
-        key = id(root), self._spend(json.dumps(schema)), each, QUOTED in types
-        return self._rule(key, lambda: " | ".join(self._alternatives(schema, root, each, types)))
+        key = self._function, self._spend(json.dumps(schema)), each, QUOTED in types
+        return self._rule(key, lambda: " | ".join(self._alternatives(schema, each, types)))
 
     def _alternatives(
-        self, schema: dict[str, Any], root: dict[str, Any], each: Parameters, types: Any
+        self, schema: dict[str, Any], each: Parameters, types: Collection[str]
     ) -> list[str]:
         keywords = schema.keys() - _NOTES
-        if keywords == {"$ref"} and (target := resolve_ref(schema["$ref"], root)) is not None:
-            return [self._value(target, root, each, types)]
+        if keywords == {"$ref"} and (target := resolve_ref(schema["$ref"], self._root)) is not None:
+            return [self._value(target, each, types)]
         if keywords == {"anyOf"}:
-            return [self._value(part, root, each, types) for part in as_list(schema["anyOf"])]
+            return [self._value(part, each, types) for part in as_list(schema["anyOf"])]
         values = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
         if values and keywords <= {"type", "enum", "const"}:
-            return [
-                self._typed({"type": json_type(v), "const": v}, root, each, types) for v in values
-            ]
-        kinds = as_list(schema.get("type")) or ([] if keywords else _TYPES)
-        narrowed = [schema | {"type": kind} for kind in kinds] or [schema]
-        return [self._typed(part, root, each, types) for part in narrowed]
+            parts = [{"type": json_type(value), "const": value} for value in values]
+        else:
+            kinds = as_list(schema.get("type")) or ([] if keywords else _TYPES)
+            parts = [schema | {"type": kind} for kind in kinds] or [schema]
+        return [self._single_type(part, each, types) for part in parts]
 
-    def _typed(
-        self, schema: dict[str, Any], root: dict[str, Any], each: Parameters, types: Any
-    ) -> str:
+    def _single_type(self, schema: dict[str, Any], each: Parameters, types: Collection[str]) -> str:
         kind, afters = str(schema.get("type")), dict(each.after_key)
         before = self._markup(afters.get(kind, afters["string"]))
         simple = _is_simple(schema) or schema.keys() == {"type", "const"}
@@ -210,30 +204,27 @@ class CallGrammar:
             return f"{before} {self._markup(each.quote)} {self._text(schema, each.quote)}"
         if kind in ("object", "array") and each.brackets == "{}" and _is_simple(schema):
             write = self._object if kind == "object" else self._array
-            return f"{before} {write(schema, root, each)}"
-        options = [self._json(schema, root)]
+            return f"{before} {write(schema, each)}"
+        options = [self._json(schema)]
         if simple and kind in _IN_PYTHON and each.brackets != "{}":
-            options += map(
-                literal, [str(schema["const"])] if "const" in schema else _IN_PYTHON[kind]
-            )
+            spellings = [str(schema["const"])] if "const" in schema else _IN_PYTHON[kind]
+            options += map(literal, spellings)
         if simple and kind == "string" and each.quote == "'":
             options.append(_in_apostrophes(schema))
         return f"{before} ({' | '.join(options)}) {self._markup(each.after_value)}"
 
-    def _array(self, schema: dict[str, Any], root: dict[str, Any], each: Parameters) -> str:
-        item = self._value(
-            schema.get("items"), root, replace(each, after_key=(("string", ""),)), ()
-        )
+    def _array(self, schema: dict[str, Any], each: Parameters) -> str:
+        item = self._value(schema.get("items"), replace(each, after_key=(("string", ""),)), ())
         least, most = schema.get("minItems", 0), schema.get("maxItems")
         count = f"{{{max(least - 1, 0)},{most - 1 if most else ''}}}"
         more = f"({self._markup(each.comma)} {item}){count}" * (most != 1)
         items = f"({item} {more}){'' if least else '?'}"
         return f'"[" {items * (most != 0)} "]"'
 
-    def _json(self, schema: dict[str, Any], root: dict[str, Any]) -> str:
-        refers = '"$ref"' in json.dumps(schema)
-        shared = {key: root[key] for key in ("$defs", "definitions") if refers and key in root}
-        text = self._spend(embed_schema({"anyOf": [schema], **shared}))
+    def _json(self, schema: dict[str, Any]) -> str:
+        keys = ("$defs", "definitions") if '"$ref"' in json.dumps(schema) else ()
+        shared = {key: self._root[key] for key in keys if key in self._root}
+        text = self._spend(embed_schema(dict(anyOf=[schema], **shared)))
         return self._rule(text, lambda: text)
 
     def _text(self, schema: dict[str, Any], closing: str) -> str:
@@ -244,7 +235,7 @@ class CallGrammar:
                 raise _NeedsJson
             return f"{literal(schema['const'])} {self._markup(closing)}"
         plain = self._splitter.split(closing)[0]
-        body = f"/(?s:.{_lengths(schema)})/ & ~({_ANYTHING} {literal(tag)} {_ANYTHING})"
+        body = f"/(?s:.{_length_range(schema)})/ & ~({_ANYTHING} {literal(tag)} {_ANYTHING})"
         text = self._rule((body, plain), lambda: f"({body}) {literal(plain)}", "TEXT")
         return f"{text} {self._markup(closing.removeprefix(plain))}"
 
@@ -252,22 +243,21 @@ class CallGrammar:
 def _in_apostrophes(schema: dict[str, Any]) -> str:
     if "const" in schema:
         return literal(repr(schema["const"]))
-    return rf"/'([^'\\]|\\[\\'nrt]){_lengths(schema)}'/"
+    return rf"/'([^'\\]|\\[\\'nrt]){_length_range(schema)}'/"
 
 
 def _is_simple(schema: dict[str, Any]) -> bool:
     counts = [count for key, count in schema.items() if key.startswith(("min", "max"))]
-    return schema.keys() - _NOTES <= _OUTSIDE_JSON and all(
-        type(n) is int and n >= 0 for n in counts
-    )
+    valid = all(type(count) is int and count >= 0 for count in counts)
+    return valid and schema.keys() - _NOTES <= _OUTSIDE_JSON
 
 
-def _key_of(start: str) -> str:
+def _form_key(start: str) -> str:
     """Text that has no tokens of the markup in it."""
     return f"{start.encode().hex()}:"
 
 
-def _lengths(schema: dict[str, Any]) -> str:
+def _length_range(schema: dict[str, Any]) -> str:
     return f"{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}"
 
 
@@ -287,10 +277,10 @@ class StrictCalls:
         self._grammars, self._start, self._strict = grammars, start, strict
         self._parser, self._detokenizer = parser, detokenizer
         self._read = self._held_from = 0
-        self._call: Any = None
+        self._call: tuple[tuple[str, int] | None, str] | None = None
         self._cursor: Cursor | None = None
 
-    def __call__(self, generated: list[int]) -> Any:
+    def __call__(self, generated: list[int]) -> np.ndarray:
         for token in generated[self._read :]:
             self._read += 1
             self._parser.push(self._detokenizer.push(token))
@@ -300,8 +290,8 @@ class StrictCalls:
             if (calling, name) != self._call:
                 self._call, self._cursor, self._held_from = (calling, name), None, self._read
                 if calling and name in self._strict:
-                    begun = _key_of(calling[0]) + written
+                    begun = _form_key(calling[0]) + written
                     self._cursor = self._start.after(self._grammars.tokens_of(begun))
-        return (
-            self._cursor(generated[self._held_from :]) if self._cursor else self._grammars.anything
-        )
+        if self._cursor is None:
+            return self._grammars.anything
+        return self._cursor(generated[self._held_from :])

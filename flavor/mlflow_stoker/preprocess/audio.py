@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, cast
@@ -13,7 +13,7 @@ import numpy as np
 from ..budget import run_within_budget
 from ..cancellation import raise_if_stopped
 from ..errors import InputError, StokerError
-from .audio_containers import SLACK, Bytes, Part, parts_of
+from .audio_containers import SLACK, Bytes, Part, find_parts
 from .media_cells import open_cell
 
 if TYPE_CHECKING:
@@ -45,16 +45,16 @@ def read_audio(
 ) -> Any:
     """What `prepare` makes of the samples, in float32. A bare array is taken to be at `rate`."""
 
-    def work(blocks: Callable[[], Iterable[Block]], seconds: float) -> Any:
-        samples = _joined(blocks(), name, rate, max_seconds, seconds)
-        return None if samples is None else prepare(samples)
+    def read(blocks: Callable[[], Iterable[Block]], claimed: float, index_bytes: int = 0) -> Any:
+        def work() -> Any:
+            samples = _resample(blocks(), name, rate, max_seconds, seconds)
+            return None if samples is None else prepare(samples)
 
-    def read(blocks: Callable[[], Iterable[Block]], claimed: float, index: int = 0) -> Any:
         _check_length(claimed, name, max_seconds)
         seconds = max(claimed + 1, _LEAST_SECONDS)
         while True:
-            nbytes = index + int(_PEAK_BYTES * rate * seconds)
-            if (result := run_within_budget(nbytes, partial(work, blocks, seconds))) is not None:
+            result = run_within_budget(index_bytes + int(_PEAK_BYTES * rate * seconds), work)
+            if result is not None:
                 return result
             seconds = min(8 * seconds, max_seconds + 1)  # it is longer than its header says
 
@@ -66,7 +66,7 @@ def read_audio(
         with open_cell(value, name) as file:
             recording = _Recording(Bytes(file), name, max_seconds)
             return read(recording.blocks, recording.claimed, recording.index_bytes)
-    frames = _frames_of(value, given, name)
+    frames = _to_frames(value, given, name)
     starts = range(0, len(frames), _BLOCK)
     return read(lambda: ((given, frames[at : at + _BLOCK]) for at in starts), len(frames) / given)
 
@@ -76,8 +76,8 @@ class _Recording:
 
     def __init__(self, file: Bytes, name: str, max_seconds: float) -> None:
         self._file, self._name, self._max_seconds = file, name, max_seconds
-        with _refusing(name):
-            self._parts = list(islice(parts_of(file), _MOST_PARTS + 1))
+        with _as_input_error(name):
+            self._parts = list(islice(find_parts(file), _MOST_PARTS + 1))
             if len(self._parts) > _MOST_PARTS:
                 raise InputError(f"`{name}` joins over {_MOST_PARTS:,} files. {_CONVERT}")
             self.index_bytes = _INDEX_BYTES * max(part.indexed for part in self._parts)
@@ -90,8 +90,8 @@ class _Recording:
         name = self._name
         for part, claimed in zip(self._parts, self._claims, strict=True):
             seconds = 0.0
-            with _refusing(name), self._stream(part) as stream:
-                for rate, block in _decoded(stream, part, name):
+            with _as_input_error(name), self._stream(part) as stream:
+                for rate, block in _decode(stream, part, name):
                     seconds += len(block) / rate
                     yield rate, block
             if part.held < 1 or (part.format in _COUNTED and seconds < claimed - _PADDING):
@@ -165,7 +165,7 @@ def _audio_codecs() -> str:
 
 
 @contextmanager
-def _refusing(name: str) -> Iterator[None]:
+def _as_input_error(name: str) -> Iterator[None]:
     from av import FFmpegError
 
     try:
@@ -180,10 +180,10 @@ def _refusing(name: str) -> Iterator[None]:
         ) from None
 
 
-def _decoded(stream: "AudioStream", part: Part, name: str) -> Iterator[Block]:
+def _decode(stream: "AudioStream", part: Part, name: str) -> Iterator[Block]:
     from av import AudioResampler
 
-    decoded = (frame for packet in _packets(stream, part) for frame in stream.decode(packet))
+    decoded = (frame for packet in _demux(stream, part) for frame in stream.decode(packet))
     for (rate, *_), alike in groupby(decoded, lambda f: (f.rate, f.layout.name, f.format.name)):
         _check_rate(rate, name)
         as_floats = AudioResampler("flt", frame_size=_BLOCK)
@@ -194,7 +194,7 @@ def _decoded(stream: "AudioStream", part: Part, name: str) -> Iterator[Block]:
                 yield rate, block.to_ndarray().reshape(block.samples, -1)
 
 
-def _packets(stream: "AudioStream", part: Part) -> Iterator["Packet | None"]:
+def _demux(stream: "AudioStream", part: Part) -> Iterator["Packet | None"]:
     """FFmpeg passes over what it cannot read, so that only the packets that are left show it."""
     count, last, due = 0, None, 0
     container = cast("InputContainer", stream.container)
@@ -239,7 +239,7 @@ def _check_length(seconds: float, name: str, max_seconds: float) -> None:
         )
 
 
-def _frames_of(value: Any, rate: Any, name: str) -> np.ndarray:
+def _to_frames(value: Any, rate: Any, name: str) -> np.ndarray:
     _check_rate(rate, name)
     try:
         array = np.asarray(value)
@@ -256,10 +256,10 @@ def _frames_of(value: Any, rate: Any, name: str) -> np.ndarray:
     return frames
 
 
-def _joined(
-    blocks: Iterable[Block], name: str, rate: int, max_seconds: float, room: float
+def _resample(
+    blocks: Iterable[Block], name: str, rate: int, max_seconds: float, capacity: float
 ) -> np.ndarray | None:
-    """None if there are more than `room` seconds."""
+    """None if there are more than `capacity` seconds."""
     import soxr
 
     samples, seconds = bytearray(), 0.0  # which grows in place
@@ -269,9 +269,9 @@ def _joined(
             raise_if_stopped()
             seconds += len(block) / given
             _check_length(round(seconds, 6), name, max_seconds)
-            if seconds > room:
+            if seconds > capacity:
                 return None
-            mono = _mixed(block, name)
+            mono = _mix_down(block, name)
             samples += (resampler.resample_chunk(mono) if resampler else mono).data
         if resampler:
             samples += resampler.resample_chunk(np.empty(0, np.float32), last=True).data
@@ -280,7 +280,7 @@ def _joined(
     return np.frombuffer(samples, np.float32)
 
 
-def _mixed(block: np.ndarray, name: str) -> np.ndarray:
+def _mix_down(block: np.ndarray, name: str) -> np.ndarray:
     with np.errstate(all="ignore"):
         mono = block.astype(np.float32, copy=False).mean(1)
     if not np.isfinite(mono).all():

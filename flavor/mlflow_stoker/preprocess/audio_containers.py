@@ -1,14 +1,16 @@
 """Finds where each recording in a file begins and ends, by its container's own framing.
 
 FFmpeg stops at the end of the first of several joined files, and steps over what is damaged, in
-both cases with no error. So it is given one whole part at a time, and every byte is accounted for.
+both cases with no error: it reads half a WAV, MP3, WebM or CAF, or an Opus file with a broken
+page, as a shorter recording. So it is given one whole part at a time, and every byte is accounted
+for.
 """
 
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 from ..cancellation import raise_if_stopped
 
@@ -79,18 +81,18 @@ class Bytes:
         return self.size
 
 
-def parts_of(file: Bytes) -> Iterator[Part]:
-    at = _past_tags(file, 0)
-    if not _reader_at(file, at) or _frame(file.peek(at, 7)):
+def find_parts(file: Bytes) -> Iterator[Part]:
+    at = _skip_tags(file, 0)
+    if not _reader_at(file, at) or _parse_frame(file.peek(at, 7)):
         at = _first_frame(file, at) or at
     if not _reader_at(file, at):
         raise DamagedError(at, file.size)
     while found := _reader_at(file, at):
         yield (part := found[1](file, found[0], at))
-        at = _past_tags(file, part.end)
+        at = _skip_tags(file, part.end)
         if part.seconds and file.peek(part.end, 1) == b"\0":  # padding, or frames that were lost
             head = file.peek(at, 56)
-            resumes = _frame(head) and not _INTRODUCTION.match(head, 4)
+            resumes = _parse_frame(head) and not _INTRODUCTION.match(head, 4)
             if resumes or (not head and at - part.end > _MOST_ZEROS):
                 raise DamagedError(part.end, file.size)
     if file.size - at > SLACK:
@@ -102,7 +104,7 @@ def _reader_at(file: Bytes, at: int) -> "tuple[str, _Reader] | None":
     for format, (signature, reader) in _FORMATS.items():
         if signature.match(head):
             return format, reader
-    return (frame.format, _frames) if (frame := _frame(head)) else None
+    return (frame.format, _scan_mpeg) if (frame := _parse_frame(head)) else None
 
 
 def _begins_other(file: Bytes, at: int) -> bool:
@@ -110,7 +112,7 @@ def _begins_other(file: Bytes, at: int) -> bool:
     return head[:3] == b"TAG" or any(tag.match(head) for tag in _TAGS) or bool(_reader_at(file, at))
 
 
-def _past_tags(file: Bytes, at: int) -> int:
+def _skip_tags(file: Bytes, at: int) -> int:
     """And past zeros, with which they are padded."""
     while head := file.peek(at, 32):
         if _ID3.match(head):
@@ -141,11 +143,11 @@ def _next_part(file: Bytes, at: int) -> int:
     return end - 128 * (end - at >= 128 and file.peek(end - 128, 3) == b"TAG")
 
 
-def _unframed(file: Bytes, format: str, start: int) -> Part:
+def _scan_unframed(file: Bytes, format: str, start: int) -> Part:
     return Part(format, start, _next_part(file, start + 1))
 
 
-def _flac(file: Bytes, format: str, start: int) -> Part:
+def _scan_flac(file: Bytes, format: str, start: int) -> Part:
     """Its metadata may keep the header of the WAV that it was made from."""
     at, last = start + 4, False
     while not last and (head := file.peek(at, 4)):
@@ -153,20 +155,20 @@ def _flac(file: Bytes, format: str, start: int) -> Part:
     return Part(format, start, _next_part(file, at))
 
 
-def _wave64(file: Bytes, format: str, start: int) -> Part:
+def _scan_wave64(file: Bytes, format: str, start: int) -> Part:
     size, end = int.from_bytes(file.peek(start + 16, 8), "little"), _next_part(file, start + 1)
     return Part(format, start, end, (end - start) / size if end - start < size < 2**62 else 1)
 
 
-def _caf(file: Bytes, format: str, start: int) -> Part:
+def _scan_caf(file: Bytes, format: str, start: int) -> Part:
     at, end = start + 8, _next_part(file, start + 1)
     while at + 12 <= end and (size := int.from_bytes(file.peek(at + 4, 8))) < 2**63:
         at += 12 + size
     return Part(format, start, end, min(1, (end - start) / (at - start)))
 
 
-def _chunks(file: Bytes, format: str, start: int) -> Part:
-    """WAV and AIFF."""
+def _scan_riff(file: Bytes, format: str, start: int) -> Part:
+    """WAV, and AIFF, which has the same chunks."""
     order: Literal["big", "little"] = "big" if file.peek(start, 4) in _BIG_ENDIAN else "little"
     at, wide, found = start + 12, 0, False
     while re.fullmatch(rb"[ -~]{4}.{4}", head := file.peek(at, 8), re.DOTALL):
@@ -194,7 +196,7 @@ def _is_placeholder(size: int) -> bool:
     return 2**31 - 2**25 <= size <= 2**31 or size >= 2**32 - 2**13
 
 
-def _boxes(file: Bytes, format: str, start: int) -> Part:
+def _scan_mp4(file: Bytes, format: str, start: int) -> Part:
     """MP4 and its kin. `order` has a bracket for each fragment's index, and one for its samples."""
     at, indexed, order = start, 0, bytearray()
     while re.match(rb".{4}[ -~]{4}", head := file.peek(at, 16), re.DOTALL):
@@ -207,7 +209,7 @@ def _boxes(file: Bytes, format: str, start: int) -> Part:
         if not 8 <= size <= file.size - at:
             raise DamagedError(at, file.size)
         if name != b"mdat":
-            indexed += _indexed(box := file.peek(at, min(size, 64 * _CHUNK)), file.size)
+            indexed += _count_packets(box := file.peek(at, min(size, 64 * _CHUNK)), file.size)
             order += b"(" * (name == b"moof" and b"trun" in box)
         elif size > 8 or order.endswith(b"("):
             order += b")"
@@ -219,7 +221,7 @@ def _boxes(file: Bytes, format: str, start: int) -> Part:
     return Part(format, start, at, indexed=indexed)
 
 
-def _indexed(box: bytes, size: int) -> int:
+def _count_packets(box: bytes, size: int) -> int:
     """A few bytes can claim any number. Uncompressed audio is indexed by chunks, not by samples."""
     total = (_MOST_PACKETS + 1) * (b"dcomzlib" in box)
     for track in box.split(b"trak"):
@@ -230,8 +232,8 @@ def _indexed(box: bytes, size: int) -> int:
     return total
 
 
-def _pages(file: Bytes, format: str, start: int) -> Part:
-    """Ogg. One link of a chain."""
+def _scan_ogg(file: Bytes, format: str, start: int) -> Part:
+    """One link of a chain."""
     at, numbers, begun = start, dict[bytes, int](), False
     while (head := file.peek(at, 27 + 255)).startswith(b"OggS"):
         if len(head) < 27:
@@ -253,7 +255,7 @@ def _pages(file: Bytes, format: str, start: int) -> Part:
     return Part(format, start, at)
 
 
-def _elements(file: Bytes, format: str, start: int) -> Part:
+def _scan_matroska(file: Bytes, format: str, start: int) -> Part:
     """WebM and Matroska. A browser gives no size for the segment or for its clusters."""
     at, declared, packets = start, start, 0
     while match := _ELEMENT.match(head := file.peek(at, 13)):
@@ -274,8 +276,7 @@ def _elements(file: Bytes, format: str, start: int) -> Part:
     return Part(format, start, at, packets=packets)
 
 
-@dataclass(frozen=True)
-class _Frame:
+class _Frame(NamedTuple):
     format: str
     rate: int
     mono: bool
@@ -283,7 +284,7 @@ class _Frame:
     samples: int
 
 
-def _frame(head: bytes) -> _Frame | None:
+def _parse_frame(head: bytes) -> _Frame | None:
     """From the header of a frame of MP3, MP2 or AAC."""
     if len(head) < 7 or head[0] != 0xFF or head[1] < 0xE0:
         return None
@@ -305,44 +306,44 @@ def _first_frame(file: Bytes, start: int) -> int | None:
     """The first that three more follow."""
     for first in range(start, min(start + _LEAD, file.size)):
         at, count = first, 0
-        while count < 4 and (frame := _frame(file.peek(at, 7))):
+        while count < 4 and (frame := _parse_frame(file.peek(at, 7))):
             at, count = at + frame.size, count + 1
         if count == 4:
             return first
     return None
 
 
-def _frames(file: Bytes, format: str, start: int) -> Part:
+def _scan_mpeg(file: Bytes, format: str, start: int) -> Part:
     """Up to another rate, or to a frame with which an encoder introduces a file."""
     at, count, declared, kind, seconds = start, 0, 0, None, 0.0
-    while frame := _frame(head := file.peek(at, 56)):
+    while frame := _parse_frame(head := file.peek(at, 56)):
         about = _INTRODUCTION.match(head, 4)
-        if kind not in (None, kind := (frame.format, frame.rate, frame.mono)) or (about and count):
+        previous, kind = kind, (frame.format, frame.rate, frame.mono)
+        if previous not in (None, kind) or (about and count):
             break
         if about:
             declared = int.from_bytes(about["xing"] or about["vbri"] or b"")
         at, seconds = at + frame.size, seconds + frame.samples / frame.rate
         count += at <= file.size
-    return Part(
-        format, start, min(at, file.size), count / declared if count < declared else 1, seconds
-    )
+    held = count / declared if count < declared else 1
+    return Part(format, start, min(at, file.size), held, seconds)
 
 
 _Reader = Callable[[Bytes, str, int], Part]
 _FORMATS: dict[str, tuple[re.Pattern[bytes], _Reader]] = {
     format: (re.compile(signature, re.DOTALL), reader)
     for format, signature, reader in (
-        ("wav", rb"R(?:IFF|IFX|F64).{4}WAVE", _chunks),
-        ("aiff", rb"FORM.{4}AIF[FC]", _chunks),
-        ("mov", rb"\0\0\0.ftyp", _boxes),
-        ("ogg", rb"OggS\0\x02\0\0", _pages),
-        ("matroska", _EBML + rb".{1,8}B[\x82\x85-\x87\xf2\xf3\xf7][\x81-\x88]", _elements),
-        ("flac", rb"fLaC[\0\x80]\0\0\x22", _flac),
-        ("au", rb"\.snd\0\0", _unframed),
-        ("caf", rb"caff\0\x01\0\0", _caf),
-        ("w64", rb"riff\x2e\x91\xcf\x11", _wave64),
-        ("nistsphere", rb"NIST_1A\n", _unframed),
-        ("amr", rb"#!AMR(?:-WB)?\n", _unframed),
-        ("asf", rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", _unframed),
+        ("wav", rb"R(?:IFF|IFX|F64).{4}WAVE", _scan_riff),
+        ("aiff", rb"FORM.{4}AIF[FC]", _scan_riff),
+        ("mov", rb"\0\0\0.ftyp", _scan_mp4),
+        ("ogg", rb"OggS\0\x02\0\0", _scan_ogg),
+        ("matroska", _EBML + rb".{1,8}B[\x82\x85-\x87\xf2\xf3\xf7][\x81-\x88]", _scan_matroska),
+        ("flac", rb"fLaC[\0\x80]\0\0\x22", _scan_flac),
+        ("au", rb"\.snd\0\0", _scan_unframed),
+        ("caf", rb"caff\0\x01\0\0", _scan_caf),
+        ("w64", rb"riff\x2e\x91\xcf\x11", _scan_wave64),
+        ("nistsphere", rb"NIST_1A\n", _scan_unframed),
+        ("amr", rb"#!AMR(?:-WB)?\n", _scan_unframed),
+        ("asf", rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", _scan_unframed),
     )
 }

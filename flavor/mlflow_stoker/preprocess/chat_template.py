@@ -6,10 +6,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
@@ -28,6 +27,12 @@ _BRACKETED = re.compile(r"[^\w\s].*[^\w\s]")
 _TOOL_TAGS = "<tools></tools><tool_call></tool_call><tool_response></tool_response>"
 _PLACEHOLDERS = [chr(code) for code in range(0xA400, 0xA440)]  # rare, printable and without case
 
+_ROLES = {1: ("user",), 2: ("query", "document")}
+# How sentence-transformers tells, where the checkpoint does not say, that a template takes a list
+# of typed parts for a message's content.
+_READS_PARTS = ("content[0]", ".type", "'type'", '"type"', "message.content[")
+_ALWAYS_FLAT = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
+
 
 def try_rendering(tokenizer: PreTrainedTokenizerBase, turns: list[Message], **options: Any) -> str:
     """The prompt, or nothing if the template refuses these turns or there is no template."""
@@ -39,9 +44,8 @@ def try_rendering(tokenizer: PreTrainedTokenizerBase, turns: list[Message], **op
 
 def reads_variable(tokenizer: PreTrainedTokenizerBase, variable: str) -> bool:
     """Whether a name is in the template, other than as an attribute or in quotes."""
-    return bool(
-        re.search(rf"""(?<![\w.'"]){re.escape(variable)}\b""", str(tokenizer.chat_template))
-    )
+    pattern = rf"""(?<![\w.'"]){re.escape(variable)}\b"""
+    return bool(re.search(pattern, str(tokenizer.chat_template)))
 
 
 def parse_template_kwargs(tokenizer: PreTrainedTokenizerBase, text: str) -> dict[str, Any]:
@@ -85,14 +89,9 @@ def find_answer_prefix(tokenizer: PreTrainedTokenizerBase) -> str:
     return between if between.isspace() else ""
 
 
-_ROLES = {1: ("user",), 2: ("query", "document")}
-# How sentence-transformers tells, where the checkpoint does not say, that a template takes a list
-# of typed parts for a message's content.
-_READS_PARTS = ("content[0]", ".type", "'type'", '"type"', "message.content[")
-_ALWAYS_FLAT = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
-
-
 class EncoderChat:
+    """An encoder's input put through its chat template, as sentence-transformers does it."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -105,8 +104,7 @@ class EncoderChat:
                 "The checkpoint's `modality_config` has `message`, and its tokenizer has no chat "
                 "template. Add its chat_template.jinja to the folder."
             )
-        self._tokenizer = tokenizer
-        self._options = options
+        self._tokenizer, self._options = tokenizer, options
         self._parts = format == "structured"
         if format == "auto" and model_type not in _ALWAYS_FLAT:
             self._parts = not isinstance(template, str) or any(s in template for s in _READS_PARTS)
@@ -142,12 +140,11 @@ class EncoderChat:
             )
 
 
-@dataclass(frozen=True)
-class Rendered:
+class MaskedPrompt(NamedTuple):
     """A prompt in which each placeholder stands for a character of users' text."""
 
     text: str
-    placeholders: Mapping[int, str] = field(default_factory=dict)
+    placeholders: Mapping[int, str] | None = None
 
 
 class ControlTokens:
@@ -172,8 +169,8 @@ class ControlTokens:
             if token.content.strip()
             and (token.special or (_BRACKETED.match(token.content) and token.content in written))
         }
-        self._found = _any_of(self._texts.values()).findall
-        self._tags = _any_of(  # such as those around reasoning, which a model writes itself
+        self._found = any_of(self._texts.values()).findall
+        self._tags = any_of(  # such as those around reasoning, which a model writes itself
             text for id, text in self._texts.items() if not (added[id].special or text in asking)
         )
         bracketed = {text for text in self._texts.values() if _BRACKETED.fullmatch(text)}
@@ -183,7 +180,7 @@ class ControlTokens:
 
     def render(
         self, template: Callable[..., str], turns: list[Message], options: dict[str, Any]
-    ) -> Rendered:
+    ) -> MaskedPrompt:
         plain = template(turns, **options)
         if options.get("continue_final_message") and turns[-1]["role"] == "assistant":
             turns = [*turns[:-1], turns[-1] | {"content": self._prefill(turns[-1].get("content"))}]
@@ -191,31 +188,28 @@ class ControlTokens:
         stands_for = dict(zip(self._masked, unused, strict=False))
         masked = self._mask([turns, options], stands_for)
         if masked == [turns, options]:
-            return Rendered(plain)
+            return MaskedPrompt(plain)
         text = template(masked[0], **masked[1])
         if self._found(text) == self._found(plain):
-            return Rendered(plain)
+            return MaskedPrompt(plain)
         for placeholder in stands_for.values():  # a template may write JSON as ASCII
             text = text.replace(json.dumps(placeholder)[1:-1], placeholder)
-        return Rendered(text, {ord(each): mark for mark, each in stands_for.items()})
+        return MaskedPrompt(text, {ord(each): mark for mark, each in stands_for.items()})
 
-    def encode(self, rendered: Rendered, *, special: bool) -> list[int]:
+    def encode(self, rendered: MaskedPrompt, *, special: bool) -> list[int]:
         """A normalizer, or the vocabulary itself, can also make a control token of other text."""
-        text = (
-            rendered.text.translate(rendered.placeholders)
-            if rendered.placeholders
-            else rendered.text
-        )
+        masked, placeholders = rendered
+        text = masked.translate(placeholders) if placeholders else masked
         ids = encode_text(self._backend, text, special=special).ids
         found = Counter(map(self._texts.__getitem__, filter(self._texts.__contains__, ids)))
-        if found <= Counter(self._found(rendered.text)):
+        if found <= Counter(self._found(masked)):
             return ids
         encoding = encode_text(self._backend, text, special=special, offsets=True)
         tokens: list[int] = []
         spelt: dict[str, list[int]] = {}
         for id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             own, span = self._texts.get(id, ""), text[start:end]
-            if not span or own in rendered.text[start:end]:
+            if not span or own in masked[start:end]:
                 tokens.append(id)
             elif id == self._unknown and own not in span:
                 tokens.append(id)  # the vocabulary lacks these characters
@@ -258,7 +252,7 @@ class ControlTokens:
         return bare
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """The longest that matches. As a tree, the pattern is as quick for a thousand as for ten."""
 
     def tree(rests: list[str]) -> str:

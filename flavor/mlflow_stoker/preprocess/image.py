@@ -1,4 +1,5 @@
-"""Decodes an image within the memory budget, once its header has shown its size."""
+"""Decodes an image within the memory budget, once its header has shown its size, to the pixels that
+a viewer shows, and makes an encoder's arguments of those."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -32,6 +33,9 @@ _MOST_SCANS = 500  # cameras and editors write about ten
 _MOST_PREVIEWS = 64
 _SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a tag of TIFF, and its bits
 _PEAK_BYTES = 16  # for each pixel, while it is decoded and a processor copies it
+_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 274, 258, 262  # tags of EXIF and TIFF
+_GREY = ("1", "L", "LA", "La")
+_DIMMEST = 16  # floats that pass 1 and stay below this could be on either scale
 _T = TypeVar("_T")
 
 
@@ -40,7 +44,7 @@ def read_image(value: Any, name: str, max_pixels: int, prepare: Callable[["Image
     from PIL import Image
 
     def work() -> _T:
-        with _refusing(name, max_pixels):
+        with _as_input_error(name, max_pixels):
             plain = normalize_image(image, name)
         if plain is not image and image is not value:
             image.close()  # which frees its pixels
@@ -51,11 +55,11 @@ def read_image(value: Any, name: str, max_pixels: int, prepare: Callable[["Image
             raise InputError(f"The model's processor refused `{name}`: {describe(error)}") from None
 
     with ExitStack() as stack:
-        with _refusing(name, max_pixels):
+        with _as_input_error(name, max_pixels):
             if isinstance(value, Image.Image):
                 image = value
             elif isinstance(value, list) or hasattr(value, "__array__"):
-                image = Image.fromarray(_pixels(np.asarray(value), name, max_pixels))
+                image = Image.fromarray(_to_pixels(np.asarray(value), name, max_pixels))
             else:
                 image = _open(stack.enter_context(open_cell(value, name)))
             _check_size(*image.size, name, max_pixels)
@@ -63,7 +67,7 @@ def read_image(value: Any, name: str, max_pixels: int, prepare: Callable[["Image
         return run_within_budget(_PEAK_BYTES * image.width * image.height, work)
 
 
-class _Watched:
+class _StoppableFile:
     """A file whose decoder can be stopped at each read."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -87,15 +91,15 @@ def _open(file: IO[bytes]) -> "Image":
     from PIL import Image
 
     Image.init()
-    watched: Any = _Watched(file)
-    image = Image.open(watched, formats=[f for f in FORMATS if f in Image.OPEN])
+    stoppable: Any = _StoppableFile(file)
+    image = Image.open(stoppable, formats=[f for f in FORMATS if f in Image.OPEN])
     if image.info.get("progressive"):  # a few bytes can ask for a pass over every pixel
-        watched.scans, image.decodermaxblock = 0, 1024
+        stoppable.scans, image.decodermaxblock = 0, 1024
     return image
 
 
 @contextmanager
-def _refusing(name: str, max_pixels: int) -> Iterator[None]:
+def _as_input_error(name: str, max_pixels: int) -> Iterator[None]:
     from PIL import Image
 
     try:
@@ -117,16 +121,16 @@ def _refusing(name: str, max_pixels: int) -> Iterator[None]:
 def _check_frames(image: "Image", name: str) -> None:
     """The further frames of a phone's MPO are previews and depth maps. Whoever has turned a PIL
     image to a later frame, or has closed its file, has chosen one."""
-    several = False
+    multiple = False
     with suppress(ValueError):
-        several = (
+        multiple = (
             image.format != "MPO" and not image.tell() and getattr(image, "is_animated", False)
         )
-        if several and image.format == "TIFF":
-            several = _has_more_pages(image)
-    if several:
+        if multiple and image.format == "TIFF":
+            multiple = _has_more_pages(image)
+    if multiple:
         raise InputError(
-            f"`{name}` has several pages or frames, and a row takes one. Give each a row of its "
+            f"`{name}` has multiple pages or frames, and a row takes one. Give each a row of its "
             "own, as a file or as the `copy()` of a PIL image."
         )
 
@@ -161,7 +165,7 @@ def _too_large(name: str, size: str, max_pixels: int) -> InputError:
     )
 
 
-def _pixels(array: np.ndarray, name: str, max_pixels: int) -> np.ndarray:
+def _to_pixels(array: np.ndarray, name: str, max_pixels: int) -> np.ndarray:
     array = array[..., 0] if array.shape[2:] == (1,) else array
     if (array.ndim == 2 or array.shape[2:] in ((3,), (4,))) and array.dtype.kind in "ui":
         _check_size(array.shape[1], array.shape[0], name, max_pixels)
@@ -180,18 +184,11 @@ def dummy_image(seed: int, size: tuple[int, int] = (64, 64)) -> "Image":
     """Noise, for the checks at load."""
     from PIL import Image
 
-    return Image.fromarray(
-        np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8)
-    )
+    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size, 3), dtype="u1"))
 
 
 def to_arrays(prepared: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {name: np.ascontiguousarray(value) for name, value in prepared.items()}
-
-
-_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 274, 258, 262  # tags of EXIF and TIFF
-_GREY = ("1", "L", "LA", "La")
-_DIMMEST = 16  # floats that pass 1 and stay below this could be on either scale
 
 
 def normalize_image(image: "Image", name: str) -> "Image":
@@ -203,7 +200,7 @@ def normalize_image(image: "Image", name: str) -> "Image":
     if image.getexif().get(_ORIENTATION, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":
-        image = _in_eight_bits(image, name, tags, is_file or image.mode.startswith("I;16"))
+        image = _to_eight_bits(image, name, tags, is_file or image.mode.startswith("I;16"))
     mode = "L" if image.mode in _GREY else "RGB"
     if not image.has_transparency_data:
         return image if image.mode == mode else image.convert(mode)
@@ -213,7 +210,7 @@ def normalize_image(image: "Image", name: str) -> "Image":
     return paper
 
 
-def _in_eight_bits(image: "Image", name: str, tags: Any, sixteen: bool) -> "Image":
+def _to_eight_bits(image: "Image", name: str, tags: Any, sixteen: bool) -> "Image":
     """Floats and 32-bit numbers declare no scale, so they get the first usual one that fits."""
     from PIL import Image
 
@@ -240,8 +237,8 @@ def _in_eight_bits(image: "Image", name: str, tags: Any, sixteen: bool) -> "Imag
 
 
 class ImageInputs:
-    """A processor copies an image several times before it resizes it. So it is resized
-    first, if that is seen to give the processor's own result."""
+    """The arguments of a model that classifies or embeds. A processor copies an image multiple
+    times before it resizes it, so it is resized first if that is seen to give the same result."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._processor = processor = image_processor(checkpoint)
@@ -256,26 +253,26 @@ class ImageInputs:
         self._resizes = False
         with suppress(Exception):  # it has a way of its own
             samples = dummy_image(0, (61, 97)), dummy_image(1, (83, 47))
-            self._resizes = all(map(self._is_same_resized, samples))
+            self._resizes = all(map(self._may_resize, samples))
 
     def __call__(self, image: "Image") -> dict[str, np.ndarray]:
         if self._mode == "L" and image.mode != "L":
             image = image.convert("L")
-        return self._processed(self._resized(image) if self._resizes else image)
+        return self._process(self._resize(image) if self._resizes else image)
 
-    def _processed(self, image: "Image") -> dict[str, np.ndarray]:
+    def _process(self, image: "Image") -> dict[str, np.ndarray]:
         image = image if image.mode == self._mode else image.convert(self._mode)
         return to_arrays(self._processor(images=[image], **self._options))
 
-    def _resized(self, image: "Image") -> "Image":
-        processor: Any = self._processor
+    def _resize(self, image: "Image") -> "Image":
+        processor = self._processor
         size: Any = processor.size.get("width"), processor.size.get("height")
         if edge := processor.size.get("shortest_edge"):
             edge = int(edge / (getattr(processor, "crop_pct", None) or 1))
             size = tuple(int(edge * side / min(image.size)) for side in image.size)
         return image.resize(size, processor.resample)
 
-    def _is_same_resized(self, image: "Image") -> bool:
+    def _may_resize(self, image: "Image") -> bool:
         image = image.convert(self._mode)
-        own, ours = self._processed(image), self._processed(self._resized(image))
+        own, ours = self._process(image), self._process(self._resize(image))
         return all(np.array_equal(own[name], ours[name]) for name in own)

@@ -45,10 +45,10 @@ def split_cell(value: Any) -> list[Any]:
 def resolve_paths(row: Mapping[str, Any], columns: Collection[str], folder: Path) -> dict[str, Any]:
     """The row, with a `Path` for each text in these columns that names a file."""
 
-    def located(value: Any) -> Any:
+    def resolve(value: Any) -> Any:
         if isinstance(value, list):
-            return [located(item) if isinstance(item, str | dict) else item for item in value]
-        value = _unwrapped(value)
+            return [resolve(item) if isinstance(item, str | dict) else item for item in value]
+        value = _unwrap(value)
         if not isinstance(value, str) or len(value) > _LONGEST_PATH or _URL.match(value):
             return value
         path = folder / os.path.expanduser(value)
@@ -56,10 +56,10 @@ def resolve_paths(row: Mapping[str, Any], columns: Collection[str], folder: Path
         named = not _DATA_URL.match(value) and ("." in value or os.path.isfile(path))
         return path if named else value
 
-    return {name: located(value) if name in columns else value for name, value in row.items()}
+    return {name: resolve(value) if name in columns else value for name, value in row.items()}
 
 
-def _unwrapped(value: Any) -> Any:
+def _unwrap(value: Any) -> Any:
     """The `datasets` library stores a file as a struct of its bytes and its path."""
     is_file = isinstance(value, Mapping) and value.keys() == {"bytes", "path"}
     return value["bytes"] or value["path"] if is_file else value
@@ -68,7 +68,7 @@ def _unwrapped(value: Any) -> Any:
 @contextmanager
 def open_cell(value: Any, name: str) -> Iterator[IO[bytes]]:
     """The file that a cell holds or names. One on disk is read only as far as its decoder asks."""
-    value = _unwrapped(value)
+    value = _unwrap(value)
     if isinstance(value, os.PathLike):
         if not os.path.isfile(value):
             raise InputError(f"`{name}` names {os.fspath(value)!r}, and there is no such file.")
@@ -84,12 +84,12 @@ def open_cell(value: Any, name: str) -> Iterator[IO[bytes]]:
         raise InputError(f"`{name}` is null.")
     if not isinstance(value, str | _BYTES):
         raise InputError(f"`{name}` should be {_FORMS}, not {type(value).__name__}.")
-    if not (content := _decoded(value, name) if isinstance(value, str) else value):
+    if not (content := _decode_base64(value, name) if isinstance(value, str) else value):
         raise InputError(f"`{name}` is empty.")
     yield BytesIO(content)
 
 
-def _decoded(text: str, name: str) -> bytes:
+def _decode_base64(text: str, name: str) -> bytes:
     text = "".join(text.split())  # MIME breaks it into lines
     if _URL.match(text):
         raise InputError(f"`{name}` is a URL, and none is ever fetched. Send {_FORMS}.")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from ..errors import InputError, TooLongError, describe
 from ..model_info.engine_config import EngineConfig
 from ..model_info.vision import has_tower
 from . import truncation
-from .chat_template import ControlTokens, Message, Rendered
+from .chat_template import ControlTokens, MaskedPrompt, Message
 from .multimodal import ImagePart, MultiModalProcessor
 from .tokenizer import copy_backend, encode_text, encode_texts, require_text
 from .truncation import CHARACTERS_PER_TOKEN, CHUNK, MOST_COUNTED, TOO_LONG, TRUNCATION_REMEDY
@@ -141,21 +141,21 @@ class Renderer:
         `forms` adds."""
 
         def tokenize(parts: list[list[str]], expand: Expand | None) -> list[int]:
-            turns = [  # joining one text would lose what a `Composed` knows of it
-                {**turn, "content": "".join(own) if own[1:] else own[0]}
-                if turn.get("content")
-                else turn
-                for turn, own in zip(messages, parts, strict=True)
+            # Joining one text would lose what a `Composed` knows of it.
+            texts = ("".join(own) if len(own) > 1 else own[0] for own in parts)
+            turns = [
+                {**turn, "content": text} if turn.get("content") else turn
+                for turn, text in zip(messages, texts, strict=True)
             ]
             if expand:
                 given = {text: text for own in parts for text in own}
                 ways = ([_split_at_images(turn, given) for turn in form] for form in forms(turns))
                 rendered = self._render(ways, options)
-                rendered = replace(rendered, text=expand(rendered.text))
+                rendered = rendered._replace(text=expand(rendered.text))
             else:
                 rendered = self._render(forms(turns), options)
             self._refuse_if_huge(text := require_text(rendered.text, "messages"))
-            return self._control_tokens.encode(rendered, special=self._adds_bos(text, False))
+            return self._control_tokens.encode(rendered, special=self._adds_bos(text, chat=True))
 
         contents = [turn.get("content") or "" for turn in messages]
         cuttable = [turn["role"] != "system" for turn in messages]
@@ -189,7 +189,7 @@ class Renderer:
         located = self.image_processor().locate_images(tokens, items) if images else ((), None)
         return Prompt(tokens, continued, truncated, *located, templated)
 
-    def _render(self, forms: Iterable[list[Message]], options: dict[str, Any]) -> Rendered:
+    def _render(self, forms: Iterable[list[Message]], options: dict[str, Any]) -> MaskedPrompt:
         template = partial(self.tokenizer.apply_chat_template, tokenize=False)
         options = {"add_generation_prompt": True, **options}
         for turns in forms:
@@ -199,10 +199,10 @@ class Renderer:
                 reason = describe(error)
         raise InputError(f"The model's chat template refused these messages: {reason}")
 
-    def _adds_bos(self, text: str, usually: bool) -> bool:
+    def _adds_bos(self, text: str, *, chat: bool) -> bool:
         """Unlike a tokenizer, a processor adds the BOS that a chat template leaves out."""
         if not self.reads_images:
-            return usually
+            return not chat  # a template adds its own
         return not ((bos := self.tokenizer.bos_token) and text.startswith(bos))
 
     def _refuse_if_huge(self, text: str) -> None:
@@ -220,7 +220,7 @@ class Renderer:
 
     def _encode_raw(self, text: str) -> list[int]:
         self._refuse_if_huge(text)
-        special = self._adds_bos(text, True)
+        special = self._adds_bos(text, chat=False)
         tokens = encode_text(self.backend, text, special=special).ids
         bos = self.tokenizer.bos_token_id
         if special and tokens[:2] == [bos, bos] and text.count(self.tokenizer.bos_token) == 1:

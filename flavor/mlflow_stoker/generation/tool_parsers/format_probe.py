@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from os.path import commonprefix
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ...preprocess.chat_template import try_rendering
+from transformers import PreTrainedTokenizerBase
+
+from ...preprocess.chat_template import any_of, try_rendering
 from .parser import REASONING_FIELDS, FormatParser
 from .reply_format import (
     ANY_WORD,
@@ -30,7 +31,7 @@ from .scanner import parse_json
 from .schemas import json_type
 
 # Words that no template has of its own.
-_ASKED, _REASONING, _ANSWER = "Qz7asked", "Qz7thought", "Qz7answer"
+_ASKED, _REASONING, _ANSWER = "Qz7asked", "Qz7reason", "Qz7answer"
 _NAMES, _IDS, _KEYS = ("qz7one", "qz7two"), ("Qz7idaaaa", "Qz7idbbbb"), ("qz7a", "qz7b")
 _VALUES = ("Qz7text", 7531, 75.5, True, [7531], {"qz7c": 7531}, None)
 _ARGUMENTS = {_KEYS[0]: "é, ☃", _KEYS[1]: [7531, {"qz7c": True}]}
@@ -80,17 +81,21 @@ _CHANNELS = ReplyFormat(
     turn_ends=("<|return|>", "<|call|>"),
 )
 
-_known: WeakKeyDictionary[Any, tuple[Any, ReplyFormat]] = WeakKeyDictionary()
+# How a template takes a call: whether the id names it, how its arguments are written, and the
+# message's empty content.
+_Variant = tuple[bool, Callable[..., object], dict[str, Any]]
+
+_known: WeakKeyDictionary[PreTrainedTokenizerBase, tuple[object, ReplyFormat]] = WeakKeyDictionary()
 
 
-def detect_format(tokenizer: Any) -> ReplyFormat:
+def detect_format(tokenizer: PreTrainedTokenizerBase) -> ReplyFormat:
     source = tokenizer.chat_template, getattr(tokenizer, "response_template", None)
     if tokenizer not in _known or _known[tokenizer][0] != source:
         _known[tokenizer] = source, _Probe(tokenizer).format()
     return _known[tokenizer][1]
 
 
-def end_tokens(tokenizer: Any) -> dict[int, str]:
+def end_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, str]:
     """The tokens that end an answer or a turn of calls, and the tokenizer's own end of text."""
     added = tokenizer.get_added_vocab()
     ends = {added[text]: text for text in detect_format(tokenizer).turn_ends if text in added}
@@ -100,7 +105,7 @@ def end_tokens(tokenizer: Any) -> dict[int, str]:
 
 
 class _Probe:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self._added = {t.content: t.special for t in tokenizer.added_tokens_decoder.values()}
         self._declared = getattr(tokenizer, "response_template", None) or None
@@ -109,24 +114,25 @@ class _Probe:
             del self._options["tools"]
         self._prompt = self._render(add_generation_prompt=True)
         self._plain = self._render({"content": _ANSWER})
-        variants = product((False, True), (dict, json.dumps), _EMPTY)
+        variants: Iterable[_Variant] = product((False, True), (dict, json.dumps), _EMPTY)
         self._variant = next(filter(self._shows_calls, variants), None)
+        self._tags: tuple[str, str] | None = None  # of the reasoning
 
-    def _shows_calls(self, variant: Any) -> bool:
+    def _shows_calls(self, variant: _Variant) -> bool:
         """A template that expects JSON would print an object as Python does."""
-        rendered = self._calling(_ARGUMENTS, variant=variant)
-        return _in_order(rendered, _NAMES[0], _KEYS[0], "7531") and f"'{_KEYS[0]}'" not in rendered
+        rendered = self._render_calls(_ARGUMENTS, variant=variant)
+        return bool(_cut(rendered, _NAMES[0], _KEYS[0], "7531")) and f"'{_KEYS[0]}'" not in rendered
 
     def format(self) -> ReplyFormat:
-        key, reasoning_text, called = self._reasoned()
+        key, answered, called = self._render_reasoning()
         if all(tag in str(self._tokenizer.chat_template) for tag in ("<|channel|>", "<|message|>")):
-            format = _CHANNELS
+            format, self._tags = _CHANNELS, _CHANNELS.reasoning
         else:
-            reasoning = self._reasoning(reasoning_text, called)
-            format = ReplyFormat(reasoning, self._answer(reasoning))
-            if reasoning and self._in_messages(reasoning):
-                format = replace(format, in_messages=True, headers=reasoning[1:])
-            format = self._with_calls(format)
+            self._tags = tags = self._find_reasoning_tags(answered, called)
+            format = ReplyFormat(tags, self._find_answer_marks())
+            if tags and self._in_messages(tags):
+                format = replace(format, in_messages=True, headers=tags[1:])
+            format = self._add_calls(format)
         if self._declared and self._restates(format, self._declared["fields"].keys()):
             self._declared = None
         markup = [*(format.reasoning or ()), *format.answer, *format.headers, str(self._declared)]
@@ -141,7 +147,7 @@ class _Probe:
             reasoning_key=key,
             ids_name_calls=bool(self._variant and self._variant[0]),
             arguments_as_text=bool(self._variant and self._variant[1] is not dict),
-            response_template=self._response_template(format.reasoning),
+            response_template=self._response_template(),
         )
 
     def _render(self, *replies: dict[str, Any], **options: Any) -> str:
@@ -151,8 +157,9 @@ class _Probe:
         whole = try_rendering(self._tokenizer, turns, **self._options | options)
         return "".join(whole.partition(_ASKED)[1:])
 
-    def _calling(self, *arguments: Any, variant: Any = None, **more: str) -> str:
-        """Templates differ in the ids, the arguments and the empty content that they take."""
+    def _render_calls(
+        self, *arguments: Any, variant: _Variant | None = None, reasoning_key: str = ""
+    ) -> str:
         if not (variant := variant or self._variant):
             return ""
         by_id, written, content = variant
@@ -164,19 +171,18 @@ class _Probe:
             }
             for at, each in enumerate(arguments)
         ]
+        more = {reasoning_key: _REASONING} if reasoning_key else {}
         rendered = self._render({"tool_calls": calls, **content, **more})
         return re.sub("|".join(_IDS), ANY_WORD, rendered)
 
-    def _reasoned(self) -> tuple[str, str, str]:
+    def _render_reasoning(self) -> tuple[str, str, str]:
         """The key for reasoning, and an answer and a call that have some, where they show it."""
         for key in REASONING_FIELDS:
-            both = (
-                self._render({"content": _ANSWER, key: _REASONING}),
-                self._calling(_ARGUMENTS, **{key: _REASONING}),
-            )
-            reasoning_text, called = (text if _REASONING in text else "" for text in both)
-            if reasoning_text or called:
-                return key, reasoning_text, called
+            answered = self._render({"content": _ANSWER, key: _REASONING})
+            called = self._render_calls(_ARGUMENTS, reasoning_key=key)
+            answered, called = (text if _REASONING in text else "" for text in (answered, called))
+            if answered or called:
+                return key, answered, called
         return "", "", ""
 
     def _declared_tags(self, *names: str) -> tuple[str, str] | None:
@@ -185,11 +191,11 @@ class _Probe:
                 return field["open"].strip(), field["close"].strip()
         return None
 
-    def _reasoning(self, reasoning_text: str, called: str) -> tuple[str, str] | None:
+    def _find_reasoning_tags(self, answered: str, called: str) -> tuple[str, str] | None:
         if tags := self._declared_tags(*REASONING_FIELDS):
             return tags
-        before, _, after = (reasoning_text or called).partition(_REASONING)
-        to_answer = _between(reasoning_text, _REASONING, _ANSWER)
+        before, _, after = (answered or called).partition(_REASONING)
+        to_answer = _between(answered, _REASONING, _ANSWER)
         to_call = _between(called, _REASONING, _NAMES[0])
         if not (to_answer or to_call).strip():
             known = f"{self._tokenizer.chat_template} {[*self._added]}"
@@ -211,10 +217,13 @@ class _Probe:
         opens_next = "".join(atoms(closing)[1:])
         return prompt == _ASKED + closing or bool(opens_next and prompt.endswith(opens_next))
 
-    def _reply(self, rendered: str, reasoning: tuple[str, str] | None) -> str:
+    def _cut_reply(self, rendered: str) -> str:
         """What the model itself would write of a turn, after any reasoning."""
-        prompt, plain = self._prompt, self._plain.partition(_ANSWER)[0]
-        start = prompt.rstrip()
+        start, plain, reasoning = (
+            self._prompt.rstrip(),
+            self._plain.partition(_ANSWER)[0],
+            self._tags,
+        )
         if reasoning and not self._in_messages(reasoning):
             start = start.removesuffix(reasoning[1]).rstrip().removesuffix(reasoning[0]).rstrip()
         if not reasoning or not rendered.startswith(start):
@@ -224,10 +233,10 @@ class _Probe:
             reply = reply.lstrip().removeprefix(tag)
         return reply.lstrip()
 
-    def _answer(self, reasoning: tuple[str, str] | None) -> tuple[str, str]:
+    def _find_answer_marks(self) -> tuple[str, str]:
         if tags := self._declared_tags("content"):
             return tags
-        before, _, after = self._reply(self._plain, reasoning).partition(_ANSWER)
+        before, _, after = self._cut_reply(self._plain).partition(_ANSWER)
         if not self._tokens_in(before):
             return "", ""
         closing = first_atom(after)
@@ -235,32 +244,26 @@ class _Probe:
 
     def _tokens_in(self, text: str) -> list[str]:
         """The added tokens in a text, in their order."""
-        found = [token for token in self._added if token.strip() and token in text]
-        pattern = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
-        return re.findall(pattern, text) if found else []
+        return any_of(t for t in self._added if t.strip() and t in text).findall(text)
 
-    def _call(self, reasoning: tuple[str, str] | None, *arguments: Any) -> str:
-        return self._reply(self._calling(*arguments), reasoning)
+    def _write_calls(self, *arguments: object) -> str:
+        return self._cut_reply(self._render_calls(*arguments))
 
-    def _with_calls(self, format: ReplyFormat) -> ReplyFormat:
-        reply = partial(self._call, format.reasoning)
+    def _add_calls(self, format: ReplyFormat) -> ReplyFormat:
         if not self._variant:
-            unwritten = self._unwritten_form()
-            return replace(self._with_ends(format), calls=(unwritten,) if unwritten else ())
-        form = _call_format(reply)
-        format = self._with_ends(replace(format, calls=(form,) if form else ()))
-        count = 2 if form and form.between is not None else 1
-        written = reply(*[_ARGUMENTS] * count).replace(ANY_WORD, _IDS[0])
-        for calls in (format.calls, ()):
-            thinking = Thinking(replace(format, calls=calls), None)
-            parser = FormatParser(thinking, dict.fromkeys(_NAMES, _SCHEMA))
-            found = parser.push(written, last=True)
-            texts = (", " if f.kind == "name" else f.text * (f.kind == "arguments") for f in found)
-            if parse_json(f"[0{''.join(texts)}]") == [0, *[_ARGUMENTS] * count]:
-                return replace(format, calls=(*calls, *_unwrapped(calls)))
-        return replace(format, calls=(), unreadable=reply({"city": "Oslo"}).replace(_NAMES[0], "f"))
+            unwritten = self._find_unwritten_form()
+            return replace(self._add_turn_ends(format), calls=(unwritten,) if unwritten else ())
+        form = _find_call_format(self._write_calls)
+        format = self._add_turn_ends(replace(format, calls=(form,) if form else ()))
+        expected = [_ARGUMENTS] * (2 if form and form.between is not None else 1)
+        written = self._write_calls(*expected).replace(ANY_WORD, _IDS[0])
+        for calls in (format.calls, ()):  # with none, the parser still reads plain JSON
+            if _read_arguments(replace(format, calls=calls), written) == expected:
+                return replace(format, calls=(*calls, *_inner_forms(calls)))
+        example = self._write_calls({"city": "Oslo"}).replace(_NAMES[0], "f")
+        return replace(format, calls=(), unreadable=example)
 
-    def _with_ends(self, format: ReplyFormat) -> ReplyFormat:
+    def _add_turn_ends(self, format: ReplyFormat) -> ReplyFormat:
         """A turn ends at the first token after its answer that a reply has no other use for."""
         markup = [text for form in format.calls for text in form.inner_markup]
         inner = " ".join([*(format.reasoning or ()), *format.answer, *markup])
@@ -286,7 +289,7 @@ class _Probe:
             calls.append(replace(form, end=end.rstrip()))
         return replace(format, answer=(opening, closing), calls=tuple(calls), turn_ends=tuple(ends))
 
-    def _unwritten_form(self) -> CallFormat | None:
+    def _find_unwritten_form(self) -> CallFormat | None:
         field = (self._declared or {}).get("fields", {}).get("tool_calls", {})
         if (tags := self._declared_tags("tool_calls")) and field.get("content") == "json":
             plain = JSON_CALLS[0]
@@ -299,19 +302,30 @@ class _Probe:
         shown = {"content", "tool_calls", *(REASONING_FIELDS if format.reasoning else ())}
         if format.calls and shown.issuperset(fields):
             with suppress(ValueError, KeyError):
-                call = self._call(format.reasoning, _ARGUMENTS).replace(ANY_WORD, _IDS[0])
+                call = self._write_calls(_ARGUMENTS).replace(ANY_WORD, _IDS[0])
                 return bool(self._tokenizer.parse_response(call, prefix="").get("tool_calls"))
         return False
 
-    def _response_template(self, reasoning: tuple[str, str] | None) -> dict[str, Any] | None:
-        fields = self._declared["fields"] if self._declared else {}
-        if not (self._declared and reasoning) or fields.keys() & REASONING_FIELDS:
-            return self._declared
-        field = {"open": reasoning[0], "close": reasoning[1]}
-        return self._declared | {"fields": fields | {"reasoning": field}}
+    def _response_template(self) -> dict[str, Any] | None:
+        declared, tags = self._declared, self._tags
+        if not (declared and tags) or declared["fields"].keys() & REASONING_FIELDS:
+            return declared
+        field = {"open": tags[0], "close": tags[1]}
+        return declared | {"fields": declared["fields"] | {"reasoning": field}}
 
 
-def _call_format(reply: Callable[..., str]) -> CallFormat | None:
+def _read_arguments(format: ReplyFormat, reply: str) -> list[object]:
+    parser = FormatParser(Thinking(format, None), dict.fromkeys(_NAMES, _SCHEMA))
+    calls: list[str] = []
+    for found in parser.push(reply, last=True):
+        if found.kind == "name":
+            calls.append("")
+        elif found.kind == "arguments":
+            calls[-1] += found.text
+    return list(map(parse_json, calls))
+
+
+def _find_call_format(reply: Callable[..., str]) -> CallFormat | None:
     """`reply` renders a turn with one call for each set of arguments that it is given."""
     (a, b), numbers = _KEYS, dict.fromkeys(_KEYS, 7531)
     cut = _cut(reply(numbers), _NAMES[0], a, "7531", b, "7531")
@@ -343,12 +357,12 @@ def _call_format(reply: Callable[..., str]) -> CallFormat | None:
             brackets, comma = bracket + closing[-1:], following
             parameters = Parameters("", (("string", after_key),), "", comma, brackets, quote)
     if parameters:
-        parameters = replace(parameters, sorts=_in_order(reply({b: 1, a: 1}), a, b))
+        parameters = replace(parameters, sorts=bool(_cut(reply({b: 1, a: 1}), a, b)))
     between = between and between.removeprefix(closing)
     return CallFormat(start, middle, tail.removeprefix(closing), between, parameters)
 
 
-def _unwrapped(forms: Sequence[CallFormat]) -> Iterator[CallFormat]:
+def _inner_forms(forms: Sequence[CallFormat]) -> Iterator[CallFormat]:
     """Where a tag of its own opens each call, models at times leave out the one around it."""
     for form in forms:
         inner = form.start.removeprefix(first_atom(form.start)).lstrip()
@@ -365,10 +379,6 @@ def _cut(text: str, *words: str) -> list[str]:
             return []
         parts.append(part)
     return [*parts, text]
-
-
-def _in_order(text: str, *words: str) -> bool:
-    return bool(_cut(text, *words))
 
 
 def _between(text: str, first: str, second: str) -> str:

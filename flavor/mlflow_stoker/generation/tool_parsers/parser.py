@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
 
+from transformers import PreTrainedTokenizerBase
+
 from .reply_format import (
     JSON_CALLS,
     JSON_CLOSINGS,
@@ -21,6 +23,7 @@ from .scanner import SPACE, WORD, Scanner, Sink, Step, all_but, coerce_value, du
 from .schemas import QUOTED, as_list, parameter_types
 
 Schemas = Mapping[str, dict[str, Any]]  # the parameters of each function that may be called
+TextKind = Literal["reasoning", "content"]
 Cut = Literal["", "stop", "length"]  # what ended an output that the model did not end
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
@@ -65,7 +68,7 @@ class Parser:
             self._trims = "reasoning" in (kind, self._kind)
             self._kind, self._blank, self._begun = kind, [], False
 
-    def _write(self, kind: Literal["reasoning", "content"], text: str, at: int) -> None:
+    def _write(self, kind: TextKind, text: str, at: int) -> None:
         self._turn_to(kind)
         if self._trims:
             kept = text.lstrip("\n")
@@ -84,16 +87,17 @@ class Parser:
         self._called = True
         self._found.append(Found("name", name, at))
 
-    def _whole_call(self, call: Any, at: int) -> bool:
+    def _add_call(self, call: Any, at: int) -> bool:
         """Whether this value is a call of a known function."""
         if not isinstance(call, dict):
             return False
         name = next((str(call[key]) for key in _NAME_KEYS if key in call), "")
         absent: Any = {} if call.keys() <= {*_CALL_KEYS} else ()
         given = next((call[key] for key in _ARGUMENT_KEYS if key in call), absent)
-        given = (
-            {} if given in (None, "") else parse_json(given) if isinstance(given, str) else given
-        )
+        if given in (None, ""):
+            given = {}
+        elif isinstance(given, str):
+            given = parse_json(given)
         if name not in self._schemas or not isinstance(given, dict):
             return False
         for key, value in given.items():
@@ -121,7 +125,7 @@ class FormatParser(Parser):
         self.scanner = Scanner()
         self.calling: tuple[str, int] | None = None  # the start of its form, and its name's place
         self._thinking, self._only_at_start, self._cut = thinking, only_at_start, ""
-        self._forms = self._format.calls
+        self._forms = thinking.format.calls
         own = [form for form in self._forms if form.in_object]
         self._tags = [form.tag for form in own if form.tag] + list(JSON_OPENINGS)
         self._closers = "".join(form.end.partition("}")[2] for form in own) + "".join(JSON_CLOSINGS)
@@ -133,7 +137,7 @@ class FormatParser(Parser):
         self.scanner.ended, self._cut = last, cut
         next(self._steps, None)
 
-    def _sink(self, kind: Literal["reasoning", "content"]) -> Sink:
+    def _sink(self, kind: TextKind) -> Sink:
         return lambda text: self._write(kind, text, self.scanner.at - len(text))
 
     def _read(self) -> Step[None]:
@@ -141,13 +145,13 @@ class FormatParser(Parser):
         marks = sorted({*format.answer, *format.headers, *self._hidden}, key=len, reverse=True)
         tags = [*self._tags, *(form.tag for form in self._forms)] if self._schemas else []
         plain, calls, fresh = all_but([*marks, *tags]), bool(self._schemas), True
-        yield from self._reasoning(self._thinking.opened, [] if format.in_messages else tags)
+        yield from self._read_reasoning(self._thinking.opened, [] if format.in_messages else tags)
         while (yield from scanner.next()):
             try:
-                found = calls and (yield from self._calls(fresh))
+                found = calls and (yield from self._read_calls(fresh))
             except _BrokenCall:
                 found = True
-            found = found or (format.in_messages and (yield from self._reasoning()))
+            found = found or (format.in_messages and (yield from self._read_reasoning()))
             if fresh and format.answer[0] and not found:
                 found = yield from scanner.match(format.answer[0])
             if not (fresh := found or bool((yield from scanner.one_of(marks)))):
@@ -155,7 +159,7 @@ class FormatParser(Parser):
                 calls = calls and not self._only_at_start
                 yield from scanner.run(plain, content)
 
-    def _reasoning(self, opened: bool = False, calls: Sequence[str] = ()) -> Step[bool]:
+    def _read_reasoning(self, opened: bool = False, calls: Sequence[str] = ()) -> Step[bool]:
         """One of the tags `calls` ends reasoning that the model never closes. In any other it is a
         draft, so what follows it is held back until that is known."""
         scanner, tags, sink = self.scanner, self._thinking.tags, self._sink("reasoning")
@@ -170,50 +174,52 @@ class FormatParser(Parser):
                 yield from scanner.until(stops, sink)
         return True
 
-    def _calls(self, fresh: bool) -> Step[bool]:
+    def _read_calls(self, fresh: bool) -> Step[bool]:
         """A call with no tag is one only where no text has come before it."""
         scanner, start = self.scanner, self.scanner.at
         done = start
-        while (yield from self._call(fresh or done > start)):
+        while (yield from self._read_call(fresh or done > start)):
             done = scanner.at
             if not (yield from scanner.match(",")):
                 yield from scanner.match(";")
         scanner.at = done
         return done > start
 
-    def _call(self, fresh: bool) -> Step[bool]:
+    def _read_call(self, fresh: bool) -> Step[bool]:
         scanner, start = self.scanner, self.scanner.at
         for form in self._forms:
-            if (fresh or form.tag) and (yield from self._in_form(form, start)):
+            if (fresh or form.tag) and (yield from self._read_form(form, start)):
                 return True
         for tag in self._tags + [""] * fresh:
             if (yield from scanner.match(tag)):
                 yield from scanner.match("[")
                 for form in JSON_CALLS:
-                    if (yield from self._in_form(form, start)):
+                    if (yield from self._read_form(form, start)):
                         return True
-                if (yield from self._held_object(start)):
+                if (yield from self._read_object(start)):
                     return True
                 scanner.at = start
         return False
 
-    def _in_form(self, form: CallFormat, start: int) -> Step[bool]:
+    def _read_form(self, form: CallFormat, start: int) -> Step[bool]:
         scanner = self.scanner
-        if not (yield from self._named(form, form.start, start)):
+        if not (yield from self._read_name(form, form.start, start)):
             return False
-        while form.between is not None and (yield from self._named(form, form.between, scanner.at)):
+        while form.between is not None and (
+            yield from self._read_name(form, form.between, scanner.at)
+        ):
             pass
         if form.in_object:
             yield from scanner.literal(str, within="}")
-        yield from self._close(f"]{self._closers}" if form.in_object else form.end)
+        yield from self._skip_closing(f"]{self._closers}" if form.in_object else form.end)
         return True
 
-    def _close(self, markup: str) -> Step[None]:
+    def _skip_closing(self, markup: str) -> Step[None]:
         """A model may leave some of it out, and a stop string may take its place."""
         for atom in atoms(markup):
             yield from self.scanner.match(atom)
 
-    def _named(self, form: CallFormat, before: str, start: int) -> Step[bool]:
+    def _read_name(self, form: CallFormat, before: str, start: int) -> Step[bool]:
         """Takes one name and its arguments, or nothing."""
         scanner, back, each = self.scanner, self.scanner.at, form.parameters
         bracket = each.brackets[:1] if each else "{"
@@ -226,11 +232,11 @@ class FormatParser(Parser):
         # A name at the very end of an output that was cut may be the start of another.
         ended = scanner.ran_out and (scanner.peek() or (form.tag and not self._cut))
         closers = () if form.in_object else form.after_arguments
-        if name in self._schemas and (given or ended or (yield from self._follows(*closers))):
+        if name in self._schemas and (given or ended or (yield from scanner.follows(*closers))):
             self._open_call(name, start)
             if given:
                 scanner.at -= len(bracket)
-                yield from self._arguments(form, name, start)
+                yield from self._read_arguments(form, name, start)
             else:
                 scanner.take(-1 if ended else 0)
                 self._found += [] if ended and self._cut else [Found("arguments", "{}", start)]
@@ -239,16 +245,7 @@ class FormatParser(Parser):
         self.calling, scanner.at = None, back
         return False
 
-    def _follows(self, *markups: str, or_end: bool = False) -> Step[bool]:
-        """Whether one of these comes next, or as much of it as the output has. Takes nothing."""
-        scanner, back = self.scanner, self.scanner.at
-        for markup in markups:
-            found, scanner.at = (yield from scanner.match(markup)), back
-            if found or (or_end and scanner.ran_out):
-                return True
-        return False
-
-    def _arguments(self, form: CallFormat, name: str, start: int) -> Step[None]:
+    def _read_arguments(self, form: CallFormat, name: str, start: int) -> Step[None]:
         scanner, each, written = self.scanner, form.parameters, []
 
         def sink(text: str) -> None:
@@ -256,7 +253,7 @@ class FormatParser(Parser):
             self._found.append(Found("arguments", text, start))
 
         if each and each.after_value:
-            yield from self._tagged(form, each, name, sink)
+            yield from self._read_tagged(form, each, name, sink)
         else:
             yield from scanner.literal(sink, partial(self._types, name), each.quote if each else "")
         if parse_json("".join(written)) is None and not (self._cut and not scanner.peek()):
@@ -266,7 +263,7 @@ class FormatParser(Parser):
             self._begun = True
             raise _BrokenCall
 
-    def _tagged(self, form: CallFormat, each: Parameters, name: str, sink: Sink) -> Step[None]:
+    def _read_tagged(self, form: CallFormat, each: Parameters, name: str, sink: Sink) -> Step[None]:
         """Each value stands between tags, and a string has no quotes: its schema tells its type."""
         scanner, after_key, comma = self.scanner, dict(each.after_key), ""
         in_key = all_but([first_atom(after_key["string"]), "\n"])
@@ -277,7 +274,7 @@ class FormatParser(Parser):
                 if (yield from scanner.match(after)):
                     break
             else:
-                ran_out = yield from self._follows(*after_key.values(), or_end=True)
+                ran_out = yield from scanner.follows(*after_key.values(), or_end=True)
                 scanner.take(-1 if ran_out else 0)
                 return
             yield from scanner.one_of([after[len(after.rstrip()) :]])
@@ -295,19 +292,19 @@ class FormatParser(Parser):
             take = (lambda text: sink(dumps(text)[1:-1])) if streams else pieces.append
             sink('"' * streams)
             while (stop := (yield from scanner.until(stops, take))) and not (
-                yield from self._follows(each.before_key, *form.after_arguments, or_end=True)
+                yield from scanner.follows(each.before_key, *form.after_arguments, or_end=True)
             ):
                 take(stop)  # the value holds its own closing tag
             if not stop:
                 return
             sink('"' if streams else dumps(coerce_value("".join(pieces), types)))
-        if (yield from self._follows(*form.after_arguments)):
+        if (yield from scanner.follows(*form.after_arguments)):
             sink("}")
-        elif (yield from self._follows(each.before_key, *form.after_arguments, or_end=True)):
+        elif (yield from scanner.follows(each.before_key, *form.after_arguments, or_end=True)):
             scanner.take(-1 if self._cut else 0)
             sink("}" * (self._cut != "length"))
 
-    def _held_object(self, start: int) -> Step[bool]:
+    def _read_object(self, start: int) -> Step[bool]:
         """A JSON call whose keys are in another order, or whose arguments are quoted or absent."""
         scanner, back = self.scanner, self.scanner.at
         pieces: list[str] = []
@@ -317,16 +314,18 @@ class FormatParser(Parser):
         if key in _CALL_KEYS:
             yield from scanner.literal(pieces.append)
             self._searched = scanner.at
-        if not self._whole_call(parse_json("".join(pieces)), start):
+        if not self._add_call(parse_json("".join(pieces)), start):
             return False
-        yield from self._close(f"]{self._closers}")
+        yield from self._skip_closing(f"]{self._closers}")
         return True
 
 
 class TemplateParser(Parser):
     """The tokenizer's own parser, which follows its response template. It gives each call whole."""
 
-    def __init__(self, tokenizer: Any, thinking: Thinking, schemas: Schemas, prompt: str) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, thinking: Thinking, schemas: Schemas, prompt: str
+    ) -> None:
         super().__init__(thinking.format, schemas)
         tools = [{"name": name, "parameters": schema} for name, schema in schemas.items()]
         template = thinking.format.response_template
@@ -351,7 +350,7 @@ class TemplateParser(Parser):
             unread = cut != "length"
         if unread:
             at = scanner.at
-            self._write("content", self._untagged(scanner.take(-1)), at)
+            self._write("content", self._strip_tags(scanner.take(-1)), at)
             self._read_to = scanner.at
 
     def _take(self, event: dict[str, Any]) -> None:
@@ -360,17 +359,17 @@ class TemplateParser(Parser):
             text = event["text"]
             self._read_to += max(scanner.peek(-1, self._read_to).find(text), 0) + len(text)
             if field in ("content", *REASONING_FIELDS):
-                kind: Any = "content" if field == "content" else "reasoning"
+                kind: TextKind = "content" if field == "content" else "reasoning"
                 scanner.at = self._read_to
-                self._write(kind, self._untagged(text), scanner.at - len(text))
+                self._write(kind, self._strip_tags(text), scanner.at - len(text))
         elif event["type"] == "region_close":
             at, scanner.at = scanner.at, self._read_to
             for call in as_list(event["value"]) if field == "tool_calls" else ():
                 call = call.get("function", call) if isinstance(call, dict) else call
-                if not self._whole_call(call, at):
+                if not self._add_call(call, at):
                     self._write("content", dumps(call), at)
 
-    def _untagged(self, text: str) -> str:
+    def _strip_tags(self, text: str) -> str:
         for token in self._hidden:
             text = text.replace(token, "")
         return text

@@ -73,9 +73,9 @@ class CallFormat:
         if each := self.parameters:
             markup += [
                 each.before_key,
-                *dict(each.after_key).values(),
                 each.after_value,
                 each.quote,
+                *dict(each.after_key).values(),
             ]
         return markup
 
@@ -135,9 +135,8 @@ class Thinking:
         # A closing that goes on to open the next message is how every prompt ends.
         closed = tags and end.endswith(tags[1]) and not format.in_messages
         continued = continued or bool(format.answer[0] and end.endswith(format.answer[0]))
-        return cls(
-            format, None if closed or (continued and not opened) else tags, opened, continued
-        )
+        is_over = closed or (continued and not opened)
+        return cls(format, None if is_over else tags, opened, continued)
 
     @property
     def marks(self) -> tuple[str, str]:

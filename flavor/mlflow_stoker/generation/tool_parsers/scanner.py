@@ -95,6 +95,15 @@ class Scanner:
                 return False
         return True
 
+    def follows(self, *markups: str, or_end: bool = False) -> Step[bool]:
+        """Whether one of these comes next, or as much of it as the output has. Takes nothing."""
+        back = self.at
+        for markup in markups:
+            found, self.at = (yield from self.match(markup)), back
+            if found or (or_end and self.ran_out):
+                return True
+        return False
+
     def literal(
         self,
         sink: Sink,
@@ -120,7 +129,10 @@ class Scanner:
                     sink(closers.pop())
                     if not closers:
                         return
-                elif not (is_key := mark == "," and closers[-1] == "}") and mark != ",":
+                elif mark == ",":
+                    is_key = closers[-1] == "}"
+                else:
+                    is_key = False
                     sink(": ")
                 comma = ", " if mark == "," else ""  # held back, since Python allows one too many
                 continue
@@ -134,11 +146,13 @@ class Scanner:
                 sink('"')
                 continue
             pieces: list[str] = []
-            if opener and (yield from self._string(opener, pieces.append)):
+            if not opener:
+                text = yield from self.run(_BARE_KEY if is_key else _BARE_VALUE)
+                if not text:
+                    return
+            elif (yield from self._string(opener, pieces.append)):
                 text = parse_json(f'"{"".join(pieces)}"') or ""
-            elif opener or not (
-                text := (yield from self.run(_BARE_KEY if is_key else _BARE_VALUE))
-            ):
+            else:
                 return
             if is_key:
                 sink(dumps(key := text if opener else text.strip()))

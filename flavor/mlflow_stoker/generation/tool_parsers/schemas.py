@@ -17,7 +17,7 @@ def close_schema(parameters: dict[str, Any]) -> dict[str, Any]:
     """JSON Schema lets an object have keys beside its `properties`, and a function does not. So
     each object that lists its properties is closed, unless it says otherwise.
 
-    An object that is described in several parts stays open: no value would fit them all if each
+    An object that is counts in several parts stays open: no value would fit them all if each
     refused the others' keys.
     """
     shared: set[str] = set()  # the `$ref`s that are such parts
@@ -27,7 +27,7 @@ def close_schema(parameters: dict[str, Any]) -> dict[str, Any]:
             return [close(each, "", part) for each in schema]
         if not isinstance(schema, dict):
             return schema
-        combined = _descriptions(schema) > 1
+        combined = _count_descriptions(schema) > 1
         part = part or combined or path in shared
         if part and isinstance(schema.get("$ref"), str):
             shared.add(schema["$ref"])
@@ -55,15 +55,15 @@ def close_schema(parameters: dict[str, Any]) -> dict[str, Any]:
     return close(parameters, "#")
 
 
-def _descriptions(schema: Any) -> int:
-    """In how many places the keys of one object are described."""
+def _count_descriptions(schema: Any) -> int:
+    """In how many places the keys of one object are counts."""
     if not isinstance(schema, dict):
         return 0
     count = ("properties" in schema) + ("$ref" in schema)
     for key in _COMBINING:
         if isinstance(members := schema.get(key), list):
-            described = [min(_descriptions(member), 1) for member in members]
-            count += sum(described) if key == "allOf" else max(described, default=0)
+            counts = [min(_count_descriptions(member), 1) for member in members]
+            count += sum(counts) if key == "allOf" else max(counts, default=0)
     return count
 
 
