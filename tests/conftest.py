@@ -15,7 +15,7 @@ os.environ |= {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
-pytest.register_assert_rewrite("tests.support.cases")
+pytest.register_assert_rewrite("tests.support.cases", "tests.support.replies")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
