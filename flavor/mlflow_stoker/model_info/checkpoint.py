@@ -283,3 +283,12 @@ class Checkpoint:
         config = self.json("config.json") or {}
         places = (config, config.get("text_config") or {})
         return next(filter(None, (place.get("quantization_config") for place in places)), {})
+
+
+def text_prefix(model: transformers.PreTrainedModel) -> str:
+    """What the names of its language model's modules start with. Empty if it has no other."""
+    if model.config.model_type not in IMAGE_TEXT:
+        return ""
+    decoder = model.get_decoder()
+    name = next((name for name, module in model.named_modules() if module is decoder), "")
+    return name and f"{name}."

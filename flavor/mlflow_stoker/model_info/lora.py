@@ -16,10 +16,10 @@ from transformers import PreTrainedModel
 from ..backends.lora import Pair
 from ..errors import CheckpointError, SettingsError
 from . import compat, generation_defaults
-from .checkpoint import Checkpoint, Head
+from .checkpoint import Checkpoint, Head, text_prefix
 from .meta_model import build_meta_model
 from .spec import ModelSpec
-from .units import is_linear, outputs_of, text_prefix
+from .units import is_linear, outputs_of
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..planning.footprint import Footprint
 from . import compat, generation_defaults
 from .cached_layers import cache_obstacle, cached_layers, heads_of
-from .checkpoint import Checkpoint, Head
+from .checkpoint import Checkpoint, Head, text_prefix
 from .moe import routed_width
 from .parts import parts_of
 from .quantization.bitsandbytes import stored_quantization
@@ -21,7 +21,7 @@ from .sentence_config import read_pooling_spec, read_sentence_config
 from .spec import Inputs, ModelSpec
 from .speech import speech_footprint
 from .tensor_parallel import read_sharing
-from .units import block_classes, is_linear, outputs_of, text_prefix, units_of
+from .units import block_classes, is_linear, outputs_of, units_of
 from .vision import image_footprint
 
 _UNDECLARED_CONTEXT = 2048

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..planning.footprint import Unit
 from . import compat
-from .checkpoint import IMAGE_TEXT, Checkpoint
+from .checkpoint import Checkpoint
 from .moe import expert_matrices, is_transposed
 from .quantization.bitsandbytes import stored_quantization
 from .quantization.prequantized import packed_bytes
@@ -35,15 +35,6 @@ def token_table(model: PreTrainedModel) -> Tensor | None:
         return getattr(model.get_input_embeddings(), "weight", None)
     except NotImplementedError:
         return None
-
-
-def text_prefix(model: PreTrainedModel) -> str:
-    """What the names of its language model's modules start with. Empty if it has no other."""
-    if model.config.model_type not in IMAGE_TEXT:
-        return ""
-    decoder = model.get_decoder()
-    name = next((name for name, module in model.named_modules() if module is decoder), "")
-    return name and f"{name}."
 
 
 def block_classes(model: PreTrainedModel) -> set[str]:

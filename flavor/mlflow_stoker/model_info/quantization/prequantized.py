@@ -12,8 +12,7 @@ from transformers import PreTrainedModel
 from ...errors import CheckpointError
 from ...planning.precision import HUB_KERNELS
 from .. import compat
-from ..checkpoint import FLOATS, Checkpoint
-from ..units import text_prefix
+from ..checkpoint import FLOATS, Checkpoint, text_prefix
 from . import compressed_tensors
 from .bitsandbytes import BITSANDBYTES, FULL_PRECISION, quantizes_experts, stored_quantization
 
