@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlflow_stoker.api.csv_table import read_body
-from mlflow_stoker.api.frames import as_frame, rows_of
-from mlflow_stoker.batch.columns import Selection
+from mlflow_stoker.api.frames import as_frame
 from mlflow_stoker.batch.io.formats import open_reader
+from mlflow_stoker.batch.selection import Selection
 from mlflow_stoker.catalog import task_named
 from mlflow_stoker.errors import InputError
 from mlflow_stoker.server import limits
+from tests.support.tables import rows_of
 
 TASK = task_named("text-generation")
 INPUTS = TASK.inputs(TASK.Params())
@@ -34,7 +35,7 @@ def read(request, tmp_path):
         (tmp_path / "in.csv").write_bytes(text.encode())
         reader = open_reader(tmp_path / "in.csv", needed=["prompt"])
         binding = Selection(TASK, None, None).bind(reader.names, all_text=True)
-        return [binding.row(cells) for chunk in reader.chunks(1) for cells in chunk]
+        return [row for chunk in reader.chunks(1) for row in binding.read_rows(chunk)]
 
     return saved if request.param == "file" else posted
 

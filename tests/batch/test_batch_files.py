@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mlflow_stoker.batch.columns import Selection, free_names
+from mlflow_stoker.api.columns import choose_free_names
 from mlflow_stoker.batch.io.formats import open_reader, open_writer
+from mlflow_stoker.batch.selection import Selection
 from mlflow_stoker.catalog import task_named
 from mlflow_stoker.errors import InputError, SettingsError
 
@@ -24,7 +25,7 @@ def rows(path, encoding=None):
     reader = open_reader(path, encoding=encoding)
     selection = Selection(task_named("text-generation"), None, None)
     binding = selection.bind(reader.names, all_text=reader.all_text)
-    return [binding.row(cells) for chunk in reader.chunks(1) for cells in chunk]
+    return [row for chunk in reader.chunks(1) for row in binding.read_rows(chunk)]
 
 
 def written(source, output, texts):
@@ -102,11 +103,14 @@ def test_json_lines_become_parquet_only_if_each_column_has_a_type(tmp_path):
 
 def test_a_row_of_totals_is_not_scored_as_the_templates_own_words():
     binding = Selection(task_named("llm/v1/chat"), None, "{a}: {b}").bind("abc", all_text=True)
-    assert "cells are blank: a, b" in str(binding.row({"a": "", "b": " ", "c": "12"}))
+    assert "cells are blank: a, b" in str(next(binding.read_rows([{"a": "", "b": " ", "c": "12"}])))
 
 
 def test_an_output_gives_way_to_the_input():
-    assert free_names(["text", "error"], ["Text", "stoker_text"]) == ["stoker_stoker_text", "error"]
+    assert choose_free_names(["text", "error"], ["Text", "stoker_text"]) == [
+        "stoker_stoker_text",
+        "error",
+    ]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl"])
@@ -211,7 +215,7 @@ def test_a_named_range_index_is_kept_in_every_format(tmp_path):
 
 def test_a_folder_loses_no_part_and_no_image_to_its_name(parts, tmp_path):
     pq.write_table(pa.table({"prompt": ["h"]}), parts / "000000_0")
-    assert (open_reader(parts).rows, open_reader(parts, version=3).rows) == (8, 7)
+    assert (open_reader(parts).rows, open_reader(parts, by_suffix=True).rows) == (8, 7)
     (images := tmp_path / "images").mkdir()
     for name in ("a.png", "b.svg", "labels.csv"):
         (images / name).touch()

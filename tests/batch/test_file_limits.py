@@ -11,14 +11,14 @@ import pytest
 import xlsxwriter
 
 from mlflow_stoker.api import csv_table
-from mlflow_stoker.batch.io import readers, sheet_sizes
+from mlflow_stoker.batch.io import parquet, sheet_sizes
 from mlflow_stoker.batch.io.formats import open_reader
 from mlflow_stoker.errors import InputError
 
 
 @pytest.fixture(autouse=True)
 def low_limits(monkeypatch):
-    for module in (readers, sheet_sizes):
+    for module in (parquet, sheet_sizes):
         monkeypatch.setattr(module, "TEXT_ALLOWANCE", 2**22)
     for name, limit in {"ROW_CHARACTERS": 5000, "ROW_VALUES": 500, "COLUMNS": 50}.items():
         monkeypatch.setattr(csv_table, f"MAX_{name}", limit)

@@ -17,7 +17,7 @@ import pytest
 from click.testing import CliRunner
 
 import mlflow_stoker as stoker
-from mlflow_stoker.batch import files, meter
+from mlflow_stoker.batch import files
 from mlflow_stoker.batch.checkpoint import ScoringCheckpoint
 from mlflow_stoker.cli import main
 from tests.support.batch import TEXTS, assert_same, comparable
@@ -129,7 +129,7 @@ def test_chat_takes_messages_or_plain_text(saved, tiny, tmp_path):
 
 def test_progress_is_logged_without_a_terminal(generator, source, tmp_path, logs, monkeypatch):
     importlib.import_module("ipykernel")  # which alone does not make a notebook
-    monkeypatch.setattr(meter, "_LOG_EVERY", -1)
+    monkeypatch.setattr(files, "_LOG_EVERY", -1)
     score(generator, source, tmp_path / "out.csv", "--checkpoint-rows", 5)
     assert any(re.fullmatch(r"5 of 10 rows, [\d,]+ tokens/s", line) for line in logs)
 
@@ -188,15 +188,15 @@ def test_a_mistake_is_named_and_leaves_nothing(generator, source, tmp_path, outp
 @pytest.fixture
 def interrupted(generator, source, tmp_path, monkeypatch):
     """The command of a job that got Ctrl-C in its third chunk, and the chunks scored since."""
-    real, calls = files.score_records, []
+    real, calls = files.score_table, []
 
-    def counted(*arguments, first_row, **options):
-        calls.append(first_row)
+    def counted(*arguments, index, **options):
+        calls.append(index[0])
         if calls == [1, 4, 7]:
             signal.raise_signal(signal.SIGINT)
-        return real(*arguments, first_row=first_row, **options)
+        return real(*arguments, index=index, **options)
 
-    monkeypatch.setattr(files, "score_records", counted)
+    monkeypatch.setattr(files, "score_table", counted)
     command = [generator, source, tmp_path / "out.jsonl", "--checkpoint-rows", 3]
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     assert score(*command).exit_code == 130
@@ -217,7 +217,7 @@ def test_after_ctrl_c_only_the_rest_is_scored(interrupted, generator):
 
 @pytest.mark.parametrize("suffix", ["xlsx", "csv.gz"])
 def test_a_resumed_job_writes_the_same_bytes(generator, tmp_path, suffix, monkeypatch):
-    source, real = tmp_path / "in.xlsx", files.score_records
+    source, real = tmp_path / "in.xlsx", files.score_table
     with pd.ExcelWriter(source) as book:
         pd.DataFrame({"note": ["Read me"]}).to_excel(book, sheet_name="Notes", index=False)
         pd.DataFrame({"prompt": PROMPTS}).to_excel(book, sheet_name="Data")
@@ -226,13 +226,13 @@ def test_a_resumed_job_writes_the_same_bytes(generator, tmp_path, suffix, monkey
     options = ("--sheet", "data", "--limit", 7, "--checkpoint-rows", 3)
     assert score(generator, source, whole, *options).stdout == "7 rows scored, 0 failed.\n"
 
-    def failing(*arguments, first_row, **options):
-        if first_row > 1:
+    def failing(*arguments, index, **options):
+        if index[0] > 1:
             raise OSError("No space left")
-        return real(*arguments, first_row=first_row, **options)
+        return real(*arguments, index=index, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(files, "score_records", failing)
+        patch.setattr(files, "score_table", failing)
         assert (score(generator, source, broken, *options).exit_code, broken.exists()) == (2, False)
     assert "3 row(s) came from an earlier run" in score(generator, source, broken, *options).stderr
     assert broken.read_bytes() == whole.read_bytes()
@@ -282,13 +282,13 @@ def test_a_full_disk_stops_the_job_and_it_resumes_with_its_counts(generator, tmp
 
 
 def test_an_input_that_changes_during_the_job_is_refused(generator, source, tmp_path, monkeypatch):
-    real = files.score_records
+    real = files.score_table
 
     def meddling(*arguments, **options):
         write_lines(source, [{"prompt": "other"}])
         return real(*arguments, **options)
 
-    monkeypatch.setattr(files, "score_records", meddling)
+    monkeypatch.setattr(files, "score_table", meddling)
     assert "changed while" in score(generator, source, tmp_path / "out.csv").stderr
     assert not (tmp_path / "out.csv").exists()
 

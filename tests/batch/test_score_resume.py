@@ -10,7 +10,7 @@ import pytest
 
 import mlflow_stoker as stoker
 from mlflow_stoker.batch import resuming
-from mlflow_stoker.batch.columns import Selection
+from mlflow_stoker.batch.selection import Selection
 from mlflow_stoker.catalog import task_named
 from mlflow_stoker.settings import Settings
 from tests.support.adapters import write_adapter

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mlflow_stoker.batch.columns import Selection
 from mlflow_stoker.batch.io import formats, workbook
 from mlflow_stoker.batch.io.formats import open_reader, open_writer
+from mlflow_stoker.batch.legacy import find_format
+from mlflow_stoker.batch.selection import Selection
 from mlflow_stoker.catalog import task_named
 from mlflow_stoker.errors import InputError, SettingsError
 
@@ -84,7 +85,8 @@ def test_two_sheets_with_the_needed_columns_are_refused_unless_the_job_is_old(bo
     with pytest.raises(InputError, match=r"'S0' and 'S2' .* `--sheet`"):
         records(path, needed=["prompt"])
     assert records(path, needed=["prompt"], sheet="S2") == RECORDS[:1]
-    assert records(path, needed=["prompt"], version=3) == RECORDS
+    selection = Selection(task_named("text-generation"), None, None)
+    assert records(path, **find_format({"format_version": 3}).reading(selection)) == RECORDS
 
 
 def test_any_name_will_do(book, tmp_path):
@@ -149,7 +151,7 @@ def test_the_model_reads_text_and_the_output_keeps_types(book, tmp_path):
     path = book([list(TYPED), *zip(*TYPED.values(), strict=True)])
     template = "{count}|{share}|{flag}|{day}|{when}"
     binding = Selection(task_named("text-generation"), None, template).bind(TYPED, all_text=True)
-    assert [binding.row(cells)["prompt"].text() for cells in records(path)] == [
+    assert [binding.read_row(cells)["prompt"].text() for cells in records(path)] == [
         "12|0.25|True|2026-01-31|2026-01-31 09:30:00",
         "|3|False||2026-02-01",
     ]

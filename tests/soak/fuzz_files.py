@@ -23,14 +23,14 @@ import pyarrow as pa
 import xlsxwriter
 
 from mlflow_stoker.api.csv_table import read_body
-from mlflow_stoker.api.frames import as_frame, rows_of
-from mlflow_stoker.batch.columns import Selection
+from mlflow_stoker.api.frames import as_frame
 from mlflow_stoker.batch.io.formats import open_reader, open_writer
-from mlflow_stoker.batch.io.readers import cells_of
+from mlflow_stoker.batch.selection import Selection
 from mlflow_stoker.catalog import task_named
 from mlflow_stoker.errors import StokerError
 from mlflow_stoker.logs import logger
 from mlflow_stoker.server import limits
+from tests.support.tables import rows_of
 
 TASK = task_named("text-generation")
 ROWS = [
@@ -117,7 +117,7 @@ def read_and_write(kind, data, folder, written_as):
     results = pa.table({"result": ["a", "b"]})
     with closing(open_writer(output, output, reader, results.schema)) as writer:
         for _, chunk in zip(range(50), reader.chunks(2), strict=False):
-            rows = [binding.row(cells) for cells in cells_of(chunk, binding.sources)]
+            rows = list(binding.read_rows(chunk))
             writer.write(chunk, results[: len(rows)])
 
 

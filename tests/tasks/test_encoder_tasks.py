@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import mlflow_stoker as stoker
-from mlflow_stoker.api.records import score_records
 from tests.support.internals import open_model, scorer_of, smoke_test
+from tests.support.tables import stored_results
 from tests.support.tiny import tiny_model
 from tests.support.words import HEADS, LENGTH, write_encoder
 
@@ -150,7 +150,7 @@ def test_a_long_text_is_read_whole_unless_truncation_is_set(ours, folder, logs):
 def test_bad_rows_fail_alone_and_are_stored(ours):
     scorer = scorer_of(ours(NER))
     rows = [{"text": text} for text in (SHORT[0], None, "\u200b", "a" * 5_000_000)]
-    table = score_records(scorer, rows, scorer.params(None)).to_pydict()
+    table = stored_results(scorer, rows, scorer.params(None)).to_pydict()
     assert [bool(entities) for entities in table["entities"]] == [True, False, False, False]
     assert table["error"][:3] == [None, "`text` is null.", None]
     assert "Split it" in table["error"][3]
@@ -278,7 +278,7 @@ def test_token_embeddings_are_the_pipelines(ours, folder):
     expected = transformers.pipeline("feature-extraction", source)(SHORT)
     for found, (states,) in zip(model.predict(SHORT).embeddings, expected, strict=True):
         np.testing.assert_allclose(found, states, atol=1e-4)
-    stored = score_records(scorer_of(model), [{"text": SHORT[0]}], scorer_of(model).params(None))
+    stored = stored_results(scorer_of(model), [{"text": SHORT[0]}], scorer_of(model).params(None))
     np.testing.assert_allclose(stored["embeddings"][0].as_py(), expected[0][0], atol=1e-4)
 
 

@@ -11,7 +11,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 import mlflow_stoker as stoker
 from mlflow_stoker import catalog
-from mlflow_stoker.api.records import record_schema, score_records
+from mlflow_stoker.api.table import stored_schema
 from mlflow_stoker.model_info.checkpoint import Head
 from mlflow_stoker.model_info.sentence_config import SentenceConfig
 from mlflow_stoker.params import Params
@@ -21,6 +21,7 @@ from mlflow_stoker.services.encoding import Encoding, encoder_input
 from mlflow_stoker.tasks.task import Task
 from mlflow_stoker.validation import Count
 from tests.support.internals import make_app, scorer_of, smoke_test
+from tests.support.tables import stored_results
 
 
 class PeakParams(Params):
@@ -104,10 +105,10 @@ def test_its_signature_lets_its_column_and_param_through(uri, vector):
 
 
 def test_batch_jobs_get_its_types(model, vector):
-    schema = record_schema(Peaks, PeakParams())
+    schema = stored_schema(Peaks, PeakParams())
     spark_type = "struct<found:array<struct<place:bigint,value:double>>,error:string>"
     assert from_arrow_schema(schema).simpleString() == spark_type
-    table = score_records(scorer_of(model), [{"phrase": "cat"}], PeakParams())
+    table = stored_results(scorer_of(model), [{"phrase": "cat"}], PeakParams())
     assert table.to_pylist() == [peaks_of(vector, 1) | {"error": None}]
 
 

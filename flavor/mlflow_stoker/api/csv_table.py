@@ -12,7 +12,7 @@ from typing import Protocol, TextIO
 import pandas as pd
 
 from ..errors import InputError
-from .header import find_header
+from .columns import Names
 
 DELIMITERS = ",;\t|"
 MAX_ROW_CHARACTERS = 20_000_000
@@ -21,6 +21,8 @@ MAX_COLUMNS = 50_000
 _NO_DELIMITER = "\x1f"  # with one column, a comma in a line can only be part of the text
 _SAMPLE = 100_000  # characters in which the delimiter is looked for
 _QUOTING = "Put the whole cell in quotes, and double each quote inside it."
+_HEADER_ROWS = 100  # the first rows with anything in them, among which it is looked for
+_is_number = re.compile(r"[-+.,\s]*\d[-+\d.,\s]*").fullmatch
 
 
 class Limits(Protocol):
@@ -33,7 +35,7 @@ class Limits(Protocol):
     def check_values(self, count: int) -> None: ...
 
 
-def lines_of(file: TextIO) -> Iterator[str]:
+def read_lines(file: TextIO) -> Iterator[str]:
     """One that is past the limit comes cut, for `check_row` to refuse."""
     return iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), "")
 
@@ -60,9 +62,10 @@ class CsvTable:
     """The header decides the delimiter. A fault in a row is refused with its line.
 
     `open_text` gives the text from its start, with its line ends as they are. The header is the
-    row that has the `needed` names, or else the first. `legacy` finds the rows as they were found
-    for a scoring checkpoint of format 1.
+    row that has the `needed` names, or else the first.
     """
+
+    keeps_blank_lines = True  # in a table of one column
 
     def __init__(
         self,
@@ -72,13 +75,12 @@ class CsvTable:
         delimiters: str = DELIMITERS,
         limits: Limits | None = None,
         needed: Sequence[str] = (),
-        legacy: bool = False,
     ) -> None:
-        self._open, self._name, self._limits, self._legacy = open_text, name, limits, legacy
+        self._open, self._name, self._limits = open_text, name, limits
         csv.field_size_limit(2**31 - 1)  # an overlong cell is that row's error, not the table's
         self._find_dialect(delimiters, needed)
         with self._open() as file:
-            _, self.names, _ = next(self._parsed(self._as_header(file)))
+            _, self.names, _ = next(self._parse(self._read_header_lines(file)))
         if limits:
             limits.check_table(0, len(self.names))
         check_columns(len(self.names), name)
@@ -92,9 +94,9 @@ class CsvTable:
         """With one column, a blank line above another row is an empty cell. With more it is
         skipped, and so is a row of empty cells unless `keep_empty`."""
         width, filled, waiting = len(self.names), 0, 0
-        narrow, self.skipped = width == 1 and not self._legacy, 0
+        narrow, self.skipped = width == 1 and self.keeps_blank_lines, 0
         with self._open() as file:
-            for number, row, lines in islice(self._parsed(lines_of(file)), 1, None):
+            for number, row, lines in islice(self._parse(read_lines(file)), 1, None):
                 blank = not any(map(str.strip, row)) and not (narrow and len(row) == 1)
                 if blank:
                     self.skipped += 1
@@ -113,7 +115,7 @@ class CsvTable:
 
     def _find_dialect(self, choices: str, needed: Sequence[str]) -> None:
         with self._open() as file:
-            lines = enumerate(self._as_header(file))
+            lines = enumerate(self._read_header_lines(file))
             filled = (pair for pair in lines if pair[1].strip(f' \r\n"{DELIMITERS}'))
             self._skip, line = next(filled, (0, ""))
             if declared := re.match(r'sep=([^"\r\n])', line, re.IGNORECASE):
@@ -126,7 +128,7 @@ class CsvTable:
             sample = line + file.read(_SAMPLE)  # a quoted name may hold line breaks
         lines_read = list(io.StringIO(sample, newline=""))
         # Where several delimiters give a header, as a title of one word does, the widest is it.
-        found = (_header_in(lines_read, mark, needed) for mark in choices)
+        found = (_measure_header(lines_read, mark, needed) for mark in choices)
         _, self.title_lines = max(found, key=lambda each: (each[0], -each[1]))
         self._skip += self.title_lines
         headers = {
@@ -138,18 +140,21 @@ class CsvTable:
         later = headers[self.delimiter][1:]
         if not later and not declared:
             self.delimiter, self._mark = ",", _NO_DELIMITER
-        named = [name for name in later if name or self._legacy]
-        self._spaced = bool(named) and all(name.startswith(" ") for name in named)
+        self._spaced = self._are_spaced(later)
 
-    def _as_header(self, file: TextIO) -> Iterator[str]:
+    def _are_spaced(self, later_names: list[str]) -> bool:
+        """Whether a space follows each delimiter, and so is no part of a cell."""
+        return any(later_names) and all(name.startswith(" ") for name in later_names if name)
+
+    def _read_header_lines(self, file: TextIO) -> Iterator[str]:
         size = 0
-        for number, line in enumerate(lines_of(file), 1):
+        for number, line in enumerate(read_lines(file), 1):
             if self._limits:
                 self._limits.check_header(size := size + len(line))
             check_row(len(line), number, number, self._name)
             yield line
 
-    def _parsed(self, file: Iterable[str]) -> Iterator[tuple[int, list[str], list[str]]]:
+    def _parse(self, file: Iterable[str]) -> Iterator[tuple[int, list[str], list[str]]]:
         """Each row, between the number of its first line and the lines that it was read from."""
         number, cells, size = self._skip + 1, 0, 0
         taken: list[str] = []
@@ -188,7 +193,7 @@ class CsvTable:
         # Data may well equal a header of one name.
         if [row[0].lstrip("\ufeff"), *row[1:width]] == self.names and len(set(self.names)) > 1:
             raise self._fault(number, "repeats the header. Remove it.")
-        if len(lines) > 1 and not self._legacy and self._are_rows(lines, len(row)):
+        if len(lines) > 1 and self._are_rows(lines, len(row)):
             raise self._fault(
                 number,
                 f"seems to have a stray quote: it closes only on line {number + len(lines) - 1}, "
@@ -216,7 +221,33 @@ class CsvTable:
         return InputError(f"Line {number} of {self._name} {what}")
 
 
-def _header_in(lines: list[str], mark: str, needed: Sequence[str]) -> tuple[int, int]:
+def find_header(numbered: Iterable[tuple[int, Sequence[str]]], needed: Sequence[str]) -> int | None:
+    """The number of the row that has the `needed` names. Blank rows may be left out."""
+    filled = dict(islice(((n, row) for n, row in numbered if "".join(row).strip()), _HEADER_ROWS))
+    rows, numbers = list(filled.values()), list(filled)
+    found = [at for at, row in enumerate(rows) if needed and all(map(Names(row).find_all, needed))]
+    if not found:
+        return None
+    widths = [max(n for n, cell in enumerate(row, 1) if cell.strip()) for row in rows]
+    for at in found[1:]:  # the first may be a title, such as "Reviews" above a column `reviews`
+        below = range(at + 1, len(rows))[:10]
+        regular = all(len(rows[n]) == len(rows[at]) for n in below)
+        if regular and widths[found[0]] < max((widths[n] for n in below), default=0) <= widths[at]:
+            return numbers[at]
+    # It may be data that happens to equal a column's name, as when it begins with a row's number,
+    # or goes on from rows that are as full. Only in a narrow table can those be a title or details.
+    at, alone = found[0], len(found) == 1
+    if at and _is_number(rows[at][0]):
+        return None
+    *above, own = ({*filter(str.strip, row)} for row in rows[: at + 1])
+    if all(len(row) < len(own) for row in above):
+        return numbers[at]
+    apart = numbers[at - 1] < numbers[at] - 1 or len(rows[at - 1]) != len(rows[at])
+    narrow = len(own) <= 2 and not any(map(_is_number, own))
+    return numbers[at] if alone and (narrow or (apart and numbers[at] + 1 in numbers)) else None
+
+
+def _measure_header(lines: list[str], mark: str, needed: Sequence[str]) -> tuple[int, int]:
     """With this delimiter, the header's width and the lines above it, or zeros if none is found."""
     reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
     rows, ends = zip(*((row, reader.line_num) for row in reader), strict=True)
@@ -224,7 +255,7 @@ def _header_in(lines: list[str], mark: str, needed: Sequence[str]) -> tuple[int,
     return (0, 0) if at is None else (len(rows[at]), ends[at - 1] if at else 0)
 
 
-def plain_breaks(cell: str) -> str:
+def normalize_newlines(cell: str) -> str:
     """Which system a table was saved on must not change the answer."""
     return cell.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -243,5 +274,5 @@ def read_body(
         rows = list(table.rows(keep_empty=True))
     except UnicodeDecodeError as error:
         raise InputError(f"The CSV is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
-    cells = [[plain_breaks(cell) or None for cell in row] for row in rows]
+    cells = [[normalize_newlines(cell) or None for cell in row] for row in rows]
     return pd.DataFrame(cells, columns=table.names, dtype=object)

@@ -1,6 +1,8 @@
-"""From what users pass to plain rows."""
+"""pandas on both sides of `score_table`: from what callers pass, and to what `predict` returns."""
 
-from collections.abc import Iterable, Iterator, Mapping, ValuesView
+from collections.abc import Iterator, Mapping, ValuesView
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,11 @@ import pyarrow as pa
 from ..errors import InputError
 from ..logs import logger
 from ..preprocess.media_cells import is_media_item
-from ..services.output_processor import Row
-from ..tasks.columns import Inputs
+from ..tasks.columns import VECTOR, Inputs, is_optional
 from ..tasks.task import Task
 from ..validation import nearest
-from .names import Names
-
-_OPENAI_NAMES = {"max_tokens": "max_completion_tokens", "json_schema": "response_format"}
+from .columns import Names, columns_that_set
+from .table import Binding, Cells
 
 
 def as_frame(
@@ -44,7 +44,7 @@ def as_frame(
         data = {name: _from_arrow(value) for name, value in data.items()}
         required = map(Names(map(str, data)).find, inputs.required)
         columnar = task.tabular and any(name and is_column(data.get(name)) for name in required)
-        data = _columns(data) if columnar else [data]
+        data = _join_columns(data) if columnar else [data]
     if isinstance(data, pd.Series):
         data = data.to_frame(main)
     elif _is_list(data):
@@ -66,7 +66,7 @@ def as_frame(
     if is_table:
         plain_words = () if csv else (name for name in inputs.optional if "_" not in name)
         given = (name for name, value in (params or {}).items() if value is not None)
-        data = _respelt(data, inputs, {*columns_that_set(given), *plain_words})
+        data = _rename_columns(data, inputs, {*columns_that_set(given), *plain_words})
     _check_columns(data, task, inputs)
     # As in a file, an empty cell that a template quotes is empty text.
     return data.fillna(dict.fromkeys(inputs.quoted, "")) if csv else data
@@ -77,10 +77,9 @@ def _is_list(value: Any) -> bool:
 
 
 def _from_arrow(value: Any) -> Any:
-    """A column of another library's as a list. A table of Arrow's becomes a list of dicts."""
-    if isinstance(value, pd.DataFrame | pd.Series) or is_media_item(
-        value
-    ):  # Pillow offers its pixels
+    """A column of another library's as a list. A table of Arrow's becomes a list of dicts.
+    Pillow offers its pixels in the same way, and an image is no column."""
+    if isinstance(value, pd.DataFrame | pd.Series) or is_media_item(value):
         return value
     if hasattr(value, "__arrow_c_stream__"):
         return pa.chunked_array(value).to_pylist()
@@ -90,14 +89,14 @@ def _from_arrow(value: Any) -> Any:
     return list(value) if isinstance(value, columns) else value
 
 
-def _columns(data: Mapping[str, Any]) -> pd.DataFrame:
+def _join_columns(data: Mapping[str, Any]) -> pd.DataFrame:
     try:
         return pd.DataFrame(dict(data), dtype=object)
     except ValueError as error:
         raise InputError(f"The columns {list(data)} do not make a table: {error}") from None
 
 
-def _respelt(frame: pd.DataFrame, inputs: Inputs, exact_only: set[str]) -> pd.DataFrame:
+def _rename_columns(frame: pd.DataFrame, inputs: Inputs, exact_only: set[str]) -> pd.DataFrame:
     names, renamed = Names(map(str, frame.columns)), {}
     for name in inputs.names:
         if name not in exact_only and (found := names.find(name)) not in (None, *inputs.names):
@@ -105,11 +104,6 @@ def _respelt(frame: pd.DataFrame, inputs: Inputs, exact_only: set[str]) -> pd.Da
             if name in inputs.optional:
                 logger.warning("The column %.200r is read as each row's `%s`.", found, name)
     return frame.rename(columns=renamed) if renamed else frame
-
-
-def columns_that_set(params: Iterable[str]) -> dict[str, str]:
-    """The columns through which a row would override these params, each with its param."""
-    return {column: name for name in params for column in (name, _OPENAI_NAMES.get(name, name))}
 
 
 def _check_columns(frame: pd.DataFrame, task: type[Task], inputs: Inputs) -> None:
@@ -130,27 +124,84 @@ def _check_columns(frame: pd.DataFrame, task: type[Task], inputs: Inputs) -> Non
         logger.warning("These columns are not read by %s: %.1000r", task.name, extra)
 
 
-def rows_of(frame: pd.DataFrame, inputs: Inputs) -> Iterator[Row]:
-    """Each row's cells as plain Python values, without those that are null."""
+def bind_frame(
+    frame: pd.DataFrame, inputs: Inputs, folder: Path | None = None
+) -> tuple[Iterator[Cells], Binding]:
+    """The batch and the binding for a frame from `as_frame`."""
     names = [name for name in inputs.names if name in frame.columns]
-    media = [name in inputs.media for name in names]
-    for cells in zip(*(frame[name] for name in names), strict=True):
-        plain = zip(names, map(plain_value, cells, media), strict=True)
-        yield {name: value for name, value in plain if value is not None}
+    rows = zip(*(frame[name] for name in names), strict=True)
+    batch = (dict(zip(names, cells, strict=False)) for cells in rows)
+    return batch, Binding({name: name for name in names}, inputs.media, folder)
 
 
-def plain_value(value: Any, media: bool = False) -> Any:
-    """With `media`, an array of numbers stays one."""
-    if type(value) is str or (media and is_media_item(value)):
-        return value
-    if media and isinstance(value, np.ndarray):
-        value = list(value)
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    elif isinstance(value, pa.Scalar):
-        value = value.as_py()
-    if isinstance(value, list | tuple):
-        return [plain_value(item, media) for item in value]
-    if isinstance(value, Mapping):
-        return {key: plain_value(item, media) for key, item in value.items()}
-    return None if pd.isna(value) is True else value
+def to_frame(results: pa.Table, index: pd.Index) -> pd.DataFrame:
+    columns = {field.name: _to_series(field, results[field.name]) for field in results.schema}
+    return pd.DataFrame(columns).set_axis(index)
+
+
+def _to_series(field: pa.Field, column: pa.ChunkedArray) -> pd.Series:
+    """What may be null has a nullable dtype, so that JSON gets null and not NaN."""
+    if field.type == pa.float64():
+        return pd.Series(column.to_numpy(), dtype="Float64")
+    if field.type == pa.bool_():
+        return column.to_pandas(types_mapper=lambda _: pd.BooleanDtype())
+    if field.type == pa.int64():
+        dtype = pd.Int64Dtype() if is_optional(field) else None
+        return column.to_pandas(types_mapper=lambda _: dtype)
+    # Arrow guesses the type of a column of objects from its values. Where they would mislead it,
+    # as when no row has an `error`, the column states its type.
+    if pa.infer_type(cells := to_objects(column)) == field.type:
+        return pd.Series(cells, dtype=object)
+    return pd.Series(_TypedObjects(column))
+
+
+def to_objects(column: pa.ChunkedArray) -> list[object]:
+    """A vector is an array of numpy's, which shares the column's memory."""
+    if column.type not in (VECTOR, pa.list_(VECTOR)):
+        return column.to_pylist()
+    return [cell for chunk in column.chunks for cell in _split_lists(chunk)]
+
+
+def _split_lists(lists: pa.ListArray) -> list[object]:
+    values = lists.values
+    # `to_numpy` would be read-only.
+    items = (
+        np.frombuffer(values.buffers()[1], np.float32)
+        if lists.type == VECTOR
+        else _split_lists(values)
+    )
+    spans = zip(pairwise(lists.offsets.to_pylist()), lists.is_valid().to_pylist(), strict=True)
+    return [items[start:end] if valid else None for (start, end), valid in spans]
+
+
+class _ObjectDtype(pd.ArrowDtype):
+    """As in a column of objects, a null is None, and a Parquet file's notes call it `object`."""
+
+    na_value = None
+
+    def __str__(self) -> str:
+        return "object"
+
+    @classmethod
+    def construct_array_type(cls) -> type:
+        return _TypedObjects
+
+
+class _TypedObjects(pd.arrays.ArrowExtensionArray):
+    def __init__(self, values: pa.Array | pa.ChunkedArray) -> None:
+        super().__init__(values)
+        self._dtype = _ObjectDtype(values.type)
+
+    def _objects(self) -> pd.Series:
+        return pd.Series(list(self), dtype=object)
+
+    def __eq__(self, other: object) -> Any:
+        return (self._objects() == other).to_numpy()
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other)
+
+    def _reduce(self, name: str, *, keepdims: bool = False, **options: Any) -> Any:
+        """So that `result.error.any()` works."""
+        reduced = getattr(self._objects(), name)(**options)
+        return pd.Series([reduced]).to_numpy() if keepdims else reduced

@@ -1,22 +1,21 @@
 """The object that `load_model` returns."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from ..errors import InputError, StokerError
-from ..logs import logger, progress
+import pandas as pd
+
+from ..errors import InputError, StokerError, error_body
 from ..params import Params
 from ..planning.plan import Plan
-from ..preprocess.media_cells import resolve_paths
 from ..services.output_processor import Row
 from ..tasks.columns import Inputs
-from .frames import as_frame, rows_of
+from .frames import as_frame, bind_frame, to_frame
 from .prompt_registry import with_prompt_text
-from .results import Responses, Table
 from .scorer import Scorer
-from .tracing import Call, plain, traced_stream
+from .table import result_schema, score_rows, score_table
+from .tracing import Call, plain, trace_call, traced_stream
 
 
 class Model:
@@ -26,7 +25,7 @@ class Model:
     """
 
     def __init__(self, scorer: Scorer, *, reads_paths: bool = False) -> None:
-        self._scorer, self._reads_paths = scorer, reads_paths
+        self._scorer, self._folder = scorer, Path() if reads_paths else None
 
     @property
     def task(self) -> str:
@@ -44,56 +43,44 @@ class Model:
         cause in `error`. The `llm/v1` tasks return one response for one request, and raise if it
         fails; for several they return a list, with an error object for each that failed.
         """
-        if not self._scorer.settings.tracing:
-            return self._predict(self._scorer, data, params)
-        with Call(self._scorer, params) as call:
-            return self._predict(call.watching(self._scorer), data, params)
+        with trace_call(self._scorer, params) as scorer:
+            frame, inputs, checked = self._read(data, params)
+            batch, binding = bind_frame(frame, inputs, self._folder)
+            if scorer.task.tabular:
+                schema = result_schema(type(self._scorer.task), checked)
+                results = score_table(
+                    scorer, batch, binding, checked, schema, index=frame.index, report=True
+                )
+                return to_frame(results, frame.index)
+            # A response may have fields that no schema has, such as `logprobs`.
+            rows = binding.read_rows(batch)
+            if len(frame) == 1:
+                return _answer(scorer, rows, checked)
+            found = dict(score_rows(scorer, rows, checked, frame.index, report=True))
+            outcomes = (found[position] for position in range(len(frame)))
+            return [error_body(o) if isinstance(o, StokerError) else o for o in outcomes]
 
     def _params(self, given: Mapping[str, Any] | None) -> Params:
         """Only in the caller's own process is a registered prompt fetched."""
         known = self._scorer.task.Params.model_fields
-        return self._scorer.params(with_prompt_text(given, known) if self._reads_paths else given)
+        return self._scorer.params(with_prompt_text(given, known) if self._folder else given)
 
-    def _predict(self, scorer: Scorer, data: Any, params: Mapping[str, Any] | None) -> Any:
+    def _read(
+        self, data: object, params: Mapping[str, Any] | None
+    ) -> tuple[pd.DataFrame, Inputs, Params]:
         task, checked = type(self._scorer.task), self._params(params)
-        frame = as_frame(data, task, inputs := task.inputs(checked), params)
-        output = (
-            Table(task.outputs(checked), frame.index) if task.tabular else Responses(len(frame))
-        )
-        failures, first = 0, (len(frame), "")
-        with (
-            closing(scorer.score(self._rows(frame, inputs), checked)) as outcomes,
-            progress(len(frame), "Scoring", "row", quiet=len(frame) < 2) as bar,
-        ):
-            for position, outcome in outcomes:
-                if isinstance(outcome, StokerError):
-                    if not task.tabular and len(frame) == 1:
-                        raise outcome
-                    message = f"Row {frame.index[position]}: {outcome}"
-                    if scorer.settings.on_error == "raise":
-                        raise type(outcome)(message)
-                    failures, first = failures + 1, min(first, (position, message))
-                output.put(position, outcome)
-                bar.update()
-        if failures:
-            logger.warning("%d of %d rows failed; see `error`. %s", failures, len(frame), first[1])
-        return output.result()
-
-    def _rows(self, frame: Any, inputs: Inputs) -> Iterator[Row]:
-        rows = rows_of(frame, inputs)
-        if inputs.media and self._reads_paths:
-            return (resolve_paths(row, inputs.media, Path()) for row in rows)
-        return rows
+        inputs = task.inputs(checked)
+        return as_frame(data, task, inputs, params), inputs, checked
 
     def predict_stream(
         self, data: Any, params: Mapping[str, Any] | None = None
     ) -> Iterator[dict[str, Any]]:
         """Chunks of the answer to one row, as it is generated. Closing the iterator stops it."""
-        task, checked = type(self._scorer.task), self._params(params)
-        frame = as_frame(data, task, inputs := task.inputs(checked), params)
+        frame, inputs, checked = self._read(data, params)
         if len(frame) != 1:
             raise InputError(f"`predict_stream` takes one row, and the input has {len(frame)}.")
-        row = next(self._rows(frame, inputs))
+        batch, binding = bind_frame(frame, inputs, self._folder)
+        row = binding.read_row(next(batch))
         if not self._scorer.settings.tracing:
             return self._scorer.stream(row, checked)
         return traced_stream(self._scorer, row, checked, params)
@@ -109,10 +96,9 @@ class Model:
 
         def predict(**cells: Any) -> Any:
             with Call(scorer, params) as call:
-                rows = self._rows(as_frame([cells], task, inputs, params), inputs)
-                ((_, outcome),) = call.watching(scorer).score(rows, checked)
-                if isinstance(outcome, StokerError):
-                    raise outcome
+                frame = as_frame([cells], task, inputs, params)
+                batch, binding = bind_frame(frame, inputs, self._folder)
+                outcome = _answer(call.watching(scorer), binding.read_rows(batch), checked)
                 return outcome[task.main_output] if task.main_output else plain(outcome)
 
         return predict
@@ -129,6 +115,14 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<stoker.Model {self._scorer.task.model_name!r}, {self.task}>"
+
+
+def _answer(scorer: Scorer, rows: Iterable[Row | InputError], params: Params) -> dict[str, Any]:
+    """The result of the only row. It raises if that fails."""
+    ((_, outcome),) = scorer.score(rows, params)
+    if isinstance(outcome, StokerError):
+        raise outcome
+    return outcome
 
 
 def scorer_of(model: Model) -> Scorer:

@@ -109,11 +109,12 @@ class Scorer:
 
     def score(
         self,
-        rows: Iterable[Row],
+        rows: Iterable[Row | InputError],
         params: Params,
         on_truncation: Callable[[int], None] | None = None,
     ) -> Generator[Outcome, None, None]:
         """Each row's position with its result or its error, in the order in which they finish.
+        A row that could not be read is given as its error.
 
         `on_truncation` is told at the end how many rows were cut, in place of a warning.
         """
@@ -125,6 +126,8 @@ class Scorer:
                 if window.fullness <= 0.5:
                     for index, row in pending:
                         try:
+                            if isinstance(row, InputError):
+                                raise row
                             processor = deadline.run(partial(self.task.start, row, params))
                         except InputError as error:
                             self.replicas.count_refused_row()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -115,6 +116,16 @@ class Call:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.end(error)
+
+
+@contextmanager
+def trace_call(scorer: Scorer, params: Mapping[str, Any] | None) -> Iterator[Scorer]:
+    """The scorer for one call, which is traced if `tracing` is on."""
+    if not scorer.settings.tracing:
+        yield scorer
+        return
+    with Call(scorer, params) as call:
+        yield call.watching(scorer)
 
 
 def traced_stream(

@@ -1,9 +1,12 @@
-"""The folder in which an unfinished job keeps its results. docs/format.md has the format."""
+"""What a job writes: the folder of its results so far, which docs/format.md describes, and at the
+end its output."""
 
+import filecmp
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,6 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from ..errors import SettingsError, describe
-from .io.output import rename_durably
 
 FORMAT_VERSION = 4
 _JOB, _LOCK = "job.json", "lock"
@@ -27,7 +29,7 @@ class ScoringCheckpoint:
         self.draft = self.folder / "output.tmp"
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         """Keeps other processes out. The folder is removed afterwards unless it has results."""
         # The file that the results will replace may be private.
         self.folder.mkdir(0o700 if self._output.exists() else 0o777, parents=True, exist_ok=True)
@@ -49,7 +51,7 @@ class ScoringCheckpoint:
     def has_results(self) -> bool:
         return (self.folder / _JOB).exists() and any(self.folder.glob("*.arrow"))
 
-    def begun(self) -> dict[str, Any]:
+    def read_job(self) -> dict[str, Any]:
         """The record of the job whose results are here, which is empty if there are none."""
         if not self.has_results:
             return {}
@@ -67,7 +69,7 @@ class ScoringCheckpoint:
     def begin(self, job: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
         """Start this job, or make sure that it is the one that was started. `notes` are recorded
         with it, and not compared."""
-        if not (before := self.begun()):
+        if not (before := self.read_job()):
             for stale in self.folder.glob("*.arrow"):
                 stale.unlink()
             self._store(self.folder / _JOB, json.dumps({**job, **notes}, indent=2).encode())
@@ -124,7 +126,7 @@ class ScoringCheckpoint:
 
     def _store(self, path: Path, content: bytes) -> None:
         (temporary := self.folder / "part.tmp").write_bytes(content)
-        rename_durably(temporary, path)
+        _rename_durably(temporary, path)
 
     @contextmanager
     def _reading(self, path: Path) -> Iterator[Path]:
@@ -134,3 +136,53 @@ class ScoringCheckpoint:
             raise SettingsError(
                 f"{path} is damaged ({describe(error)}). Delete it, and run the command again."
             ) from None
+
+
+class Output:
+    """A file that is replaced keeps its mode and owner, and links to it still lead to it."""
+
+    def __init__(self, path: Path, source: Path, overwrite: bool) -> None:
+        self._path, self._overwrite = path, overwrite
+        if path.exists() and (not path.is_file() or path.samefile(source)):
+            raise SettingsError(f"{path} is the input, or not a file. Choose another output.")
+
+    def require_free(self) -> None:
+        if self._path.exists() and not self._overwrite:
+            raise SettingsError(
+                f"{self._path} already exists. Move it, pass --overwrite, or choose another output."
+            )
+
+    def publish(self, draft: Path) -> None:
+        target = Path(os.path.realpath(self._path))
+        old = target.stat() if target.exists() else None
+        if old and not filecmp.cmp(draft, target, shallow=False):
+            self.require_free()  # it may have appeared while the job ran
+        if old and old.st_nlink > 1:  # a rename would leave its other names with the old content
+            shutil.copyfile(draft, target)
+            _sync(target)
+        elif self._path.is_symlink():  # it may lead to another file system, where no rename can
+            beside = target.with_name(f"{target.name}.stoker.tmp")
+            try:
+                beside.touch(0o600 if old else 0o666)
+                shutil.copyfile(draft, beside)
+                _rename_durably(beside, target, like=old)
+            finally:
+                beside.unlink(missing_ok=True)
+        else:
+            _rename_durably(draft, target, like=old)
+
+
+def _rename_durably(source: Path, target: Path, like: os.stat_result | None = None) -> None:
+    """`like` gives the file its mode, and its group and owner as far as this user may."""
+    _sync(source)
+    if like:
+        with suppress(OSError, AttributeError):  # Windows has no chown
+            os.chown(source, -1, like.st_gid)
+            os.chown(source, like.st_uid, -1)
+        source.chmod(like.st_mode)
+    source.replace(target)
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -4,6 +4,7 @@ A chunk is one call of the engine, and always the same rows. Rounding depends on
 a step, so that is what makes a resumed job's numbers equal an unbroken one's to the last bit.
 """
 
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -12,20 +13,22 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..api.records import record_schema, score_records
+from ..api.columns import choose_free_names
+from ..api.table import score_table, stored_schema
 from ..devices.memory import trim_heap
 from ..errors import InputError, StokerError
 from ..flavor.load import open_any
-from ..logs import logger
+from ..logs import logger, progress
 from ..model_info.checkpoint import Head
-from . import resuming
-from .checkpoint import FORMAT_VERSION, ScoringCheckpoint
-from .columns import Binding, Selection, free_names
+from .checkpoint import Output, ScoringCheckpoint
 from .description import Description, describe_job
 from .io.formats import format_of, open_reader, open_writer
-from .io.output import Output
-from .io.readers import Reader, cells_of
-from .meter import Meter
+from .io.readers import Reader
+from .legacy import find_format
+from .resuming import describe_load, read_pins
+from .selection import JobBinding
+
+_LOG_EVERY = 30  # seconds, where there is no terminal to draw a bar in
 
 
 @dataclass
@@ -49,12 +52,39 @@ class Summary:
             self.failed += error is not None
 
 
-class _TrimmingMeter(Meter):
-    """An encoder's matrices change size at each step, and would spread over ever more heap."""
+class _Meter:
+    """It observes the engines, so the rate moves while a chunk is still being scored."""
+
+    def __init__(self, total: int, done: int, *, trims_heap: bool) -> None:
+        self._bar = progress(total, "Scoring", "row", initial=done, smoothing=0, miniters=0)
+        self._total, self._done, self._tokens, self._trims_heap = total, done, 0, trims_heap
+        self._start = self._logged = time.monotonic()
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._tokens / max(time.monotonic() - self._start, 1e-9)
 
     def step(self, rows: int, tokens: int) -> None:
-        trim_heap()
-        super().step(rows, tokens)
+        if self._trims_heap:
+            trim_heap()
+        self._tokens += tokens
+        rate = f"{self.tokens_per_second:,.0f} tokens/s"
+        if not self._bar.disable:
+            self._bar.set_postfix_str(rate, refresh=False)
+            self._bar.update(0)
+        elif time.monotonic() - self._logged > _LOG_EVERY:
+            self._logged = time.monotonic()
+            logger.info("%s of %s rows, %s", f"{self._done:,}", f"{self._total:,}", rate)
+
+    def first_output(self, seconds: float) -> None:
+        """The engines report this too. It says nothing of a batch job's progress."""
+
+    def advance(self, rows: int) -> None:
+        self._done += rows
+        self._bar.update(rows)
+
+    def close(self) -> None:
+        self._bar.close()
 
 
 def score_file(
@@ -76,55 +106,34 @@ def score_file(
     format_of(output)
     checkpoint = ScoringCheckpoint(output)
     try:
-        target, begun = Output(output, source, overwrite), checkpoint.begun()
+        target, begun = Output(output, source, overwrite), checkpoint.read_job()
         if not begun:
             target.require_free()
-        version = begun.get("format_version", FORMAT_VERSION)
-        legacy = version == 1
-        job = describe_job(model_uri, params, settings, template, resuming.pins(begun))
-        job, compared_params = resuming.params_of(job, begun, params)
-        selection = Selection(
-            job.task,
-            column,
-            job.template,
-            resuming.options_read(job, begun) | dict(column_map),
-            job.given,
-            job.params,
-            prefix="--",
-            legacy=legacy,
-        )
-        reader = open_reader(
-            source,
-            job.task,
-            encoding=encoding,
-            sheet=sheet,
-            limit=limit,
-            needed=selection.needed,
-            version=version,
-        )
-        binding, digest = _bind(selection, reader), reader.digest()
+        rules = find_format(begun)
+        job = describe_job(model_uri, params, settings, template, read_pins(begun))
+        job, compared_params = rules.adapt(job, params)
+        selection = rules.select(job, column, column_map)
+        reading: dict[str, Any] = {"sheet": sheet, "limit": limit, "encoding": encoding}
+        reader = open_reader(source, job.task, **reading, **rules.reading(selection))
+        try:
+            binding = selection.bind(reader.names, all_text=reader.all_text)
+        except InputError as error:
+            raise InputError(f"{error}{reader.advice}") from None
+        binding, digest = replace(binding, folder=reader.folder), reader.digest()
         next(reader.chunks(checkpoint_rows), None)  # what unpacks too far is refused before a load
         # With every chunk done, the output may be this job's own, if it died as it was ending.
         if not all(map(checkpoint.has, range(0, reader.rows, checkpoint_rows))):
             target.require_free()
         logger.info("Reading %s from %s rows.", binding, f"{reader.rows:,}")
-        with checkpoint.held():
+        with checkpoint.lock():
             checkpoint.begin(
                 {
-                    "format_version": version,
-                    # A param that was logged yields to a column, and the same one given does not.
-                    "columns": None if legacy else binding.columns,
                     "input": digest,
-                    "model": job.model_uuid,
+                    **rules.record(job, binding, template),
                     "params": compared_params,
-                    "settings": resuming.compared_settings(job.settings, begun),
-                    "adapters": job.settings.adapters,
                     "column": column,
-                    "template": job.template if version > 3 else template,
                     "column_map": column_map or None,
-                    "sheet": sheet,
-                    "limit": limit,
-                    "encoding": encoding,
+                    **reading,
                     "checkpoint_rows": checkpoint_rows,
                 },
                 notes={"model_uri": model_uri, "pins": job.pins},
@@ -142,26 +151,18 @@ def score_file(
     return summary
 
 
-def _bind(selection: Selection, reader: Reader) -> Binding:
-    try:
-        binding = selection.bind(reader.names, all_text=reader.all_text)
-    except InputError as error:
-        raise InputError(f"{error}{reader.advice}") from None
-    return replace(binding, folder=reader.folder)
-
-
 def _run(
     job: Description,
     settings: Mapping[str, Any],
     reader: Reader,
-    binding: Binding,
+    binding: JobBinding,
     checkpoint: ScoringCheckpoint,
     output: Path,
     size: int,
 ) -> Summary:
     """Write the whole output as a draft, scoring the chunks that the checkpoint lacks."""
-    schema = checkpoint.schema() or record_schema(job.task, job.params)
-    names = free_names(schema.names, reader.names)
+    schema = checkpoint.schema() or stored_schema(job.task, job.params)
+    names = choose_free_names(schema.names, reader.names)
     for usual, name in zip(schema.names, names, strict=True):
         if name != usual:
             logger.warning("The input has a column %r, so that result is in %r.", usual, name)
@@ -175,27 +176,22 @@ def _run(
         writer = stack.enter_context(closing(open_writer(checkpoint.draft, output, reader, added)))
         if resumed < reader.rows:
             scorer = stack.enter_context(closing(open_any(job.uri, {**settings, **job.adapters})))
-            checkpoint.confirm(resuming.as_loaded(scorer))
+            checkpoint.confirm(describe_load(scorer))
             params = scorer.params(job.params.given())
-            observer = Meter if job.task.head is Head.GENERATE else _TrimmingMeter
-            meter = stack.enter_context(closing(observer(reader.rows, resumed)))
-            scorer.replicas.observe(meter)
+            # An encoder's matrices change size at each step, and would spread over ever more heap.
+            meter = _Meter(reader.rows, resumed, trims_heap=job.task.head is not Head.GENERATE)
+            scorer.replicas.observe(stack.enter_context(closing(meter)))
         for start, chunk in zip(starts, reader.chunks(size), strict=False):
             if checkpoint.has(start):
                 results, truncated = checkpoint.read(start)
             else:
-                rows = [binding.row(cells) for cells in cells_of(chunk, binding.sources)]
-                cut: list[int] = []
-                results = score_records(
-                    scorer,
-                    rows,
-                    params,
-                    first_row=start + 1,
-                    on_truncation=cut.append,
-                    schema=schema,
+                counts: list[int] = []
+                index = range(start + 1, start + 1 + len(chunk))
+                results = score_table(
+                    scorer, chunk, binding, params, schema, index=index, on_truncation=counts.append
                 )
-                checkpoint.write(start, results, truncated := sum(cut))
-                meter.advance(len(rows))
+                checkpoint.write(start, results, truncated := sum(counts))
+                meter.advance(len(chunk))
                 summary.tokens_per_second = meter.tokens_per_second
             summary.truncated += truncated
             summary.count(results["error"].to_pylist())

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ..api.records import score_records
+from ..api.columns import choose_free_names
+from ..api.table import score_table, stored_schema
 from ..errors import SettingsError
 from ..flavor.load import open_any
 from ..flavor.worker_memory import confine_to_gpus, memory_share
-from .columns import Selection, free_names
 from .description import describe_job
-from .io.readers import cells_of
+from .selection import Selection
 
 
 class RayPredictor:
@@ -51,13 +51,15 @@ class RayPredictor:
         share = memory_share(job.settings, per_host=1, per_gpu=_take_gpus())
         self._scorer = open_any(job.uri, settings | job.adapters, defaults={"max_memory": share})
         self._params = self._scorer.params(job.given)
+        self._schema = stored_schema(job.task, self._params)
 
     def __call__(self, batch: pa.Table | pd.DataFrame | Mapping[str, np.ndarray]) -> pa.Table:
         table = _as_arrow(batch)
         binding = self._selection.bind(table.column_names)
-        rows = [binding.row(cells) for cells in cells_of(table, binding.sources)]
-        results = score_records(self._scorer, rows, self._params)
-        names = free_names(results.column_names, table.column_names)
+        results = score_table(
+            self._scorer, table, binding, self._params, self._schema, index=range(len(table))
+        )
+        names = choose_free_names(results.column_names, table.column_names)
         for name, column in zip(names, results.columns, strict=True):
             table = table.append_column(name, column)
         return table

@@ -12,7 +12,7 @@ import mlflow
 import pandas as pd
 import pyarrow as pa
 
-from ..api.records import record_schema
+from ..api.table import stored_schema
 from ..errors import CheckpointError, InputError
 from ..flavor.spark_model import PACKED
 from ..flavor.spark_worker import SLOTS_VARIABLE
@@ -57,7 +57,7 @@ def spark_udf(
         )
     # Variables, because MLflow does not pass `model_config` on when it broadcasts a model.
     variables = Settings.resolve({}, settings | job.adapters).variables()
-    fields = list(record_schema(job.task, job.params))
+    fields = list(stored_schema(job.task, job.params))
     # Executors may run the code that the model carries.
     if job.flavor.get("stoker_version", "").startswith(("0.1.", "0.2.")):
         fields = [field for field in fields if field.name != TRUNCATED]

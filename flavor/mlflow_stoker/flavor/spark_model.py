@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ..api.frames import as_frame, rows_of
+from ..api.frames import as_frame, bind_frame, to_objects
 from ..api.model import Model
-from ..api.records import record_schema, score_records
 from ..api.scorer import Scorer
+from ..api.table import score_table, stored_schema
+from ..api.tracing import trace_call
 from ..convert.pyfunc_model import OldModel, settings_in
 from ..mlflow_compat.errors import as_mlflow_errors
 from ..mlflow_compat.patches import Nullable, Verbatim, hide_last_column, pass_verbatim_cells
@@ -49,24 +51,21 @@ class SparkTaskModel(StokerModel):
             scorer = self._borrow()
             if old := OldModel.of(scorer, self._config):
                 return old.predict(model_input, params)
-            task, checked = type(scorer.task), scorer.params(params)
-            inputs = task.inputs(checked)
-            if task.tabular:
-                result = Model(scorer).predict(_as_sent(model_input, inputs), params)
-                if TRUNCATED not in result:  # the signature may have it, and this load cut nothing
-                    result[TRUNCATED] = False
-            else:
-                frame = as_frame(model_input, task, inputs)
-                table = score_records(scorer, list(rows_of(frame, inputs)), checked)
-                result = pd.DataFrame(table.to_pydict(), index=frame.index, dtype=object)
-                result = result.assign(**dict.fromkeys(task.unrepeatable))
-        for field in record_schema(task, checked):
-            cells = result[field.name]
-            if pa.types.is_nested(field.type):
-                result[field.name] = cells.map(Verbatim)
-            else:
-                result[field.name] = Nullable(pa.array(cells, field.type))
-        return result
+            task = type(scorer.task)
+            with trace_call(scorer, params) as scorer:
+                inputs = task.inputs(checked := scorer.params(params))
+                frame = as_frame(_unpack(model_input, inputs), task, inputs, params)
+                batch, binding = bind_frame(frame, inputs)
+                schema = stored_schema(task, checked)
+                results = score_table(
+                    scorer, batch, binding, checked, schema, index=frame.index, report=True
+                )
+        # The signature has these, and may have `truncated` though this load truncates nothing.
+        absent = {TRUNCATED: False} if task.tabular else dict.fromkeys(task.unrepeatable)
+        columns = {name: _to_spark(results[name]) for name in schema.names}
+        return pd.DataFrame(
+            columns | {n: absent[n] for n in absent if n not in columns}, frame.index
+        )
 
     def predict_stream(
         self, context: Any, model_input: Any, params: dict[str, Any] | None = None
@@ -78,8 +77,15 @@ class SparkTaskModel(StokerModel):
         self._borrow().close()
 
 
-def _as_sent(data: Any, inputs: Inputs) -> Any:
-    """Unpacked, and without the unread columns of the signature that MLflow has filled in."""
+def _to_spark(column: pa.ChunkedArray) -> np.ndarray | Nullable:
+    if pa.types.is_nested(column.type):
+        return np.fromiter(map(Verbatim, to_objects(column)), object)
+    return Nullable(column)
+
+
+def _unpack(data: object, inputs: Inputs) -> object:
+    """The rows as they were sent, without the unread columns of the signature that MLflow has
+    filled in."""
     if not (isinstance(data, pd.DataFrame) and data.size):
         return data
     cells = data.iloc[:, 0]

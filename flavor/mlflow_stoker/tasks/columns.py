@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
+import pyarrow as pa
+
 from ..errors import InputError
 
 _HOTTEST = 2  # as in OpenAI's protocols
@@ -55,11 +57,46 @@ Kind: TypeAlias = "Scalar | list[Kind] | Fields"
 Fields: TypeAlias = "dict[str, Kind | Sometimes]"
 
 
-def blank(kind: "Kind | Sometimes") -> Any:
+VECTOR = pa.list_(pa.float32())
+_OPTIONAL = {b"optional": b""}
+_ARROW_TYPES = {
+    "text": pa.string(),
+    "count": pa.int64(),
+    "integer": pa.int64(),
+    "number": pa.float64(),
+    "float32": pa.float32(),
+    "boolean": pa.bool_(),
+}
+
+
+def schema_of(fields: Fields) -> pa.Schema:
+    return pa.schema(
+        pa.field(
+            name, _arrow_type(kind), metadata=_OPTIONAL if isinstance(kind, Sometimes) else None
+        )
+        for name, kind in fields.items()
+    )
+
+
+def _arrow_type(kind: "Kind | Sometimes") -> pa.DataType:
+    if isinstance(kind, Sometimes):
+        return _arrow_type(kind.kind)
+    if isinstance(kind, list):
+        return pa.list_(_arrow_type(kind[0]))
+    return pa.struct(schema_of(kind)) if isinstance(kind, dict) else _ARROW_TYPES[kind]
+
+
+def is_optional(field: pa.Field) -> bool:
+    return field.metadata == _OPTIONAL
+
+
+def blank(field: pa.Field) -> object:
     """What a row that failed holds. It is null wherever MLflow can hand Spark one, which is not
     for an integer, an object or a list of objects."""
-    if isinstance(kind, dict):
-        return {name: blank(field) for name, field in kind.items()}
-    if isinstance(kind, list) and isinstance(kind[0], dict):
+    if is_optional(field):
+        return None
+    if pa.types.is_struct(kind := field.type):
+        return {inner.name: blank(inner) for inner in kind}
+    if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type):
         return []
-    return 0 if kind == "count" else None
+    return 0 if kind == pa.int64() else None

@@ -59,7 +59,10 @@ class Shape:
             raise OverflowError("an integer needs more than 64 bits")
         if self.scalar == "number" and not math.isfinite(value := float(value)):
             raise OverflowError("a number is too large")
-        return value if self.scalar else json.dumps(value, ensure_ascii=False)
+        value = value if self.scalar else json.dumps(value, ensure_ascii=False)
+        if isinstance(value, str):
+            value.encode()  # JSON can spell a lone surrogate, and no column can hold one
+        return value
 
     def holds(self, value: Any) -> bool:
         """Nothing else checks that a default is of its property's type."""

@@ -14,8 +14,8 @@ import pyarrow as pa
 from ...errors import InputError, describe
 from ...logs import logger
 from ...tasks.task import Task
-from .pandas_metadata import without_types_of
-from .readers import Cells, Parquet, Reader, in_chunks
+from .parquet import ParquetReader, forget_pandas_types, rechunk
+from .readers import Cells, Reader
 
 # These tables keep files whose rows have been deleted or replaced.
 _TABLE_LOGS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json"}
@@ -23,14 +23,14 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class _Folder(Reader):
-    """With `by_suffix`, as before checkpoints had format 4, only a file's name makes it a part."""
+    """With `by_suffix`, only a file's name makes it a part."""
 
     def __init__(
         self, path: Path, suffixes: tuple[str, ...], by_suffix: bool, remark: str = ""
     ) -> None:
         self.path, self._suffixes, self._by_suffix = path, suffixes, by_suffix
-        found = self._listing()
-        self._files = self._wanted(found)
+        found = self._list_files()
+        self._files = self._select(found)
         if not self._files:
             raise InputError(f"{path} has no file that ends in {', '.join(suffixes)}{remark}.")
         if odd := [name for name in self._files if name != name.encode(errors="replace").decode()]:
@@ -44,14 +44,14 @@ class _Folder(Reader):
 
     def digest(self) -> str:
         """Of the files' names, sizes and times, since reading them all twice more takes long."""
-        facts = ((name, (self.path / name).stat()) for name in self._wanted(self._listing()))
+        facts = ((name, (self.path / name).stat()) for name in self._select(self._list_files()))
         listed = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in facts]
         return hashlib.sha256(ascii(listed).encode()).hexdigest()
 
-    def _listing(self) -> list[str]:
-        return listing(self.path)
+    def _list_files(self) -> list[str]:
+        return list_files(self.path)
 
-    def _wanted(self, names: list[str]) -> list[str]:
+    def _select(self, names: list[str]) -> list[str]:
         return [
             name
             for name in names
@@ -100,13 +100,13 @@ class ParquetFolder(_Folder):
         super().__init__(
             path, (".parquet",), by_suffix, ", and this model reads no images or audio"
         )
-        self._parts: list[tuple[Parquet, Cells]] = []
+        self._parts: list[tuple[ParquetReader, Cells]] = []
         self._schema, self.rows = pa.schema([]), 0
         for name in self._files:
-            part = Parquet(path / name, None if limit is None else limit - self.rows)
+            part = ParquetReader(path / name, None if limit is None else limit - self.rows)
             keys = {key: value for key, value in _partition(name) if key not in part.names}
             own = pa.schema(
-                [*map(_roomy, part.schema()), *((key, pa.string()) for key in keys)],
+                [*map(_widen_categories, part.schema()), *((key, pa.string()) for key in keys)],
                 part.schema().metadata,
             )
             try:
@@ -122,19 +122,19 @@ class ParquetFolder(_Folder):
                 break
         # A part may lack a column that is required in the others.
         fields = [field.with_nullable(True) for field in self._schema]
-        first = {field.name: _roomy(field).type for field in self._parts[0][0].schema()}
+        first = {field.name: _widen_categories(field).type for field in self._parts[0][0].schema()}
         changed = {field.name for field in fields if field.type != first.get(field.name)}
-        self._schema = without_types_of(pa.schema(fields, self._schema.metadata), changed)
+        self._schema = forget_pandas_types(pa.schema(fields, self._schema.metadata), changed)
         self.names = self._schema.names
 
     def chunks(self, size: int) -> Iterator[pa.Table]:
-        pieces = (self._unified(t, keys) for part, keys in self._parts for t in part.chunks(size))
-        return in_chunks(pieces, size)
+        pieces = (self._unify(t, keys) for part, keys in self._parts for t in part.chunks(size))
+        return rechunk(pieces, size)
 
     def schema(self) -> pa.Schema:
         return self._schema
 
-    def _unified(self, table: pa.Table, keys: Cells) -> pa.Table:
+    def _unify(self, table: pa.Table, keys: Cells) -> pa.Table:
         own = dict(zip(table.column_names, table.columns, strict=True))
         columns = [own[n] if n in own else pa.repeat(keys.get(n), len(table)) for n in self.names]
         return pa.Table.from_arrays(columns, schema=self._schema)
@@ -144,13 +144,13 @@ class ParquetFolder(_Folder):
         with (self.path / name).open("rb") as file:
             return file.read(4) == b"PAR1"
 
-    def _listing(self) -> list[str]:
+    def _list_files(self) -> list[str]:
         """Part 2 comes before part 10. `_SUCCESS` and `_temporary` are the writer's own."""
-        names = (n for n in listing(self.path) if not re.search(r"(^|/)_[^/=]*(/|$)", n))
+        names = (n for n in list_files(self.path) if not re.search(r"(^|/)_[^/=]*(/|$)", n))
         return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
 
 
-def listing(path: Path) -> list[str]:
+def list_files(path: Path) -> list[str]:
     """The files at any depth, but for hidden ones."""
 
     def refuse(error: OSError) -> None:
@@ -164,7 +164,7 @@ def listing(path: Path) -> list[str]:
     return sorted(found)
 
 
-def _roomy(field: pa.Field) -> pa.Field:
+def _widen_categories(field: pa.Field) -> pa.Field:
     """Each part numbers its own categories, and all of them together may need more bits."""
     if not pa.types.is_dictionary(kind := field.type):
         return field

@@ -6,20 +6,21 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from ...api.csv_table import CsvTable
 from ...errors import InputError, SettingsError
 from ...tasks.task import Task
-from ..checkpoint import FORMAT_VERSION
-from .folder import MediaFolder, ParquetFolder, listing
-from .readers import Delimited, JsonLines, Parquet, Reader, gzipped
+from .folder import MediaFolder, ParquetFolder, list_files
+from .parquet import ParquetReader, ParquetWriter
+from .readers import Delimited, JsonLines, Reader, is_gzipped
 from .workbook import WorkbookReader, WorkbookWriter
-from .writers import DelimitedWriter, JsonLinesWriter, ParquetWriter, Writer
+from .writers import DelimitedWriter, JsonLinesWriter, Writer
 
 _TEXT = {".csv": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _FORMATS = _TEXT | {".parquet": "parquet", ".xlsx": "xlsx"}
 
 
 def format_of(path: Path) -> str:
-    known, name = (_TEXT, path.with_suffix("")) if gzipped(path) else (_FORMATS, path)
+    known, name = (_TEXT, path.with_suffix("")) if is_gzipped(path) else (_FORMATS, path)
     if (kind := known.get(name.suffix.lower())) is None:
         raise SettingsError(
             f"The format of {path} is not known from its name, which should end in one of "
@@ -42,12 +43,11 @@ def open_reader(
     sheet: str | None = None,
     limit: int | None = None,
     needed: Sequence[str] = (),
-    version: int = FORMAT_VERSION,
+    csv_table: type[CsvTable] = CsvTable,
+    by_suffix: bool = False,
 ) -> Reader:
     """`limit` is the most rows to read. The `needed` columns tell the header from a title, and the
-    table's sheet from others. A job finds the rows that it found under its checkpoint's `version`.
-    """
-    needed = () if (old := version < 4) else needed
+    table's sheet from others. With `by_suffix`, only its name makes a file part of a folder."""
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"There is no file {path}.")
     kind = "folder" if path.is_dir() else format_of(path)
@@ -57,16 +57,16 @@ def open_reader(
         raise SettingsError(f"`--sheet` is for a workbook, and {path} is none. Leave it out.")
     match kind:
         case "folder" if task.media and not _has_only_parts(path, task):
-            return MediaFolder(path, task, limit, old)
+            return MediaFolder(path, task, limit, by_suffix)
         case "folder":
-            return ParquetFolder(path, limit, old)
+            return ParquetFolder(path, limit, by_suffix)
         case "parquet":
-            return Parquet(path, limit)
+            return ParquetReader(path, limit)
         case "xlsx":
             return WorkbookReader(path, sheet, limit, needed)
         case "jsonl":
             return JsonLines(path, encoding, limit)
-    return Delimited(path, encoding, limit, tabs=kind == "tsv", needed=needed, legacy=version == 1)
+    return Delimited(path, encoding, limit, tabs=kind == "tsv", needed=needed, csv_table=csv_table)
 
 
 def open_writer(draft: Path, output: Path, reader: Reader, results: pa.Schema) -> Writer:
@@ -79,8 +79,8 @@ def open_writer(draft: Path, output: Path, reader: Reader, results: pa.Schema) -
         case "xlsx":
             return WorkbookWriter(draft, reader, results)
         case "jsonl":
-            return JsonLinesWriter(draft, reader, compress=gzipped(output))
-    return DelimitedWriter(draft, reader, results, tabs=kind == "tsv", compress=gzipped(output))
+            return JsonLinesWriter(draft, reader, compress=is_gzipped(output))
+    return DelimitedWriter(draft, reader, results, tabs=kind == "tsv", compress=is_gzipped(output))
 
 
 def _is_inside(path: Path, folder: Path) -> bool:
@@ -88,7 +88,7 @@ def _is_inside(path: Path, folder: Path) -> bool:
 
 
 def _has_only_parts(folder: Path, task: type[Task]) -> bool:
-    names = [name.lower() for name in listing(folder)]
+    names = [name.lower() for name in list_files(folder)]
     return any(name.endswith(".parquet") for name in names) and not any(
         name.endswith(task.suffixes) for name in names
     )

@@ -1,4 +1,4 @@
-"""Reads CSV, TSV, JSON Lines and Parquet a piece at a time, and names what is wrong with a file."""
+"""Reads CSV, TSV and JSON Lines a piece at a time, and has what all readers share."""
 
 import codecs
 import gzip
@@ -7,28 +7,30 @@ import json
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from ...api.csv_table import DELIMITERS, CsvTable, check_columns, check_row, lines_of
+from ...api.csv_table import DELIMITERS, CsvTable, check_columns, check_row, read_lines
 from ...errors import InputError, SettingsError, describe
-from .limits import TEXT_ALLOWANCE, ZIP_ALLOWANCE, check_unpacked, most_unpacked
-from .pandas_metadata import values_of, with_named_ranges
 
 Cells = dict[str, Any]
 Chunk: TypeAlias = list[Cells] | pa.Table  # Parquet stays in Arrow, which keeps its types
 _GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 _GZIP_SAMPLE = 64 * 2**20
 _MAX_DEPTH = 64  # of a JSON line's values
+# These keep a small file from costing what only a large one may.
+MAX_RATIO = 200  # of unpacked bytes to packed ones; gzip seldom reaches it on real tables
+# Bytes that may be unpacked whatever the ratio: of a gzip or a zip, and of stored texts that many
+# rows may share, as in Parquet.
+ZIP_ALLOWANCE, TEXT_ALLOWANCE = 2**20, 64 * 2**20
 
 
-def gzipped(path: Path) -> bool:
+def is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
@@ -64,32 +66,18 @@ class Reader(ABC):
             return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def in_chunks(pieces: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
-    """From pieces of at most that size."""
-    held = None
-    for piece in pieces:
-        held = piece if held is None else pa.concat_tables([held, piece])
-        if len(held) >= size:
-            yield held.slice(0, size)
-            held = held.slice(size)
-    if held:
-        yield held
+def most_unpacked(packed: int, allowance: int) -> int:
+    return max(allowance, MAX_RATIO * packed)
 
 
-def cells_of(chunk: Chunk, names: list[str]) -> list[Cells]:
-    """The rows, with at least these columns."""
-    if isinstance(chunk, list):
-        return chunk
-    columns = []
-    for name in names:
-        try:
-            columns.append(values_of(chunk, name))
-        except (OverflowError, ValueError, LookupError, TypeError) as error:  # as a year past 9999
-            raise InputError(
-                f"The column {name!r} has a value that Python cannot hold ({describe(error)}). "
-                "Correct it, or leave the column unread and write the output as .parquet."
-            ) from None
-    return [dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True)]
+def check_unpacked(
+    path: Path, size: int, allowance: int, remedy: str, packed: int | None = None
+) -> None:
+    if size > most_unpacked(path.stat().st_size if packed is None else packed, allowance):
+        raise InputError(
+            f"{path} unpacks to more than the limit of {allowance // 2**20} MiB or {MAX_RATIO} "
+            f"times its size, whichever is more. {remedy}"
+        )
 
 
 def cell_text(value: Any) -> str:
@@ -110,8 +98,8 @@ def require_distinct(names: list[str], where: object) -> None:
 class _TextReader(Reader):
     def __init__(self, path: Path, encoding: str | None, limit: int | None) -> None:
         self.path, self._encoding, self._limit = path, encoding or "utf-8", limit
-        self._opener: Any = gzip.open if gzipped(path) else open
-        if gzipped(path):  # its start tells, and each later row has its own limits
+        self._opener: Any = gzip.open if is_gzipped(path) else open
+        if is_gzipped(path):  # its start tells, and each later row has its own limits
             with suppress(*_GZIP_ERRORS), path.open("rb") as packed, gzip.open(packed) as file:
                 size = file.seek(_GZIP_SAMPLE)
                 check_unpacked(path, size, ZIP_ALLOWANCE, "Unpack it first.", packed.tell())
@@ -159,13 +147,11 @@ class Delimited(_TextReader):
         *,
         tabs: bool,
         needed: Sequence[str],
-        legacy: bool,
+        csv_table: type[CsvTable],
     ) -> None:
         super().__init__(path, encoding, limit)
         marks = "\t" if tabs else DELIMITERS
-        self._table = CsvTable(
-            lambda: self._open(""), str(path), delimiters=marks, needed=needed, legacy=legacy
-        )
+        self._table = csv_table(lambda: self._open(""), str(path), delimiters=marks, needed=needed)
         self.names, self.delimiter = self._table.names, self._table.delimiter
         require_distinct(self.names, path)
         self.rows = sum(1 for _ in islice(self._table.rows(), limit))
@@ -216,14 +202,14 @@ class JsonLines(_TextReader):
     def _records(self) -> Iterator[Cells]:
         self.blank_rows = 0
         with self._open(None) as file:
-            for number, line in enumerate(lines_of(file), 1):
+            for number, line in enumerate(read_lines(file), 1):
                 opened = line.count("[") + line.count("{")
                 check_row(len(line), opened + line.count(","), number, self.path)
                 if not line.strip():
                     self.blank_rows += 1
                     continue
                 try:
-                    record = json.loads(line, object_pairs_hook=_without_repeats)
+                    record = json.loads(line, object_pairs_hook=_refuse_repeats)
                     if not isinstance(record, dict):
                         raise ValueError(f"it is a {type(record).__name__}")
                     if opened > _MAX_DEPTH and _is_too_deep(record):
@@ -237,7 +223,7 @@ class JsonLines(_TextReader):
                 yield record
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Cells:
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> Cells:
     if len(record := dict(pairs)) < len(pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"it has the key {key!r:.200} more than once")
@@ -250,64 +236,3 @@ def _is_too_deep(record: Cells) -> bool:
         items = chain.from_iterable(at.values() if isinstance(at, dict) else at for at in level)
         level = [item for item in items if isinstance(item, list | dict)]
     return bool(level)
-
-
-class Parquet(Reader):
-    def __init__(self, path: Path, limit: int | None) -> None:
-        self.path = path
-        with self._open() as file:
-            self._schema, rows = file.schema_arrow, file.metadata.num_rows
-            require_distinct(self._schema.names, path)
-            self._largest = _largest_value(path, file.metadata)
-            self._schema, self._ranges = with_named_ranges(self._schema, rows)
-        self.names, self.rows = self._schema.names, min(rows, limit or rows)
-
-    def schema(self) -> pa.Schema:
-        return self._schema
-
-    def chunks(self, size: int) -> Iterator[pa.Table]:
-        chunks, start = in_chunks(self._pieces(size), size), 0
-        while start < self.rows:
-            if (chunk := next(chunks, None)) is None:
-                raise InputError(f"{self.path} is damaged: it has fewer rows than it says.")
-            columns = (chunk := chunk.slice(0, self.rows - start)).columns
-            for index in self._ranges:
-                own = index[start : start + len(chunk)]
-                columns.append(pa.array(own, pa.int64()))
-            start += len(chunk)
-            yield pa.Table.from_arrays(columns, schema=self._schema)
-
-    def _pieces(self, size: int) -> Iterator[pa.Table]:
-        """A dictionary's entry is copied for each row, so a chunk is measured as it comes in."""
-        most = most_unpacked(self.path.stat().st_size, TEXT_ALLOWANCE)
-        rows, held = 0, 0
-        with self._open() as file:
-            step = min(size, max(1, most // 4 // self._largest))
-            for batch in file.iter_batches(step, use_threads=False):
-                batch.validate(full=True)
-                rows, held = rows + len(batch), held + batch.nbytes
-                check_unpacked(self.path, held, TEXT_ALLOWANCE, "Lower `--checkpoint-rows`.")
-                rows, held = (0, 0) if rows >= size else (rows, held)
-                yield pa.Table.from_batches([batch])
-
-    @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
-        try:
-            # Unbuffered, or buffered ahead, it would hold a whole row group in memory.
-            with pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
-                yield file
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise InputError(f"Cannot read {self.path} as Parquet: {describe(error)}") from None
-
-
-def _largest_value(path: Path, facts: pq.FileMetaData) -> int:
-    """The most bytes that one row can have, as far as the footer tells."""
-    largest = 1
-    for group in map(facts.row_group, range(facts.num_row_groups)):
-        columns = list(map(group.column, range(group.num_columns)))
-        # A list of equal numbers takes almost no room, even before it is compressed.
-        listed = sum(8 * max(0, column.num_values - group.num_rows) for column in columns)
-        size = sum(column.total_uncompressed_size for column in columns)
-        check_unpacked(path, max(size, listed), TEXT_ALLOWANCE, "Write it with smaller row groups.")
-        largest = max(largest, size, listed)
-    return largest

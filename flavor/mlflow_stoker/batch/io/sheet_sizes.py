@@ -11,8 +11,9 @@ from xml.parsers import expat
 from zipfile import ZipFile
 
 from ...errors import InputError
-from .limits import MAX_EMPTY_CELLS, TEXT_ALLOWANCE, ZIP_ALLOWANCE, check_unpacked
+from .readers import TEXT_ALLOWANCE, ZIP_ALLOWANCE, check_unpacked
 
+MAX_EMPTY_CELLS = 4_000_000  # in the rectangle around a sheet's cells, beyond 20 for each of those
 _REMEDY = "Save the sheet as CSV."
 _CELL = re.compile(r"([A-Za-z]{1,3})(\d+)")
 Text = tuple[int, bool]  # its length, and whether it is more than spaces
@@ -28,9 +29,9 @@ class Archive:
         if damaged := archive.testzip():  # which also finds a size that is not true
             raise ValueError(f"{damaged} is damaged")
 
-    def with_sheet(self, name: str) -> IO[bytes] | Path:
+    def open_for_sheet(self, name: str) -> IO[bytes] | Path:
         """The workbook or, if spaces stand far outside that sheet's table, a copy without them."""
-        part, sheet = self._named(self._parts[name]), _Sheet(self._shared)
+        part, sheet = self._find_part(self._parts[name]), _Sheet(self._shared)
         with self._zip.open(part) as file:
             sheet.parser.ParseFile(file)
         check_unpacked(self._path, sheet.characters, TEXT_ALLOWANCE, _REMEDY)
@@ -42,9 +43,9 @@ class Archive:
                 f"{MAX_EMPTY_CELLS:,} empty ones. Delete what stands outside the table."
             )
         strays = [s for r, c, s in sheet.spaces if r > sheet.rows or c > sheet.columns]
-        return self._without(part, strays) if strays else self._path
+        return self._copy_without(part, strays) if strays else self._path
 
-    def _without(self, part: str, spans: list[tuple[int, int]]) -> IO[bytes]:
+    def _copy_without(self, part: str, spans: list[tuple[int, int]]) -> IO[bytes]:
         with ZipFile(copy := io.BytesIO(), "w") as archive:
             for name in dict.fromkeys(self._zip.namelist()):
                 content = self._zip.read(name)
@@ -55,7 +56,7 @@ class Archive:
         copy.seek(0)
         return copy
 
-    def _named(self, ending: str) -> str:
+    def _find_part(self, ending: str) -> str:
         names = [n for n in self._zip.namelist() if f"/{n}".lower().endswith(f"/{ending.lower()}")]
         if len(names) != 1:
             raise KeyError(f"it should have one part {ending}")
@@ -64,7 +65,7 @@ class Archive:
     @cached_property
     def _parts(self) -> dict[str, str]:
         book, links = (
-            ElementTree.fromstring(self._zip.read(self._named(name)))
+            ElementTree.fromstring(self._zip.read(self._find_part(name)))
             for name in ("workbook.xml", "workbook.xml.rels")
         )
         targets = {link.get("Id"): link.get("Target", "").lstrip("/") for link in links}

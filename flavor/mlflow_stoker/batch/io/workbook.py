@@ -12,13 +12,14 @@ from zipfile import ZipFile
 
 import pyarrow as pa
 
-from ...api.header import find_header
-from ...api.names import folded
+from ...api.columns import fold_case
+from ...api.csv_table import find_header
+from ...api.table import read_cells
 from ...errors import InputError, StokerError, describe
 from ...logs import logger
-from .readers import Cells, Chunk, Reader, cell_text, cells_of, require_distinct
+from .readers import Cells, Chunk, Reader, cell_text, require_distinct
 from .sheet_sizes import Archive
-from .writers import FORMULA, Writer, as_text
+from .writers import FORMULA, Writer, as_text, join_rows
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_CHARACTERS = 1_048_576, 16_384, 32_767
 _FIRST_DAY = date(1900, 3, 1)  # spreadsheets disagree about the days before it
@@ -61,7 +62,7 @@ class WorkbookReader(Reader):
     ) -> None:
         self.path = path
         self._sheet, rows, merged, header = self._open(sheet, needed)
-        start = next((number for number, row in rows.items() if not _blank(row)), None)
+        start = next((number for number, row in rows.items() if not _is_blank(row)), None)
         if start is None:
             raise InputError(f"The sheet {self._sheet!r} of {path} is empty.")
         top, end, width = header or start, max(rows), len(rows[start])
@@ -89,7 +90,7 @@ class WorkbookReader(Reader):
         return pa.schema(fields)
 
     def table(self, chunk: Chunk, schema: pa.Schema) -> pa.Table:
-        rows = cells_of(chunk, self.names)
+        rows = list(read_cells(chunk, self.names))
         return pa.table([[_of_type(r[f.name], f.type) for r in rows] for f in schema], schema)
 
     def _open(self, wanted: str | None, needed: Sequence[str]) -> _Sheet:
@@ -104,7 +105,7 @@ class WorkbookReader(Reader):
                     if each.typ == calamine.SheetTypeEnum.WorkSheet
                 }
             if wanted is not None:
-                return _read(archive, self._named(wanted, list(sheets)), needed)
+                return _read(archive, self._find_sheet(wanted, list(sheets)), needed)
             shown, found = [name for name, visible in sheets.items() if visible], None
             for sheet in (_read(archive, name, needed) for name in shown):
                 if found and found.header and sheet.header:
@@ -139,8 +140,8 @@ class WorkbookReader(Reader):
                 "spreadsheet, and save it as .xlsx."
             ) from None
 
-    def _named(self, wanted: str, names: list[str]) -> str:
-        alike = (name for name in names if folded(name) == folded(wanted))
+    def _find_sheet(self, wanted: str, names: list[str]) -> str:
+        alike = (name for name in names if fold_case(name) == fold_case(wanted))
         if (name := wanted if wanted in names else next(alike, None)) is None:
             raise InputError(f"{self.path} has no sheet {wanted!r}, only {names}.")
         return name
@@ -148,30 +149,32 @@ class WorkbookReader(Reader):
     def _table(self, rows: list[tuple[int, list[Any]]]) -> Iterator[list[Any]]:
         """It sets the names. Columns with neither a name nor a value are margins."""
         (top, header), *body = rows
-        columns = [at for at in range(len(header)) if not _blank(row[at] for _, row in rows)]
-        if _blank([header[last := columns[-1]]]):
-            number = next(number for number, row in body if not _blank([row[last]]))
+        columns = [at for at in range(len(header)) if not _is_blank(row[at] for _, row in rows)]
+        if _is_blank([header[last := columns[-1]]]):
+            number = next(number for number, row in body if not _is_blank([row[last]]))
             raise self._fault(
                 number,
                 f"has a value in column {last + 1}, to which the header in row {top} gives no "
                 "name. Name each column. A row above the header is passed over only if the header "
                 "has the columns to score.",
             )
-        self.names = [cell_text(header[at]) if not _blank([header[at]]) else "" for at in columns]
+        self.names = [
+            cell_text(header[at]) if not _is_blank([header[at]]) else "" for at in columns
+        ]
         require_distinct(self.names, f"{self.path}, from row {top} of the sheet {self._sheet!r},")
         return self._body(top, [(number, [row[at] for at in columns]) for number, row in body])
 
     def _body(self, above: int, rows: list[tuple[int, list[Any]]]) -> Iterator[list[Any]]:
         """With one column, a blank cell above another keeps its place, as it does in a CSV."""
         narrow = len(self.names) == 1
-        end = next((number for number, row in reversed(rows) if not _blank(row)), 0)
+        end = next((number for number, row in reversed(rows) if not _is_blank(row)), 0)
         for number, row in rows:
             empty, above = number - above - 1, number
             if narrow and number <= end:
                 yield from repeat([None], empty)
             else:
                 self.blank_rows += empty
-            if _blank(row) and not (narrow and number < end):
+            if _is_blank(row) and not (narrow and number < end):
                 self.blank_rows += 1
             elif not narrow and list(map(cell_text, row)) == self.names:
                 raise self._fault(number, "repeats the header. Remove it.")
@@ -207,8 +210,8 @@ class WorkbookWriter(Writer):
         self._write_row(self._names)
 
     def write(self, chunk: Chunk, results: pa.Table) -> None:
-        for cells, result in zip(cells_of(chunk, self._inputs), results.to_pylist(), strict=True):
-            self._write_row([*map(cells.get, self._inputs), *result.values()])
+        for row in join_rows(chunk, self._inputs, results):
+            self._write_row(row)
 
     def close(self) -> None:
         from xlsxwriter.exceptions import FileCreateError
@@ -246,7 +249,7 @@ class WorkbookWriter(Writer):
 def _read(archive: Archive, name: str, needed: Sequence[str]) -> _Sheet:
     from python_calamine import CalamineWorkbook
 
-    with CalamineWorkbook.from_object(archive.with_sheet(name)) as book:
+    with CalamineWorkbook.from_object(archive.open_for_sheet(name)) as book:
         sheet = book.get_sheet_by_name(name)
     rows = {}
     if sheet.start:  # its rows begin at the top, and its columns at the first that has a cell
@@ -265,7 +268,7 @@ def _value(cell: Any) -> Any:
     return None if cell == "" else cell
 
 
-def _blank(cells: Iterable[Any]) -> bool:
+def _is_blank(cells: Iterable[Any]) -> bool:
     return all(cell is None or (isinstance(cell, str) and cell.isspace()) for cell in cells)
 
 

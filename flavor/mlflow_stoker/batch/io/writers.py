@@ -8,19 +8,18 @@ import json
 import math
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from .readers import Chunk, Delimited, Reader, cells_of
+from ...api.table import read_cells
+from .readers import Chunk, Delimited, Reader
 
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d+)*\.?|[.,]\d+)([eE][+-]?\d+)?%?\s*")
-# Spark and Avro would believe these, and see only the input's columns.
-_STORED_SCHEMAS = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema")
 
 
 class Writer(ABC):
@@ -31,23 +30,6 @@ class Writer(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-class ParquetWriter(Writer):
-    def __init__(self, path: Path, reader: Reader, results: pa.Schema) -> None:
-        self._reader, self._inputs = reader, reader.schema()
-        kept = {k: v for k, v in (self._inputs.metadata or {}).items() if k not in _STORED_SCHEMAS}
-        self._schema = pa.schema([*self._inputs, *results], kept or None)
-        # A dictionary of a vector's numbers would take ten times their memory, and save nothing.
-        repeating = [field.name for field in self._schema if not pa.types.is_nested(field.type)]
-        self._file = pq.ParquetWriter(path, self._schema, use_dictionary=repeating)
-
-    def write(self, chunk: Chunk, results: pa.Table) -> None:
-        columns = [*self._reader.table(chunk, self._inputs).columns, *results.columns]
-        self._file.write_table(pa.Table.from_arrays(columns, schema=self._schema))
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class _TextWriter(Writer):
@@ -70,8 +52,8 @@ class JsonLinesWriter(_TextWriter):
         self._names = reader.names
 
     def write(self, chunk: Chunk, results: pa.Table) -> None:
-        for cells, result in zip(cells_of(chunk, self._names), results.to_pylist(), strict=True):
-            self._file.write(_json(cells | result) + "\n")
+        for cells, result in zip(read_cells(chunk, self._names), results.to_pylist(), strict=True):
+            self._file.write(_json({**cells, **result}) + "\n")
 
 
 class DelimitedWriter(_TextWriter):
@@ -87,8 +69,7 @@ class DelimitedWriter(_TextWriter):
         self._rows.writerow(map(self._cell, [*self._names, *results.names]))
 
     def write(self, chunk: Chunk, results: pa.Table) -> None:
-        for cells, result in zip(cells_of(chunk, self._names), results.to_pylist(), strict=True):
-            self._rows.writerow(map(self._cell, [*map(cells.get, self._names), *result.values()]))
+        self._rows.writerows(map(self._cell, row) for row in join_rows(chunk, self._names, results))
 
     def _cell(self, value: Any) -> str:
         if value is None:
@@ -100,6 +81,11 @@ class DelimitedWriter(_TextWriter):
             self.escaped += 1
             return f"'{text}"
         return text
+
+
+def join_rows(chunk: Chunk, names: list[str], results: pa.Table) -> Iterator[list[object]]:
+    for cells, result in zip(read_cells(chunk, names), results.to_pylist(), strict=True):
+        yield [*map(cells.get, names), *result.values()]
 
 
 def as_text(value: Any) -> str:
@@ -116,13 +102,13 @@ def _json(value: Any) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_text)
     except ValueError:
-        return json.dumps(_finite(value), ensure_ascii=False, default=_text)
+        return json.dumps(_drop_infinities(value), ensure_ascii=False, default=_text)
 
 
-def _finite(value: Any) -> Any:
+def _drop_infinities(value: Any) -> Any:
     """JSON has no NaN and no infinity."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _drop_infinities(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_drop_infinities(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,19 +1,16 @@
-"""Which of a table's columns a task reads, and what the columns that it adds are called."""
+"""Which of a table's columns a job reads: its options `column`, `template` and `column_map`."""
 
 import difflib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
-from ..api.csv_table import plain_breaks
-from ..api.frames import columns_that_set, plain_value
-from ..api.names import ANY_CASE, ANY_SPELLING, Names, folded
+from ..api.columns import ANY_SPELLING, Names, columns_that_set, fold_case
+from ..api.csv_table import normalize_newlines
+from ..api.table import Binding, Cells
 from ..errors import InputError, SettingsError
 from ..logs import logger
 from ..params import Params
-from ..preprocess.media_cells import resolve_paths
 from ..services.output_processor import Row
 from ..tasks.task import Task
 from ..template import Template, parse_template
@@ -31,8 +28,11 @@ class Selection:
 
     `effective` is those params over the logged ones, whose template, unless `template` replaces
     it, says what the inputs are. `prefix` is what the caller writes before an option's name, such
-    as a command's `--`. `legacy` chooses columns as a job did whose checkpoint has format 1.
+    as a command's `--`.
     """
+
+    spellings = ANY_SPELLING
+    _normalize_newlines = staticmethod(normalize_newlines)
 
     def __init__(
         self,
@@ -44,13 +44,12 @@ class Selection:
         effective: Params | None = None,
         *,
         prefix: str = "",
-        legacy: bool = False,
     ) -> None:
         self._column_option, self._template_option = f"`{prefix}column`", f"`{prefix}template`"
         self._map_option = f"`{prefix}column-map`" if prefix else "`column_map`"
         if column is not None and template is not None:
             raise SettingsError(f"Give {self._column_option} or {self._template_option}, not both.")
-        self._task, self._legacy, self._map = task, legacy, dict(column_map or {})
+        self._task, self._map = task, dict(column_map or {})
         self._template = None if template is None else _parse(template, self._template_option, task)
         effective = effective or task.Params()
         plain = effective.model_copy(update={"template": None})
@@ -66,15 +65,19 @@ class Selection:
         self._check_map(text_is_given=column is not None or template is not None)
         if column is not None:
             self._map[self._inputs.required[-1]] = column
-        given = {} if legacy else columns_that_set(params)
-        self._unread = {name: f"the param `{param}` is given" for name, param in given.items()}
-        if not legacy and (template or inputs.quoted or inputs.required[-1] in self._map):
-            self._unread |= dict.fromkeys(options, "the job names the columns to score")
+        given = columns_that_set(params)
+        names_columns = template or inputs.quoted or inputs.required[-1] in self._map
+        unread = self._find_unread(given, options if names_columns else ())
         listed = set(getattr(effective, "option_columns", None) or ()) - set(given)
         # An earlier release's model lists them all, and so its one-word names must match exactly.
         self._exact = {n for n in listed if "_" not in n and "option_columns" not in params}
-        self._unread = {n: why for n, why in self._unread.items() if n not in listed - self._exact}
+        self._unread = {n: why for n, why in unread.items() if n not in listed - self._exact}
         self._told: set[str] = set()
+
+    def _find_unread(self, given: Mapping[str, str], options: Collection[str]) -> dict[str, str]:
+        """The inputs that no column gives unless it is named for them, each with the reason."""
+        unread = {name: f"the param `{param}` is given" for name, param in given.items()}
+        return unread | dict.fromkeys(options, "the job names the columns to score")
 
     @property
     def needed(self) -> list[str]:
@@ -99,9 +102,9 @@ class Selection:
                     f"{self._template_option} gives already. Leave one out."
                 )
 
-    def bind(self, columns: Sequence[str], *, all_text: bool = False) -> "Binding":
+    def bind(self, columns: Sequence[str], *, all_text: bool = False) -> "JobBinding":
         """`all_text` is for CSV and workbooks, which write a null only as an empty cell."""
-        names = Names(columns, ANY_CASE if self._legacy else ANY_SPELLING)
+        names = Names(columns, self.spellings)
         *others, main = self._inputs.required
         remedy = f"Name the right one with {self._map_option}."
         asked = {name: name for name in others} | self._map
@@ -137,20 +140,18 @@ class Selection:
             if name in self._exact - {*asked, *taken} and name in names.all:
                 found[name] = name
             elif name in self._unread and name not in asked:
-                self._tell_unread(name, set(names.alike(name)) - taken)
+                self._tell_unread(name, set(names.find_all(name)) - taken)
             elif name not in asked and (column := names.find(name)) and column not in taken:
                 found[name] = column
-        texts = (main, *self._inputs.quoted)
-        return Binding(
-            main,
-            texts,
+        return JobBinding(
             found,
-            template,
-            all_text,
-            self._template_option,
-            self._legacy,
-            self._task.tabular,
             self._inputs.media,
+            main=main,
+            texts=(main, *self._inputs.quoted),
+            template=template,
+            template_option=self._template_option,
+            tabular=self._task.tabular,
+            normalize=self._normalize_newlines if all_text else None,
         )
 
     def _tell_unread(self, name: str, columns: set[str]) -> None:
@@ -166,18 +167,14 @@ class Selection:
             )
 
 
-@dataclass(frozen=True)
-class Binding:
+@dataclass(frozen=True, kw_only=True)
+class JobBinding(Binding):
     main: str
     texts: tuple[str, ...]  # the inputs in which an empty CSV cell is empty text, and not a null
-    columns: dict[str, str]  # the table's, by the task's names
-    template: Template | None
-    all_text: bool
+    template: Template | None  # in the table's own names
     template_option: str
-    legacy: bool
     tabular: bool
-    media: tuple[str, ...]
-    folder: Path | None = None  # from which paths in those inputs start, if any may be read
+    normalize: Callable[[str], str] | None  # for a table whose cells are all read as text
 
     @property
     def sources(self) -> list[str]:
@@ -192,40 +189,26 @@ class Binding:
             for column in self.sources
         )
 
-    def row(self, cells: Mapping[str, Any]) -> Row | InputError:
-        row = {
-            name: plain_value(cells.get(column), media=True)
-            if name in self.media
-            else self._value(cells, column)
-            for name, column in self.columns.items()
-        }
-        if self.folder is not None:
-            row = resolve_paths(row, self.media, self.folder)
-        try:
-            if template := self.template:
-                filled = template.filled({n: self._value(cells, n) for n in template.columns})
-                if filled.cells and not "".join(filled.cells.values()).strip():  # a row of totals
-                    raise InputError(f"The template's cells are blank: {', '.join(filled.cells)}.")
-                row[self.main] = filled if self.tabular else filled.text()
-            if not self.tabular and isinstance(row.get("messages"), str):
-                row["messages"] = self._messages(row["messages"])
-        except InputError as error:
-            return error
-        return {
-            name: value
-            for name, value in row.items()
-            if value is not None and not (self.all_text and value == "" and name not in self.texts)
-        }
+    def read_row(self, cells: Cells) -> Row:
+        row = dict(super().read_row(cells))
+        if self.normalize:
+            row = {n: cell for n, cell in row.items() if cell != "" or n in self.texts}
+        if template := self.template:
+            quoted = {name: self._read_cell(cells.get(name), False) for name in template.columns}
+            filled = template.filled(quoted)
+            if filled.cells and not "".join(filled.cells.values()).strip():  # a row of totals
+                raise InputError(f"The template's cells are blank: {', '.join(filled.cells)}.")
+            row[self.main] = filled if self.tabular else filled.text()
+        if not self.tabular and isinstance(row.get("messages"), str):
+            row["messages"] = self._read_messages(row["messages"])
+        return row
 
-    def _value(self, cells: Mapping[str, Any], column: str) -> Any:
-        value = plain_value(cells.get(column))
-        if not self.all_text:
-            return value
-        text = cell_text(value)
-        return text.replace("\r\n", "\n") if self.legacy else plain_breaks(text)
+    def _read_cell(self, cell: object, media: bool) -> object:
+        value = super()._read_cell(cell, media)
+        return self.normalize(cell_text(value)) if self.normalize and not media else value
 
-    def _messages(self, text: str) -> Any:
-        if folded(self.columns.get("messages", "")) != "messages":
+    def _read_messages(self, text: str) -> object:
+        if fold_case(self.columns.get("messages", "")) != "messages":
             return [{"role": "user", "content": text}]
         try:
             return json.loads(text)
@@ -247,19 +230,8 @@ def _parse(template: str, option: str, task: type[Task]) -> Template:
 
 def _require(wanted: str, names: Names, remedy: str) -> str:
     if (found := names.find(wanted)) is None:
-        by_folded = {folded(name): name for name in names.all}
-        if close := difflib.get_close_matches(folded(wanted), by_folded, n=1):
+        by_folded = {fold_case(name): name for name in names.all}
+        if close := difflib.get_close_matches(fold_case(wanted), by_folded, n=1):
             remedy = f"Did you mean {by_folded[close[0]]!r}? {remedy}"
         raise InputError(f"The input has no column {wanted!r}, only {names.all!s:.1000}. {remedy}")
     return found
-
-
-def free_names(outputs: Sequence[str], inputs: Sequence[str]) -> list[str]:
-    """An input keeps its name, and the output gives way. Case is ignored, as Spark and SQL do."""
-    taken, names = set(map(folded, inputs)), []
-    for name in outputs:
-        while folded(name) in taken:
-            name = f"stoker_{name}"
-        names.append(name)
-        taken.add(folded(name))
-    return names

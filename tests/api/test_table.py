@@ -1,16 +1,19 @@
 """Arrow's columns as input, and results as Arrow."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
-from mlflow_stoker.api.frames import as_frame, rows_of
-from mlflow_stoker.api.results import Table, arrow_type
-from mlflow_stoker.batch.io.readers import cells_of
+from mlflow_stoker.api.frames import as_frame, to_frame
+from mlflow_stoker.api.table import Binding, read_cells, result_schema, score_table
 from mlflow_stoker.catalog import TASKS, task_named
 from mlflow_stoker.errors import InputError
-from mlflow_stoker.tasks.columns import Sometimes
+from mlflow_stoker.settings import Settings
+from mlflow_stoker.tasks.columns import Sometimes, schema_of
+from tests.support.tables import rows_of
 
 TEXTS = ["a", None, "b"]
 
@@ -48,20 +51,29 @@ def sample(kind, *, full):
     return {"text": "a", "boolean": True, "count": 1, "integer": 1}.get(kind, 0.5)
 
 
+def frame_of(task, params, outcomes, index):
+    """What `predict` returns if its rows end so."""
+    scorer = SimpleNamespace(
+        task=task.__new__(task),
+        settings=Settings(),
+        score=lambda *_: (outcome for outcome in enumerate(outcomes)),
+    )
+    schema = result_schema(task, params)
+    return to_frame(score_table(scorer, [], Binding({}), params, schema, index=index), index)
+
+
 SCHEMA = {"properties": {"n": {"type": "array", "items": {"type": "number"}}}, "type": "object"}
 MORE = {"top_k": 2, "timestamps": True, "chat_template_kwargs": {}, "schema": SCHEMA}
 
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task.tabular], ids=lambda t: t.name)
 def test_results_have_the_same_arrow_types_in_every_call(task, tmp_path):
-    kinds = task.outputs(task.Params.picked_from(MORE))
-    wanted = [*map(arrow_type, kinds.values()), pa.string()]
+    kinds = task.outputs(params := task.Params.picked_from(MORE))
+    wanted = [*schema_of(kinds).types, pa.string()]
     good, sparse, bad = sample(kinds, full=True), sample(kinds, full=False), InputError("No.")
     for outcomes in ([], [good], [sparse], [bad], [good, bad]):
-        table = Table(kinds, pd.RangeIndex(len(outcomes)))
-        for position, outcome in enumerate(outcomes):
-            table.put(position, outcome)
-        frame = pd.DataFrame(index=range(len(outcomes))).join(table.result())
+        index = pd.RangeIndex(len(outcomes))
+        frame = pd.DataFrame(index=index).join(frame_of(task, params, outcomes, index))
         found = pa.Table.from_pandas(frame).schema.types
         assert found == wanted
         assert frame["error"].tolist() == [None if o is not bad else "No." for o in outcomes]
@@ -71,8 +83,8 @@ def test_results_have_the_same_arrow_types_in_every_call(task, tmp_path):
 
 def test_a_column_with_no_value_behaves_as_any_other():
     def result(outcome):
-        (table := Table({"label": "text"}, pd.Index([7]))).put(0, outcome)
-        return table.result()
+        task = task_named("text-classification")
+        return frame_of(task, task.Params(), [outcome], pd.Index([7]))[["label", "error"]]
 
     clean, failed = result({"label": "a"}), result(InputError("No."))
     assert clean["error"][7] is None and clean.iloc[0]["error"] is None
@@ -84,10 +96,21 @@ def test_a_column_with_no_value_behaves_as_any_other():
     assert pd.concat([clean, failed])["error"].fillna("").tolist() == ["", "No."]
 
 
+def test_vectors_are_arrays_that_the_caller_may_change():
+    task, index = task_named("feature-extraction"), pd.RangeIndex(3)
+    first, last = np.float32([1, 2]), np.float32([3, 4])
+    outcomes = [{"embedding": first}, InputError("No \ud800."), {"embedding": last}]
+    frame = frame_of(task, task.Params(), outcomes, index)
+    assert frame["error"].tolist() == [None, "No \\ud800.", None]
+    frame["embedding"][0][:] = 0
+    assert [frame["embedding"][row].tolist() for row in (0, 2)] == [[0, 0], [3, 4]]
+    assert (frame["embedding"][1], frame["embedding"][2].dtype) == (None, np.float32)
+
+
 def test_a_period_is_read_as_its_text_and_not_as_a_count():
     months = pd.PeriodIndex(["2024-01", None], freq="M")
     own = pa.Table.from_pandas(pd.DataFrame({"month": months}))
     notes = {"ARROW:extension:name": "pandas.period", "ARROW:extension:metadata": '{"freq": "M"}'}
     plain = pa.table([[648, None]], pa.schema([pa.field("month", pa.int64(), metadata=notes)]))
     for table in (own, plain):
-        assert cells_of(table, ["month"]) == [{"month": "2024-01"}, {"month": None}]
+        assert list(read_cells(table, ["month"])) == [{"month": "2024-01"}, {"month": None}]
