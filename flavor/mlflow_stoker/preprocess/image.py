@@ -121,16 +121,16 @@ def _as_input_error(name: str, max_pixels: int) -> Iterator[None]:
 def _check_frames(image: "Image", name: str) -> None:
     """The further frames of a phone's MPO are previews and depth maps. Whoever has turned a PIL
     image to a later frame, or has closed its file, has chosen one."""
-    multiple = False
+    several = False
     with suppress(ValueError):
-        multiple = (
+        several = (
             image.format != "MPO" and not image.tell() and getattr(image, "is_animated", False)
         )
-        if multiple and image.format == "TIFF":
-            multiple = _has_more_pages(image)
-    if multiple:
+        if several and image.format == "TIFF":
+            several = _has_more_pages(image)
+    if several:
         raise InputError(
-            f"`{name}` has multiple pages or frames, and a row takes one. Give each a row of its "
+            f"`{name}` has several pages or frames, and a row takes one. Give each a row of its "
             "own, as a file or as the `copy()` of a PIL image."
         )
 
@@ -237,7 +237,7 @@ def _to_eight_bits(image: "Image", name: str, tags: Any, sixteen: bool) -> "Imag
 
 
 class ImageInputs:
-    """The arguments of a model that classifies or embeds. A processor copies an image multiple
+    """The arguments of a model that classifies or embeds. A processor copies an image several
     times before it resizes it, so it is resized first if that is seen to give the same result."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
