@@ -79,7 +79,7 @@ def score_table(
     task, rows = scorer.task, binding.read_rows(batch)
     if not task.tabular:  # a table task checks its own, since a template may quote `temperature`
         rows = (_refuse_unstorable(task, row) for row in rows)
-    nothing = {field.name: blank(field) for field in result_schema(type(task), params)}
+    nothing = {field.name: blank(field) for field in result_schema(task, params)}
     records: list[Cells] = [nothing] * len(index)
     with closing(score_rows(scorer, rows, params, index, report, on_truncation)) as outcomes:
         for position, outcome in outcomes:
@@ -128,7 +128,7 @@ def _refuse_unstorable(task: Task, row: Row | InputError) -> Row | InputError:
     return row
 
 
-def result_schema(task: type[Task], params: Params) -> pa.Schema:
+def result_schema(task: Task | type[Task], params: Params) -> pa.Schema:
     return schema_of(task.outputs(params)).append(pa.field("error", pa.string()))
 
 
