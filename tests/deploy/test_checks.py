@@ -9,7 +9,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.deploy.local import releases
 from mlflow_stoker.deploy.local.checks import CompatibilityCheck
 from mlflow_stoker.deploy.local.staging import plan_release
-from mlflow_stoker.deploy.local.state import Folder, Record, write_json
+from mlflow_stoker.deploy.local.state import Folder, Record
 from mlflow_stoker.flavor.load import Planned
 from tests.support.internals import smoke_test
 from tests.support.sources import edit
@@ -32,13 +32,13 @@ def update(deployer, tiny, saved):
     (folder := Folder.named("web")).path.mkdir(parents=True)
     folder.write(Record("web", "127.0.0.1", 1))
 
-    def update(checkpoint, logged, *, load=True, **request):
+    def update(checkpoint, logged, *, load=True, allow_breaking=False):
         uri = saved(tiny(**checkpoint), pip_requirements=[], **logged)
         release = releases.build_release(folder, folder.read().current, {None: uri}, {}, {})
         if load:
-            write_json(folder.request, request)
+            lineup = plan_release(folder, release)
             compatibility = CompatibilityCheck(
-                folder, release, lineup := plan_release(folder, release)
+                folder, release, lineup, allow_breaking=allow_breaking
             )
             compatibility.probe_old()
             ((name, planned),) = lineup.items()

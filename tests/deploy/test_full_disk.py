@@ -10,6 +10,7 @@ import pytest
 
 from mlflow_stoker.deploy.local import control, log_file, state, supervisor
 from mlflow_stoker.deploy.local.state import Copy, Folder, Record, Release, write_json
+from tests.support.deployments import seeming_to_run
 
 OLD, NEW = (Release((Copy(n, f"/{n}", f"/{n}", None, "text-generation"),), {}) for n in "ab")
 
@@ -29,7 +30,7 @@ def disk(monkeypatch):
 
 @pytest.fixture
 def running(disk, tmp_path, monkeypatch):
-    def child(_, release, *__):
+    def child(release, *_, **__):
         ready = {"event": "ready", "memory": {}, "patience": 0}
         worker = Mock(pid=1, release=release)
         worker.receive.return_value = ready
@@ -37,12 +38,11 @@ def running(disk, tmp_path, monkeypatch):
         return worker
 
     monkeypatch.setattr(supervisor, "WorkerProcess", child)
-    monkeypatch.setattr(control, "is_running", lambda _: True)
     (folder := Folder(tmp_path / "deployments/web")).path.mkdir(parents=True)
     folder.write(Record("web", "127.0.0.1", 1, OLD))
     one = supervisor.Supervisor(folder, socket.create_server(("127.0.0.1", 0)).detach(), 0)
     one._step()
-    with one._responder._listener:
+    with one._responder._listener, seeming_to_run(folder):
         yield one, folder
 
 

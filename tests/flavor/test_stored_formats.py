@@ -8,6 +8,7 @@ import io
 import json
 import os
 import shutil
+import signal
 
 import mlflow
 import pytest
@@ -17,16 +18,27 @@ from mlflow.pyfunc import scoring_server
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.local import control
-from mlflow_stoker.deploy.local.state import Folder
+from mlflow_stoker.deploy.local.state import Folder, lock
 from mlflow_stoker.flavor.load import start
 from mlflow_stoker.packaging import entry
 from mlflow_stoker.resolve.manifest import CHECKPOINT, Manifest
 from mlflow_stoker.resolve.source import stored_source
 from mlflow_stoker.server.listener import listen
 from tests.support.adapters import write_adapter
-from tests.support.deployments import command, processes_in, under_load
-from tests.support.servers import free_port
+from tests.support.deployments import command, processes_in
+from tests.support.servers import free_port, wait_until
 from tests.support.stored import read, unpack
+
+# Stands in for the worker that an old supervisor started before the upgrade.
+OLD_WORKER = """
+import sys
+from multiprocessing.connection import Connection
+
+channel = Connection(int(sys.argv[1]))
+channel.send_bytes(b'{"event": "ready", "memory": {}, "patience": 5}')
+while channel.recv_bytes():
+    pass
+"""
 
 
 def unmarked(records):
@@ -124,30 +136,59 @@ def test_a_deployment_stored_in_format_2_keeps_its_models_adapters_and_keys(depl
         assert deployer.predict(f"web/{name}", expected["request"])["predictions"] == answer
 
 
-@pytest.mark.slow
-def test_a_supervisor_from_before_an_upgrade_is_listed_updated_and_stopped(
-    deployer, tmp_path, monkeypatch
+@pytest.mark.parametrize(("recorded", "shown"), [("serving", "serving"), ("restarting", "failed")])
+def test_a_running_deployment_of_format_2_says_what_its_old_supervisor_cannot_do(
+    deployer, tmp_path, recorded, shown
 ):
-    """`supervisor-1` is the first release's, which after an upgrade starts today's workers."""
-    expected, folder = read(unpack("deployment-1", tmp_path) / "expected.json"), Folder.named("web")
-    folder.record.write_text(json.dumps(read(folder.record) | {"port": (port := free_port())}))
-    folder.api_key.unlink()
-    with monkeypatch.context() as old, listen("127.0.0.1", port) as listener:
-        old.setenv("PYTHONPATH", str(unpack("supervisor-1", tmp_path)), prepend=os.pathsep)
-        old.setattr(control, "__package__", "earlier.deploy")
-        control._launch(folder, listener)
-    copy = folder.releases / folder.read().current.models[0].id
-    stoker.save_model(copy, model := tmp_path / "model")
+    unpack("deployment-2", tmp_path)
+    (folder := Folder.named("web")).follow.write_text('{"allow_gap": false}')
+    folder.record.write_text(json.dumps(read(folder.record) | {"status": recorded}))
+    with lock(folder.supervisor_lock):
+        found = deployer.get_deployment("web")
+        assert (found["status"], found["follow_alias"]) == (shown, False)
+        assert found["error"] in command(main, "rollback", "--name", "web", status=2)
+    stopped = deployer.get_deployment("web")
+    assert (stopped["status"], stopped["follow_alias"], stopped["error"]) == ("stopped", True, None)
 
-    with under_load(port, [("/invocations", expected["request"])] * 2) as (replies, _):
-        assert f"web: serving, http://127.0.0.1:{port}" in command(main, "status")
-        command(main, "deploy", model, "--name", "web")
-        command(main, "deploy", "--name", "web", "--max-context", 32)
-    assert unmarked(replies[0]["predictions"]) == expected["current"]
-    record = read(folder.record)
-    assert (record["format_version"], record["current"]["settings"]["max_context"]) == (1, 32)
-    assert record["previous"]["model_uri"] == str(model)
-    for change in (f"chat={model}", "--api-key=new"):
-        assert "stoker stop web" in command(main, "deploy", change, "--name", "web", status=2)
+
+@pytest.mark.slow
+@pytest.mark.parametrize("worker_dies", [False, True])
+def test_a_supervisor_from_before_an_upgrade_is_listed_stopped_and_restarted(
+    deployer, tmp_path, monkeypatch, worker_dies
+):
+    """`supervisor-1` is the first release's. It starts a module that this release lacks."""
+    expected, folder = read(unpack("deployment-1", tmp_path) / "expected.json"), Folder.named("web")
+    record = read(folder.record) | {"port": (port := free_port()), "pid": None}
+    stoker.save_model(folder.releases / record["current"]["id"], model := tmp_path / "model")
+    record["current"]["requested_uri"] = str(model)  # the alias's registry is not stored
+    folder.record.write_text(json.dumps(record))
+    (unpack("supervisor-1", tmp_path) / "earlier/deploy/worker.py").write_text(OLD_WORKER)
+    with monkeypatch.context() as old, listen("127.0.0.1", port) as listener:
+        old.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        old.setattr(control, "__package__", "earlier.deploy")
+        old.setattr(folder, "protocol_lock", tmp_path / "unknown-to-it")
+        control._launch(folder, listener)
+    worker = wait_until(lambda: deployer.get_deployment("web")["pid"])
+    unpack("supervisor-1", tmp_path)  # the upgrade
+
+    remedy = "stoker stop web && stoker deploy --name web"
+    assert f"web: serving, http://127.0.0.1:{port}" in (said := command(main, "status"))
+    assert remedy in said
+    before = read(folder.record), folder.keys(), set(folder.releases.iterdir())
+    for change in (["deploy", model], ["deploy", "--api-key=new"], ["rollback"]):
+        assert remedy in command(main, *change, "--name", "web", status=2)
+    assert (read(folder.record), folder.keys(), set(folder.releases.iterdir())) == before
+    if worker_dies:
+        os.kill(worker, signal.SIGKILL)
+        wait_until(lambda: "The restart failed" in (folder.read().error or ""))
+        assert "web: failed" in (said := command(main, "status")) and remedy in said
+        with pytest.raises(mlflow.MlflowException, match=remedy):
+            deployer.predict("web", expected["request"])
+
     command(main, "stop", "web")
     assert processes_in(tmp_path / "home") == []
+    command(main, "deploy", "--name", "web")
+    found = deployer.get_deployment("web")
+    assert (found["status"], found["error"], folder.keys()) == ("serving", None, ["example-key"])
+    records = deployer.predict("web", expected["request"])["predictions"]
+    assert unmarked(records) == expected["current"]

@@ -13,10 +13,9 @@ from fastapi.testclient import TestClient
 
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy import plugin
-from mlflow_stoker.deploy.local import control
 from mlflow_stoker.deploy.local.state import Access, Copy, Folder, Record, Release, live_policy
 from mlflow_stoker.server import listener, run
-from tests.support.deployments import command
+from tests.support.deployments import command, seeming_to_run
 from tests.support.engine import running, usage_of
 from tests.support.internals import make_app
 
@@ -138,13 +137,13 @@ def test_each_key_has_its_own_prefix_cache(serve, scorer, path, body):
 
 
 @pytest.fixture
-def folder(deployer, monkeypatch):
+def folder(deployer):
     """A deployment that seems to run, and has no `access.json` yet."""
     (folder := Folder.named("web")).path.mkdir(parents=True)
     copy = Copy("a", "models:/m/1", "models:/m/1", None, "text-generation")
     folder.write(Record("web", "127.0.0.1", 1, Release((copy,), {})))
-    monkeypatch.setattr(control, "is_running", lambda _: True)
-    return folder
+    with seeming_to_run(folder):
+        yield folder
 
 
 def deploy(*flags, status=0):

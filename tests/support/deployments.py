@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
 import mlflow_stoker as stoker
+from mlflow_stoker.deploy.local.state import lock
 from tests.support.servers import wait_until
 
 PARAMS = {"max_tokens": 6, "ignore_eos": True}
@@ -34,6 +35,13 @@ def poisoned(source, target):
     tensors = {name: tensor * float("nan") for name, tensor in load_file(weights).items()}
     save_file(tensors, weights, metadata={"format": "pt"})
     return target
+
+
+@contextmanager
+def seeming_to_run(folder):
+    """Holds the locks that a supervisor would."""
+    with lock(folder.protocol_lock), lock(folder.supervisor_lock):
+        yield folder
 
 
 def processes_in(folder):

@@ -30,11 +30,12 @@ FIXED = [
     "cli:main",
     "deploy.plugin:run_local",
     "deploy.plugin:target_help",
-    "deploy.worker",
     "packaging.entry:FORMAT_VERSION",
     "packaging.entry:python_model",
     "server.loop:wide",
 ]
+# Each has its upgrade step in CHANGELOG.md. Only supervisors of 0.1.0 and 0.2.0 started this one.
+WITHDRAWN = {"deploy.worker: exists"}
 VARIABLES = ["_STOKER_SPARK_SLOTS", "STOKER_API_KEY", "STOKER_HOME"]
 _HEAD = {"kind": "bert", "auto": "AutoModelForSequenceClassification"}
 CHECKPOINTS = {
@@ -49,7 +50,7 @@ _REQUIRES = ": requires "
 def broken(released, current):
     """What is gone or changed, and what a caller must now give that it did not have to."""
     subjects = {fact.split(": ")[0] for fact in released}
-    gone = [fact for fact in released - current if _REQUIRES not in fact]
+    gone = [fact for fact in released - current - WITHDRAWN if _REQUIRES not in fact]
     demanded = [f for f in current - released if _REQUIRES in f and f.split(": ")[0] in subjects]
     return sorted([f"No longer true: {fact}" for fact in gone] + [f"New: {f}" for f in demanded])
 

@@ -1,4 +1,4 @@
-"""One real row through a new version, before any client reaches it."""
+"""What a release must pass before any client reaches it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -34,15 +34,16 @@ def smoke_test(scorer: Scorer, subject: str = "It") -> dict[str, Any]:
 
 
 class CompatibilityCheck:
-    """It reads the request itself, since a supervisor may be older than its worker."""
+    """Compares each model of a new release with the one that it replaces."""
 
-    def __init__(self, folder: Folder, release: Release, lineup: Lineup) -> None:
+    def __init__(
+        self, folder: Folder, release: Release, lineup: Lineup, *, allow_breaking: bool
+    ) -> None:
         """Refuses at once what shows before any weight is read."""
         self._folder, self._new = folder, dict(zip(lineup, release.models, strict=True))
         self._embedders: dict[str, tuple[Copy, Planned]] = {}
         self._widths: dict[str, list[str]] = {}
-        current, request = folder.read().current, read_json(folder.request) or {}
-        if not current or request.get("allow_breaking"):
+        if allow_breaking or not (current := folder.read().current):
             return
         for old in current.models:
             name = next((n for n, new in self._new.items() if new.replaces(old)), None)

@@ -14,7 +14,7 @@ import pandas as pd
 
 from ...errors import DeploymentError, InputError, describe
 from ...server.options import FORMS, TIMEOUT, select_settings
-from .control import is_outdated, is_running, refuse_outdated
+from .control import describe_outdated
 from .state import Copy, Folder, Release
 
 _LOAD_TIME = 600  # seconds that a request may wait for a restart, beyond the model's timeout
@@ -48,10 +48,10 @@ def _post(address: str, inputs: Any, route: str) -> Iterator[HTTPResponse]:
     name, _, model = str(address).partition("/")
     folder = Folder.named(name)
     record, keys = folder.read(), folder.keys()
-    if not record.current or not is_running(folder):  # its port may be another program's by now
+    if (status := folder.status(record)) == "failed":
+        raise DeploymentError(describe_outdated(name))
+    if not record.current or status == "stopped":  # its port may be another program's by now
         raise DeploymentError(f"{name!r} is not running. Start it: stoker deploy --name {name}")
-    if route != "/invocations" and is_outdated(folder):
-        refuse_outdated(folder, "stream to this client")
     copy = _choose(record.current, name, model, inputs)
     model = model or copy.name or ""
     body = json.dumps(_body(inputs, copy.task), default=_plain).encode()

@@ -11,7 +11,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NoReturn
 
 from ...errors import DeploymentError
 from ...server.listener import listen
@@ -22,20 +21,17 @@ from .state import Folder, Release, home, is_locked, lock, write_json
 _POLL = 0.05  # seconds
 
 
-def is_running(folder: Folder) -> bool:
-    return is_locked(folder.supervisor_lock)
+def require_current(folder: Folder) -> None:
+    """A restart closes the port for a while, so it is left to the caller to choose when."""
+    if folder.is_outdated():
+        raise DeploymentError(describe_outdated(folder.path.name))
 
 
-def is_outdated(folder: Folder) -> bool:
-    """Whether its supervisor was started before an upgrade, and knows only format 1."""
-    return is_running(folder) and folder.read().format_version == 1
-
-
-def refuse_outdated(folder: Folder, wish: str) -> NoReturn:
-    name = folder.path.name
-    raise DeploymentError(
-        f"{name!r} was started by an earlier release of mlflow-stoker, which cannot {wish}. Run "
-        f"`stoker stop {name}`, and then this command again."
+def describe_outdated(name: str) -> str:
+    return (
+        f"{name!r} was started by another release of mlflow-stoker, so it cannot be updated, "
+        "follow an alias or replace a worker. Restart it: "
+        f"stoker stop {name} && stoker deploy --name {name}"
     )
 
 
@@ -46,7 +42,7 @@ def registry() -> str:
 
 def await_idle(folder: Folder) -> None:
     """The supervisor finishes a request even if the command that made it was interrupted."""
-    while folder.request.exists() and is_running(folder):
+    while folder.request.exists() and folder.is_running():
         time.sleep(_POLL)
 
 
@@ -58,11 +54,8 @@ def submit(
 ) -> str | None:
     """Returns when the release serves and the old one has drained, or else with what failed."""
     folder.reply.unlink(missing_ok=True)
-    request: dict[str, Any] = {"release": asdict(release), **permits}
-    if is_running(folder):
-        if is_outdated(folder):
-            wish = "name its models, or hold adapters"
-            request["release"] = release.in_format_1() or refuse_outdated(folder, wish)
+    request = {"release": asdict(release), **permits}
+    if folder.is_running():
         write_json(folder.request, request)
     else:
         _await_exit(folder)  # the workers of a supervisor that was killed still hold the port
@@ -81,7 +74,7 @@ def submit(
     if folder.reply.exists():
         return json.loads(folder.reply.read_bytes())["error"]
     folder.request.unlink(missing_ok=True)
-    record, running = folder.read(), is_running(folder)
+    record, running = folder.read(), folder.is_running()
     if running and (record.status, record.current) == ("serving", release):
         return None
     full = not shutil.disk_usage(folder.path).free
@@ -103,6 +96,7 @@ def _await_exit(folder: Folder) -> None:
 
 def _launch(folder: Folder, listener: socket.socket) -> None:
     with (
+        lock(folder.protocol_lock) as protocol,
         lock(folder.supervisor_lock) as own,
         lock(folder.processes_lock) as shared,
         folder.log.open("ab") as log,
@@ -116,7 +110,7 @@ def _launch(folder: Folder, listener: socket.socket) -> None:
             stderr=log,
             cwd=folder.path,
             env=_environment(),
-            pass_fds=[*inherited, own.fileno()],
+            pass_fds=[*inherited, own.fileno(), protocol.fileno()],
             start_new_session=True,
         )
     if started.returncode:

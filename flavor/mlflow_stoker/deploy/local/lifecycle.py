@@ -72,10 +72,11 @@ def update(name: str, sources: Sources, config: Config) -> dict[str, Any]:
             "A rollback restores a model with the settings that it had. Give neither."
         )
     with _turn(folder):
+        control.require_current(folder)
         control.await_idle(folder)
         record = folder.read()
         _refuse_what_is_fixed(folder, record, options)
-        keys, running = options.given_keys(), control.is_running(folder)
+        keys, running = options.given_keys(), folder.is_running()
         earlier = Access.read(folder)
         access = options.access(earlier)
         if keys:
@@ -103,6 +104,7 @@ def follow(folder: Folder, aliases: Collection[str]) -> None:
     from .releases import build_release
 
     with _turn(folder), _pruning(folder):
+        control.require_current(folder)
         control.await_idle(folder)
         current, orders = folder.read().current, read_json(folder.follow)
         if current and orders:
@@ -198,7 +200,7 @@ def _require_an_alias(release: Release, options: Options) -> None:
 
 
 def _require_its_registry(folder: Folder, record: Record) -> None:
-    if control.is_running(folder) and record.registry != control.registry():
+    if folder.is_running() and record.registry != control.registry():
         raise DeploymentError(
             f"{record.name!r} would follow aliases in the registry that it was started with, and "
             f"this command uses another. Use that one, or run `stoker stop {record.name}` first."
@@ -218,11 +220,6 @@ def _refuse_what_is_fixed(folder: Folder, record: Record, options: Options) -> N
             "STOKER_API_KEY is not one of the deployment's keys, and an update does not take keys "
             "from it. Unset it, or change the keys with --api-key or --api-key-file."
         )
-    if control.is_outdated(folder):
-        if options.follow_alias:
-            control.refuse_outdated(folder, "follow an alias")
-        if keys and keys != folder.keys():
-            control.refuse_outdated(folder, "change its keys")
 
 
 def _remove(folder: Folder) -> None:
@@ -258,14 +255,15 @@ def _turn(folder: Folder) -> Iterator[None]:
 
 def describe(name: str) -> dict[str, Any]:
     folder = Folder.named(name)
-    record, running = folder.read(), control.is_running(folder)
+    record, running = folder.read(), folder.is_running()
     current, previous = record.current, record.previous
-    following = folder.follow.exists()
+    outdated = folder.is_outdated() and control.describe_outdated(name)
+    following = folder.follow.exists() and not outdated
     findings = (read_json(folder.aliases) if following else None) or {}
     return {
         "name": name,
         "flavor": "stoker",
-        "status": record.status if running else "stopped",
+        "status": folder.status(record),
         "url": record.url,
         "model_uri": current and current.listed("model_uri"),
         "requested_uri": current and current.listed("requested_uri"),
@@ -277,7 +275,7 @@ def describe(name: str) -> dict[str, Any]:
         "pid": record.pid if running else None,
         "supervisor_pid": record.supervisor_pid if running else None,
         "restarts": record.restarts,
-        "error": record.error or key_problem(folder, Access.read(folder)),
+        "error": outdated or record.error or key_problem(folder, Access.read(folder)),
         "log": str(folder.log),
     }
 

@@ -17,7 +17,6 @@ from ...resolve.logged import LoggedModel
 from ...resolve.manifest import CHECKPOINT, FLAVOR, Manifest
 from ...server.options import Adapters, Sources, require_owners
 from .config import merge_settings
-from .control import is_outdated
 from .staging import contents, is_intact, new_id, stage_adapter, stage_base
 from .state import Copy, Folder, Release
 
@@ -39,12 +38,10 @@ def build_release(
             f"The deployment has several models: {', '.join(map(str, models))}. Say which one to "
             f"change, as NAME={sources[None]}."
         )
-    # A supervisor of format 1 may tell a release from the one before only by its copy's id.
-    afresh = bool(current and current.settings != settings and is_outdated(folder))
     for name, uri in sources.items():
         name = name or next(iter(models), None)
         if uri:
-            models[name] = stage(folder, name, uri, models.get(name), afresh=afresh)
+            models[name] = stage(folder, name, uri, models.get(name))
             stage_base(folder, models[name])
         elif not models.pop(name, None):
             raise SettingsError(f"There is no model {name!r} to take away. Write NAME=URI.")
@@ -88,11 +85,8 @@ def _staged(
     return tuple(held.values())
 
 
-def stage(
-    folder: Folder, name: str | None, uri: str, current: Copy | None, *, afresh: bool = False
-) -> Copy:
-    """Resolve `uri` and fetch it. If no byte would change, the result has `current`'s id,
-    unless it is to be fetched `afresh`."""
+def stage(folder: Folder, name: str | None, uri: str, current: Copy | None) -> Copy:
+    """Resolve `uri` and fetch it. If no byte would change, the result has `current`'s id."""
     folder.releases.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.releases) as scratch:
         logged = LoggedModel.of_this_flavor(uri, Path(scratch))
@@ -106,7 +100,7 @@ def stage(
             )
         if current:
             _require_same_interface(folder.releases / current.id, logged, uri)
-        same = current if current and current.origin == copy.origin and not afresh else None
+        same = current if current and current.origin == copy.origin else None
         # A checksum shows that the copy is what was logged, which saves a download.
         if same and logged.folder == Path(scratch) and is_intact(folder.releases / same.id):
             return replace(copy, id=same.id)

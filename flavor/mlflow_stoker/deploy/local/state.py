@@ -19,6 +19,9 @@ from ...identity import Identity
 from ...server.auth import Keys, Policy, is_loopback, read_keys
 
 FORMAT_VERSION = 2
+# Of what a supervisor exchanges with commands and workers, and of the modules that it starts.
+# Raise it with any change to those, since a supervisor goes on running after an upgrade.
+_PROTOCOL = 3
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 
 
@@ -75,12 +78,6 @@ class Release:
         adapters = tuple(Copy(**adapter) for adapter in content.get("adapters", ()))
         return cls(models, content["settings"], adapters)
 
-    def in_format_1(self) -> dict[str, Any] | None:
-        """None if that format cannot say it."""
-        (model, *others) = map(asdict, self.copies)
-        del model["base"]
-        return None if others or model.pop("name") else model | {"settings": self.settings}
-
     @property
     def copies(self) -> tuple[Copy, ...]:
         return self.models + self.adapters
@@ -126,7 +123,6 @@ class Record:
     pid: int | None = None
     supervisor_pid: int | None = None
     registry: str | None = None  # a digest of the address of the one that its processes use
-    format_version: int = FORMAT_VERSION  # as it was read, and so the one that its supervisor knows
 
     @property
     def url(self) -> str:
@@ -162,6 +158,7 @@ class Folder:
         self.reply = path / "reply.json"
         self.stop = path / "stop"
         self.supervisor_lock = path / "supervisor.lock"
+        self.protocol_lock = path / f"protocol-{_PROTOCOL}.lock"  # held by a supervisor that has it
         self.processes_lock = path / "processes.lock"  # held by the supervisor and its workers
         self.command_lock = path.with_name(f".{path.name}.lock")  # must outlive a delete
 
@@ -172,8 +169,21 @@ class Folder:
 
     @property
     def log(self) -> Path:
-        """A supervisor of format 1 writes inside the folder."""
+        """Format 1 has it inside the folder, until the deployment is next started."""
         return old if (old := self.path / "log").exists() else self.kept_log
+
+    def is_running(self) -> bool:
+        return is_locked(self.supervisor_lock)
+
+    def is_outdated(self) -> bool:
+        """Whether its supervisor is of another release, and so cannot start this one's workers."""
+        return self.is_running() and not is_locked(self.protocol_lock)
+
+    def status(self, record: Record) -> str:
+        """An outdated supervisor that has lost its worker says `restarting`, and never will."""
+        if self.is_outdated() and record.status == "restarting":
+            return "failed"
+        return record.status if self.is_running() else "stopped"
 
     def widths(self, copy: Copy) -> Path:
         return self.releases / f"{copy.id}.probe" / "widths.json"
@@ -186,7 +196,7 @@ class Folder:
     def read(self) -> Record:
         try:
             content = json.loads(self.record.read_bytes())
-            if (version := content["format_version"]) > FORMAT_VERSION:
+            if (version := content.pop("format_version")) > FORMAT_VERSION:
                 raise DeploymentError(
                     f"{self.record} has format version {version}, and this release reads up to "
                     f"{FORMAT_VERSION}. Upgrade mlflow-stoker."
@@ -205,7 +215,7 @@ class Folder:
             ) from None
 
     def write(self, record: Record) -> None:
-        write_json(self.record, asdict(replace(record, format_version=FORMAT_VERSION)))
+        write_json(self.record, asdict(record) | {"format_version": FORMAT_VERSION})
 
     def keys(self) -> list[str]:
         """None of them if the file is lost or emptied."""

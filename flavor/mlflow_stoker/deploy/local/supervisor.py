@@ -35,9 +35,7 @@ class WorkerProcess:
     """They talk in JSON messages. A worker drains and exits when the channel closes, so it cannot
     outlive its supervisor."""
 
-    def __init__(
-        self, folder: Folder, release: Release, beside: dict[str, int], listener: int, lock: int
-    ) -> None:
+    def __init__(self, release: Release, listener: int, lock: int, orders: dict[str, Any]) -> None:
         self.memory: dict[str, int] = {}  # planned bytes by device, once it is ready
         self.patience = 0.0  # seconds that it may take to drain
         self._deadline: float | None = None
@@ -49,7 +47,7 @@ class WorkerProcess:
             )
         self.pid = self._process.pid
         self._channel = Connection(ours.detach())
-        self.send(folder=str(folder.path), release=asdict(release), beside=beside, fd=listener)
+        self.send(release=asdict(release), fd=listener, **orders)
 
     def send(self, **message: Any) -> None:
         with suppress(OSError):  # it has died, which `receive` or `exit_status` reports
@@ -134,7 +132,7 @@ class Supervisor:
             self._reply = self._obey(json.loads(self._folder.request.read_bytes()))
         if not self._serving and self._record.current and time.monotonic() >= self._restart_at:
             try:
-                self._switch(self._start(self._record.current, allow_gap=False))
+                self._switch(self._start(self._record.current))
             except DeploymentError as error:
                 self._restart_later(f"The restart failed. {error}")
         if self._reply is not None and not self._draining:
@@ -168,11 +166,11 @@ class Supervisor:
             self._watcher = None
 
     def _obey(self, request: dict[str, Any]) -> dict[str, Any]:
-        release = Release.parse(request["release"])
+        release = Release.parse(request.pop("release"))
         if self._serving:
             self._note(status="updating")
         try:
-            worker = self._start(release, allow_gap=request["allow_gap"])
+            worker = self._start(release, **request)
             self._commit(release, worker)
         except DeploymentError as error:
             _log.error("%s was not deployed. %s", release, error)
@@ -195,12 +193,15 @@ class Supervisor:
             raise DeploymentError(f"It could not be recorded: {error}") from None
         self._record = record
 
-    def _start(self, release: Release, *, allow_gap: bool) -> WorkerProcess:
+    def _start(
+        self, release: Release, *, allow_gap: bool = False, allow_breaking: bool = False
+    ) -> WorkerProcess:
         """A worker that has loaded and passed its smoke test, and does not yet accept."""
         _log.info("Loading %s.", release)
-        beside = self._serving.memory if self._serving else {}
+        held = self._serving.memory if self._serving else {}
+        orders = {"folder": str(self._folder.path), "held": held, "allow_breaking": allow_breaking}
         try:
-            worker = WorkerProcess(self._folder, release, beside, *self._inherited)
+            worker = WorkerProcess(release, *self._inherited, orders)
         except OSError as error:
             raise DeploymentError(f"Its process could not be started: {error}") from None
         try:

@@ -112,9 +112,11 @@ def main(channel: Connection) -> int:
     folder, release = Folder(Path(orders["folder"])), Release.parse(orders["release"])
     try:
         lineup, shared = plan_release(folder, release), select_settings(None, release.settings)
-        compatibility = CompatibilityCheck(folder, release, lineup)
+        compatibility = CompatibilityCheck(
+            folder, release, lineup, allow_breaking=orders["allow_breaking"]
+        )
         try:
-            lineup = plan_surge(orders["beside"], lineup, shared)
+            lineup = plan_surge(orders["held"], lineup, shared)
         except NoSurgeCapacity as error:
             supervisor.ask("crowded", message=str(error))
             lineup = plan_surge({}, lineup, shared)
