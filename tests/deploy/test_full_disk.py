@@ -31,7 +31,7 @@ def disk(monkeypatch):
 @pytest.fixture
 def running(disk, tmp_path, monkeypatch):
     def child(release, *_, **__):
-        ready = {"event": "ready", "memory": {}, "patience": 0}
+        ready = {"event": "ready", "memory": {}, "grace_period": 0}
         worker = Mock(pid=1, release=release)
         worker.receive.return_value = ready
         worker.exit_status = lambda: 0 if worker.kill.called or worker.drain.called else None

@@ -23,10 +23,10 @@ def cover(monkeypatch):
 
         def connect(*pieces):
             client = clients.enter_context(socket.create_connection(listener.getsockname(), 30))
-            cover.tend()
+            cover.poll()
             for piece in pieces:
                 client.sendall(piece)
-                cover.tend()
+                cover.poll()
             return client
 
         cover.connect = connect

@@ -13,8 +13,10 @@ from fastapi.testclient import TestClient
 
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy import plugin
-from mlflow_stoker.deploy.local.state import Access, Copy, Folder, Record, Release, live_policy
-from mlflow_stoker.server import listener, run
+from mlflow_stoker.deploy.local import lifecycle
+from mlflow_stoker.deploy.local.state import Access, Copy, Folder, Record, Release
+from mlflow_stoker.deploy.local.worker import live_policy
+from mlflow_stoker.server import run
 from tests.support.deployments import command, seeming_to_run
 from tests.support.engine import running, usage_of
 from tests.support.internals import make_app
@@ -43,7 +45,7 @@ def status(http, **headers):
 @pytest.fixture
 def serve(scorer, monkeypatch):
     """A client of the server that these flags would start. Nothing listens."""
-    monkeypatch.setattr(listener, "listen", Mock())
+    monkeypatch.setattr(lifecycle, "listen", Mock())
     monkeypatch.setattr(run, "serve", Mock())
 
     def serve(*flags):
@@ -56,13 +58,12 @@ def serve(scorer, monkeypatch):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "192.0.2.1"])
 def test_an_address_beyond_loopback_needs_a_key(host, serve, deployer, monkeypatch):
-    monkeypatch.setattr("mlflow_stoker.deploy.local.config.listen", listener.listen)
     for arguments in (["serve", "model"], ["deploy", "model", "--name", "web"]):
         assert "--no-api-key" in command(main, *arguments, "--host", host, status=2)
     for start in (deployer.create_deployment, plugin.run_local):
         with pytest.raises(mlflow.MlflowException, match="no_api_key=true"):
             start("web", "model", config={"host": host})
-    assert not listener.listen.called
+    assert not lifecycle.listen.called and not run.serve.called
     assert status(serve("--host", host, "--no-api-key"), host="web.svc") == 200
     monkeypatch.setenv("STOKER_API_KEY", "sesame\n")
     assert [status(serve("--host", host), x_api_key=key) for key in ("sesame", "")] == [200, 401]

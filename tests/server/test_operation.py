@@ -14,9 +14,9 @@ import pytest
 from fastapi.testclient import TestClient
 
 import mlflow_stoker as stoker
-from mlflow_stoker.server.app import App
 from tests.support.engine import runner_of
 from tests.support.engine import running as running_scorer
+from tests.support.internals import make_app
 from tests.support.processes import Forked, stoker_command, stoker_with_few_files
 from tests.support.servers import free_port, server, stock_worker, stoker_serve, wait_until
 
@@ -240,7 +240,7 @@ def test_a_load_that_fails_ends_the_server_with_the_reason(uri, tmp_path):
 
 
 def test_health_reports_a_stalled_and_then_a_dead_engine(tiny):
-    app, release = App(api_key=None, stalled_after=0.1), threading.Event()
+    app, release = make_app(stalled_after=0.1), threading.Event()
 
     def hang_then_die(*_):
         release.wait(60)

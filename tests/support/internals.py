@@ -10,6 +10,7 @@ from mlflow_stoker.deploy.local import checks
 from mlflow_stoker.flavor.load import open_any
 from mlflow_stoker.server import invocations
 from mlflow_stoker.server.app import App
+from mlflow_stoker.server.auth import Keys, Policy
 from tests.support.engine import scorer_in
 
 
@@ -24,9 +25,10 @@ def scorer_of(model):
     return scorer_in(model)
 
 
-def make_app(*models, stalled_after=300, **options):
+def make_app(*models, stalled_after=300, api_key=None, origins=(), policy=None, several=False):
     """The ASGI application of `stoker serve`, with these models loaded."""
-    app = App(stalled_after=stalled_after, **options)
+    fixed = Policy(Keys([api_key]) if api_key else None, origins=origins)
+    app = App(policy or (lambda: fixed), stalled_after, several=several)
     app.attach(*map(scorer_of, models))
     return app
 

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy import plugin
-from mlflow_stoker.deploy.local.config import Options
+from mlflow_stoker.deploy.local.config import DeploymentOptions
 from mlflow_stoker.settings import Settings
 from tests.support.internals import make_app
 from tests.support.tiny import write_tiny
@@ -57,7 +57,7 @@ def broken(released, current):
 
 def facts(folder):
     found = {*_library(), *_fixed_names(), *_commands("stoker", main)}
-    found |= {*_fields("settings", Settings), *_fields("deployment config", Options)}
+    found |= {*_fields("settings", Settings), *_fields("deployment config", DeploymentOptions)}
     for tasks, options in CHECKPOINTS.items():
         checkpoint = write_tiny(folder / "checkpoints" / tasks[0], **options)
         for task in tasks:

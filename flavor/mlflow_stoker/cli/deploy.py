@@ -1,4 +1,4 @@
-"""`stoker deploy` and `stoker rollback`."""
+"""The commands for deployments. They import `deploy.local` late, since it needs POSIX."""
 
 import json
 from collections.abc import Iterator
@@ -9,22 +9,13 @@ import click
 
 from ..server.options import parse_sources
 from ..settings import Settings
-from .options import access_options, adapter_option, set_option, settings_options
+from .options import only_given, server_options, settings_options, switch
 
-_DATABRICKS = (
-    "workload_type",
-    "workload_size",
-    "gpus",
-    "scale_to_zero",
-    "served_entity",
-    "dry_run",
-)
+_DATABRICKS = {"workload_type", "workload_size", "gpus", "scale_to_zero", "served_entity"}
+_DATABRICKS |= {"dry_run"}
 _name = click.option("--name", required=True, help="The deployment's name.")
-_allow_gap = click.option(
-    "--allow-gap",
-    is_flag=True,
-    default=None,
-    help="Stop the old version first if the two do not fit in memory together.",
+_allow_gap = switch(
+    "--allow-gap", help="Stop the old version first if the two do not fit in memory together."
 )
 _COLUMNS = ("MODEL", "TASK", "SERVES", "MODEL ID", "ALIAS")
 
@@ -35,16 +26,11 @@ _COLUMNS = ("MODEL", "TASK", "SERVES", "MODEL ID", "ALIAS")
 @click.option("--host", help="127.0.0.1 by default.")
 @click.option("--port", type=click.IntRange(0, 65535), help="5000 by default; 0 picks a free one.")
 @_allow_gap
-@click.option(
-    "--allow-breaking",
-    is_flag=True,
-    default=None,
-    help="Accept a version with other input columns, labels or vector widths.",
+@switch(
+    "--allow-breaking", help="Accept a version with other input columns, labels or vector widths."
 )
-@click.option(
-    "--follow-alias/--no-follow-alias", default=None, help="Roll out whenever an alias moves."
-)
-@access_options
+@switch("--follow-alias/--no-follow-alias", help="Roll out whenever an alias moves.")
+@server_options
 @click.option(
     "--target",
     default="stoker",
@@ -54,13 +40,9 @@ _COLUMNS = ("MODEL", "TASK", "SERVES", "MODEL ID", "ALIAS")
 @click.option("--workload-type", help="Databricks: by default, the smallest on which it fits.")
 @click.option("--workload-size", help="Databricks: Small by default.")
 @click.option("--gpus", metavar="1x80GiB", help="Databricks: the GPUs of --workload-type.")
-@click.option(
-    "--scale-to-zero/--no-scale-to-zero", default=None, help="Databricks: stop when idle."
-)
+@switch("--scale-to-zero/--no-scale-to-zero", help="Databricks: stop when idle.")
 @click.option("--served-entity", help="Databricks: which of an endpoint's several to update.")
-@click.option("--dry-run", is_flag=True, default=None, help="Databricks: only print the request.")
-@adapter_option
-@set_option
+@switch("--dry-run", help="Databricks: only print the request.")
 @settings_options
 def deploy(
     model_uri: tuple[str, ...], name: str, target: str, own: dict[str, str], **options: Any
@@ -75,8 +57,7 @@ def deploy(
     """
     if target not in ("stoker", "databricks") and not target.startswith("databricks://"):
         raise click.UsageError("--target should be stoker, databricks or databricks://PROFILE.")
-    given = {key: value for key, value in options.items() if value not in (None, ())}
-    sources = parse_sources(model_uri)
+    given, sources = only_given(options), parse_sources(model_uri)
     local_only = options.keys() - {*_DATABRICKS, *Settings.model_fields}
     for key in given.keys() & (_DATABRICKS if target == "stoker" else local_only):
         raise click.UsageError(f"--{key.replace('_', '-')} does not apply to --target {target}.")

@@ -1,11 +1,11 @@
-"""`stoker log`."""
+"""`stoker log`, `stoker register` and `stoker plan`."""
 
 import json
 from typing import Any
 
 import click
 
-from .options import params_option, settings_options, source_options
+from .options import params_option, repeatable, settings_options, source_options, switch
 
 
 @click.command()
@@ -17,20 +17,15 @@ from .options import params_option, settings_options, source_options
 @click.option(
     "--merge/--no-merge", default=True, help="With --no-merge an adapter is stored alone."
 )
-@click.option(
+@switch(
     "--compatible/--no-compatible",
-    default=None,
     help="Keep the inputs and outputs of a model of mlflow.transformers or "
     "mlflow.sentence_transformers.",
 )
 @click.option("--label", "labels", multiple=True, help="A class's name. Repeat it, in order of id.")
 @click.option("--pooling", help="An embedder's pooling, such as mean, cls or lasttoken.")
-@click.option(
-    "--drop", multiple=True, help="An old model's or a prompt's option to leave behind. Repeatable."
-)
-@click.option(
-    "--include", multiple=True, help="Another file of SOURCE to store, or a pattern. Repeatable."
-)
+@repeatable("--drop", help="An old model's or a prompt's option to leave behind.")
+@repeatable("--include", help="Another file of SOURCE to store, or a pattern.")
 @params_option
 @settings_options
 def log(
@@ -59,9 +54,8 @@ def log(
 @click.option("--name", required=True, help="The registered model to add a version to.")
 @click.option("--alias", help="Point this alias at the new version.")
 @click.option("--gpus", metavar="4x15GiB", help="Attach the plan for these GPUs, not this host's.")
-@click.option(
+@switch(
     "--trust-remote-code/--no-trust-remote-code",
-    default=None,
     help="Run the model's own Python code, to plan it.",
 )
 def register(model_uri: str, name: str, **options: Any) -> None:

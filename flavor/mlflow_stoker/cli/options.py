@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,33 +10,19 @@ from ..settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _LISTS = ("stop", "choices")
-_OPTIONS = (
-    click.option(
-        "--api-key",
-        multiple=True,
-        help="Require this key, or STOKER_API_KEY, on every route that scores. Repeatable.",
-    ),
-    click.option(
-        "--api-key-file",
-        type=click.Path(dir_okay=False, path_type=Path),
-        help="A key on each line.",
-    ),
-    click.option(
-        "--no-api-key", is_flag=True, default=None, help="Serve with no key, even beyond loopback."
-    ),
-    click.option(
-        "--allow-host",
-        multiple=True,
-        metavar="NAME",
-        help="A name by which a server with no key may be reached, or `*` for any. Repeatable.",
-    ),
-    click.option(
-        "--allow-origin",
-        multiple=True,
-        metavar="ORIGIN",
-        help="Let pages from this origin, or `*` for any, call it from a browser. Repeatable.",
-    ),
-)
+
+
+def switch(flag: str, *, help: str) -> Callable[[Command], Command]:
+    """One that is left out arrives as None, so that an update can keep what it had."""
+    return click.option(flag, is_flag=True, default=None, help=help)
+
+
+def repeatable(*names: str, help: str, **details: Any) -> Callable[[Command], Command]:
+    return click.option(*names, multiple=True, help=f"{help} Repeatable.", **details)
+
+
+def only_given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value not in (None, ())}
 
 
 def settings_options(command: Command) -> Command:
@@ -57,14 +43,6 @@ def source_options(command: Command) -> Command:
     return click.argument("source")(reading_options(command))
 
 
-adapter_option = click.option(
-    "--adapter",
-    multiple=True,
-    metavar="[MODEL/]NAME=SOURCE",
-    help="A LoRA adapter, which requests choose by giving NAME as their `model`. Repeatable.",
-)
-
-
 def _parse_own(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     own = {}
     for pair in pairs:
@@ -76,14 +54,26 @@ def _parse_own(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) ->
     return own
 
 
-set_option = click.option(
-    "--set",
-    "own",
-    multiple=True,
-    metavar="NAME.SETTING=VALUE",
-    callback=_parse_own,
-    help="A setting for one model of several. Repeatable.",
-)
+def server_options(command: Command) -> Command:
+    """Those of `ServerOptions` but the address, and `--set`."""
+    keys = "Require this key, or STOKER_API_KEY, on every route that scores."
+    hosts = "A name by which a server with no key may be reached, or `*` for any."
+    origins = "Let pages from this origin, or `*` for any, call it from a browser."
+    adapters = "A LoRA adapter, which requests choose by giving NAME as their `model`."
+    own = "A setting for one model of several."
+    file = click.Path(dir_okay=False, path_type=Path)
+    options = (
+        repeatable("--api-key", help=keys),
+        click.option("--api-key-file", type=file, help="A key on each line."),
+        switch("--no-api-key", help="Serve with no key, even beyond loopback."),
+        repeatable("--allow-host", metavar="NAME", help=hosts),
+        repeatable("--allow-origin", metavar="ORIGIN", help=origins),
+        repeatable("--adapter", metavar="[MODEL/]NAME=SOURCE", help=adapters),
+        repeatable("--set", "own", metavar="NAME.SETTING=VALUE", callback=_parse_own, help=own),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 def named_values(pairs: Iterable[str], form: str) -> Iterator[tuple[str, str]]:
@@ -110,9 +100,3 @@ params_option = click.option(
     callback=_parse_params,
     help="A param, such as max_tokens=64. Repeat it for more, and for each stop string or choice.",
 )
-
-
-def access_options(command: Command) -> Command:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command

@@ -10,18 +10,15 @@ from mlflow.exceptions import MlflowException
 from ..errors import SettingsError, StokerError
 from ..mlflow_compat.errors import mlflow_code
 from ..mlflow_compat.patches import error_code
-from ..server.auth import Keys, Policy
+from ..server.auth import Keys
 from ..server.options import (
-    HOST,
+    ServerOptions,
     parse_model_uri,
     require_owners,
-    select_settings,
 )
 from ..settings import Settings
 from .local import client, lifecycle
-from .local.config import split
-from .local.lifecycle import Config
-from .local.state import Access
+from .local.config import Config, parse_config
 
 
 class StokerDeploymentClient(BaseDeploymentClient):
@@ -90,24 +87,15 @@ def _checking(chunks: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
 def run_local(name: str, model_uri: str, flavor: str | None = None, config: Config = None) -> None:
     """Serve in the foreground, as `stoker serve` does."""
-    from ..flavor.multi_model import Wanted
     from ..server import run
 
     with _checked(flavor):
-        options, settings = split(config)
-        for option in {
-            "allow_gap",
-            "allow_breaking",
-            "rollback",
-            "follow_alias",
-        } & options.model_fields_set:
+        options, settings = parse_config(config)
+        for option in options.model_fields_set - ServerOptions.model_fields.keys():
             raise SettingsError(f"`{option}` applies to a deployment. Leave it out.")
         require_owners(settings, sources := parse_model_uri(model_uri))
-        models = [Wanted(n, uri, select_settings(n, settings)) for n, uri in sources.items()]
-        shared, keys = select_settings(None, settings), options.first_keys()
-        host, access = options.host or HOST, options.access(Access(bool(keys)))
-        policy = Policy.at(host, Keys(keys) if keys else None, access.hosts, access.origins)
-        run.serve(models, options.adapters(), shared, options.listen(), policy=policy)
+        keys = options.initial_keys()
+        run.serve(sources, settings, options, policy=options.policy(Keys(keys) if keys else None))
 
 
 def target_help() -> str:

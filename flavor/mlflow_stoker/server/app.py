@@ -1,6 +1,6 @@
 """The routes of `stoker serve`, which answer from before the model has loaded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import mlflow
 from fastapi import FastAPI, Request, Response
@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..api.scorer import Scorer
 from ..errors import ClosedError, StokerError
-from .auth import Keys, Policy
+from .auth import Policy
 from .invocations import invocation_routes
 from .limits import HttpError
 from .metrics import Metrics
@@ -23,23 +23,14 @@ from .service import Service
 
 class App:
     def __init__(
-        self,
-        *,
-        stalled_after: float,
-        api_key: str | None = None,
-        origins: Sequence[str] = (),
-        policy: Callable[[], Policy] | None = None,
-        several: bool = False,
+        self, policy: Callable[[], Policy], stalled_after: float, *, several: bool
     ) -> None:
-        """`policy` is asked at each request; `api_key` and `origins` are short for a fixed one.
-        The metrics of a server that will have `several` models name each."""
-        fixed = Policy(Keys([api_key]) if api_key else None, origins=origins)
-        self._policy = policy or (lambda: fixed)
+        """`policy` is asked at each request. The metrics of a server that will have `several`
+        models name each."""
+        self._policy = policy
         self.service = Service(stalled_after)
         self._metrics = Metrics(self.service, several=several)
-        self._middleware = RequestMiddleware(
-            self._routes(), self.service, self._metrics, self._policy
-        )
+        self._middleware = RequestMiddleware(self._routes(), self.service, self._metrics, policy)
 
     def attach(self, *scorers: Scorer) -> None:
         """From here on the server is ready."""

@@ -27,9 +27,12 @@ def read_keys(file: Path) -> list[str]:
     return list(filter(None, keys))
 
 
-def parse_keys(given: Iterable[str]) -> list[str]:
+def parse_keys(given: str | list[str] | None) -> list[str]:
     """A header cannot hold the white space around one, such as the line break of a Secret."""
-    if not all(keys := [key.strip() for key in given]):
+    if given is None:
+        return []
+    keys = [key.strip() for key in ([given] if isinstance(given, str) else given)]
+    if not (keys and all(keys)):
         raise SettingsError("The API key is empty. Give it a value, or leave it out.")
     return keys
 
@@ -74,12 +77,14 @@ class Policy:
     origins: Sequence[str] = ()  # their pages may also read the answers
 
     @classmethod
-    def at(cls, host: str, keys: Keys | None, hosts: Sequence[str], origins: Sequence[str]) -> Self:
+    def for_host(
+        cls, host: str, keys: Keys | None, hosts: Sequence[str], origins: Sequence[str]
+    ) -> Self:
         """For a server that listens on `host`. Beyond loopback its names cannot be known."""
         return cls(keys, [*hosts, host.lower()] if hosts or is_loopback(host) else ["*"], origins)
 
-    def objection(self, host: str | None, origin: str | None, address: str | None) -> str | None:
-        """To a request with these headers, that came to this address."""
+    def refusal(self, host: str | None, origin: str | None, address: str | None) -> str | None:
+        """Why a request with these headers, which came to this address, is forbidden, if it is."""
         if self.keys:
             return None
         name = _name(host or "")

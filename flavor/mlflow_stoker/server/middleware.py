@@ -42,7 +42,7 @@ class RequestMiddleware:
         self._known = {*service.routes, "/v1/models"}
         self._metrics = metrics
         self._policy = policy
-        self._in_progress = 0
+        self._in_progress: set[CancelScope] = set()
         self._uploads = Uploads()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,11 +58,10 @@ class RequestMiddleware:
         await app(scope, receive, send)
 
     async def _answer(self, policy: Policy, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _PROBES or (
-            scope["path"] == "/metrics" and not _foreign(policy, scope)
-        ):
+        path = scope["path"]
+        if path in _PROBES or (path == "/metrics" and not _refusal(policy, scope)):
             return await self._app(scope, receive, send)
-        context, path = RequestContext(scope), scope["path"]
+        context = RequestContext(scope)
 
         async def sign(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -90,7 +89,7 @@ class RequestMiddleware:
             async with asyncio.timeout(timeout + _GRACE if timeout else 60):
                 with ExitStack() as request:
                     try:
-                        work = CancelScope(cache_salt=_caller(policy, scope))
+                        work = CancelScope(cache_salt=_authenticate(policy, scope))
                         self._require_place()  # so that a body is not read only to be refused
                         check_size(int(Headers(scope=scope).get("content-length", 0)))
                         body = await self._uploads.read(receive, request)
@@ -98,7 +97,9 @@ class RequestMiddleware:
                         await discard_body(receive)
                         raise
                     if body is not None:
-                        self._take_place(request)
+                        self._require_place()
+                        self._in_progress.add(work)
+                        request.callback(self._in_progress.remove, work)
                         await self._serve(work, scope, body, receive, send)
         except TimeoutError as error:
             if isinstance(error, DeadlineError):
@@ -106,16 +107,8 @@ class RequestMiddleware:
             raise DeadlineError("The request ran past the server's timeout.") from None
 
     def _require_place(self) -> None:
-        if self._in_progress >= self._service.capacity:
+        if len(self._in_progress) >= self._service.capacity:
             raise OverloadedError(QUEUE_FULL)
-
-    def _take_place(self, request: ExitStack) -> None:
-        self._require_place()
-        self._in_progress += 1
-        request.callback(self._leave_place)
-
-    def _leave_place(self) -> None:
-        self._in_progress -= 1
 
     async def _serve(
         self, work: CancelScope, scope: Scope, body: bytes, receive: Receive, send: Send
@@ -154,15 +147,15 @@ async def _send_in_slices(message: Message, send: Send) -> None:
     await send({**message, "body": body[start:]} if start else message)
 
 
-def _foreign(policy: Policy, scope: Scope) -> str | None:
+def _refusal(policy: Policy, scope: Scope) -> str | None:
     headers, (address, _) = Headers(scope=scope), scope.get("server") or (None, None)
-    return policy.objection(headers.get("host"), headers.get("origin"), address)
+    return policy.refusal(headers.get("host"), headers.get("origin"), address)
 
 
-def _caller(policy: Policy, scope: Scope) -> bytes:
+def _authenticate(policy: Policy, scope: Scope) -> bytes:
     """What tells this caller from those with other keys. Raises if it may not call."""
-    if objection := _foreign(policy, scope):
-        raise HttpError(403, objection)
+    if refusal := _refusal(policy, scope):
+        raise HttpError(403, refusal)
     headers = Headers(scope=scope)
     scheme, _, key = headers.get("authorization", "").partition(" ")
     offered = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))

@@ -1,4 +1,4 @@
-"""Runs the server: listen first, load meanwhile, and drain on SIGTERM."""
+"""Runs the app under uvicorn: in the foreground, or as a deployment's worker."""
 
 import asyncio
 import gc
@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
@@ -21,8 +21,8 @@ from ..flavor.multi_model import Wanted, open_models
 from ..logs import logger
 from .app import App
 from .auth import Policy
-from .listener import allow_many_connections
-from .options import STALLED_AFTER, TIMEOUT, Adapters
+from .listener import allow_many_connections, listen
+from .options import STALLED_AFTER, TIMEOUT, ServerOptions, Sources, select_settings
 
 IDLE = 2  # seconds without new work, after which the threads of a burst end
 _LAST_REQUEST = 6  # seconds past `timeout`, by when the middleware has ended every request
@@ -42,10 +42,12 @@ class _Threads(ThreadPoolExecutor):
 
 
 class HttpServer(uvicorn.Server):
+    """uvicorn's server, with the threads, signals and shutdown that our app needs."""
+
     def __init__(self, app: App) -> None:
-        options = {"interface": "asgi3", "lifespan": "off", "timeout_keep_alive": 75}
+        options: dict[str, Any] = {"interface": "asgi3", "lifespan": "off", "backlog": 4096}
         options["access_log"] = False  # the middleware writes a fuller line
-        super().__init__(uvicorn.Config(self.answer, backlog=4096, **options))  # type: ignore[arg-type]
+        super().__init__(uvicorn.Config(self.answer, timeout_keep_alive=75, **options))
         self.app = app
         self._threads = _Threads()
 
@@ -87,11 +89,13 @@ class HttpServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-class _Server(HttpServer):
+class SharedSocketServer(HttpServer):
+    """Serves from a socket that other processes share, and leaves it without failing a request."""
+
     def __init__(self, app: App, accepted: SimpleQueue[socket.socket]) -> None:
         super().__init__(app)
-        self._accepted = accepted
-        self.fault: str | None = None
+        self._accepted = accepted  # connections that another process took from the socket
+        self.fault: str | None = None  # why it ended without a drain, and needs a restart
 
     async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def say_if_last(message: Message) -> None:
@@ -128,41 +132,24 @@ class _Server(HttpServer):
             await super().shutdown(sockets)
 
 
-def serve_shared(
-    scorers: list[Scorer],
-    listener: socket.socket,
-    accepted: SimpleQueue[socket.socket],
-    *,
-    policy: Callable[[], Policy],
-    ready: Callable[[Callable[[], None]], None],
-) -> str | None:
-    """`ready` is given the function that starts the drain; accepting begins when it returns.
-    `accepted` brings connections that another process took from the listener.
-
-    Returns None once drained, or else the fault that calls for a restart.
-    """
-    app = App(policy=policy, stalled_after=STALLED_AFTER, several=len(scorers) > 1)
-    server = _Server(app, accepted)
-    server.attach(scorers)
-    ready(server.drain)
-    server.run_on(listener)
-    return server.fault
-
-
 def serve(
-    models: Sequence[Wanted],
-    adapters: Adapters,
-    shared: Mapping[str, Any],
-    listener: socket.socket,
+    sources: Sources,
+    settings: Mapping[str, Any],
+    options: ServerOptions,
     *,
     policy: Policy,
     timeout: float | str = TIMEOUT,
     stalled_after: float = STALLED_AFTER,
 ) -> None:
-    """Returns once the requests in progress at SIGTERM have been answered. Raises if a model
-    cannot load. `shared` are the settings that were given for all."""
-    app = App(policy=lambda: policy, stalled_after=stalled_after, several=len(models) > 1)
-    server = HttpServer(app)
+    """Listens first and loads meanwhile. Returns once the requests in progress at SIGTERM have
+    been answered. Raises if a model cannot load. `settings` may have `task` and `revision`."""
+    models = []
+    for name, source in sources.items():
+        own = select_settings(name, settings)
+        models.append(Wanted(name, source, own, own.pop("task", None), own.pop("revision", None)))
+    shared, adapters = {"max_memory": settings.get("max_memory")}, options.adapters()
+    app = App(lambda: policy, stalled_after, several=len(models) > 1)
+    server, listener = HttpServer(app), listen(*options.address)
     address = listener.getsockname()[:2]
     failures: list[BaseException] = []
 

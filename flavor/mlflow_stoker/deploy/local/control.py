@@ -1,7 +1,6 @@
 """Starting a deployment's supervisor, sending it a release, and stopping it."""
 
 import hashlib
-import json
 import os
 import shutil
 import socket
@@ -16,15 +15,9 @@ from ...errors import DeploymentError
 from ...server.listener import listen
 from ...settings import Settings, variable_for
 from . import log_file
-from .state import Folder, Release, home, is_locked, lock, write_json
+from .state import Folder, Record, Release, home, is_locked, lock, read_json, write_json
 
 _POLL = 0.05  # seconds
-
-
-def require_current(folder: Folder) -> None:
-    """A restart closes the port for a while, so it is left to the caller to choose when."""
-    if folder.is_outdated():
-        raise DeploymentError(describe_outdated(folder.path.name))
 
 
 def describe_outdated(name: str) -> str:
@@ -35,9 +28,26 @@ def describe_outdated(name: str) -> str:
     )
 
 
-def registry() -> str:
+def require_same_registry(folder: Folder, record: Record) -> None:
+    if folder.is_running() and record.registry != _registry_digest():
+        raise DeploymentError(
+            f"{record.name!r} would follow aliases in the registry that it was started with, and "
+            f"this command uses another. Use that one, or run `stoker stop {record.name}` first."
+        )
+
+
+def _registry_digest() -> str:
     """Tells one registry from another, without the password that an address may hold."""
     return hashlib.sha256(_stores()["MLFLOW_REGISTRY_URI"].rstrip("/").encode()).hexdigest()[:16]
+
+
+def await_turn(folder: Folder) -> Record:
+    """The record, once the supervisor can take a request. An outdated one never can, and its
+    restart closes the port for a while, so the caller is left to choose when."""
+    if folder.is_outdated():
+        raise DeploymentError(describe_outdated(folder.path.name))
+    await_idle(folder)
+    return folder.read()
 
 
 def await_idle(folder: Folder) -> None:
@@ -62,7 +72,7 @@ def submit(
         record = folder.read()
         with listener or listen(record.host, record.port) as bound:
             folder.stop.unlink(missing_ok=True)
-            folder.write(replace(record, registry=registry(), status="starting"))
+            folder.write(replace(record, registry=_registry_digest(), status="starting"))
             folder.keep_log()
             write_json(folder.request, request)
             try:
@@ -71,14 +81,14 @@ def submit(
                 folder.request.unlink()
                 raise
     await_idle(folder)
-    if folder.reply.exists():
-        return json.loads(folder.reply.read_bytes())["error"]
+    if reply := read_json(folder.reply):
+        return reply["error"]
     folder.request.unlink(missing_ok=True)
-    record, running = folder.read(), folder.is_running()
-    if running and (record.status, record.current) == ("serving", release):
+    record = folder.read()
+    if (folder.status(record), record.current) == ("serving", release):
         return None
     full = not shutil.disk_usage(folder.path).free
-    cause = "The disk is full" if full or running else "The supervisor stopped"
+    cause = "The disk is full" if full or folder.is_running() else "The supervisor stopped"
     return f"{cause}. The log ends:\n{_tail(folder)}"
 
 

@@ -10,9 +10,10 @@ from typing import Any
 from ...errors import DeploymentError, SettingsError
 from ...logs import logger, phase
 from ...server.auth import require_key
+from ...server.listener import listen
 from ...server.options import Adapters, Sources
 from . import control
-from .config import Options, split
+from .config import Config, DeploymentOptions, parse_config
 from .state import (
     Access,
     Copy,
@@ -22,35 +23,33 @@ from .state import (
     Record,
     Release,
     home,
-    key_problem,
     lock,
     read_json,
     write_json,
 )
 
-Config = Mapping[str, Any] | None
-
 
 def create(name: str, sources: Sources, config: Config) -> dict[str, Any]:
     from .releases import build_release  # slow to import, and `get`, `list` and `delete` do without
 
-    folder, (options, given) = Folder.named(name), split(config)
+    folder, (options, given) = Folder.named(name), parse_config(config)
     if options.rollback:
         raise SettingsError("`rollback` applies to an update. Leave it out.")
     if not sources:
         raise SettingsError(f"There is no deployment {name!r}. To create it, give a model URI.")
-    with _turn(folder):
+    with _command_lock(folder):
         if folder.record.exists():
             raise DeploymentError(f"The deployment {name!r} exists already. Update or delete it.")
-        with options.listen() as listener:
+        keys = options.initial_keys()
+        require_key(options.address[0], keyed=bool(keys), no_api_key=options.no_api_key)
+        with listen(*options.address) as listener:
             host, port = listener.getsockname()[:2]
             _remove(folder)
             folder.path.mkdir(mode=0o700)
             try:
                 release = build_release(folder, None, sources, options.adapters(), given)
-                _require_an_alias(release, options)
-                keys = options.first_keys()
-                options.access(Access(bool(keys))).write(folder, keys)
+                _require_alias(release, options)
+                options.merge_access(Access(bool(keys))).write(folder, keys)
                 _set_following(folder, options)
                 folder.write(Record(name, options.host or host, port))
                 with phase(f"Loading {release} (log: {folder.log})"):
@@ -65,35 +64,33 @@ def create(name: str, sources: Sources, config: Config) -> dict[str, Any]:
 def update(name: str, sources: Sources, config: Config) -> dict[str, Any]:
     """Changes the models that are named, or with none named resolves every alias again, unless
     it only changes who may call or ends following. It also starts a deployment that has stopped."""
-    folder, (options, given) = Folder.named(name), split(config)
+    folder, (options, given) = Folder.named(name), parse_config(config)
     changes = sources or given or options.adapter
     if options.rollback and changes:
         raise SettingsError(
             "A rollback restores a model with the settings that it had. Give neither."
         )
-    with _turn(folder):
-        control.require_current(folder)
-        control.await_idle(folder)
-        record = folder.read()
-        _refuse_what_is_fixed(folder, record, options)
-        keys, running = options.given_keys(), folder.is_running()
+    with _command_lock(folder):
+        record = control.await_turn(folder)
+        _check_update(folder, record, options)
+        keys, running = options.keys, folder.is_running()
         earlier = Access.read(folder)
-        access = options.access(earlier)
+        access = options.merge_access(earlier)
         if keys:
             require_key(record.host, keyed=True, no_api_key=options.no_api_key)
-        elif problem := key_problem(folder, access):
+        elif problem := access.key_problem(folder):
             raise DeploymentError(problem)
         for_models = changes or options.rollback or options.follow_alias
         in_place = (
             keys not in ([], folder.keys()) or access != earlier or options.follow_alias is False
         )
-        if not running or key_problem(folder, earlier):  # or it would start with the old ones
+        if not running or earlier.key_problem(folder):  # or it would start with the old ones
             access.write(folder, keys)
         if for_models or not (in_place and running):
             with _pruning(folder):
-                release = _next_release(folder, record, sources, given, options)
-                _require_an_alias(release, options)
-                _replace(folder, release, options.permits())
+                release = _choose_release(folder, record, sources, given, options)
+                _require_alias(release, options)
+                _roll_out(folder, release, options.permits())
         access.write(folder, keys)
         _set_following(folder, options)
     return describe(name)
@@ -103,23 +100,18 @@ def follow(folder: Folder, aliases: Collection[str]) -> None:
     """The alias watcher's update. A command that had its turn first may have left nothing to do."""
     from .releases import build_release
 
-    with _turn(folder), _pruning(folder):
-        control.require_current(folder)
-        control.await_idle(folder)
-        current, orders = folder.read().current, read_json(folder.follow)
-        if current and orders:
-            release = build_release(folder, current, *_as_requested(current, aliases), {})
-            _replace(folder, release, orders)
+    with _command_lock(folder), _pruning(folder):
+        current, permits = control.await_turn(folder).current, read_json(folder.follow)
+        if current and permits:
+            release = build_release(folder, current, *_select_sources(current, aliases), {})
+            _roll_out(folder, release, permits)
 
 
 def stop(name: str) -> None:
     folder = Folder.named(name)
     folder.read()
-    with suppress(OSError):
-        folder.ask_to_stop()  # ends a load that another command is waiting for
-    with _turn(folder):
-        if folder.path.exists():
-            control.stop(folder)
+    with _command_lock(folder, interrupt=True):
+        control.stop(folder)
 
 
 def delete(name: str) -> None:
@@ -127,9 +119,7 @@ def delete(name: str) -> None:
     folder = Folder.named(name)
     with suppress(NoSuchDeployment, DamagedRecord):
         folder.read()  # refuses a newer format, whose processes may stop in another way
-    with suppress(OSError):
-        folder.ask_to_stop()  # ends a load that another command is waiting for
-    with _turn(folder):
+    with _command_lock(folder, interrupt=True):
         _remove(folder)
 
 
@@ -137,8 +127,12 @@ def exists(name: str) -> bool:
     return Folder.named(name).record.exists()
 
 
-def _next_release(
-    folder: Folder, record: Record, sources: Sources, given: dict[str, Any], options: Options
+def _choose_release(
+    folder: Folder,
+    record: Record,
+    sources: Sources,
+    given: dict[str, Any],
+    options: DeploymentOptions,
 ) -> Release:
     from .releases import build_release
 
@@ -146,21 +140,21 @@ def _next_release(
     if options.rollback:
         if not (current and record.previous):
             raise DeploymentError(f"{record.name!r} has no earlier release to roll back to.")
-        return record.previous.pinned_against(current)
+        return record.previous.pin_for_rollback(current)
     if not sources and not current:
         raise SettingsError(f"{record.name!r} has never served a model. Give a model URI.")
     adapters = options.adapters()
     if current and not (sources or adapters):
-        sources, adapters = _as_requested(current, [c.requested_uri for c in current.copies])
+        sources, adapters = _select_sources(current, [c.requested_uri for c in current.copies])
     release = build_release(folder, current, sources, adapters, given)
     following = folder.follow.exists() if options.follow_alias is None else options.follow_alias
     asked = {*sources.values(), *adapters.values()}
     if following and any(copy.alias for copy in release.copies if copy.requested_uri in asked):
-        _require_its_registry(folder, record)
+        control.require_same_registry(folder, record)
     return release
 
 
-def _as_requested(release: Release, uris: Collection[str]) -> tuple[Sources, Adapters]:
+def _select_sources(release: Release, uris: Collection[str]) -> tuple[Sources, Adapters]:
     """The changes that resolve `uris` again."""
     models, adapters = (
         [copy for copy in copies if copy.requested_uri in uris]
@@ -172,50 +166,41 @@ def _as_requested(release: Release, uris: Collection[str]) -> tuple[Sources, Ada
     )
 
 
-def _replace(folder: Folder, release: Release, permits: Mapping[str, bool]) -> None:
-    name, uri = folder.path.name, str(release)
-    if release == folder.read().current and describe(name)["status"] == "serving":
-        logger.info("%s serves %s already, with these settings.", name, uri)
+def _roll_out(folder: Folder, release: Release, permits: Mapping[str, bool]) -> None:
+    name, record = folder.path.name, folder.read()
+    if release == record.current and folder.status(record) == "serving":
+        logger.info("%s serves %s already, with these settings.", name, release)
         return
-    with phase(f"Loading {uri} (log: {folder.log})"):
+    with phase(f"Loading {release} (log: {folder.log})"):
         if error := control.submit(folder, release, permits):
             now = describe(name)
             state = "is serving" if now["status"] == "serving" else f"is {now['status']}, with"
             raise DeploymentError(
-                f"{uri} was not deployed. {error}\n"
+                f"{release} was not deployed. {error}\n"
                 f"{name} {state} {now['model_uri']}. Its log is {folder.log}."
             )
 
 
-def _set_following(folder: Folder, options: Options) -> None:
+def _set_following(folder: Folder, options: DeploymentOptions) -> None:
     if options.follow_alias:
         write_json(folder.follow, options.permits())
     elif options.follow_alias is False:
         folder.follow.unlink(missing_ok=True)
 
 
-def _require_an_alias(release: Release, options: Options) -> None:
+def _require_alias(release: Release, options: DeploymentOptions) -> None:
     if options.follow_alias and not any(copy.alias for copy in release.copies):
         raise SettingsError("There is no alias to follow. Give a URI such as models:/NAME@ALIAS.")
 
 
-def _require_its_registry(folder: Folder, record: Record) -> None:
-    if folder.is_running() and record.registry != control.registry():
-        raise DeploymentError(
-            f"{record.name!r} would follow aliases in the registry that it was started with, and "
-            f"this command uses another. Use that one, or run `stoker stop {record.name}` first."
-        )
-
-
-def _refuse_what_is_fixed(folder: Folder, record: Record, options: Options) -> None:
+def _check_update(folder: Folder, record: Record, options: DeploymentOptions) -> None:
     for name in ("host", "port"):
         if getattr(options, name) not in (None, 0, getattr(record, name)):
             raise SettingsError(
                 f"An update cannot change `{name}`. Leave it out, or delete the deployment and "
                 "create it again."
             )
-    keys = options.given_keys()
-    if not keys and os.environ.get("STOKER_API_KEY") not in (None, *folder.keys()):
+    if not options.keys and os.environ.get("STOKER_API_KEY") not in (None, *folder.keys()):
         raise SettingsError(
             "STOKER_API_KEY is not one of the deployment's keys, and an update does not take keys "
             "from it. Unset it, or change the keys with --api-key or --api-key-file."
@@ -241,7 +226,10 @@ def _pruning(folder: Folder) -> Iterator[None]:
 
 
 @contextmanager
-def _turn(folder: Folder) -> Iterator[None]:
+def _command_lock(folder: Folder, *, interrupt: bool = False) -> Iterator[None]:
+    if interrupt:  # ends a load that the lock's holder is waiting for
+        with suppress(OSError):
+            folder.ask_to_stop()
     try:
         folder.path.parent.mkdir(parents=True, exist_ok=True)
         with lock(folder.command_lock):
@@ -265,22 +253,24 @@ def describe(name: str) -> dict[str, Any]:
         "flavor": "stoker",
         "status": folder.status(record),
         "url": record.url,
-        "model_uri": current and current.listed("model_uri"),
-        "requested_uri": current and current.listed("requested_uri"),
-        "previous_uri": previous and previous.listed("model_uri"),
-        "task": current and current.listed("task"),
-        "models": [_model(copy, current, findings) for copy in current.copies] if current else [],
+        "model_uri": current and current.join_field("model_uri"),
+        "requested_uri": current and current.join_field("requested_uri"),
+        "previous_uri": previous and previous.join_field("model_uri"),
+        "task": current and current.join_field("task"),
+        "models": [_describe_copy(copy, current, findings) for copy in current.copies]
+        if current
+        else [],
         "follow_alias": following,
         "settings": current.settings if current else {},
         "pid": record.pid if running else None,
         "supervisor_pid": record.supervisor_pid if running else None,
         "restarts": record.restarts,
-        "error": outdated or record.error or key_problem(folder, Access.read(folder)),
+        "error": outdated or record.error or Access.read(folder).key_problem(folder),
         "log": str(folder.log),
     }
 
 
-def _model(copy: Copy, release: Release, findings: dict[str, Any]) -> dict[str, Any]:
+def _describe_copy(copy: Copy, release: Release, findings: dict[str, Any]) -> dict[str, Any]:
     base = copy.base or release.models[0].identity.registered_name or release.models[0].model_uri
     refusal = findings.get("refused", {}).get(copy.requested_uri)
     refused = (

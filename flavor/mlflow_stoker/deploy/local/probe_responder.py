@@ -56,7 +56,7 @@ class ProbeResponder:
         self._incomplete: deque[socket.socket] = deque()  # their request's head has not all come
         self._waiting: deque[socket.socket] = deque()
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Never blocks."""
         for _ in range(len(self._incomplete)):
             self._peek(self._incomplete.popleft())

@@ -15,8 +15,7 @@ from ...logs import phase
 from ...model_info.checkpoint import Head
 from ...resolve.logged import LoggedModel
 from ...resolve.manifest import CHECKPOINT, FLAVOR, Manifest
-from ...server.options import Adapters, Sources, require_owners
-from .config import merge_settings
+from ...server.options import Adapters, Sources, merge_settings, require_owners
 from .staging import contents, is_intact, new_id, stage_adapter, stage_base
 from .state import Copy, Folder, Release
 

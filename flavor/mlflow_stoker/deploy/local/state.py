@@ -8,15 +8,14 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, Self
 
 from ...errors import DeploymentError, SettingsError, describe
 from ...identity import Identity
-from ...server.auth import Keys, Policy, is_loopback, read_keys
+from ...server.auth import is_loopback, read_keys
 
 FORMAT_VERSION = 2
 # Of what a supervisor exchanges with commands and workers, and of the modules that it starts.
@@ -84,23 +83,23 @@ class Release:
 
     def __str__(self) -> str:
         adapters = ",".join(f"{adapter.name}={adapter.model_uri}" for adapter in self.adapters)
-        return self.listed("model_uri") + (adapters and f" with {adapters}")
+        return self.join_field("model_uri") + (adapters and f" with {adapters}")
 
-    def listed(self, field: str) -> str:
+    def join_field(self, field: str) -> str:
         """Each model's `field`, in the form in which a model URI names several."""
         if len(self.models) == 1:
             return getattr(self.models[0], field)
         return ",".join(f"{model.name}={getattr(model, field)}" for model in self.models)
 
-    def pinned_against(self, rejected: "Release") -> "Release":
+    def pin_for_rollback(self, rejected: "Release") -> "Release":
         """For a rollback. An alias may name a version that is being rejected, so only the models
         of several that do not change go on following theirs."""
         same = {copy.origin for copy in rejected.copies} if len(self.copies) > 1 else set()
 
-        def pinned(copy: Copy) -> Copy:
+        def pin(copy: Copy) -> Copy:
             return copy if copy.origin in same else replace(copy, requested_uri=copy.model_uri)
 
-        models, adapters = (tuple(map(pinned, some)) for some in (self.models, self.adapters))
+        models, adapters = (tuple(map(pin, some)) for some in (self.models, self.adapters))
         return replace(self, models=models, adapters=adapters)
 
     def is_copy_of(self, other: "Release | None") -> bool:
@@ -224,9 +223,6 @@ class Folder:
         except SettingsError:
             return []
 
-    def write_keys(self, keys: Sequence[str]) -> None:
-        _write(self.api_key, "\n".join(keys).encode())
-
     def ask_to_stop(self) -> None:
         try:
             self.stop.touch()
@@ -290,6 +286,8 @@ def is_locked(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Access:
+    """Who may call a deployment. A worker reads it for each request, so it changes in place."""
+
     keyed: bool  # kept apart from the keys, so that losing those opens nothing
     hosts: list[str] = field(default_factory=list)
     origins: list[str] = field(default_factory=list)
@@ -308,28 +306,16 @@ class Access:
     def write(self, folder: Folder, keys: Sequence[str]) -> None:
         """With no `keys`, those that it has stay. At no point between is it wrongly open."""
         if keys:
-            folder.write_keys(keys)
+            _write(folder.api_key, "\n".join(keys).encode())
         write_json(folder.access, asdict(self))
         if not self.keyed:
             folder.api_key.unlink(missing_ok=True)
 
-
-def key_problem(folder: Folder, access: Access) -> str | None:
-    if not access.keyed or folder.keys():
-        return None
-    return (
-        f"{folder.path.name!r} lets nobody in, since {folder.api_key} has no key. Deploy it with "
-        "--api-key or --api-key-file, or with --no-api-key (-C no_api_key=true) for an open server."
-    )
-
-
-def live_policy(folder: Folder) -> Callable[[], Policy]:
-    host, keys, access = folder.read().host, Keys(file=folder.api_key), Access.read(folder)
-    policy_at = lru_cache(1)(Policy.at)  # it may look the host's name up
-
-    def policy() -> Policy:
-        nonlocal access
-        access = Access.read(folder, access)
-        return policy_at(host, keys if access.keyed else None, (*access.hosts,), (*access.origins,))
-
-    return policy
+    def key_problem(self, folder: Folder) -> str | None:
+        if not self.keyed or folder.keys():
+            return None
+        return (
+            f"{folder.path.name!r} lets nobody in, since {folder.api_key} has no key. Deploy it "
+            "with --api-key or --api-key-file, or with --no-api-key (-C no_api_key=true) for an "
+            "open server."
+        )

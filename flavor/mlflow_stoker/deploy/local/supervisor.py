@@ -37,7 +37,7 @@ class WorkerProcess:
 
     def __init__(self, release: Release, listener: int, lock: int, orders: dict[str, Any]) -> None:
         self.memory: dict[str, int] = {}  # planned bytes by device, once it is ready
-        self.patience = 0.0  # seconds that it may take to drain
+        self.grace_period = 0.0  # seconds that it may take to drain
         self._deadline: float | None = None
         ours, theirs = socket.socketpair()
         with theirs:
@@ -70,7 +70,7 @@ class WorkerProcess:
 
     def drain(self) -> None:
         self._channel.close()
-        self._deadline = time.monotonic() + self.patience
+        self._deadline = time.monotonic() + self.grace_period
 
     def kill(self) -> None:
         self._channel.close()
@@ -105,7 +105,7 @@ class Supervisor:
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
-        self._note(supervisor_pid=os.getpid(), pid=None, status="starting")
+        self._update_record(supervisor_pid=os.getpid(), pid=None, status="starting")
         try:
             while self._record.current or self._folder.request.exists():
                 self._step()
@@ -119,7 +119,7 @@ class Supervisor:
 
     def _step(self) -> None:
         self._check_for_stop()
-        self._cover()
+        self._housekeep()
         self._draining = [worker for worker in self._draining if worker.exit_status() is None]
         if self._serving and (status := self._serving.exit_status()) is not None:
             self._serving.kill()
@@ -129,7 +129,7 @@ class Supervisor:
             self._record.restarts += 1
             self._restart_later(f"The worker ended with status {status}.")
         if self._reply is None and self._folder.request.exists():
-            self._reply = self._obey(json.loads(self._folder.request.read_bytes()))
+            self._reply = self._handle_request(json.loads(self._folder.request.read_bytes()))
         if not self._serving and self._record.current and time.monotonic() >= self._restart_at:
             try:
                 self._switch(self._start(self._record.current))
@@ -141,9 +141,9 @@ class Supervisor:
             self._folder.request.unlink()
             self._reply = None
         with suppress(OSError):  # it could not be started, and is tried again
-            self._tend_watcher()
+            self._supervise_watcher()
 
-    def _tend_watcher(self) -> None:
+    def _supervise_watcher(self) -> None:
         if not self._folder.follow.exists() or not self._record.current:
             self._end_watcher()
         elif self._watcher and self._watcher.poll() is None:
@@ -165,17 +165,17 @@ class Supervisor:
                 self._watcher.kill()
             self._watcher = None
 
-    def _obey(self, request: dict[str, Any]) -> dict[str, Any]:
+    def _handle_request(self, request: dict[str, Any]) -> dict[str, Any]:
         release = Release.parse(request.pop("release"))
         if self._serving:
-            self._note(status="updating")
+            self._update_record(status="updating")
         try:
             worker = self._start(release, **request)
             self._commit(release, worker)
         except DeploymentError as error:
             _log.error("%s was not deployed. %s", release, error)
             self._restart_at = 0
-            self._note(status="serving" if self._serving else "restarting")
+            self._update_record(status="serving" if self._serving else "restarting")
             return {"error": str(error)}
         self._switch(worker)
         return {"error": None}
@@ -207,16 +207,16 @@ class Supervisor:
         try:
             while True:
                 self._check_for_stop()
-                self._cover()
+                self._housekeep()
                 match worker.receive(_TICK):
-                    case {"event": "ready", "memory": memory, "patience": patience}:
-                        worker.memory, worker.patience = memory, patience
+                    case {"event": "ready", "memory": memory, "grace_period": grace_period}:
+                        worker.memory, worker.grace_period = memory, grace_period
                         return worker
-                    case {"event": "crowded"} if allow_gap:
+                    case {"event": "needs_gap"} if allow_gap:
                         _log.warning("Stopping the old version first, to free its memory.")
                         self._retire()
                         self._await_drains()
-                        self._note(pid=None)
+                        self._update_record(pid=None)
                         worker.send(go=True)
                     case {"message": message}:
                         raise DeploymentError(message)
@@ -230,16 +230,16 @@ class Supervisor:
             worker.give(connection)
         self._retire()
         self._serving, self._up_since = worker, time.monotonic()
-        self._note(status="serving", pid=worker.pid, error=None)
+        self._update_record(status="serving", pid=worker.pid, error=None)
         _log.info("Worker %d serves on %s.", worker.pid, self._record.url)
 
-    def _cover(self) -> None:
+    def _housekeep(self) -> None:
         """What must go on whatever else is awaited."""
         log_file.rotate(self._folder.log)
         if self._unsaved:
-            self._note()
+            self._update_record()
         if not self._serving or self._serving.exit_status() is not None:
-            self._responder.tend()
+            self._responder.poll()
 
     def _retire(self) -> None:
         if self._serving:
@@ -250,20 +250,20 @@ class Supervisor:
 
     def _await_drains(self) -> None:
         while any(worker.exit_status() is None for worker in self._draining):
-            self._cover()
+            self._housekeep()
             time.sleep(_TICK)
 
     def _restart_later(self, cause: str) -> None:
         _log.error("%s Restarting in %d s.", cause, self._backoff)
         self._restart_at = time.monotonic() + self._backoff
         self._backoff = min(max(1, 2 * self._backoff), _LONGEST_BACKOFF)
-        self._note(status="restarting", pid=None, error=cause)
+        self._update_record(status="restarting", pid=None, error=cause)
 
     def _check_for_stop(self) -> None:
         if self._signalled or self._folder.stop.exists() or not self._folder.record.exists():
             raise _Stopping
 
-    def _note(self, **changes: Any) -> None:
+    def _update_record(self, **changes: Any) -> None:
         """On a full disk the record falls behind, and catches up once there is room."""
         vars(self._record).update(changes)
         self._unsaved = True

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
@@ -16,17 +17,20 @@ from typing import Any
 
 import psutil
 
+from ...api.scorer import Scorer
 from ...errors import DoesNotFitError, StokerError, describe
 from ...flavor.multi_model import Lineup, caps, divide_memory, host_of, load_all, plans_of
 from ...logs import logger, phase
 from ...planning.multi_model import budgets, used, with_budgets
 from ...planning.placement import is_offloaded
 from ...planning.plan import Plan
-from ...server.options import TIMEOUT, select_settings
-from ...server.run import LINGER, serve_shared
+from ...server.app import App
+from ...server.auth import Keys, Policy
+from ...server.options import STALLED_AFTER, TIMEOUT, select_settings
+from ...server.run import LINGER, SharedSocketServer
 from .checks import CompatibilityCheck, smoke_test
 from .staging import plan_release
-from .state import Folder, Release, live_policy
+from .state import Access, Folder, Release
 
 
 class NoSurgeCapacity(DoesNotFitError):
@@ -41,7 +45,7 @@ def plan_surge(held: Mapping[str, int], lineup: Lineup, shared: Mapping[str, Any
     now, limit = host_of(lineup), caps(lineup, shared)
     if not held:
         return divide_memory(lineup, now.capped(limit))
-    now = replace(now, cpu_free=max(0, now.cpu_free - _untouched(held.get("cpu", 0))))
+    now = replace(now, cpu_free=max(0, now.cpu_free - _uncommitted_bytes(held.get("cpu", 0))))
     freed = {device: free + held.get(device, 0) for device, free in budgets(now).items()}
     allowed = with_budgets(now, freed).capped(limit)
     alone = divide_memory(lineup, allowed)
@@ -51,7 +55,7 @@ def plan_surge(held: Mapping[str, int], lineup: Lineup, shared: Mapping[str, Any
     left = with_budgets(allowed, {d: size - held.get(d, 0) for d, size in budgets(allowed).items()})
     with suppress(DoesNotFitError):
         beside = divide_memory(lineup, left)
-        if all(map(_as_good, plans_of(beside).values(), best)):
+        if all(map(_is_as_good, plans_of(beside).values(), best)):
             return beside
     needs = ", ".join(
         f"{size / 2**20:,.0f} MiB on {device}, where {left.budget(device) / 2**20:,.0f} are left"
@@ -64,7 +68,7 @@ def plan_surge(held: Mapping[str, int], lineup: Lineup, shared: Mapping[str, Any
     )
 
 
-def _untouched(planned: int) -> int:
+def _uncommitted_bytes(planned: int) -> int:
     """What the old worker may yet take: its cache counts as free until it is used. This process
     has the same imports and no model, so the difference is what that one has taken."""
     own, sizes = psutil.Process(), [0]
@@ -74,7 +78,7 @@ def _untouched(planned: int) -> int:
     return max(0, planned - max(sizes))
 
 
-def _as_good(plan: Plan, best: Plan) -> bool:
+def _is_as_good(plan: Plan, best: Plan) -> bool:
     spills = [any(map(is_offloaded, each.replicas)) for each in (plan, best)]
     return plan.fits and plan.kv_tokens >= best.kv_tokens and spills[0] <= spills[1]
 
@@ -106,44 +110,57 @@ class _Supervisor:
         self.on_close()
 
 
+def live_policy(folder: Folder) -> Callable[[], Policy]:
+    host, keys, access = folder.read().host, Keys(file=folder.api_key), Access.read(folder)
+    build = lru_cache(1)(Policy.for_host)  # it may look the host's name up
+
+    def policy() -> Policy:
+        nonlocal access
+        access = Access.read(folder, access)
+        return build(host, keys if access.keyed else None, (*access.hosts,), (*access.origins,))
+
+    return policy
+
+
+def _load_release(folder: Folder, supervisor: _Supervisor) -> list[Scorer]:
+    orders = supervisor.orders
+    release = Release.parse(orders["release"])
+    lineup, shared = plan_release(folder, release), select_settings(None, release.settings)
+    check = CompatibilityCheck(folder, release, lineup, allow_breaking=orders["allow_breaking"])
+    try:
+        lineup = plan_surge(orders["held"], lineup, shared)
+    except NoSurgeCapacity as error:
+        supervisor.ask("needs_gap", message=str(error))
+        lineup = plan_surge({}, lineup, shared)
+    check.probe_old()
+    scorers = load_all(lineup)
+    for scorer in scorers:
+        with phase(f"Smoke test of {(model := scorer.task.model_name)}"):
+            check.check_answer(model, smoke_test(scorer, model if len(scorers) > 1 else "It"))
+            for name in scorer.adapters:
+                smoke_test(scorer.under(name), f"The adapter {name!r}")
+    return scorers
+
+
 def main(channel: Connection) -> int:
     supervisor = _Supervisor(channel)
-    orders = supervisor.orders
-    folder, release = Folder(Path(orders["folder"])), Release.parse(orders["release"])
+    folder = Folder(Path(supervisor.orders["folder"]))
     try:
-        lineup, shared = plan_release(folder, release), select_settings(None, release.settings)
-        compatibility = CompatibilityCheck(
-            folder, release, lineup, allow_breaking=orders["allow_breaking"]
-        )
-        try:
-            lineup = plan_surge(orders["held"], lineup, shared)
-        except NoSurgeCapacity as error:
-            supervisor.ask("crowded", message=str(error))
-            lineup = plan_surge({}, lineup, shared)
-        compatibility.probe_old()
-        scorers = load_all(lineup)
-        for scorer in scorers:
-            with phase(f"Smoke test of {(model := scorer.task.model_name)}"):
-                answer = smoke_test(scorer, model if len(scorers) > 1 else "It")
-                compatibility.check_answer(model, answer)
-                for name in scorer.adapters:
-                    smoke_test(scorer.under(name), f"The adapter {name!r}")
+        scorers = _load_release(folder, supervisor)
     except Exception as error:
-        ours = isinstance(error, StokerError)
-        if not ours:
+        if not (ours := isinstance(error, StokerError)):
             logger.exception("The load failed.")
         supervisor.tell("failed", message=str(error) if ours else describe(error))
         return 1
-
-    def ready(drain: Callable[[], None]) -> None:
-        memory = used(scorer.plan for scorer in scorers)
-        patience = max(scorer.settings.timeout or TIMEOUT for scorer in scorers) + LINGER + 30
-        supervisor.ask("ready", memory=memory, patience=patience)
-        supervisor.on_close = drain
-
-    listener, waited = socket.socket(fileno=orders["fd"]), supervisor.connections
-    if fault := serve_shared(scorers, listener, waited, policy=live_policy(folder), ready=ready):
-        logger.error("%s", fault)
+    app = App(live_policy(folder), STALLED_AFTER, several=len(scorers) > 1)
+    server = SharedSocketServer(app, supervisor.connections)
+    server.attach(scorers)
+    grace_period = (app.service.timeout or TIMEOUT) + LINGER + 30
+    supervisor.ask("ready", memory=used(each.plan for each in scorers), grace_period=grace_period)
+    supervisor.on_close = server.drain
+    server.run_on(socket.socket(fileno=supervisor.orders["fd"]))
+    if server.fault:
+        logger.error("%s", server.fault)
         os._exit(1)  # closing would wait for the stalled engine
     for scorer in scorers:
         scorer.close()

@@ -15,8 +15,8 @@ from ...logs import VERBATIM, logger
 from ...planning.hardware import parse_gpus
 from ...planning.plan import Plan
 from ...resolve.logged import LoggedModel
+from ...server.options import merge_settings
 from ...settings import Settings, parse_size, variable_for
-from ..local.config import merge_settings
 from ..local.state import check_name
 from .sizing import plan_elsewhere, settings_elsewhere
 
