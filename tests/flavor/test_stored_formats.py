@@ -159,8 +159,11 @@ def test_a_supervisor_from_before_an_upgrade_is_listed_stopped_and_restarted(
     """`supervisor-1` is the first release's. It starts a module that this release lacks."""
     expected, folder = read(unpack("deployment-1", tmp_path) / "expected.json"), Folder.named("web")
     record = read(folder.record) | {"port": (port := free_port()), "pid": None}
-    stoker.save_model(folder.releases / record["current"]["id"], model := tmp_path / "model")
-    record["current"]["requested_uri"] = str(model)  # the alias's registry is not stored
+    # The registry of its alias is not stored, so a folder with the same checkpoint stands in.
+    model, copy = unpack("format-1", tmp_path) / "model", folder.releases / record["current"]["id"]
+    shutil.rmtree(model / CHECKPOINT)
+    shutil.copytree(copy, model / CHECKPOINT)
+    record["current"]["requested_uri"] = str(model)
     folder.record.write_text(json.dumps(record))
     (unpack("supervisor-1", tmp_path) / "earlier/deploy/worker.py").write_text(OLD_WORKER)
     with monkeypatch.context() as old, listen("127.0.0.1", port) as listener:
