@@ -18,7 +18,7 @@ from .errors import (
     OverloadedError,
     SettingsError,
     StokerError,
-    naming_companions,
+    diagnose_companions,
 )
 from .version import __version__ as __version__
 
@@ -70,7 +70,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with naming_companions():
+    with diagnose_companions():
         return getattr(import_module(_HOMES[name], __name__), name)
 
 

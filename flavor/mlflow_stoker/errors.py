@@ -76,7 +76,7 @@ class CompanionError(StokerError, ImportError):
 
 
 @contextmanager
-def naming_companions() -> Iterator[None]:
+def diagnose_companions() -> Iterator[None]:
     """An upgrade of torch leaves the old torchvision, and transformers blames a name of its own."""
     try:
         yield

@@ -23,16 +23,16 @@ def keep_to_one_line(record: logging.LogRecord) -> bool:
         return True
     if record.args:
         values = record.args if isinstance(record.args, tuple) else (record.args,)
-        record.args = tuple(map(_tamed, values))
+        record.args = tuple(map(_escape, values))
     else:
-        record.msg = _tamed(record.msg)
+        record.msg = _escape(record.msg)
     if record.exc_info and (error := record.exc_info[1]):
         parts = (part.strip("\n") for part in traceback.format_exception(error))
-        record.exc_text = "\n".join(p if p.startswith('  File "') else _tamed(p) for p in parts)
+        record.exc_text = "\n".join(p if p.startswith('  File "') else _escape(p) for p in parts)
     return True
 
 
-def _tamed(value: Any) -> Any:
+def _escape(value: Any) -> Any:
     """A harmless value stays as it is, so that `%d` and `%r` still work."""
     text = str(value)
     if len(text) > _START + _END + 100:

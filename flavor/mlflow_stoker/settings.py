@@ -66,7 +66,7 @@ def _max_memory(value: Any) -> int | dict[str, int]:
     return parse_size(value)
 
 
-def _ranks(value: Any) -> str | int:
+def _tensor_parallel(value: Any) -> str | int:
     if not (match := re.fullmatch(r"auto|([1-9]\d*)", str(value).strip())):
         raise ValueError("should be 'auto', or a number of processes from 1 up")
     return int(match[1]) if match[1] else "auto"
@@ -114,7 +114,7 @@ class Settings(Strict):
         "none", description="Where layers that do not fit may go: none, cpu or disk."
     )
     replicas: Count = Field(1, description="Copies of the model, each on its share of the GPUs.")
-    tensor_parallel: Annotated[Literal["auto"] | int, BeforeValidator(_ranks)] = Field(
+    tensor_parallel: Annotated[Literal["auto"] | int, BeforeValidator(_tensor_parallel)] = Field(
         "auto", description="auto, or the number of processes that share each layer."
     )
     adapters: Annotated[dict[str, str], BeforeValidator(_adapters)] | None = Field(

@@ -43,7 +43,7 @@ def test_the_check_passes_here_and_catches_wrong_tokens(monkeypatch):
 )
 def test_a_card_that_torch_was_not_built_for_is_named(monkeypatch, capability, built, remedy):
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
-    findings = list(doctor._build_for(capability))
+    findings = list(doctor._check_torch_build(capability))
     assert [remedy in each.remedy and each.fatal for each in findings] == [True] * bool(remedy)
 
 

@@ -90,7 +90,7 @@ def test_one_model_of_several_changes_while_the_others_answer(deployer, tiny, sa
 
 @pytest.fixture
 def followed(tracking, deployer, saved, tiny, monkeypatch):
-    """A alias watcher of `m@live`, at version 1 of 2, whose rollouts are only recorded."""
+    """An alias watcher of `m@live`, at version 1 of 2, whose rollouts are only recorded."""
     for _ in range(2):
         mlflow.register_model(f"file://{saved(tiny())}", "m")
     mlflow.MlflowClient().set_registered_model_alias("m", "live", "1")
@@ -133,7 +133,7 @@ def test_a_registered_model_that_is_made_again_is_rolled_out(followed, saved, ti
     assert followed()
 
 
-def test_a_follower_on_a_full_disk_tries_each_minute(followed, monkeypatch):
+def test_an_alias_watcher_on_a_full_disk_tries_each_minute(followed, monkeypatch):
     full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     monkeypatch.setattr(alias_watcher, "time", Mock(time=lambda: now))
     monkeypatch.setattr(alias_watcher, "write_json", Mock(side_effect=full))

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ..errors import StokerError, describe, naming_companions
+from ..errors import StokerError, describe, diagnose_companions
 from ..version import __version__
 from .deploy import container, deploy, logs, rollback, status, stop
 from .doctor import doctor
@@ -24,7 +24,7 @@ class _Failure(click.ClickException):
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with naming_companions():
+            with diagnose_companions():
                 return super().invoke(ctx)
         except StokerError as error:
             raise _Failure(str(error)) from error

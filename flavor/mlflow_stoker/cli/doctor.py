@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 import click
 
-from ..errors import CompanionError, SettingsError, describe, naming_companions
+from ..errors import CompanionError, SettingsError, describe, diagnose_companions
 from ..settings import Settings
 from ..version import __version__
+
+_COLOURS = {"FAIL": "red", "note": "yellow", "ok": "green"}
 
 
 class Finding(NamedTuple):
@@ -25,6 +27,11 @@ class Finding(NamedTuple):
     state: str
     remedy: str | None = None
     fatal: bool = False
+
+    def __str__(self) -> str:
+        mark = "FAIL" if self.fatal else "note" if self.remedy else "ok"
+        line = f"{click.style(f'{mark:<4}', fg=_COLOURS[mark])}  {self.subject:<16} {self.state}"
+        return f"{line}\n{'':<23}{self.remedy}" if self.remedy else line
 
 
 @click.command()
@@ -45,18 +52,7 @@ def doctor(thorough: bool) -> None:
             remedy = "Reinstall the package and its dependencies in a new environment."
             findings = [Finding(check.__name__[1:], describe(error), remedy, fatal=True)]
         for finding in findings:
-            mark, colour = (
-                ("FAIL", "red")
-                if finding.fatal
-                else ("note", "yellow")
-                if finding.remedy
-                else ("ok", "green")
-            )
-            click.echo(
-                f"{click.style(f'{mark:<4}', fg=colour)}  {finding.subject:<16} {finding.state}"
-            )
-            if finding.remedy:
-                click.echo(f"{'':<23}{finding.remedy}")
+            click.echo(str(finding))
             fatal |= finding.fatal
     raise SystemExit(fatal)
 
@@ -87,7 +83,7 @@ def _installed(name: str) -> str | None:
 
 def _companions() -> Iterator[Finding]:
     try:
-        with naming_companions():
+        with diagnose_companions():
             from transformers import PreTrainedModel  # noqa: F401
     except CompanionError as error:
         name = str(error.name)
@@ -125,7 +121,7 @@ def _devices() -> Iterator[Finding]:
         yield Finding(
             gpu.name, f"{torch.cuda.get_device_name(gpu.name)}, {size(gpu.free)} free, {ability}"
         )
-        yield from _build_for(torch.cuda.get_device_capability(gpu.name))
+        yield from _check_torch_build(torch.cuda.get_device_capability(gpu.name))
     if host.gpus:
         return
     if not driver:
@@ -139,7 +135,7 @@ def _devices() -> Iterator[Finding]:
         yield Finding("gpu", "torch sees no GPU", remedy)
 
 
-def _build_for(capability: tuple[int, int]) -> Iterator[Finding]:
+def _check_torch_build(capability: tuple[int, int]) -> Iterator[Finding]:
     """torch's code runs on its own generation of card, or as PTX on any later one."""
     import torch
 

@@ -23,7 +23,7 @@ from .local.config import Config, parse_config
 
 class StokerDeploymentClient(BaseDeploymentClient):
     def __init__(self, target_uri: str) -> None:
-        with _checked():
+        with _mlflow_call():
             if target_uri.rstrip(":/") != "stoker":
                 raise SettingsError("The target is just `stoker`. STOKER_HOME chooses its folder.")
         super().__init__(target_uri)
@@ -36,7 +36,7 @@ class StokerDeploymentClient(BaseDeploymentClient):
         config: Config = None,
         endpoint: str | None = None,
     ) -> dict[str, Any]:
-        with _checked(flavor, endpoint):
+        with _mlflow_call(flavor, endpoint):
             return lifecycle.create(name, parse_model_uri(model_uri), config)
 
     def update_deployment(
@@ -47,41 +47,41 @@ class StokerDeploymentClient(BaseDeploymentClient):
         config: Config = None,
         endpoint: str | None = None,
     ) -> dict[str, Any]:
-        with _checked(flavor, endpoint):
+        with _mlflow_call(flavor, endpoint):
             return lifecycle.update(name, parse_model_uri(model_uri), config)
 
     def delete_deployment(
         self, name: str, config: Config = None, endpoint: str | None = None
     ) -> None:
-        with _checked(endpoint=endpoint):
+        with _mlflow_call(endpoint=endpoint):
             if config:
                 raise SettingsError(f"A delete takes no config. Leave out {list(config)}.")
             lifecycle.delete(name)
 
     def list_deployments(self, endpoint: str | None = None) -> list[dict[str, Any]]:
-        with _checked(endpoint=endpoint):
+        with _mlflow_call(endpoint=endpoint):
             return lifecycle.describe_all()
 
     def get_deployment(self, name: str, endpoint: str | None = None) -> dict[str, Any]:
-        with _checked(endpoint=endpoint):
+        with _mlflow_call(endpoint=endpoint):
             return lifecycle.describe(name)
 
     def predict(
         self, deployment_name: str = "", inputs: Any = None, endpoint: str | None = None
     ) -> PredictionsResponse:
-        with _checked(endpoint=endpoint):
+        with _mlflow_call(endpoint=endpoint):
             return PredictionsResponse(client.predict(deployment_name, inputs))
 
     def predict_stream(
         self, deployment_name: str = "", inputs: Any = None, endpoint: str | None = None
     ) -> Iterator[dict[str, Any]]:
         """The chunks of the answer to one row. Closing the iterator stops the work."""
-        with _checked(endpoint=endpoint):
-            return _checking(client.predict_stream(deployment_name, inputs))
+        with _mlflow_call(endpoint=endpoint):
+            return _translate_stream(client.predict_stream(deployment_name, inputs))
 
 
-def _checking(chunks: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    with _checked():
+def _translate_stream(chunks: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    with _mlflow_call():
         yield from chunks
 
 
@@ -89,7 +89,7 @@ def run_local(name: str, model_uri: str, flavor: str | None = None, config: Conf
     """Serve in the foreground, as `stoker serve` does."""
     from ..server import run
 
-    with _checked(flavor):
+    with _mlflow_call(flavor):
         options, settings = parse_config(config)
         for option in options.model_fields_set - ServerOptions.model_fields.keys():
             raise SettingsError(f"`{option}` applies to a deployment. Leave it out.")
@@ -129,7 +129,7 @@ And the settings, for every model or as MODEL.NAME. An update keeps earlier ones
 
 
 @contextmanager
-def _checked(flavor: str | None = None, endpoint: str | None = None) -> Iterator[None]:
+def _mlflow_call(flavor: str | None = None, endpoint: str | None = None) -> Iterator[None]:
     try:
         if flavor not in (None, "stoker"):
             raise SettingsError(f"This target deploys the flavor 'stoker', and not {flavor!r}.")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import naming_companions
+from ..errors import diagnose_companions
 
-with naming_companions():
+with diagnose_companions():
     from ..api.model import Model
     from ..flavor import spark_worker
     from ..flavor.load import start_pyfunc

@@ -33,7 +33,7 @@ class _Version(NamedTuple):
 
 
 @cache
-def _uuid(uri: str, created: int) -> str | None:
+def _read_uuid(uri: str, created: int) -> str | None:
     """Read once for each time at which such a version was created."""
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
         file = mlflow.artifacts.download_artifacts(f"{uri}/MLmodel", dst_path=scratch)
@@ -49,7 +49,7 @@ class AliasWatcher:
 
     def check(self) -> bool:
         """True if it tried a rollout, and has left its findings for the next alias watcher."""
-        moved = self._moved()
+        moved = self._find_moved()
         # An adapter may need the base that moved with it, so they are first tried together.
         if moved and not self._roll_out(moved) and len(moved) > 1:
             for alias, version in moved.items():
@@ -61,7 +61,7 @@ class AliasWatcher:
             return False
         return bool(moved)
 
-    def _moved(self) -> dict[str, _Version]:
+    def _find_moved(self) -> dict[str, _Version]:
         """The version that each alias should now bring."""
         current, moved = self._folder.read().current, {}
         for copy in current.copies if current else ():
@@ -87,7 +87,7 @@ class AliasWatcher:
         self._unanswered.pop(requested, None)
         uri = f"models:/{name}/{found.version}"
         try:
-            return _Version(uri, _uuid(uri, found.creation_timestamp))
+            return _Version(uri, _read_uuid(uri, found.creation_timestamp))
         except Exception:  # if the number is a new one, its rollout will say why
             return _Version(uri, None)
 
@@ -113,13 +113,13 @@ class AliasWatcher:
         return True
 
 
-def _end_with_the_supervisor() -> None:
+def _exit_with_supervisor() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
+    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     # MLflow would retry in silence for minutes, and the next check is only seconds away.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     watcher = AliasWatcher(Folder(Path(sys.argv[1])))

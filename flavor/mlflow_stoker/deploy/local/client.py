@@ -52,9 +52,9 @@ def _post(address: str, inputs: Any, route: str) -> Iterator[HTTPResponse]:
         raise DeploymentError(describe_outdated(name))
     if not record.current or status == "stopped":  # its port may be another program's by now
         raise DeploymentError(f"{name!r} is not running. Start it: stoker deploy --name {name}")
-    copy = _choose(record.current, name, model, inputs)
+    copy = _choose_model(record.current, name, model, inputs)
     model = model or copy.name or ""
-    body = json.dumps(_body(inputs, copy.task), default=_plain).encode()
+    body = json.dumps(_build_body(inputs, copy.task), default=_to_json).encode()
     headers = {"Content-Type": "application/json"}
     if keys:
         headers["Authorization"] = f"Bearer {keys[0]}".encode().decode("latin-1")
@@ -76,7 +76,7 @@ def _post(address: str, inputs: Any, route: str) -> Iterator[HTTPResponse]:
         ) from error
 
 
-def _choose(release: Release, name: str, model: str, inputs: Any) -> Copy:
+def _choose_model(release: Release, name: str, model: str, inputs: Any) -> Copy:
     """An `llm/v1` request may name its model itself. A name in the address is the server's to
     judge, since it may be that of an adapter that was logged with the model."""
     named = {copy.name or copy.identity.registered_name: copy for copy in release.copies}
@@ -88,7 +88,7 @@ def _choose(release: Release, name: str, model: str, inputs: Any) -> Copy:
     raise InputError(f"Name one of its models: {', '.join(f'{name}/{each}' for each in named)}.")
 
 
-def _body(inputs: Any, task: str) -> dict[str, Any]:
+def _build_body(inputs: Any, task: str) -> dict[str, Any]:
     if isinstance(inputs, pd.DataFrame):
         inputs = inputs.astype(object).where(inputs.notna(), None).to_dict("records")
         if inputs and all(isinstance(row.get("messages"), Mapping) for row in inputs):
@@ -105,7 +105,7 @@ def _body(inputs: Any, task: str) -> dict[str, Any]:
     )
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     raise InputError(f"Cannot send a {type(value).__name__} as JSON. Convert it to text.")

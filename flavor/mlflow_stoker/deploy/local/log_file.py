@@ -27,21 +27,21 @@ def rotate(log: Path) -> None:
 
 def read(log: Path, lines: int | None = None, *, follow: bool = False) -> Iterator[bytes]:
     """The last `lines`, or all that is kept. To `follow` is to go on with what is added."""
-    before, now = _from(older(log), 0), _from(log, 0)
+    before, now = _read_from(older(log), 0), _read_from(log, 0)
     yield b"".join(deque((before + now).splitlines(keepends=True), lines))
     position = len(now)
     while follow:
         time.sleep(_POLL)
         with suppress(FileNotFoundError):
             if log.stat().st_size < position:  # it was rotated
-                yield _from(older(log), position)
+                yield _read_from(older(log), position)
                 position = 0
-        added = _from(log, position)
+        added = _read_from(log, position)
         position += len(added)
         yield added
 
 
-def _from(path: Path, position: int) -> bytes:
+def _read_from(path: Path, position: int) -> bytes:
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(position, os.SEEK_SET)
         return file.read()

@@ -50,9 +50,8 @@ class ProbeResponder:
     def __init__(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._listener = listener
-        self._capacity = min(
-            MAX_WAITING, os.sysconf("SC_OPEN_MAX") // 2
-        )  # a worker needs files too
+        # A worker needs files too.
+        self._capacity = min(MAX_WAITING, os.sysconf("SC_OPEN_MAX") // 2)
         self._incomplete: deque[socket.socket] = deque()  # their request's head has not all come
         self._waiting: deque[socket.socket] = deque()
 

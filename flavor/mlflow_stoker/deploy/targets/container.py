@@ -22,7 +22,7 @@ from ...server.options import TIMEOUT
 from ...settings import Settings, parse_size
 from ...version import __version__
 from . import kubernetes
-from .sizing import names_a_gpu, plan_elsewhere, settings_elsewhere
+from .sizing import names_gpu, plan_for_target, resolve_target_settings
 
 _PACKAGE = Path(__file__).parents[2]
 _AMPLE = parse_size("4TiB")  # a container is given what its plan asks for
@@ -51,7 +51,7 @@ ENV PATH=/opt/venv/bin:$PATH HOME=/tmp USER=stoker HF_HUB_OFFLINE=1
 {variables}USER {user}:{user}
 WORKDIR /tmp
 EXPOSE {port}
-HEALTHCHECK --start-period={patience}s CMD ["python", "-c", \\
+HEALTHCHECK --start-period={start_period}s CMD ["python", "-c", \\
 "import urllib.request as r; r.build_opener(r.ProxyHandler({{}})).open('http://127.0.0.1:{port}/readyz')"]
 ENTRYPOINT ["stoker", "serve", "/opt/model", "--host", "0.0.0.0", "--port", "{port}"{flags}]
 """
@@ -90,16 +90,16 @@ def write_container(
     with tempfile.TemporaryDirectory(prefix=".stoker-", dir=target.parent) as scratch:
         context, fetched = Path(scratch, "context"), Path(scratch, "fetched")
         logged = LoggedModel.of_this_flavor(os.path.expanduser(model_uri), fetched)
-        intended = settings_elsewhere(logged, given)
-        plan = plan_elsewhere(logged.uri, intended, memory=_AMPLE, gpus=gpus)
-        count = _gpus_needed(plan, intended, gpus)
-        shown = _described(plan, kubernetes.memory_limit(plan, count))
+        intended = resolve_target_settings(logged, given)
+        plan = plan_for_target(logged.uri, intended, memory=_AMPLE, gpus=gpus)
+        count = _count_gpus(plan, intended, gpus)
+        shown = _describe_plan(plan, kubernetes.memory_limit(plan, count))
         if not plan.fits:
             raise DoesNotFitError(f"{logged.uri} does not fit:\n{shown}")
         logger.info("In the container:\n%s", shown, extra=VERBATIM)
         _write_environment(logged, context / "environment")
         (context / "Dockerfile").write_text(
-            _dockerfile(logged, plan, given, count, no_api_key), "utf-8"
+            _render_dockerfile(logged, plan, given, count, no_api_key), "utf-8"
         )
         timeout = intended.timeout or TIMEOUT
         manifest = kubernetes.manifest(
@@ -128,20 +128,20 @@ def _write_mlmodel(logged: LoggedModel, path: Path) -> None:
     path.write_text(yaml.safe_dump(content))
 
 
-def _described(plan: Plan, memory: int) -> str:
+def _describe_plan(plan: Plan, memory: int) -> str:
     """The plan within the manifest's memory, since no node has what it was made for."""
     devices = [replace(d, budget=memory) if d.budget == _AMPLE else d for d in plan.devices]
     asked = f"\nThe manifest asks for {memory // 1024**2:,} MiB of memory, the process included."
     return f"{replace(plan, devices=devices)}{asked if plan.fits else ''}"
 
 
-def _gpus_needed(plan: Plan, settings: Settings, gpus: str | None) -> int:
-    if gpus and names_a_gpu(settings):  # with fewer, their numbers would change
+def _count_gpus(plan: Plan, settings: Settings, gpus: str | None) -> int:
+    if gpus and names_gpu(settings):  # with fewer, their numbers would change
         return len(parse_gpus(gpus))
     return sum(device.name.startswith("cuda") for device in plan.devices)
 
 
-def _dockerfile(
+def _render_dockerfile(
     logged: LoggedModel, plan: Plan, given: Settings, gpus: int, no_api_key: bool
 ) -> str:
     python = re.match(r"3\.\d+", str(logged.flavors["python_function"].get("python_version")))
@@ -159,7 +159,7 @@ def _dockerfile(
         flags=', "--no-api-key"' * no_api_key,
         user=kubernetes.USER,
         port=kubernetes.PORT,
-        patience=kubernetes.seconds_to_start(plan),
+        start_period=kubernetes.seconds_to_start(plan),
     )
 
 

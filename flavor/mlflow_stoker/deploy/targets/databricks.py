@@ -18,7 +18,7 @@ from ...resolve.logged import LoggedModel
 from ...server.options import merge_settings
 from ...settings import Settings, parse_size, variable_for
 from ..local.state import check_name
-from .sizing import plan_elsewhere, settings_elsewhere
+from .sizing import plan_for_target, resolve_target_settings
 
 _REGISTRIES = ("databricks-uc", "databricks")  # Unity Catalog, and a workspace's own
 # What Databricks reports about a config or its parts, and does not take back.
@@ -69,34 +69,36 @@ def deploy(
             "Databricks serves registered versions. Run `stoker register`, and give a URI such as "
             "models:/catalog.schema.name@alias."
         )
-    if objection := _foreign_registry(target, entity, version):
+    if mismatch := _find_registry_mismatch(target, entity, version):
         if not dry_run:
-            raise SettingsError(objection)
-        logger.warning("Without --dry-run this would be refused. %s", objection)
-    with _refusals(name):
-        earlier = None if objection else _config(target, name)
+            raise SettingsError(mismatch)
+        logger.warning("Without --dry-run this would be refused. %s", mismatch)
+    with _translate_errors(name):
+        earlier = None if mismatch else _fetch_config(target, name)
     config = earlier or {}
-    served = _replaced(config.setdefault("served_entities", []), entity, version, served_entity)
-    _revise(served, logged, **changes)
+    served = _choose_entity(
+        config.setdefault("served_entities", []), entity, version, served_entity
+    )
+    _update_entity(served, logged, **changes)
     served |= {"entity_name": entity, "entity_version": version}
     request = {"name": name, "config": config}
     if dry_run:
         return request
-    with _refusals(name):
+    with _translate_errors(name):
         if earlier is None:
             return dict(get_deploy_client(target).create_endpoint(config=request))
         return dict(get_deploy_client(target).update_endpoint_config(name, config))
 
 
 @contextmanager
-def _refusals(name: str) -> Iterator[None]:
+def _translate_errors(name: str) -> Iterator[None]:
     try:
         yield
     except requests.HTTPError as error:
         raise DeploymentError(f"Databricks refused the endpoint {name!r}: {error}") from None
 
 
-def _config(target: str, name: str) -> Json | None:
+def _fetch_config(target: str, name: str) -> Json | None:
     """The endpoint's, as an update takes it. One whose first build failed has only that one's."""
     try:
         endpoint = get_deploy_client(target).get_endpoint(name)
@@ -104,19 +106,21 @@ def _config(target: str, name: str) -> Json | None:
         if error.response is None or error.response.status_code != 404:
             raise
         return None
-    return _as_input(endpoint.get("config") or endpoint.get("pending_config") or {})
+    return _drop_reported(endpoint.get("config") or endpoint.get("pending_config") or {})
 
 
-def _as_input(part: Any) -> Any:
+def _drop_reported(part: Any) -> Any:
     if isinstance(part, list):
-        return [*map(_as_input, part)]
+        return [*map(_drop_reported, part)]
     if not isinstance(part, Mapping):
         return part
     kept = {key: value for key, value in part.items() if key not in _REPORTED}
-    return {k: value if k == "environment_vars" else _as_input(value) for k, value in kept.items()}
+    return {
+        k: value if k == "environment_vars" else _drop_reported(value) for k, value in kept.items()
+    }
 
 
-def _replaced(entities: list[Json], model: str, version: str, name: str | None) -> Json:
+def _choose_entity(entities: list[Json], model: str, version: str, name: str | None) -> Json:
     """The served entity that the version goes to. It keeps its name, and so its traffic."""
     if not entities:
         entities.append({"name": name} if name else {})
@@ -133,7 +137,7 @@ def _replaced(entities: list[Json], model: str, version: str, name: str | None) 
     return found[0]
 
 
-def _revise(
+def _update_entity(
     served: Json,
     logged: LoggedModel,
     *,
@@ -155,12 +159,14 @@ def _revise(
     served["environment_vars"] = {k: v for k, v in variables.items() if k not in named} | {
         k: v for k, v in chosen.variables().items() if k in named
     }
-    intended = settings_elsewhere(logged, chosen)
+    intended = resolve_target_settings(logged, chosen)
     kind = workload_type or (None if new else served.get("workload_type", "CPU"))
     if kind and kind not in _WORKLOADS and not (workload_type or gpus):
         logger.info("It stays on %s. To plan for a GPU of that type, give --gpus.", kind)
     else:
-        kind, planned = _smallest(logged.uri, _candidates(kind, gpus, intended), intended)
+        kind, planned = _choose_workload(
+            logged.uri, _list_workloads(kind, gpus, intended), intended
+        )
         logger.info("On %s:\n%s", kind, planned, extra=VERBATIM)
     served["workload_type"] = kind
     if new or workload_size:
@@ -171,7 +177,7 @@ def _revise(
         served["scale_to_zero_enabled"] = bool(scale_to_zero)
 
 
-def _foreign_registry(target: str, name: str, version: str) -> str | None:
+def _find_registry_mismatch(target: str, name: str, version: str) -> str | None:
     """Why a version, which was read in the current registry, may be another model to the
     workspace. Two profiles that share a metastore agree on it."""
     current, profile = mlflow.get_registry_uri(), target.removeprefix("databricks")
@@ -191,7 +197,7 @@ def _foreign_registry(target: str, name: str, version: str) -> str | None:
     return None
 
 
-def _candidates(kind: str | None, gpus: str | None, settings: Settings) -> dict[str, _Workload]:
+def _list_workloads(kind: str | None, gpus: str | None, settings: Settings) -> dict[str, _Workload]:
     if gpus is not None:
         if kind is None or "GPU" not in kind:
             raise SettingsError(
@@ -210,10 +216,12 @@ def _candidates(kind: str | None, gpus: str | None, settings: Settings) -> dict[
     return {kind: _WORKLOADS[kind]}
 
 
-def _smallest(uri: str, candidates: dict[str, _Workload], settings: Settings) -> tuple[str, Plan]:
+def _choose_workload(
+    uri: str, candidates: dict[str, _Workload], settings: Settings
+) -> tuple[str, Plan]:
     for kind, workload in candidates.items():
         try:
-            planned = plan_elsewhere(uri, settings, memory=workload.memory, gpus=workload.gpus)
+            planned = plan_for_target(uri, settings, memory=workload.memory, gpus=workload.gpus)
         except SettingsError as error:  # they name devices that this type lacks
             obstacle = str(error)
             continue

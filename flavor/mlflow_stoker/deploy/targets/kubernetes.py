@@ -102,10 +102,10 @@ def _limits(plan: Plan, gpus: int) -> dict[str, Any]:
     return limits | ({"nvidia.com/gpu": str(gpus)} if gpus else {})
 
 
-def _probe(path: str, patience: int) -> dict[str, Any]:
+def _probe(path: str, seconds: int) -> dict[str, Any]:
     return {
         "httpGet": {"path": path, "port": "http"},
         "periodSeconds": _PERIOD,
         "timeoutSeconds": _PERIOD,
-        "failureThreshold": math.ceil(patience / _PERIOD),
+        "failureThreshold": math.ceil(seconds / _PERIOD),
     }

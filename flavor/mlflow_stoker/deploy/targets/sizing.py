@@ -14,11 +14,11 @@ from ...settings import Settings
 _NOT_ARGUMENTS = ("draft_model", "adapters", CONSENT)
 
 
-def names_a_gpu(settings: Settings) -> bool:
+def names_gpu(settings: Settings) -> bool:
     return "cuda" in json.dumps([settings.max_memory, settings.device_map])
 
 
-def settings_elsewhere(logged: LoggedModel, given: Settings) -> Settings:
+def resolve_target_settings(logged: LoggedModel, given: Settings) -> Settings:
     """Such a machine gets this model's own files, and cannot be expected to reach any others."""
     flavor = logged.flavors[FLAVOR]
     if flavor.get("unmerged"):
@@ -41,10 +41,10 @@ def settings_elsewhere(logged: LoggedModel, given: Settings) -> Settings:
     return Settings.of(stored | given.given())
 
 
-def plan_elsewhere(uri: str, settings: Settings, *, memory: int, gpus: str | None) -> Plan:
+def plan_for_target(uri: str, settings: Settings, *, memory: int, gpus: str | None) -> Plan:
     """For a host with `memory` bytes free, and with these GPUs or none, whatever this host has."""
     caps, device_map = settings.max_memory or {}, settings.device_map
-    if gpus is None and names_a_gpu(settings):
+    if gpus is None and names_gpu(settings):
         raise SettingsError("Its settings name a GPU. Describe the GPUs with --gpus.")
     if isinstance(caps, int):
         cards = parse_gpus(gpus) if gpus else ()
