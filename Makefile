@@ -6,7 +6,7 @@ SITE_PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
 ENVS ?= .venvs
 
 .PHONY: setup demo docs lint quick test test-slow floors test-floors test-skinny test-cluster test-container
-.PHONY: soak clients bench gpu-check
+.PHONY: pytest soak clients bench gpu-check
 
 setup: $(READY)
 
@@ -34,14 +34,25 @@ lint: docs
 QUICK_TESTS := tests/engine tests/planning tests/runners/test_sampler.py \
 	tests/backends/test_operators.py tests/tasks/test_new_task.py tests/api/test_model_object.py
 
-quick: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS) $(ARGS)
+# Workers take whole files, in the order that tests/conftest.py gives them.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+# For two cores. Many tests wait for a server or a deadline, and the third worker uses that time.
+WORKERS ?= 3
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+quick: $(READY)
+	$(PYTEST) --numprocesses 2 $(QUICK_TESTS) $(ARGS)
+
+# Lint runs beside the tests. Both run to their end, and a failure of either is a failure.
+test: $(READY)
+	$(MAKE) --no-print-directory --jobs 2 --keep-going lint pytest
+
+pytest: $(READY)
+	@# Or, under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package.
+	$(BIN)/python -m compileall -q flavor tests/support
+	$(PYTEST) --numprocesses $(WORKERS) $(ARGS)
 
 test-slow: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+	$(PYTEST) --numprocesses 2 -m slow $(ARGS)
 
 # What a platform's old libraries would break: packaging, pyfunc, serving and each extra.
 FLOOR_TESTS ?= $(patsubst %,tests/%.py,flavor/test_save flavor/test_registry \

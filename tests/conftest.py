@@ -3,6 +3,7 @@ import gc
 import logging
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -14,14 +15,64 @@ os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # Spark's JVMs are too short-lived to repay the optimising compiler or a parallel collector.
+    "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "support/startup")])
+    ),
 }
 pytest.register_assert_rewrite("tests.support.cases", "tests.support.replies")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    """Closing a model runs the collector, which would walk every imported library each time."""
+# The longest files start first, so that the workers end together on short ones.
+LONGEST = [
+    "server/test_slow_load.py",
+    "project/test_manual.py",
+    "batch/test_spark.py",
+    "deploy/test_deploy.py",
+    "project/test_notebooks.py",
+    "project/test_installed.py",
+    "deploy/test_databricks.py",
+    "tasks/test_encoders.py",
+    "api/test_cases.py",
+    "deploy/test_deploy_several.py",
+    "loader/test_rank_processes.py",
+    "server/test_operation.py",
+    "loader/test_tensor_parallel.py",
+    "runners/test_architectures.py",
+    "runners/test_batch_invariance.py",
+    "flavor/test_stock_server.py",
+    "batch/test_ray.py",
+    "soak/test_short_soak.py",
+]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Nearly all that collecting makes is imports, in which the collector would find nothing."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
+
+
+def pytest_unconfigure():
+    gc.freeze()  # or the interpreter walks everything as it exits
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freeze_survivors():
+    """Closing a model runs the collector, which would walk all that earlier files imported."""
+    gc.collect()
     gc.freeze()
 
 
@@ -82,8 +133,6 @@ def fragile(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reference_data():
-    from pathlib import Path
-
     if not os.environ.get("STOKER_REFERENCE_DATA"):
         pytest.skip("STOKER_REFERENCE_DATA does not name the folder of public reference data")
     return Path(os.environ["STOKER_REFERENCE_DATA"])
@@ -115,10 +164,14 @@ def tracking(empty_store, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def deployer(tmp_path, monkeypatch):
+def deployer(request, tmp_path, monkeypatch):
     """The deployments client, with a home of its own in which nothing is left running."""
     import mlflow.deployments
 
+    from tests.support.forked_deployments import fork_supervisors
+
+    if not request.node.get_closest_marker("fresh_processes"):
+        fork_supervisors(monkeypatch)
     monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))
     yield (client := mlflow.deployments.get_deploy_client("stoker"))
     for deployment in client.list_deployments():

@@ -35,7 +35,7 @@ def traces(store, request, monkeypatch):
         return sorted(found, key=lambda trace: trace.data.spans[0].start_time_ns)
 
     yield read
-    mlflow.flush_trace_async_logging()
+    mlflow.flush_trace_async_logging(terminate=True)  # each queue left would slow every flush
     mlflow.set_tracking_uri(None)
 
 

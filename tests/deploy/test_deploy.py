@@ -110,6 +110,7 @@ def test_the_whole_life_of_a_model(tracking_server, deployer, tiny, saved, tmp_p
     assert "Draining worker" in command(main, "logs", "web")
 
 
+@pytest.mark.fresh_processes
 def test_crashes_and_the_gap(deployer, tiny, saved, tmp_path, monkeypatch):
     first, second = saved(tiny()), saved(tiny(seed=1))
     room_for_one = int(1.5 * stoker.plan(first, device_map="cpu").devices[0].total)

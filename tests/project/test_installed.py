@@ -16,6 +16,7 @@ from mlflow_stoker.flavor import environment
 from tests.support.manual import DOCS, README, blocks
 
 ROOT = Path(__file__).parents[2]
+STARTUP = ROOT / "tests/support/startup"
 FIRST_EXAMPLE = blocks(README)[0].code
 PARAMS = {"max_tokens": 6, "ignore_eos": True}
 
@@ -29,7 +30,8 @@ def run(*command, **options):
 def python(script, folder, *first):
     """Run with the dependencies but, since -S skips .pth files, without the checkout. Nor is
     there a compiler, or a library that an earlier run built."""
-    path = os.pathsep.join([*map(str, first), *site.getsitepackages()])
+    path = os.pathsep.join([*map(str, first), str(STARTUP), *site.getsitepackages()])
+    script = f"import sitecustomize\n{script}"  # which -S skips too
     variables = {"PYTHONPATH": path, "XDG_CACHE_HOME": str(folder / "cache"), "CC": "no-compiler"}
     return run(sys.executable, "-S", "-c", script, cwd=folder, env=os.environ | variables)
 

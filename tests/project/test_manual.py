@@ -123,7 +123,7 @@ def test_a_pages_examples_run(page, real, tiny_for, tracking, deployer, monkeypa
     Path("calls/a.wav").write_bytes(recorded(tune(1)))
 
     with ExitStack() as stack:
-        stack.callback(mlflow.flush_trace_async_logging)
+        stack.callback(mlflow.flush_trace_async_logging, terminate=True)
         reader, script = Reader(stack, str if real else tiny_for), ""
         for block in runnable(page):
             if block.title:
