@@ -13,14 +13,13 @@ from .protocols.tokenize import Detokenize, Tokenize
 from .tasks import unsupported
 from .tasks.answers import QuestionAnswering
 from .tasks.classify import TextClassification, TextRanking
-from .tasks.embed import FeatureExtraction
+from .tasks.embed import FeatureExtraction, TokenEmbedding
 from .tasks.entities import TokenClassification
 from .tasks.generate import TextGeneration
 from .tasks.image_text import ImageTextToText
 from .tasks.images import ImageClassification, ImageFeatureExtraction
 from .tasks.masks import FillMask
 from .tasks.task import Task
-from .tasks.token_embed import TokenEmbedding
 from .tasks.transcribe import SpeechRecognition
 from .tasks.zero_shot import ZeroShotClassification
 from .validation import nearest

@@ -27,8 +27,6 @@ _HUGE = 1e30  # logits that are scaled by more than this overflow float32
 class Params(Strict):
     """The base, and the whole set for a task that has no params."""
 
-    _truncates: bool = False  # it follows from a setting, so no caller gives it
-
     @classmethod
     def of(cls, values: Mapping[str, Any] | None) -> Self:
         if not isinstance(values, Mapping | None):
@@ -51,16 +49,6 @@ class Params(Strict):
         """As the defaults of a model that holds adapters. Only its rows can name one."""
         unset = getattr(self, "adapter", "") is None
         return self.model_copy(update={"adapter": ""}) if unset else self
-
-    def with_truncation(self, truncation: str | None) -> Self:
-        """As the defaults of a model with this setting, which can add a column to its results."""
-        params = self.model_copy()
-        params._truncates = truncation in ("left", "right")
-        return params
-
-    @property
-    def truncates(self) -> bool:
-        return self._truncates
 
 
 def _listed(value: Any) -> Any:

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pytest
 
 from mlflow_stoker.api.frames import as_frame, to_frame
-from mlflow_stoker.api.table import Binding, read_cells, result_schema, score_table
+from mlflow_stoker.api.table import Binding, read_cells, score_table
 from mlflow_stoker.catalog import TASKS, task_named
 from mlflow_stoker.errors import InputError
 from mlflow_stoker.settings import Settings
-from mlflow_stoker.tasks.columns import Sometimes, schema_of
+from mlflow_stoker.tasks.columns import VECTOR, is_optional
 from tests.support.tables import rows_of
 
 TEXTS = ["a", None, "b"]
@@ -40,15 +40,15 @@ def test_a_column_of_any_library_gives_a_row_for_each_value(data):
 
 def sample(kind, *, full):
     """Unless it is `full`, its lists are empty and it lacks what it may lack."""
-    if isinstance(kind, Sometimes):
-        return sample(kind.kind, full=full) if full else None
-    if isinstance(kind, dict):
-        return {name: sample(each, full=full) for name, each in kind.items()}
-    if kind == ["float32"]:
+    if pa.types.is_struct(kind):
+        return {
+            f.name: sample(f.type, full=full) if full or not is_optional(f) else None for f in kind
+        }
+    if kind == VECTOR:
         return np.ones(2, np.float32)
-    if isinstance(kind, list):
-        return [sample(kind[0], full=full)] if full else []
-    return {"text": "a", "boolean": True, "count": 1, "integer": 1}.get(kind, 0.5)
+    if pa.types.is_list(kind):
+        return [sample(kind.value_type, full=full)] if full else []
+    return {pa.string(): "a", pa.bool_(): True, pa.int64(): 1}.get(kind, 0.5)
 
 
 def frame_of(task, params, outcomes, index):
@@ -58,7 +58,7 @@ def frame_of(task, params, outcomes, index):
         settings=Settings(),
         score=lambda *_: (outcome for outcome in enumerate(outcomes)),
     )
-    schema = result_schema(task, params)
+    schema = task.result_schema(params, None)
     return to_frame(score_table(scorer, [], Binding({}), params, schema, index=index), index)
 
 
@@ -68,8 +68,8 @@ MORE = {"top_k": 2, "timestamps": True, "chat_template_kwargs": {}, "schema": SC
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task.tabular], ids=lambda t: t.name)
 def test_results_have_the_same_arrow_types_in_every_call(task, tmp_path):
-    kinds = task.outputs(params := task.Params.picked_from(MORE))
-    wanted = [*schema_of(kinds).types, pa.string()]
+    *fields, _ = task.result_schema(params := task.Params.picked_from(MORE), None)
+    kinds, wanted = pa.struct(fields), [*(field.type for field in fields), pa.string()]
     good, sparse, bad = sample(kinds, full=True), sample(kinds, full=False), InputError("No.")
     for outcomes in ([], [good], [sparse], [bad], [good, bad]):
         index = pd.RangeIndex(len(outcomes))

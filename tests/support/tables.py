@@ -14,5 +14,5 @@ def stored_results(scorer, rows, params):
     """What a batch job keeps for rows that are in the task's own columns."""
     task = type(scorer.task)
     binding = Binding({name: name for name in task.inputs(params).names})
-    schema = stored_schema(task, params)
+    schema = stored_schema(task, params, scorer.settings.truncation)
     return score_table(scorer, rows, binding, params, schema, index=range(len(rows)))

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import mlflow
 import pandas as pd
+import pyarrow as pa
 import pytest
 from fastapi.testclient import TestClient
 from pyspark.sql.pandas.types import from_arrow_schema
@@ -53,7 +54,9 @@ class Peaks(Task):
 
     @classmethod
     def outputs(cls, params):
-        return {"found": [{"place": "count", "value": "number"}]}
+        return pa.schema(
+            {"found": pa.list_(pa.struct({"place": pa.int64(), "value": pa.float64()}))}
+        )
 
     def begin(self, row, params, *, stream=False):
         encoded = self._input.encode(PeakRequest.parse(row).phrase)
@@ -105,7 +108,7 @@ def test_its_signature_lets_its_column_and_param_through(uri, vector):
 
 
 def test_batch_jobs_get_its_types(model, vector):
-    schema = stored_schema(Peaks, PeakParams())
+    schema = stored_schema(Peaks, PeakParams(), None)
     spark_type = "struct<found:array<struct<place:bigint,value:double>>,error:string>"
     assert from_arrow_schema(schema).simpleString() == spark_type
     table = stored_results(scorer_of(model), [{"phrase": "cat"}], PeakParams())

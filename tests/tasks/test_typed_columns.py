@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
-from mlflow_stoker.tasks.columns import Sometimes
+from mlflow_stoker.tasks.columns import is_optional
 from mlflow_stoker.tasks.typed_columns import shape_of
 from tests.support.extraction import COLUMNS, VALUES, Order
 from tests.support.internals import invoke, scorer_of, smoke_test
@@ -72,12 +72,16 @@ class Tree(BaseModel):
 
 def test_what_has_no_one_type_is_json_text():
     shape = shape_of(json.dumps(Tree.model_json_schema()))
-    kinds = {"size": "number", "pair": "text", "counts": "text", "children": ["text"]}
-    assert shape.fields == {name: Sometimes(kind) for name, kind in kinds.items()}
+    text = pa.string()
+    kinds = {"size": pa.float64(), "pair": text, "counts": text, "children": pa.list_(text)}
+    assert {field.name: field.type for field in shape.fields} == kinds
+    assert all(map(is_optional, shape.fields))
     found = shape.columns('{"size": 1, "pair": [1, "a"], "counts": {}, "children": [{"size": 2}]}')
     assert found == {"size": 1.0, "pair": '[1, "a"]', "counts": "{}", "children": ['{"size": 2}']}
     with pytest.raises(stoker.InputError, match="too large"):
         shape.columns('{"size": 1e999}')
+    with pytest.raises(stoker.InputError, match="surrogate"):
+        shape.columns(r'{"pair": ["\ud800"]}')
 
 
 def test_a_plain_schema_is_closed_and_a_regex_matches_or_is_an_error(model):

@@ -14,7 +14,7 @@ from ..tasks.columns import Inputs
 from .frames import as_frame, bind_frame, to_frame
 from .prompt_registry import with_prompt_text
 from .scorer import Scorer
-from .table import result_schema, score_rows, score_table
+from .table import score_rows, score_table
 from .tracing import Call, plain, trace_call, traced_stream
 
 
@@ -47,7 +47,7 @@ class Model:
             frame, inputs, checked = self._read(data, params)
             batch, binding = bind_frame(frame, inputs, self._folder)
             if scorer.task.tabular:
-                schema = result_schema(type(self._scorer.task), checked)
+                schema = scorer.task.result_schema(checked, scorer.settings.truncation)
                 results = score_table(
                     scorer, batch, binding, checked, schema, index=frame.index, report=True
                 )

@@ -59,7 +59,6 @@ class Scorer:
         logger.info("%s", self.plan, extra=VERBATIM)
         with phase("Reading the tokenizer"):
             self.task = task(engine_config, model_name)
-        defaults = defaults.with_truncation(self.settings.truncation)
         self.defaults = defaults.with_adapters() if engine_config.adapters else defaults
         self.engine_config, replicas = start_replicas(engine_config)
         self._cleanup = ExitStack()

@@ -21,7 +21,7 @@ from ..logs import logger, progress
 from ..params import Params
 from ..preprocess.media_cells import is_media_item, resolve_paths
 from ..services.output_processor import Row
-from ..tasks.columns import blank, check_temperature, schema_of
+from ..tasks.columns import blank, check_temperature
 from ..tasks.task import Task
 from .scorer import Outcome, Scorer
 
@@ -72,14 +72,14 @@ def score_table(
     on_truncation: Callable[[int], None] | None = None,
 ) -> pa.Table:
     """A result for each row, in their order, from one call of the engine. A row that fails is
-    blank, with its cause in `error`. `schema` is `result_schema` or `stored_schema`.
+    blank, with its cause in `error`. `schema` is the task's `result_schema` or `stored_schema`.
 
     The results are a Table, since a frame's vectors may pass the 32-bit offsets of a RecordBatch.
     """
     task, rows = scorer.task, binding.read_rows(batch)
     if not task.tabular:  # a table task checks its own, since a template may quote `temperature`
         rows = (_refuse_unstorable(task, row) for row in rows)
-    nothing = {field.name: blank(field) for field in result_schema(task, params)}
+    nothing = {field.name: blank(field) for field in task.outputs(params)}
     records: list[Cells] = [nothing] * len(index)
     with closing(score_rows(scorer, rows, params, index, report, on_truncation)) as outcomes:
         for position, outcome in outcomes:
@@ -128,14 +128,11 @@ def _refuse_unstorable(task: Task, row: Row | InputError) -> Row | InputError:
     return row
 
 
-def result_schema(task: Task | type[Task], params: Params) -> pa.Schema:
-    return schema_of(task.outputs(params)).append(pa.field("error", pa.string()))
-
-
-def stored_schema(task: type[Task], params: Params) -> pa.Schema:
+def stored_schema(task: type[Task], params: Params, truncation: str | None) -> pa.Schema:
     """For files, Spark and Ray. It has only what is the same each time that a row is scored, and
     an object's fields are sorted, as in MLflow's signature."""
-    kept = (field for field in result_schema(task, params) if field.name not in task.unrepeatable)
+    declared = task.result_schema(params, truncation)
+    kept = (field for field in declared if field.name not in task.unrepeatable)
     return pa.schema([(field.name, _sort_fields(field.type)) for field in kept])
 
 

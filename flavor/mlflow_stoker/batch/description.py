@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
+import pyarrow as pa
 
 from ..api.prompt_registry import with_prompt_text
+from ..api.table import stored_schema
 from ..catalog import task_named
 from ..errors import CheckpointError, SettingsError
 from ..params import Params
@@ -35,6 +37,11 @@ class Description:
     signature: Any
     flavor: Mapping[str, Any]  # its entry in MLmodel
     compatible: bool  # its signature is that of an old flavor
+
+    @property
+    def schema(self) -> pa.Schema:
+        """Of its results."""
+        return stored_schema(self.task, self.params, self.settings.truncation)
 
     @property
     def adapters(self) -> dict[str, Any]:
@@ -71,7 +78,7 @@ def describe_job(
     text, params = _with_prompt(task, template, params, pins)
     given = task.Params.of(params).given()
     merged = task.Params.picked_from(manifest.params).overridden(given)
-    task.require_needs(merged := merged.with_truncation(resolved.truncation))
+    task.require_needs(merged)
     if adapters:
         merged = merged.with_adapters()
         resolved = resolved.model_copy(update={"adapters": adapters})

@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..api.columns import choose_free_names
-from ..api.table import score_table, stored_schema
+from ..api.table import score_table
 from ..devices.memory import trim_heap
 from ..errors import InputError, StokerError
 from ..flavor.load import open_any
@@ -161,7 +161,7 @@ def _run(
     size: int,
 ) -> Summary:
     """Write the whole output as a draft, scoring the chunks that the checkpoint lacks."""
-    schema = checkpoint.schema() or stored_schema(job.task, job.params)
+    schema = checkpoint.schema() or job.schema
     names = choose_free_names(schema.names, reader.names)
     for usual, name in zip(schema.names, names, strict=True):
         if name != usual:

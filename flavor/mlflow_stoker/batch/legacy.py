@@ -43,7 +43,6 @@ class _Format3(JobFormat):
         generates = job.task.tabular and job.task.head is Head.GENERATE
         greedy = {"temperature": 0.0, "num_beams": 1} if generates else {}
         params = job.task.Params.picked_from(greedy | values)
-        params = params.with_truncation(job.settings.truncation)
         # Reading an old model may add params too, by which it keeps its answers.
         compared = {name: values[name] for name in values.keys() & {*recorded, *typed}}
         return replace(job, params=params, given=kept), compared

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..api.columns import choose_free_names
-from ..api.table import score_table, stored_schema
+from ..api.table import score_table
 from ..errors import SettingsError
 from ..flavor.load import open_any
 from ..flavor.worker_memory import confine_to_gpus, memory_share
@@ -50,8 +50,7 @@ class RayPredictor:
         )
         share = memory_share(job.settings, per_host=1, per_gpu=_take_gpus())
         self._scorer = open_any(job.uri, settings | job.adapters, defaults={"max_memory": share})
-        self._params = self._scorer.params(job.given)
-        self._schema = stored_schema(job.task, self._params)
+        self._params, self._schema = self._scorer.params(job.given), job.schema
 
     def __call__(self, batch: pa.Table | pd.DataFrame | Mapping[str, np.ndarray]) -> pa.Table:
         table = _as_arrow(batch)

@@ -12,14 +12,12 @@ import mlflow
 import pandas as pd
 import pyarrow as pa
 
-from ..api.table import stored_schema
 from ..errors import CheckpointError, InputError
 from ..flavor.spark_model import PACKED
 from ..flavor.spark_worker import SLOTS_VARIABLE
 from ..model_info.checkpoint import Head
 from ..settings import Settings
-from ..tasks.columns import Inputs
-from ..tasks.text import TRUNCATED
+from ..tasks.columns import TRUNCATED, Inputs
 from .description import describe_job
 
 
@@ -57,7 +55,7 @@ def spark_udf(
         )
     # Variables, because MLflow does not pass `model_config` on when it broadcasts a model.
     variables = Settings.resolve({}, settings | job.adapters).variables()
-    fields = list(stored_schema(job.task, job.params))
+    fields = list(job.schema)
     # Executors may run the code that the model carries.
     if job.flavor.get("stoker_version", "").startswith(("0.1.", "0.2.")):
         fields = [field for field in fields if field.name != TRUNCATED]

@@ -3,6 +3,8 @@ answer as transformers' pipeline did, which tokenizes and decodes in its own way
 
 from typing import Any, ClassVar
 
+import pyarrow as pa
+
 from ..engine.events import Delta, Finished
 from ..engine.job import Job
 from ..errors import InputError
@@ -14,7 +16,6 @@ from ..params import CompletionParams, GenerationParams
 from ..preprocess.tokenizer import encode_texts, require_text
 from ..preprocess.truncation import clip
 from ..services.output_processor import OutputProcessor, Row
-from ..tasks.columns import Fields
 from ..tasks.task import Task
 from ..validation import Count
 
@@ -38,8 +39,8 @@ class Continuation(Task):
         self._searches = Searches(engine_config, self._generator)
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
-        return {"prompt_ids": ["count"], "ids": ["count"]}
+    def outputs(cls, params: Any) -> pa.Schema:
+        return pa.schema(dict.fromkeys(("prompt_ids", "ids"), pa.list_(pa.int64())))
 
     def check_params(self, params: ContinuationParams) -> None:
         self._generator.check_params(params)

@@ -21,12 +21,11 @@ from ..logs import logger
 from ..model_info.checkpoint import Checkpoint
 from ..tasks.answers import QuestionAnswering
 from ..tasks.classify import TextClassification
-from ..tasks.embed import FeatureExtraction
+from ..tasks.embed import FeatureExtraction, TokenEmbedding
 from ..tasks.encoding import EncoderTask
 from ..tasks.entities import TokenClassification
 from ..tasks.masks import FillMask
 from ..tasks.task import Task
-from ..tasks.token_embed import TokenEmbedding
 from ..tasks.unsupported import our_name
 from ..tasks.zero_shot import ZeroShotClassification
 from .continuation import Continuation

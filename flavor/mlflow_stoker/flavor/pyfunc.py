@@ -13,7 +13,7 @@ from ..convert.pyfunc_model import OldModel, settings_in
 from ..errors import SettingsError
 from ..mlflow_compat.errors import as_mlflow_errors
 from ..mlflow_compat.patches import UnhintedModel
-from .signature import declared_inputs, without_placeholder
+from .signature import PLACEHOLDER, declared_inputs
 from .stock_server import mend_stock_server
 
 ARTIFACT = "checkpoint"
@@ -63,7 +63,7 @@ class StokerModel(UnhintedModel):
         if not isinstance(data, pd.DataFrame):
             return data
         if not self._task.tabular:
-            return without_placeholder(data)
+            return data.drop(columns=PLACEHOLDER, errors="ignore")
         # A dict of lists of strings is made into one row whose cells are the lists.
         cells = (data[name].iloc[0] for name in self._inputs.required if name in data)
         if len(data) == 1 and any(isinstance(cell, list) for cell in cells):

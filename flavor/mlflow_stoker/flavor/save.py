@@ -253,7 +253,7 @@ def _write(
             artifacts={ARTIFACT: str(placeholder)},
             signature=(old.model_signature or False)
             if old
-            else signature_of(task, save_spec.params),
+            else signature_of(task, save_spec.params, save_spec.settings.truncation),
             input_example=input_example if old else _example(input_example, save_spec),
             model_config=model_config(old),
             streamable=task.streams and not old,

@@ -130,7 +130,6 @@ def prepare(
         params = with_prompt_text(dict.fromkeys(drop or ()) | params, kind.Params.model_fields)
         kept = {name: value for name, value in opened.params.items() if name not in (drop or ())}
         defaults = kind.Params.picked_from(kept).overridden(params)
-        defaults = defaults.with_truncation(settings.truncation)
         kind(engine_config, "").check_params(defaults)
     except InputError as error:
         raise SettingsError(f"For the task {kind.name}: {error}") from None

@@ -3,21 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType, Array, Object, Property
 
 from ..params import Params
-from ..tasks.columns import Kind, Sometimes
+from ..tasks.columns import is_optional
 from ..tasks.task import Task
 
 _OUTPUT_TYPES = {
-    "text": DataType.string,
-    "count": DataType.long,
-    "number": DataType.double,
-    "float32": DataType.float,
-    "integer": DataType.long,
-    "boolean": DataType.boolean,
+    pa.string(): DataType.string,
+    pa.int64(): DataType.long,
+    pa.float64(): DataType.double,
+    pa.float32(): DataType.float,
+    pa.bool_(): DataType.boolean,
 }
 _JSON_TYPES = {
     "integer": DataType.long,
@@ -33,12 +33,12 @@ def param_names(task: type[Task]) -> list[str]:
     return [name for name in task.Params.model_fields if name not in task.columns_only]
 
 
-def signature_of(task: type[Task], defaults: Params) -> ModelSignature:
+def signature_of(task: type[Task], defaults: Params, truncation: str | None) -> ModelSignature:
     fields = task.Params.model_json_schema(mode="serialization")["properties"]
     specs = [_param(name, fields[name], getattr(defaults, name)) for name in param_names(task)]
     return ModelSignature(
         inputs=input_schema(task, defaults.with_adapters()),  # a load may add some
-        outputs=output_schema(task, defaults),
+        outputs=_output_schema(task, task.result_schema(defaults, truncation)),
         params=ParamSchema(specs) if specs else None,
     )
 
@@ -66,28 +66,15 @@ def declared_inputs(checkpoint: Path) -> Schema:
     return Model.load(checkpoint.parents[1] / "MLmodel").signature.inputs
 
 
-def without_placeholder(frame: Any) -> Any:
-    return frame.drop(columns=PLACEHOLDER, errors="ignore")
-
-
-def output_schema(task: type[Task], params: Params) -> Schema:
-    columns = [
-        ColSpec(_type(kind), name, required=_always(kind))
-        for name, kind in task.outputs(params).items()
-    ]
+def _output_schema(task: type[Task], results: pa.Schema) -> Schema:
     # OpenAI's responses have no `error`. Spark takes its result type from here, and needs one.
-    return Schema([*columns, ColSpec(DataType.string, "error", required=task.tabular)])
+    *columns, error = (ColSpec(_to_mlflow(f.type), f.name, not is_optional(f)) for f in results)
+    return Schema([*columns, ColSpec(error.type, error.name, required=task.tabular)])
 
 
-def _type(kind: "Kind | Sometimes") -> Any:
-    if isinstance(kind, Sometimes):
-        return _type(kind.kind)
-    if isinstance(kind, list):
-        return Array(_type(kind[0]))
-    if isinstance(kind, dict):
-        return Object([Property(name, _type(each), _always(each)) for name, each in kind.items()])
+def _to_mlflow(kind: pa.DataType) -> DataType | Array | Object:
+    if pa.types.is_list(kind):
+        return Array(_to_mlflow(kind.value_type))
+    if pa.types.is_struct(kind):
+        return Object([Property(f.name, _to_mlflow(f.type), not is_optional(f)) for f in kind])
     return _OUTPUT_TYPES[kind]
-
-
-def _always(kind: "Kind | Sometimes") -> bool:
-    return not isinstance(kind, Sometimes)

@@ -17,8 +17,7 @@ from ..api.tracing import trace_call
 from ..convert.pyfunc_model import OldModel, settings_in
 from ..mlflow_compat.errors import as_mlflow_errors
 from ..mlflow_compat.patches import Nullable, Verbatim, hide_last_column, pass_verbatim_cells
-from ..tasks.columns import Inputs
-from ..tasks.text import TRUNCATED
+from ..tasks.columns import TRUNCATED, Inputs
 from .pyfunc import ARTIFACT, StokerModel
 from .signature import PLACEHOLDER, declared_inputs
 
@@ -56,7 +55,7 @@ class SparkTaskModel(StokerModel):
                 inputs = task.inputs(checked := scorer.params(params))
                 frame = as_frame(_unpack(model_input, inputs), task, inputs, params)
                 batch, binding = bind_frame(frame, inputs)
-                schema = stored_schema(task, checked)
+                schema = stored_schema(task, checked, scorer.settings.truncation)
                 results = score_table(
                     scorer, batch, binding, checked, schema, index=frame.index, report=True
                 )

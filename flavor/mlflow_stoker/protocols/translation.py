@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar
 
+import pyarrow as pa
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from ..engine.events import Delta, Finished
@@ -10,7 +11,6 @@ from ..errors import CheckpointError, InputError
 from ..model_info.engine_config import EngineConfig
 from ..params import JsonObject
 from ..services.output_processor import OutputProcessor
-from ..tasks.columns import Fields
 from ..tasks.task import Task
 from .openai.chat import Chat, Turn
 from .openai.generation import ChoosesAdapter
@@ -49,8 +49,8 @@ class Translation(Task):
         super().__init__(engine_config, model_name)
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
-        return {}
+    def outputs(cls, params: Any) -> pa.Schema:
+        return pa.schema([])
 
 
 class ChatTranslation(ChoosesAdapter, Translation):

@@ -1,20 +1,20 @@
 """The `question-answering` task, which finds the answer in a context."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
+import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import InputError
-from ..model_info.checkpoint import Checkpoint, Head, tuned_head
+from ..model_info.checkpoint import Head
 from ..model_info.engine_config import EngineConfig
 from ..preprocess.windows import BEGINS_WORD, END, START, WindowedText, strip_span
-from ..services.encoding import Encoding, require_head
-from ..services.output_processor import OutputProcessor, Row
+from ..services.encoding import Encoding
+from ..services.output_processor import OutputProcessor, Result, Row
 from ..validation import Count
-from .columns import Fields
-from .encoding import Windowed, WindowParams, softmax
+from .encoding import SpanTask, WindowParams, softmax
 
 _ANSWER_TOKENS = 15
 
@@ -25,7 +25,7 @@ class AnswerParams(WindowParams):
     align_to_words: bool | None = None
 
 
-class QuestionAnswering(Windowed):
+class QuestionAnswering(SpanTask[AnswerParams]):
     name = "question-answering"
     head = Head.ANSWER
     Params = AnswerParams
@@ -41,16 +41,9 @@ class QuestionAnswering(Windowed):
         self._context = int(tokenizer.padding_side == "right")
 
     @classmethod
-    def suits(cls, checkpoint: Checkpoint) -> bool:
-        return tuned_head(checkpoint.architecture) == cls.head
-
-    @classmethod
-    def check(cls, checkpoint: Checkpoint) -> None:
-        require_head(checkpoint, cls.head, "question answering")
-
-    @classmethod
-    def answer_columns(cls, params: Any) -> Fields:
-        return {"answer": "text", "start": "count", "end": "count", "score": "number"}
+    def outputs(cls, params: AnswerParams) -> pa.Schema:
+        span = {"start": pa.int64(), "end": pa.int64()}
+        return pa.schema({"answer": pa.string(), **span, "score": pa.float64()})
 
     def check_params(self, params: AnswerParams) -> None:
         super().check_params(params)
@@ -69,7 +62,7 @@ class QuestionAnswering(Windowed):
 
     def _answer(
         self, context: str, passage: WindowedText, params: AnswerParams, logits: list[np.ndarray]
-    ) -> dict[str, Any]:
+    ) -> Result:
         """A span's score is the probability of its start times that of its end, in its window."""
         best, none = (-1.0, 0, 0), 1.0
         for window, encoded, own in zip(passage.windows, passage.inputs, logits, strict=True):

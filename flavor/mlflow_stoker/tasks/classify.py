@@ -1,29 +1,26 @@
 """The `text-classification` and `text-ranking` tasks."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
+import pyarrow as pa
 import torch
+from transformers import PreTrainedConfig
 
 from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import ranking_activation, saved_as
-from ..params import ClassificationParams, LabelParams, TextParams
-from ..services.encoding import (
-    Encoding,
-    require_classifier,
-    require_ranker,
-)
-from ..services.output_processor import OutputProcessor, Row
-from .columns import Fields
-from .encoding import EncoderTask
+from ..params import ClassificationParams, TextParams
+from ..services.encoding import Encoding, require_classifier, require_ranker
+from ..services.output_processor import OutputProcessor, Result, Row
+from .encoding import EncoderTask, pick_top, top_schema
 
 
 def _classifies(checkpoint: Checkpoint) -> bool:
     return tuned_head(checkpoint.architecture) is Head.CLASSIFY
 
 
-class TextClassification(EncoderTask):
+class TextClassification(EncoderTask[ClassificationParams]):
     name = "text-classification"
     head = Head.CLASSIFY
     Params = ClassificationParams
@@ -44,9 +41,8 @@ class TextClassification(EncoderTask):
         require_classifier(checkpoint)
 
     @classmethod
-    def answer_columns(cls, params: LabelParams) -> Fields:
-        more: Fields = {"labels": ["text"], "scores": ["number"]} if params.top_k else {}
-        return {"label": "text", "score": "number", **more}
+    def outputs(cls, params: ClassificationParams) -> pa.Schema:
+        return top_schema("label", params.top_k)
 
     def begin(
         self, row: Row, params: ClassificationParams, *, stream: bool = False
@@ -54,22 +50,21 @@ class TextClassification(EncoderTask):
         text, pair = self._text(row, "text"), row.get("text_pair")
         pair = None if pair in (None, "") else self._text(row, "text_pair")
         encoded = self._classifier.encode(text, pair)
-        return Encoding([encoded], lambda logits: labelled(logits[0], self._config, params.top_k))
+        return Encoding(
+            [encoded], lambda logits: pick_labels(logits[0], self._config, params.top_k)
+        )
 
 
-def labelled(logits: np.ndarray, config: Any, top_k: int | None) -> dict[str, Any]:
+def pick_labels(logits: np.ndarray, config: PreTrainedConfig, top_k: int | None) -> Result:
     """Scores are those of transformers' pipelines."""
     scores, kind = torch.from_numpy(logits), config.problem_type
     if kind != "regression":
         independent = kind == "multi_label_classification" or len(logits) == 1
         scores = scores.sigmoid() if independent else scores.softmax(0)
-    values, ids = (part.tolist() for part in scores.topk(min(top_k or 1, len(logits))))
-    labels = [config.id2label[id] for id in ids]
-    more = {"labels": labels, "scores": values} if top_k else {}
-    return {"label": labels[0], "score": values[0], **more}
+    return pick_top("label", scores, top_k, config.id2label.__getitem__)
 
 
-class TextRanking(EncoderTask):
+class TextRanking(EncoderTask[TextParams]):
     name = "text-ranking"
     head = Head.CLASSIFY
     Params = TextParams
@@ -101,10 +96,10 @@ class TextRanking(EncoderTask):
         require_ranker(checkpoint)
 
     @classmethod
-    def answer_columns(cls, params: Any) -> Fields:
-        return {"score": "number"}
+    def outputs(cls, params: TextParams) -> pa.Schema:
+        return pa.schema({"score": pa.float64()})
 
-    def begin(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
+    def begin(self, row: Row, params: TextParams, *, stream: bool = False) -> OutputProcessor:
         encoded = self._classifier.encode(*(self._text(row, name) for name in self.required))
         return Encoding([encoded], lambda logits: {"score": self._score(logits[0])})
 

@@ -1,15 +1,20 @@
-"""A task's input columns, and the kinds of value in its outputs. Each of pandas, MLflow, Arrow and
-Spark gets its own types from these."""
+"""A task's input columns, and what the Arrow fields of its results mean."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 
 from ..errors import InputError
 
+TRUNCATED = "truncated"
+VECTOR = pa.list_(pa.float32())
+CHOICE_COLUMNS = pa.schema(
+    {"label": pa.string(), "score": pa.float64(), "scores": pa.list_(pa.float64())}
+)
+_OPTIONAL = {b"optional": b""}
 _HOTTEST = 2  # as in OpenAI's protocols
 
 
@@ -43,47 +48,9 @@ def check_temperature(row: Mapping[str, Any]) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Sometimes:
-    """A field that an object may lack, or a column that may be null."""
-
-    kind: "Kind"
-
-
-# A count is an integer that is never null.
-Scalar = Literal["text", "count", "integer", "number", "float32", "boolean"]
-# `[kind]` is a list of that kind, and a dict is an object with those fields.
-Kind: TypeAlias = "Scalar | list[Kind] | Fields"
-Fields: TypeAlias = "dict[str, Kind | Sometimes]"
-
-
-VECTOR = pa.list_(pa.float32())
-_OPTIONAL = {b"optional": b""}
-_ARROW_TYPES = {
-    "text": pa.string(),
-    "count": pa.int64(),
-    "integer": pa.int64(),
-    "number": pa.float64(),
-    "float32": pa.float32(),
-    "boolean": pa.bool_(),
-}
-
-
-def schema_of(fields: Fields) -> pa.Schema:
-    return pa.schema(
-        pa.field(
-            name, _arrow_type(kind), metadata=_OPTIONAL if isinstance(kind, Sometimes) else None
-        )
-        for name, kind in fields.items()
-    )
-
-
-def _arrow_type(kind: "Kind | Sometimes") -> pa.DataType:
-    if isinstance(kind, Sometimes):
-        return _arrow_type(kind.kind)
-    if isinstance(kind, list):
-        return pa.list_(_arrow_type(kind[0]))
-    return pa.struct(schema_of(kind)) if isinstance(kind, dict) else _ARROW_TYPES[kind]
+def optional(name: str, kind: pa.DataType) -> pa.Field:
+    """A field that an object may lack, or a column that may be null in a row that did not fail."""
+    return pa.field(name, kind, metadata=_OPTIONAL)
 
 
 def is_optional(field: pa.Field) -> bool:

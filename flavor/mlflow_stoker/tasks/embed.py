@@ -1,17 +1,20 @@
-"""The `feature-extraction` task."""
+"""The `feature-extraction` and `token-embedding` tasks."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
+
+import pyarrow as pa
 
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
-from ..model_info.sentence_config import read_pooling_spec, saved_as
-from ..params import EmbeddingParams, FeatureParams
+from ..model_info.sentence_config import SentenceConfig, read_pooling_spec, saved_as
+from ..params import EmbeddingParams, FeatureParams, TextParams
+from ..services.encoding import Encoding, encoder_input
 from ..services.output_processor import OutputProcessor, Row
-from .columns import Fields
+from .columns import VECTOR
 from .encoding import EncoderTask
 
 
-class FeatureExtraction(EncoderTask):
+class FeatureExtraction(EncoderTask[FeatureParams]):
     name = "feature-extraction"
     head = Head.EMBED
     Params = FeatureParams
@@ -33,12 +36,35 @@ class FeatureExtraction(EncoderTask):
         read_pooling_spec(checkpoint)
 
     @classmethod
-    def answer_columns(cls, params: Any) -> Fields:
-        return {"embedding": ["float32"]}
+    def outputs(cls, params: FeatureParams) -> pa.Schema:
+        return pa.schema({"embedding": VECTOR})
 
     def check_params(self, params: EmbeddingParams) -> None:
         self._embedder.check_params(params)
 
-    def begin(self, row: Row, params: EmbeddingParams, *, stream: bool = False) -> OutputProcessor:
+    def begin(self, row: Row, params: FeatureParams, *, stream: bool = False) -> OutputProcessor:
         encoded = self._embedder.encode(self._text(row, "text"), params)
         return self._embedder.embed([encoded], params, lambda vectors: {"embedding": vectors[0]})
+
+
+class TokenEmbedding(EncoderTask[TextParams]):
+    """The last layer's state for each token, with no pooling."""
+
+    name = "token-embedding"
+    head = Head.TOKEN_EMBED
+    Params = TextParams
+    required = ("text",)
+    example: ClassVar[Row] = {"text": "Hi"}
+    span_type = "EMBEDDING"
+
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._input = encoder_input(engine_config, SentenceConfig(), pairs=False)
+
+    @classmethod
+    def outputs(cls, params: TextParams) -> pa.Schema:
+        return pa.schema({"embeddings": pa.list_(VECTOR)})
+
+    def begin(self, row: Row, params: TextParams, *, stream: bool = False) -> OutputProcessor:
+        encoded = self._input.encode(self._text(row, "text"))
+        return Encoding([encoded], lambda states: {"embeddings": list(states[0])})

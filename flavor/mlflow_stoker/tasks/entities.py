@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from ..cancellation import raise_if_stopped
-from ..model_info.checkpoint import Checkpoint, Head, tuned_head
+from ..model_info.checkpoint import Head
 from ..model_info.engine_config import EngineConfig
 from ..preprocess.windows import END, START, WindowedText, strip_span
-from ..services.encoding import Encoding, require_head
-from ..services.output_processor import OutputProcessor, Row
-from .columns import Fields
-from .encoding import Windowed, WindowParams, softmax
+from ..services.encoding import Encoding
+from ..services.output_processor import OutputProcessor, Result, Row
+from .encoding import SpanTask, WindowParams, softmax
 
 _OUTSIDE = "O"
 
@@ -28,12 +28,12 @@ class _Entity(NamedTuple):
     end: int
     score: float
 
-    def described(self, text: str) -> dict[str, Any]:
+    def to_result(self, text: str) -> Result:
         text, start, end = strip_span(text, self.start, self.end)
         return {"label": self.label, "text": text, "start": start, "end": end, "score": self.score}
 
 
-class TokenClassification(Windowed):
+class TokenClassification(SpanTask[EntityParams]):
     name = "token-classification"
     head = Head.TOKEN_CLASSIFY
     Params = EntityParams
@@ -50,26 +50,19 @@ class TokenClassification(Windowed):
         )
 
     @classmethod
-    def suits(cls, checkpoint: Checkpoint) -> bool:
-        return tuned_head(checkpoint.architecture) == cls.head
-
-    @classmethod
-    def check(cls, checkpoint: Checkpoint) -> None:
-        require_head(checkpoint, cls.head, "token classification")
-
-    @classmethod
-    def answer_columns(cls, params: Any) -> Fields:
-        place: Fields = {"start": "count", "end": "count"}
-        return {"entities": [{"label": "text", "text": "text", **place, "score": "number"}]}
+    def outputs(cls, params: EntityParams) -> pa.Schema:
+        span = {"text": pa.string(), "start": pa.int64(), "end": pa.int64()}
+        entity = pa.struct({"label": pa.string(), **span, "score": pa.float64()})
+        return pa.schema({"entities": pa.list_(entity)})
 
     def begin(self, row: Row, params: EntityParams, *, stream: bool = False) -> OutputProcessor:
         text, strategy = self._text(row, "text"), params.aggregation_strategy or "simple"
         (passage,) = self._windows.cover(text, params.stride)
-        return Encoding(passage.inputs, partial(self._entities, text, passage, strategy))
+        return Encoding(passage.inputs, partial(self._find_entities, text, passage, strategy))
 
-    def _entities(
+    def _find_entities(
         self, text: str, passage: WindowedText, strategy: str, logits: list[np.ndarray]
-    ) -> dict[str, Any]:
+    ) -> Result:
         found = []
         for window, own in zip(passage.windows, logits, strict=True):
             raise_if_stopped()
@@ -81,13 +74,13 @@ class TokenClassification(Windowed):
                 if strategy in ("none", "simple") or not (at and self._continues(text, *token))
             ]
             for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=False):
-                chances = _of_word(scores[start:stop], strategy)
+                chances = _pool_word(scores[start:stop], strategy)
                 best, span = int(chances.argmax()), (tokens[start][START], tokens[stop - 1][END])
                 words.append(_Entity(self._labels[best], *span, float(chances[best])))
-            entities = words if strategy == "none" else _grouped(words)
+            entities = words if strategy == "none" else _group_words(words)
             found += [entity for entity in entities if entity.label != _OUTSIDE]
-        kept = _distinct(found) if len(logits) > 1 else found
-        return {"entities": [entity.described(text) for entity in kept]}
+        kept = _drop_overlaps(found) if len(logits) > 1 else found
+        return {"entities": [entity.to_result(text) for entity in kept]}
 
     def _continues(self, text: str, id: int, start: int, end: int) -> bool:
         """Whether a token is part of the word before it."""
@@ -98,14 +91,14 @@ class TokenClassification(Windowed):
         return start > 0 and " " not in text[start - 1 : start + 1]
 
 
-def _of_word(scores: np.ndarray, strategy: str) -> np.ndarray:
+def _pool_word(scores: np.ndarray, strategy: str) -> np.ndarray:
     """One probability for each label, from those of the word's tokens."""
     if strategy == "average":
         return scores.mean(0)
     return scores[scores.max(1).argmax() if strategy == "max" else 0]
 
 
-def _grouped(words: list[_Entity]) -> Iterator[_Entity]:
+def _group_words(words: list[_Entity]) -> Iterator[_Entity]:
     """Neighbours of one kind are one entity, unless a `B-` label begins another."""
     groups: list[list[_Entity]] = []
     for word in words:
@@ -122,7 +115,7 @@ def _kind(word: _Entity) -> str:
     return word.label[2:] if word.label.startswith(("B-", "I-")) else word.label
 
 
-def _distinct(entities: list[_Entity]) -> list[_Entity]:
+def _drop_overlaps(entities: list[_Entity]) -> list[_Entity]:
     """Where windows overlap, the longer entity stands, and then the surer."""
     kept: list[_Entity] = []
     for entity in sorted(entities, key=lambda entity: entity.start):

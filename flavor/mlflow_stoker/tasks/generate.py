@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, ClassVar
 
+import pyarrow as pa
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
@@ -17,10 +18,10 @@ from ..params import GenerationParams
 from ..preprocess.prompts import Content, Prompt, Renderer
 from ..preprocess.tokenizer import require_text
 from ..services.output_processor import OutputProcessor, Row
-from .columns import Fields, Inputs, check_temperature
+from .columns import CHOICE_COLUMNS, Inputs, check_temperature
 from .reasoning import WithReasoning
 from .text import TextTask
-from .typed_columns import shape_of, typed_fields
+from .typed_columns import check_property_names, shape_of
 from .written import Chosen, Written
 
 _SAMPLING_COLUMNS = ("max_tokens", "temperature", "top_p", "seed", "stop")
@@ -62,25 +63,34 @@ class TextGeneration(TextTask[GenerationParams]):
         return inputs.without(*_SAMPLING_COLUMNS) if params.choices else inputs
 
     @classmethod
-    def answer_columns(cls, params: GenerationParams) -> Fields:
+    def outputs(cls, params: GenerationParams) -> pa.Schema:
         if len(given := params.constraints) > 1:
             raise InputError(
                 f"`{given[0]}` cannot be combined with `{given[1]}`. Leave one out or, if it was "
                 "logged, give it empty."
             )
-        first: Fields = {"text": "text"}
+        fields = [("text", pa.string())]
         if params.chat_template_kwargs is not None:
-            first["reasoning"] = "text"
+            fields.append(("reasoning", pa.string()))
         if params.choices:
-            first |= {"label": "text", "score": "number", "scores": ["number"]}
-        last: Fields = {"logprob": "number"} if params.logprobs else {}
-        last |= {"finish_reason": "text", "prompt_tokens": "count", "completion_tokens": "count"}
-        others = [*first, *last, *cls.truncation_column(params), "error"]
-        typed = typed_fields(params.schema, others) if params.schema else {}
-        return first | typed | last
+            fields += CHOICE_COLUMNS
+        if params.schema:
+            fields += shape_of(params.schema).fields
+        if params.logprobs:
+            fields.append(("logprob", pa.float64()))
+        counts = [("prompt_tokens", pa.int64()), ("completion_tokens", pa.int64())]
+        return pa.schema([*fields, ("finish_reason", pa.string()), *counts])
+
+    @classmethod
+    def result_schema(cls, params: GenerationParams, truncation: str | None) -> pa.Schema:
+        schema = super().result_schema(params, truncation)
+        if params.schema:
+            check_property_names(params.schema, schema.names)
+        return schema
 
     def check_params(self, params: GenerationParams) -> None:
-        self.outputs(params)
+        if params.constraints:  # which may clash with one another, or with a column's name
+            self.result_schema(params, self.services.config.settings.truncation)
         for name in set(params.option_columns or ()) - set(self.options()):
             raise InputError(f"`option_columns` has {name!r}, which is none of {self.options()}.")
         self._generator.check_params(params)

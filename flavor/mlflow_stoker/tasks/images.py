@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 import transformers
 
 from ..engine.job import Job
@@ -13,10 +14,11 @@ from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import LabelParams, Params
 from ..preprocess.image import EXAMPLE, SUFFIXES, ImageInputs, read_image
-from ..services.output_processor import OutputProcessor, Row
-from .classify import TextClassification, labelled
-from .columns import Fields
-from .task import Task
+from ..services.output_processor import OutputProcessor, Result, Row
+from .classify import pick_labels
+from .columns import VECTOR
+from .encoding import top_schema
+from .task import P, Task
 
 
 def reads_only_images(checkpoint: Checkpoint) -> bool:
@@ -24,7 +26,7 @@ def reads_only_images(checkpoint: Checkpoint) -> bool:
     return getattr(model, "main_input_name", "") == "pixel_values" and not model.can_generate()
 
 
-class _ImageTask(Task):
+class _ImageTask(Task[P]):
     required = media = ("image",)
     suffixes = SUFFIXES
     example: ClassVar[Row] = {"image": EXAMPLE}
@@ -42,21 +44,21 @@ class _ImageTask(Task):
         self._max_pixels = engine_config.settings.max_image_pixels
         self._patches = (0,) * engine_config.footprint.context  # by which a step's size is counted
 
-    def _begin(self, row: Row, finish: Callable[[np.ndarray], dict[str, Any]]) -> OutputProcessor:
+    def _begin(self, row: Row, finish: Callable[[np.ndarray], Result]) -> OutputProcessor:
         media = Media.of(read_image(row.get("image"), "image", self._max_pixels, self._inputs))
         return _OneVector(Request(self._patches, media=(media,)), finish)
 
 
 class _OneVector(OutputProcessor):
-    def __init__(self, request: Request, finish: Callable[[np.ndarray], dict[str, Any]]) -> None:
+    def __init__(self, request: Request, finish: Callable[[np.ndarray], Result]) -> None:
         super().__init__([Job(0, request)])
         self._finish = finish
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Result:
         return self._finish(self.finished[0].value)
 
 
-class ImageClassification(_ImageTask):
+class ImageClassification(_ImageTask[LabelParams]):
     name = "image-classification"
     head = Head.CLASSIFY_IMAGE
     Params = LabelParams
@@ -74,14 +76,14 @@ class ImageClassification(_ImageTask):
             )
 
     @classmethod
-    def outputs(cls, params: LabelParams) -> Fields:
-        return TextClassification.outputs(params)
+    def outputs(cls, params: LabelParams) -> pa.Schema:
+        return top_schema("label", params.top_k)
 
     def begin(self, row: Row, params: LabelParams, *, stream: bool = False) -> OutputProcessor:
-        return self._begin(row, lambda logits: labelled(logits, self._config, params.top_k))
+        return self._begin(row, lambda logits: pick_labels(logits, self._config, params.top_k))
 
 
-class ImageFeatureExtraction(_ImageTask):
+class ImageFeatureExtraction(_ImageTask[Params]):
     name = "image-feature-extraction"
     head = Head.EMBED_IMAGE
     span_type = "EMBEDDING"
@@ -102,8 +104,8 @@ class ImageFeatureExtraction(_ImageTask):
             )
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
-        return {"embedding": ["float32"]}
+    def outputs(cls, params: Params) -> pa.Schema:
+        return pa.schema({"embedding": VECTOR})
 
     def begin(self, row: Row, params: Params, *, stream: bool = False) -> OutputProcessor:
         return self._begin(row, lambda vector: {"embedding": vector})

@@ -1,9 +1,10 @@
 """The `fill-mask` task."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
+import pyarrow as pa
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
@@ -13,12 +14,11 @@ from ..model_info.engine_config import EngineConfig
 from ..params import ClassificationParams
 from ..preprocess.windows import ID
 from ..services.encoding import Encoding
-from ..services.output_processor import OutputProcessor, Row
-from .columns import Fields
-from .encoding import EncoderTask, windows_of
+from ..services.output_processor import OutputProcessor, Result, Row
+from .encoding import EncoderTask, make_splitter, pick_top, top_schema
 
 
-class FillMask(EncoderTask):
+class FillMask(EncoderTask[ClassificationParams]):
     """It is never inferred: a masked language model that is given no task is an embedder."""
 
     name = "fill-mask"
@@ -34,7 +34,7 @@ class FillMask(EncoderTask):
         if tokenizer.mask_token_id is None:
             raise CheckpointError("fill-mask needs a tokenizer with a `mask_token`.")
         self._mask, self._spelt = tokenizer.mask_token_id, tokenizer.mask_token
-        self._windows = windows_of(engine_config)
+        self._windows = make_splitter(engine_config)
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
@@ -46,11 +46,10 @@ class FillMask(EncoderTask):
             )
 
     @classmethod
-    def answer_columns(cls, params: ClassificationParams) -> Fields:
-        more: Fields = {"tokens": ["text"], "scores": ["number"]} if params.top_k else {}
-        return {"token": "text", "score": "number", **more}
+    def outputs(cls, params: ClassificationParams) -> pa.Schema:
+        return top_schema("token", params.top_k)
 
-    def example_for(self, params: Any) -> Row:
+    def example_for(self, params: ClassificationParams) -> Row:
         """It needs this tokenizer's mask, unless the template has that."""
         row = dict(super().example_for(params))
         if self._spelt not in (params.template or ""):
@@ -72,9 +71,6 @@ class FillMask(EncoderTask):
         finish = partial(self._tokens, params.top_k)
         return Encoding([encoded], finish, unpooled=encoded.tokens.index(self._mask))
 
-    def _tokens(self, top_k: int | None, logits: list[np.ndarray]) -> dict[str, Any]:
+    def _tokens(self, top_k: int | None, logits: list[np.ndarray]) -> Result:
         chances = torch.from_numpy(logits[0]).softmax(0)
-        scores, ids = (part.tolist() for part in chances.topk(min(top_k or 1, len(chances))))
-        tokens = [self._tokenizer.decode([id]) for id in ids]
-        more = {"tokens": tokens, "scores": scores} if top_k else {}
-        return {"token": tokens[0], "score": scores[0], **more}
+        return pick_top("token", chances, top_k, lambda id: self._tokenizer.decode([id]))

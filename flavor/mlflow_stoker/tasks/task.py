@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+import pyarrow as pa
+
 from ..errors import InputError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import Params
 from ..services.output_processor import OutputProcessor, Result, Row
 from ..services.services import Services
-from .columns import Fields, Inputs
+from .columns import TRUNCATED, Inputs
 
 P = TypeVar("P", bound=Params)
 
@@ -73,8 +75,19 @@ class Task(ABC, Generic[P]):
 
     @classmethod
     @abstractmethod
-    def outputs(cls, params: P) -> Fields:
-        """The columns of a result, without `error`."""
+    def outputs(cls, params: P) -> pa.Schema:
+        """The columns that `begin` fills. A field that is not `optional` always has a value."""
+
+    @classmethod
+    def may_truncate(cls, truncation: str | None) -> bool:
+        """Whether, under that setting, its results say which rows were truncated."""
+        return False
+
+    @classmethod
+    def result_schema(cls, params: P, truncation: str | None) -> pa.Schema:
+        """The signature, Spark's type and pandas' dtypes are all derived from this."""
+        mark = [(TRUNCATED, pa.bool_())] if cls.may_truncate(truncation) else []
+        return pa.schema([*cls.outputs(params), *mark, ("error", pa.string())])
 
     @classmethod
     def is_one_cell(cls, items: Sequence[Any]) -> bool:

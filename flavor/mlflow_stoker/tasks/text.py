@@ -1,6 +1,5 @@
 """What the table tasks that read text share: the `template`, and the column `truncated`."""
 
-from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
@@ -11,10 +10,8 @@ from ..preprocess.media_cells import split_cell
 from ..preprocess.truncation import CHARACTERS_PER_TOKEN, TOO_LONG
 from ..services.output_processor import OutputProcessor, Result, Row
 from ..template import Filled, Template, parse_template
-from .columns import Fields, Inputs
+from .columns import TRUNCATED, Inputs
 from .task import Task
-
-TRUNCATED = "truncated"
 
 P = TypeVar("P", bound=TextParams)
 
@@ -38,22 +35,14 @@ class TextTask(Task[P]):
         return Inputs(required, cls.optional, media, template.columns).without(*required, *options)
 
     @classmethod
-    @abstractmethod
-    def answer_columns(cls, params: P) -> Fields:
-        """Those of `outputs` that `begin` fills."""
-
-    @classmethod
-    def outputs(cls, params: P) -> Fields:
-        return cls.answer_columns(params) | cls.truncation_column(params)
-
-    @classmethod
-    def truncation_column(cls, params: P) -> Fields:
-        return {TRUNCATED: "boolean"} if cls.truncates or params.truncates else {}
+    def may_truncate(cls, truncation: str | None) -> bool:
+        return cls.truncates or truncation in ("left", "right")
 
     def start(self, row: Row, params: P, *, stream: bool = False) -> OutputProcessor:
         """The row's text may be `Filled` already."""
         processor = self._fill_and_begin(row, params, stream)
-        return _Marked(processor) if self.truncation_column(params) else processor
+        marks = self.may_truncate(self.services.config.settings.truncation)
+        return _Marked(processor) if marks else processor
 
     def _fill_and_begin(self, row: Row, params: P, stream: bool) -> OutputProcessor:
         *others, main = self.required

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import pyarrow as pa
+
 from ..errors import SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
@@ -11,7 +13,6 @@ from ..params import SpeechParams
 from ..preprocess.audio import SUFFIXES
 from ..services.output_processor import OutputProcessor, Row
 from ..services.speech.transcript import Transcript
-from .columns import Fields
 from .task import Task
 
 
@@ -48,9 +49,10 @@ class SpeechRecognition(Task[SpeechParams]):
         require_transcriber(checkpoint)
 
     @classmethod
-    def outputs(cls, params: SpeechParams) -> Fields:
-        segments: Fields = {"segments": [{"start": "number", "end": "number", "text": "text"}]}
-        return {"text": "text", **(segments if params.timestamps else {})}
+    def outputs(cls, params: SpeechParams) -> pa.Schema:
+        segment = pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string()})
+        more = {"segments": pa.list_(segment)} if params.timestamps else {}
+        return pa.schema({"text": pa.string(), **more})
 
     @classmethod
     def is_one_cell(cls, items: Sequence[Any]) -> bool:

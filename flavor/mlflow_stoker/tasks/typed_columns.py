@@ -2,20 +2,23 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any
 
-from ..errors import InputError, describe
-from .columns import Fields, Kind, Scalar, Sometimes
+import pyarrow as pa
 
-_SCALARS: dict[str, Scalar] = {
-    "string": "text",
-    "integer": "integer",
-    "number": "number",
-    "boolean": "boolean",
+from ..errors import InputError, describe
+from .columns import optional
+
+_SCALARS = {
+    "string": pa.string(),
+    "integer": pa.int64(),
+    "number": pa.float64(),
+    "boolean": pa.bool_(),
 }
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _MOST_PARTS = 10_000  # a few references can stand for any number
@@ -25,36 +28,40 @@ _MOST_PARTS = 10_000  # a few references can stand for any number
 class Shape:
     """A part of a schema. One with no single type, such as a union, is kept as JSON text."""
 
-    scalar: Scalar | None = None
+    scalar: str | None = None  # one of `_SCALARS`
     items: "Shape | None" = None
     properties: dict[str, "Shape"] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def fields(self) -> Fields:
-        return {name: Sometimes(shape.kind) for name, shape in self.properties.items()}
+    @cached_property
+    def fields(self) -> list[pa.Field]:
+        return [optional(name, shape.type) for name, shape in self.properties.items()]
 
     @property
-    def kind(self) -> Kind:
-        return [self.items.kind] if self.items else self.fields or self.scalar or "text"
+    def type(self) -> pa.DataType:
+        if self.items:
+            return pa.list_(self.items.type)
+        return pa.struct(self.fields) if self.properties else _SCALARS[self.scalar or "string"]
 
     def columns(self, text: str) -> dict[str, Any] | None:
         """None if the text is not whole."""
         try:
-            return self._typed(json.loads(text))
+            return self._convert(json.loads(text))
         except json.JSONDecodeError:
             return None
         except (ValueError, OverflowError, RecursionError) as error:
             raise InputError(f"The reply does not fit its columns: {describe(error)}") from None
 
-    def _typed(self, value: Any) -> Any:
+    def _convert(self, value: Any) -> Any:
         if value is None:
             return None
         if self.items:
-            return [self.items._typed(item) for item in value]
+            return [self.items._convert(item) for item in value]
         if self.properties:
             given = self.defaults | value
-            return {name: shape._typed(given.get(name)) for name, shape in self.properties.items()}
+            return {
+                name: shape._convert(given.get(name)) for name, shape in self.properties.items()
+            }
         if self.scalar == "integer" and not -(2**63) <= (value := int(value)) < 2**63:
             raise OverflowError("an integer needs more than 64 bits")
         if self.scalar == "number" and not math.isfinite(value := float(value)):
@@ -70,22 +77,23 @@ class Shape:
             return all(map(self.items.holds, value))
         if isinstance(value, dict) and self.properties:
             return all(shape.holds(value.get(name)) for name, shape in self.properties.items())
-        own = _SCALARS.get(_TYPE_OF.get(type(value), ""), "")
+        own = _TYPE_OF.get(type(value), "")
         alike = own == self.scalar or (own, self.scalar) == ("integer", "number")
         return value is None or alike or self == Shape()
 
 
-def typed_fields(schema: str, others: list[str]) -> Fields:
-    """`others` are the result's other columns. Case is ignored, as Spark and SQL do."""
-    fields, taken = shape_of(schema).fields, {"", *others}
-    for name in fields:
+def check_property_names(schema: str, columns: list[str]) -> None:
+    """`columns` are all those of the result. Case is ignored, as Spark and SQL do."""
+    names = shape_of(schema).properties
+    others = list(Counter(columns) - Counter(list(names)))
+    taken = {"", *others}
+    for name in names:
         if (folded := name.strip().casefold()) in taken:
             raise InputError(
                 f"The `schema` has a property named {name!r}, which cannot be a column beside "
                 f"{', '.join(others)} and its other properties. Rename it."
             )
         taken.add(folded)
-    return fields
 
 
 @lru_cache(maxsize=16)
@@ -150,7 +158,7 @@ class _Reader:
                     raise ValueError(f"the default of {key!r} is not of its type")
                 yield Shape(properties=shapes, defaults=defaults)
             elif name != "null":
-                yield Shape(_SCALARS.get(name))
+                yield Shape(name if name in _SCALARS else None)
 
     def _follow(self, reference: str) -> Any:
         found = self._root if reference.partition("/")[0] == "#" else None

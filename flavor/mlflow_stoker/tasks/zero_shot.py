@@ -2,9 +2,10 @@
 
 from functools import partial
 from string import Formatter
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
+import pyarrow as pa
 from pydantic import AfterValidator, Field
 
 from ..errors import CheckpointError, InputError
@@ -13,9 +14,9 @@ from ..model_info.engine_config import EngineConfig
 from ..params import Choices
 from ..preprocess.tokenizer import require_text
 from ..services.encoding import Encoding, require_head
-from ..services.output_processor import OutputProcessor, Row
+from ..services.output_processor import OutputProcessor, Result, Row
 from ..validation import NOT_BOOLEAN
-from .columns import Fields
+from .columns import CHOICE_COLUMNS
 from .encoding import Windowed, WindowParams, softmax
 
 _HYPOTHESIS = "This example is {}."
@@ -42,7 +43,7 @@ class ZeroShotParams(WindowParams):
     entailment_id: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = None
 
 
-class ZeroShotClassification(Windowed):
+class ZeroShotClassification(Windowed[ZeroShotParams]):
     """It is never inferred: an entailment model that is given no task classifies pairs."""
 
     name = "zero-shot-classification"
@@ -52,7 +53,6 @@ class ZeroShotClassification(Windowed):
     example: ClassVar[Row] = {"text": "Hi"}
     needs: ClassVar[Row] = {"choices": ["yes"]}
     main_output = "label"
-    gives_offsets = False
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
@@ -71,8 +71,8 @@ class ZeroShotClassification(Windowed):
             )
 
     @classmethod
-    def answer_columns(cls, params: Any) -> Fields:
-        return {"label": "text", "score": "number", "scores": ["number"]}
+    def outputs(cls, params: ZeroShotParams) -> pa.Schema:
+        return CHOICE_COLUMNS
 
     def check_params(self, params: ZeroShotParams) -> None:
         super().check_params(params)
@@ -104,16 +104,11 @@ class ZeroShotClassification(Windowed):
         finish = partial(self._label, params, list(map(len, inputs)))
         return Encoding([window for own in inputs for window in own], finish)
 
-    def _label(
-        self, params: ZeroShotParams, counts: list[int], logits: list[np.ndarray]
-    ) -> dict[str, Any]:
+    def _label(self, params: ZeroShotParams, counts: list[int], logits: list[np.ndarray]) -> Result:
         """Each choice is judged by the window that supports it best. Choices are weighed against
         one another, or each `alone` against its contradiction."""
-        table, choices, entailment = (
-            np.stack(logits),
-            params.choices or [],
-            self._entailment(params),
-        )
+        table, entailment = np.stack(logits), self._entailment(params)
+        choices = params.choices or []
         alone = params.multi_label or len(choices) == 1
         support = table[:, entailment] - (table[:, 0 if entailment else -1] if alone else 0)
         best = np.maximum.reduceat(support, np.cumsum([0, *counts[:-1]]))

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ...api.scorer import Scorer
 from ...catalog import routes
@@ -13,12 +14,12 @@ from ...flavor.load import Planned
 from ...flavor.multi_model import Lineup
 from ...logs import logger, phase
 from ...protocols.translation import Translation
-from ...tasks.columns import Sometimes
 from .staging import plan_release
 from .state import Copy, Folder, Release, read_json, write_json
 
 Interface = dict[str, set[str]]  # what clients rely on
 _MAY_GROW = ("result columns", "routes")
+_TYPE_NAMES = {"string": "text", "double": "number", "int64": "integer", "bool": "boolean"}
 _WIDTHS = "vector widths"
 
 
@@ -88,7 +89,7 @@ def declared(planned: Planned) -> Interface:
     """The signature as this release would write it, with the labels and the routes."""
     task, checkpoint = planned.kind, planned.engine_config.checkpoint
     params = task.Params.picked_from(planned.source.params)
-    fields, served = dict(_fields(task.outputs(params))), set()
+    fields, served = dict(_fields(pa.struct(task.result_schema(params, None)))), set()
     labels = getattr(params, "choices", None) or ()
     order = {", ".join(labels)} if labels else set()  # `scores` has no names, only this order
     if not labels and any(name.rpartition(".")[2] == "label" for name in fields):
@@ -107,16 +108,14 @@ def declared(planned: Planned) -> Interface:
     }
 
 
-def _fields(kind: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(kind, Sometimes):
-        yield from _fields(kind.kind, path)
-    elif isinstance(kind, list):
-        yield from _fields(kind[0], f"{path}[]")
-    elif isinstance(kind, dict):
-        for name, each in kind.items():
-            yield from _fields(each, f"{path}.{name}" if path else name)
+def _fields(kind: pa.DataType, path: str = "") -> Iterator[tuple[str, str]]:
+    if pa.types.is_list(kind):
+        yield from _fields(kind.value_type, f"{path}[]")
+    elif pa.types.is_struct(kind):
+        for field in kind:
+            yield from _fields(field.type, f"{path}.{field.name}" if path else field.name)
     else:
-        yield path, kind
+        yield path, _TYPE_NAMES.get(str(kind), str(kind))
 
 
 def widths(answer: Any, name: str = "") -> Iterator[str]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
+import pyarrow as pa
+
 from ...engine.batch import Token
 from ...engine.events import Delta, Finished
 from ...engine.job import Job
@@ -18,7 +20,7 @@ from ...preprocess.chat_template import Message, shows_images_in_results
 from ...preprocess.prompts import Prompt, Renderer
 from ...preprocess.tokenizer import require_text
 from ...services.output_processor import OutputProcessor, Row
-from ...tasks.columns import Fields, Sometimes
+from ...tasks.columns import optional
 from ..route import Route
 from .conversation import Conversation
 from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
@@ -26,9 +28,8 @@ from .reply import Part, Piece, Reading, Reply
 from .requests import MAX_MESSAGES, ChatRequest
 from .tools import Toolbox
 
-_CALL: Fields = {"id": "text", "type": "text", "function": {"name": "text", "arguments": "text"}}
-
-_MESSAGE: Fields = {"role": "text", "content": "text", "tool_calls": Sometimes([_CALL])}
+_FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
+_CALL = pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION})
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,12 @@ class Chat(OpenAiGeneration):
     span_attributes: ClassVar[Mapping[str, str]] = {"mlflow.message.format": "openai"}
 
     @classmethod
-    def answer(cls, params: ChatParams) -> Fields:
-        thinks = params.chat_template_kwargs is not None
-        return {"message": _MESSAGE | ({"reasoning": Sometimes("text")} if thinks else {})}
+    def answer(cls, params: ChatParams) -> dict[str, pa.DataType]:
+        calls = optional("tool_calls", pa.list_(_CALL))
+        message = [("role", pa.string()), ("content", pa.string()), calls]
+        if params.chat_template_kwargs is not None:
+            message.append(optional("reasoning", pa.string()))
+        return {"message": pa.struct(message)}
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:

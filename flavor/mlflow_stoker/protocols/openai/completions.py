@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import Any, ClassVar
 
+import pyarrow as pa
+
 from ...engine.batch import Token
 from ...engine.events import Delta, Finished
 from ...engine.job import Job
@@ -11,7 +13,6 @@ from ...params import CompletionParams
 from ...preprocess.encoder_input import collect_inputs
 from ...preprocess.prompts import Prompt
 from ...services.output_processor import OutputProcessor, Row
-from ...tasks.columns import Fields
 from ..route import Route
 from .echo import Echo, EchoedPrompt
 from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
@@ -29,8 +30,8 @@ class Completions(OpenAiGeneration):
     route = Route("/v1/completions", CompletionRequest, RESPONSE_KEYS)
 
     @classmethod
-    def answer(cls, params: CompletionParams) -> Fields:
-        return {"text": "text"}
+    def answer(cls, params: CompletionParams) -> dict[str, pa.DataType]:
+        return {"text": pa.string()}
 
     def begin(self, row: Row, params: CompletionParams, *, stream: bool = False) -> OutputProcessor:
         request = CompletionRequest.parse(row)

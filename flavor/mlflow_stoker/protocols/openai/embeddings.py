@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from ...errors import InputError, TooLongError
 from ...params import EmbeddingParams
 from ...preprocess.encoder_input import Encoded, collect_inputs
 from ...preprocess.truncation import TOO_LONG
 from ...services.output_processor import OutputProcessor, Row
-from ...tasks.columns import Fields, Inputs, Sometimes
+from ...tasks.columns import TRUNCATED, Inputs, optional
 from ...tasks.embed import FeatureExtraction
 from ...tasks.task import Task
-from ...tasks.text import TRUNCATED
 from ..route import Route, mark_if_truncated
 from .requests import EmbeddingRequest, texts_or_tokens
 
@@ -36,14 +36,12 @@ class Embeddings(FeatureExtraction):
         return Inputs(cls.required, cls.optional)
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
-        item: Fields = {"object": "text", "index": "count", "embedding": ["number"]}
-        return {
-            "object": "text",
-            "model": "text",
-            "data": [item | {TRUNCATED: Sometimes("boolean")}],
-            "usage": {"prompt_tokens": "count", "total_tokens": "count"},
-        }
+    def outputs(cls, params: Any) -> pa.Schema:
+        item = {"object": pa.string(), "index": pa.int64(), "embedding": pa.list_(pa.float64())}
+        data = pa.list_(pa.struct([*item.items(), optional(TRUNCATED, pa.bool_())]))
+        usage = pa.struct({"prompt_tokens": pa.int64(), "total_tokens": pa.int64()})
+        head = dict.fromkeys(("object", "model"), pa.string())
+        return pa.schema(head | {"data": data, "usage": usage})
 
     def check_storable(self, row: Row) -> None:
         if row.get("encoding_format") == "base64":

@@ -6,6 +6,8 @@ from abc import abstractmethod
 from copy import copy
 from typing import Any, ClassVar
 
+import pyarrow as pa
+
 from ...engine.events import Delta, Finished
 from ...engine.job import Job
 from ...errors import InputError
@@ -16,7 +18,6 @@ from ...model_info.engine_config import EngineConfig
 from ...params import CompletionParams
 from ...preprocess.prompts import Prompt, Renderer
 from ...services.output_processor import OutputProcessor, Row
-from ...tasks.columns import Fields
 from ...tasks.task import Task
 from .requests import GenerationRequest
 
@@ -58,19 +59,15 @@ class OpenAiGeneration(ChoosesAdapter):
 
     @classmethod
     @abstractmethod
-    def answer(cls, params: Any) -> Fields:
+    def answer(cls, params: Any) -> dict[str, pa.DataType]:
         """What a choice holds."""
 
     @classmethod
-    def outputs(cls, params: Any) -> Fields:
-        return {
-            "object": "text",
-            "model": "text",
-            "id": "text",
-            "created": "count",
-            "choices": [{"index": "count", "finish_reason": "text", **cls.answer(params)}],
-            "usage": dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), "count"),
-        }
+    def outputs(cls, params: Any) -> pa.Schema:
+        choice = {"index": pa.int64(), "finish_reason": pa.string(), **cls.answer(params)}
+        usage = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), pa.int64())
+        head = dict.fromkeys(("object", "model", "id"), pa.string()) | {"created": pa.int64()}
+        return pa.schema(head | {"choices": pa.list_(pa.struct(choice)), "usage": pa.struct(usage)})
 
     def check_storable(self, row: Row) -> None:
         if row.get("logprobs") is not None and row["logprobs"] is not False:
