@@ -43,6 +43,10 @@ class Embeddings(FeatureExtraction):
         head = dict.fromkeys(("object", "model"), pa.string())
         return pa.schema(head | {"data": data, "usage": usage})
 
+    @classmethod
+    def may_truncate(cls, truncation: str | None) -> bool:
+        return False  # each item of `data` says so itself
+
     def check_storable(self, row: Row) -> None:
         if row.get("encoding_format") == "base64":
             raise InputError("Batch results hold vectors as numbers. Leave out `encoding_format`.")
