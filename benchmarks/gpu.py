@@ -97,7 +97,7 @@ def _measure(shape: str, device: str, work: Work, folder: Path) -> list[str]:
             *(f"{rate:.0f}" for rate in rates),
             f"{rates[1] / limit:.0%}",
             *memory,
-            scorer.kernels[1],
+            scorer.report.kernels,
         ]
 
 

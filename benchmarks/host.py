@@ -11,7 +11,7 @@ _ROWS = 256
 def _seconds(rounds: int) -> list[list[float]]:
     """Of a decoding step with no graph, without the penalty and with it."""
     from mlflow_stoker.engine.request import Sampling
-    from mlflow_stoker.loader.verify import step_of
+    from mlflow_stoker.loader.probes import step_of
     from tests.support.fake_gpu import FakeGpu, decoding
 
     gpu = FakeGpu()

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from mlflow_stoker.runners.cuda_graph import DecodeGraphs
-from tests.support.engine import Reference, greedy, kernels_of, random_prompts, runner_of, running
+from tests.support.engine import Reference, greedy, random_prompts, report_of, runner_of, running
 
 PROMPTS = random_prompts([1, 3, 9, 17], shared=260) + random_prompts([2, 30], seed=1)
 LIMITS = [20, 3, 12, 20, 7, 1]
@@ -25,7 +25,7 @@ def test_float32_equals_generate(tiny, kind):
 def test_the_fast_path_is_in_use_and_agrees(tiny, kind):
     folder = tiny(kind, dtype="float16")
     with running(folder, device_map="cuda:0", max_batch_tokens=64) as scorer:
-        assert {"Triton kernels", "fused blocks"} <= set(kernels_of(scorer))
+        assert report_of(scorer).kernels == "Triton kernels" and report_of(scorer).fused
         Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, LIMITS), tie=HALF_TIE)
         assert isinstance(runner_of(scorer).graphs, DecodeGraphs)
 
@@ -73,7 +73,7 @@ def test_a_replica_on_each_gpu(tiny):
 def test_quantized_models_batch_continuously(tiny, quantization):
     pytest.importorskip("bitsandbytes")
     with running(tiny(dtype="float16"), device_map="cuda:0", quantization=quantization) as scorer:
-        assert kernels_of(scorer)[0] == "continuous batching"
+        assert report_of(scorer).path == "continuous"
         assert list(map(len, greedy(scorer, PROMPTS, LIMITS))) == LIMITS
 
 

@@ -11,8 +11,8 @@ from mlflow_stoker import SettingsError, StokerError
 from mlflow_stoker.loader import backend_check
 from tests.support import vision_language
 from tests.support.adapters import write_adapter
-from tests.support.engine import kernels_of, logprobs, random_prompts, runner_of, running, usage_of
-from tests.support.families import CONTINUOUS, assert_as_alone, write_family
+from tests.support.engine import logprobs, random_prompts, report_of, runner_of, running, usage_of
+from tests.support.families import assert_as_alone, write_family
 from tests.support.images import encoded, picture
 from tests.support.ranks import ForkedRanks
 from tests.support.triton import A10, in_place_of_the_cpus_backend
@@ -32,7 +32,7 @@ def family(tmp_path_factory):
 
 
 def check(scorer, model, prompts=PROMPTS, limit=6):
-    assert kernels_of(scorer)[0] == CONTINUOUS
+    assert report_of(scorer).path == "continuous"
     assert_as_alone(model, prompts, logprobs(scorer, prompts, limit))
     return usage_of(scorer)
 
@@ -129,7 +129,7 @@ def test_with_the_triton_kernels(family, monkeypatch, kind):
     monkeypatch.setattr(backend_check, "_STEPS", (((1, 20), (2, 2)),))
     folder, model = family(kind)
     with running(folder, max_sequences=2, max_batch_tokens=32, max_context=128) as scorer:
-        assert kernels_of(scorer)[1] == "Triton kernels"
+        assert report_of(scorer).kernels == "Triton kernels"
         check(scorer, model, PROMPTS[1:3], limit=2)
 
 
@@ -145,7 +145,7 @@ def test_mixers_and_latents_on_disk(family):
 def test_narrower_numbers_keep_the_path_and_nearly_the_answer(family, kind, settings):
     folder, model = family(kind)
     with running(folder, **settings) as scorer, torch.inference_mode():
-        assert kernels_of(scorer)[0] == CONTINUOUS
+        assert report_of(scorer).path == "continuous"
         for prompt, (token,) in zip(PROMPTS, logprobs(scorer, PROMPTS, 1), strict=True):
             exact = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
             assert token.logprob == pytest.approx(float(exact[token.id]), abs=0.2)

@@ -13,7 +13,7 @@ from mlflow_stoker.layers.moe import RoutedExperts, ScaledExperts, pack_experts
 from mlflow_stoker.loader.weights import read_model
 from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.moe import HeldExperts, held_experts
-from tests.support.engine import all_logits, kernels_of, random_prompts, runner_of, running
+from tests.support.engine import all_logits, random_prompts, report_of, runner_of, running
 from tests.support.tiny import byte_tokenizer, tiny_model
 
 (PROMPT,) = random_prompts([40])
@@ -23,7 +23,7 @@ KINDS = ["mixtral", "gpt_oss", "llama4_text"]
 
 def logits_of(folder, **settings):
     with running(folder, **settings) as scorer:
-        assert kernels_of(scorer)[0] == "continuous batching"
+        assert report_of(scorer).path == "continuous"
         model = runner_of(scorer).model
         assert sum(isinstance(m, RoutedExperts | ScaledExperts) for m in model.modules()) == 2
         return all_logits(scorer, PROMPT)

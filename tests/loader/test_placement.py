@@ -13,7 +13,7 @@ from mlflow_stoker.backends.operands import AttentionOptions
 from mlflow_stoker.backends.reference import ReferenceBackend
 from mlflow_stoker.engine.kv_cache.manager import CacheSize
 from mlflow_stoker.layers.attention import ForwardContext
-from mlflow_stoker.loader import load
+from mlflow_stoker.loader import weights
 from tests.support.engine import Reference, engines_of, greedy, random_prompts, runner_of, running
 
 PROMPTS = random_prompts([1, 3, 9, 17, 5], shared=14)
@@ -27,7 +27,7 @@ def test_a_model_split_between_cpu_and_disk_gives_the_same_tokens(tiny, dtype):
     with running(
         folder, device_map={"": "cpu", "model.layers.1": "disk", "lm_head": "disk"}
     ) as split:
-        assert split.kernels[0] == "continuous batching"
+        assert split.report.path == "continuous"
         assert runner_of(split).model.model.layers[1].mlp.up_proj.weight.is_meta
         assert greedy(split, PROMPTS, 12) == expected
 
@@ -40,7 +40,7 @@ def test_offload_is_planned_only_on_request(tiny, monkeypatch):
     with running(folder, **small, max_memory=need - 2**23, offload="disk") as split:
         assert set(split.plan.device_map.values()) == {"cpu", "disk"}
         assert greedy(split, PROMPTS, 6) == expected
-    monkeypatch.setattr(load, "read_model", lambda *_: pytest.fail("it read weights"))
+    monkeypatch.setattr(weights, "read_model", lambda *_: pytest.fail("it read weights"))
     with (
         pytest.raises(DoesNotFitError, match="offload='disk'"),
         running(folder, **small, max_memory=need - 2**23),

@@ -16,7 +16,7 @@ from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.engine_config import create_engine_config
 from mlflow_stoker.planning.hardware import Gpu, Hardware
 from mlflow_stoker.settings import Settings
-from tests.support.engine import all_logits, kernels_of, random_prompts, runner_of, running
+from tests.support.engine import all_logits, random_prompts, report_of, runner_of, running
 
 (PROMPT,) = random_prompts([30])
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
@@ -118,7 +118,7 @@ def test_it_computes_with_the_stored_values_in_the_planned_memory(tiny, tmp_path
     folder, plain = write(tiny, tmp_path, case)
     stock = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
     with running(folder, backend=backend) as scorer, torch.inference_mode():
-        assert kernels_of(scorer)[0] == "continuous batching"
+        assert report_of(scorer).path == "continuous"
         expected = stock(torch.tensor([PROMPT])).logits[0]
         torch.testing.assert_close(all_logits(scorer, PROMPT), expected, atol=2e-4, rtol=0)
         if backend == "reference":  # as on a GPU, they are still packed after a step

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch.nn.functional import cross_entropy
 
 import mlflow_stoker as stoker
-from tests.support.engine import all_logits, greedy, kernels_of, random_prompts, running
+from tests.support.engine import all_logits, greedy, random_prompts, report_of, running
 from tests.support.internals import scorer_of
 from tests.support.names import FLAN_T5, SMOL
 from tests.support.processes import Forked
@@ -43,7 +43,7 @@ def test_the_compiled_kernels_equal_the_reference_on_the_same_weights(tiny, save
     uri, (prompt,), logits = saved(tiny(), quantization=quantization), random_prompts([70]), []
     for backend in ("cpu", "reference"):
         with stoker.load_model(uri, backend=backend) as model:
-            assert ("fused blocks" in kernels_of(model)) == (backend == "cpu")
+            assert report_of(model).fused == (backend == "cpu")
             logits.append(all_logits(scorer_of(model), prompt))
     torch.testing.assert_close(*logits, atol=0.001, rtol=0)
 
@@ -83,7 +83,7 @@ def test_a_quantized_checkpoint_loads_and_rows_ignore_their_neighbours(tiny, tmp
     byte_tokenizer().save_pretrained(tmp_path)
     prompts = random_prompts([3, 40, 11, 25])
     with running(tmp_path, prefix_cache=False) as scorer:
-        assert kernels_of(scorer)[0] == "continuous batching"
+        assert report_of(scorer).path == "continuous"
         assert greedy(scorer, prompts, 10) == [
             greedy(scorer, [prompt], 10)[0] for prompt in prompts
         ]

@@ -9,7 +9,7 @@ import transformers
 
 import mlflow_stoker as stoker
 from mlflow_stoker.model_info.checkpoint import Checkpoint
-from tests.support.engine import all_logits, kernels_of, random_prompts, running
+from tests.support.engine import all_logits, random_prompts, report_of, running
 from tests.support.tiny import TEMPLATE, byte_tokenizer, tiny_model
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
@@ -45,7 +45,7 @@ def test_it_is_batched_continuously_and_its_tower_has_no_cache(tmp_path, family)
     model, (prompt,) = write(tmp_path, family), random_prompts([30])
     planned = stoker.plan(tmp_path)
     with running(tmp_path) as scorer, torch.inference_mode():
-        assert kernels_of(scorer)[0] == "continuous batching"
+        assert report_of(scorer).path == "continuous"
         assert scorer.plan.devices[0].kv_cache == planned.devices[0].kv_cache
         expected = model(input_ids=torch.tensor([prompt])).logits[0]
         torch.testing.assert_close(all_logits(scorer, prompt), expected, atol=1e-4, rtol=0)

@@ -25,7 +25,7 @@ from mlflow_stoker.errors import CheckpointError, InputError, SettingsError
 from mlflow_stoker.model_info.quantization.bitsandbytes import quantized_weight
 from mlflow_stoker.protocols.openai.completions import Completions
 from tests.support.adapters import EIGHT, PROMPT, pefts_text, trained, write_adapter
-from tests.support.engine import kernels_of
+from tests.support.engine import report_of
 from tests.support.internals import scorer_of
 from tests.support.ranks import ForkedRanks
 from tests.support.servers import server, stock_worker
@@ -79,7 +79,7 @@ def test_rows_of_eight_adapters_and_the_base_give_pefts_tokens(
     with stoker.load_model(saved(tiny()), adapters=eight, **settings) as model:
         for _ in range(2):  # the second time from the prefix cache
             assert texts(model, frame) == list(frame.expected)
-        assert ("fused blocks" in kernels_of(model)) == fuses
+        assert report_of(model).fused == fuses
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from tests.support.engine import (
     Reference,
     cramped,
     greedy,
-    kernels_of,
     random_prompts,
+    report_of,
     runner_of,
     running,
     usage_of,
@@ -38,7 +38,7 @@ PROMPTS = random_prompts([1, 3, 9, 17], shared=18) + random_prompts([2, 30], see
 def check_every_schedule(folder, prompts, limit, backend="cpu"):
     reference = Reference(folder)
     with running(folder, backend=backend, kv_cache_memory="64MiB") as scorer:
-        assert (kernels_of(scorer)[0], scorer.plan.backend) == ("continuous batching", backend)
+        assert (report_of(scorer).path, scorer.plan.backend) == ("continuous", backend)
         reference.check(prompts[-1:], greedy(scorer, prompts[-1:], limit))  # alone
         reference.check(prompts, greedy(scorer, prompts, limit))  # batched, sharing in the step
         shared = usage_of(scorer)["prefix_hit_tokens"]
@@ -84,7 +84,8 @@ def test_real(saved, name):
 def test_blocks_are_fused_only_where_that_agrees(tiny, logs, kind):
     """Granite's blocks have Llama's parts, but scale their residuals."""
     with running(tiny(kind)) as scorer:
-        assert ("fused blocks" in kernels_of(scorer)) == (kind != "granite")
+        assert report_of(scorer).fused == (kind != "granite")
+        assert ("fused blocks" in report_of(scorer).rejected) == (kind == "granite")
         assert any("Not using fused blocks" in line for line in logs) == (kind == "granite")
         Reference(tiny(kind)).check(PROMPTS, greedy(scorer, PROMPTS, 8))
 
@@ -93,7 +94,8 @@ def test_blocks_are_fused_only_where_that_agrees(tiny, logs, kind):
 def test_parts_are_called_directly_only_where_that_changes_no_bit(tiny, logs, scale):
     folder = tiny("granite", residual_multiplier=1.0, logits_scaling=scale)
     with running(folder) as scorer:
-        assert "fused blocks" in kernels_of(scorer)
+        assert report_of(scorer).fused
+        assert report_of(scorer).direct_calls == (scale == 1)
         assert any("Not using direct calls" in line for line in logs) == (scale != 1)
         Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, 8))
 
@@ -150,17 +152,18 @@ def test_the_check_catches_a_class_that_claims_too_much(tiny, logs, monkeypatch)
     monkeypatch.setattr(compat, "looks_up_attention", lambda block: True)
     with running(tiny(kind)) as scorer:
         assert any("failed the check" in message for message in logs)
+        assert "failed the check" in report_of(scorer).rejected["continuous batching"]
         assert (scorer.plan.max_sequences, scorer.plan.max_batch_tokens) == (32, 4096), "replanned"
         reference.check(PROMPTS, greedy(scorer, PROMPTS, 8))
 
 
-@pytest.mark.parametrize(("context", "path"), [(None, "continuous"), (128, "`generate`")])
+@pytest.mark.parametrize(("context", "path"), [(None, "continuous"), (128, "generate")])
 def test_long_rope_does_not_couple_rows(tiny, context, path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     folder = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=32)
     prompts = random_prompts([4, 60 if context else 20])
     with running(folder, max_context=context) as scorer:
-        assert kernels_of(scorer)[0].startswith(path)
+        assert report_of(scorer).path == path
         assert scorer.plan.max_context == (context or 32)
         Reference(folder).check(prompts, greedy(scorer, prompts, 8))
 

@@ -9,9 +9,9 @@ import torch
 from tests.support.engine import (
     answers,
     cramped,
-    kernels_of,
     logprobs,
     random_prompts,
+    report_of,
     running,
     usage_of,
 )
@@ -28,7 +28,7 @@ def threads():
 def check_every_schedule(folder, prompts, limit, threads, **settings):
     threads(1)
     with running(folder, prefix_cache=False, max_draft_tokens=0, **settings) as scorer:
-        assert "fused blocks" in kernels_of(scorer)
+        assert report_of(scorer).fused
         alone = [logprobs(scorer, [prompt], limit)[0] for prompt in prompts]
     threads(3)
     with running(folder, **settings) as scorer:
@@ -78,7 +78,7 @@ def test_embeddings(saved, threads, settings):
     folder = f"{saved(MINILM)}/artifacts/checkpoint"
     threads(1)
     with running(folder, "feature-extraction", **settings) as scorer:
-        assert "fused blocks" in kernels_of(scorer)
+        assert report_of(scorer).fused
         alone = [answers(scorer, [row])[0] for row in rows]
     for count, tokens in ((2, 1024), (3, 40)):
         threads(count)

@@ -11,7 +11,7 @@ from mlflow_stoker.backends.cuda import int8, packed, rows
 from mlflow_stoker.loader import backend_check
 from mlflow_stoker.runners import cuda_graph
 from tests.support.adapters import pefts_text, write_adapter
-from tests.support.engine import Reference, answers, greedy, kernels_of, random_prompts, running
+from tests.support.engine import Reference, answers, greedy, random_prompts, report_of, running
 from tests.support.tiny import byte_tokenizer, tiny_model
 from tests.support.triton import A10, T4, in_place_of_the_cpus_backend
 
@@ -25,6 +25,11 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(backend_check, "_STEPS", (((1, 20), (2, 2)),))
 
 
+def chosen(scorer):
+    report = report_of(scorer)
+    return report.kernels, report.fused, report.cuda_graphs
+
+
 @pytest.mark.parametrize(("kind", "fused"), [("qwen3", True), ("gemma2", False)])
 def test_kernels_and_graphs_give_generates_tokens(tiny, as_on_a_gpu, monkeypatch, kind, fused):
     folder, recorded = tiny(kind, **SMALL), []
@@ -32,11 +37,7 @@ def test_kernels_and_graphs_give_generates_tokens(tiny, as_on_a_gpu, monkeypatch
         cuda_graph, "Recorder", lambda device: lambda work: recorded.append(work) or work
     )
     with running(folder, max_sequences=2, max_context=48) as scorer:
-        assert kernels_of(scorer)[1:] == [
-            "Triton kernels",
-            *["fused blocks"] * fused,
-            "CUDA graphs",
-        ]
+        assert chosen(scorer) == ("Triton kernels", fused, True)
         assert len(recorded) == 2, "every graph is captured at start-up"
         Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, [4, 2, 3]))
         assert len(recorded) == 2
@@ -49,7 +50,10 @@ def test_graphs_give_each_row_its_adapter(tiny, as_on_a_gpu, monkeypatch, tmp_pa
         cuda_graph, "Recorder", lambda device: lambda work: lambda: replays.append(work())
     )
     with running(base, max_sequences=2, max_context=48, adapters={"one": adapter}) as scorer:
-        assert kernels_of(scorer)[1:] == ["Triton kernels", "fused blocks", "CUDA graphs"]
+        assert (
+            str(report_of(scorer))
+            == "continuous batching; Triton kernels; fused blocks; CUDA graphs"
+        )
         replays.clear()
         rows = [{"prompt": "Hi", "adapter": "one"}, {"prompt": "Hi"}]
         texts = [each["text"] for each in answers(scorer, rows, raw=True, max_tokens=12)]
@@ -64,7 +68,7 @@ def test_more_families_with_padded_graphs(tiny, monkeypatch, kind):
     monkeypatch.setattr(backend_check, "_STEPS", (((1, 20), (33, 33)),))
     prompts = random_prompts([1, 2, 3, 4, 19], shared=14)
     with running(tiny(kind), max_sequences=6, max_context=48) as scorer:
-        assert kernels_of(scorer)[1] == "Triton kernels"
+        assert report_of(scorer).kernels == "Triton kernels"
         Reference(tiny(kind)).check(prompts, greedy(scorer, prompts, 3))
 
 
@@ -114,7 +118,7 @@ def test_a_kernel_that_fails_its_check_gives_way_with_one_warning(
     monkeypatch.setattr(backend_check, "_STEPS", steps)
     monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
     with running(tiny(**SMALL), **settings) as scorer:
-        assert (scorer.plan.backend, kernels_of(scorer)[1]) == ("reference", "plain torch")
+        assert (scorer.plan.backend, report_of(scorer).kernels) == ("reference", "plain torch")
         assert "failed its check" in scorer.plan.backend_note and cause in scorer.plan.backend_note
         assert logs.count(scorer.plan.backend_note) == 1
         tokens = greedy(scorer, PROMPTS, 4)
@@ -141,7 +145,8 @@ def test_wrong_attention_for_prompts_and_a_wrong_graph_step_aside(
     monkeypatch.setattr(cuda_graph, "Recorder", lambda device: lambda work: (work(), int)[1])
     folder = tiny(**SMALL, num_hidden_layers=1)
     with running(folder, max_sequences=2) as scorer:
-        assert kernels_of(scorer)[1:] == ["Triton kernels, for prompts too", "fused blocks"]
+        assert chosen(scorer) == ("Triton kernels, for prompts too", True, False)
+        assert report_of(scorer).rejected.keys() == {"Triton kernels", "CUDA graphs"}
         assert sum("The slower Triton kernels" in message for message in logs) == 1
         assert sum("CUDA graphs are off" in message for message in logs) == 1
         Reference(folder).check(PROMPTS[:1], greedy(scorer, PROMPTS[:1], 2))
@@ -160,4 +165,4 @@ def test_scores_too_large_for_float16_do_not_fail_the_check(tmp_path):
     eager = Reference(tmp_path, torch.float16).model
     assert not eager(torch.tensor(PROMPTS[:1])).logits.isfinite().all()
     with running(tmp_path, dtype="float16") as scorer:
-        assert kernels_of(scorer)[0] == "continuous batching"
+        assert report_of(scorer).path == "continuous"

@@ -12,9 +12,9 @@ from tests.support.engine import (
     answers,
     engines_of,
     greedy,
-    kernels_of,
     logprobs,
     random_prompts,
+    report_of,
     running,
     usage_of,
 )
@@ -51,7 +51,7 @@ def test_unequal_rows_in_chunks_with_preemption(tmp_path, kind):
     planned = stoker.plan(tmp_path, **limits).devices[0]
     with running(tmp_path, **limits) as scorer:
         kinds = ", ".join(sorted({layer.kind for layer in scorer.engine_config.spec.layers}))
-        assert (kernels_of(scorer)[0], kinds) == (CONTINUOUS, FAMILIES[kind].caches)
+        assert (report_of(scorer).path, kinds) == ("continuous", FAMILIES[kind].caches)
         (held,) = scorer.plan.devices
         assert (held.kv_cache, held.state) == (planned.kv_cache, planned.state)
         assert bool(scorer.plan.window_tokens) == ("sliding" in kinds)
@@ -65,7 +65,7 @@ def test_unequal_rows_in_chunks_with_preemption(tmp_path, kind):
 def test_unequal_rows_through_generate(tmp_path, kind):
     write_family(tmp_path, kind)
     with running(tmp_path) as scorer:
-        assert kernels_of(scorer)[0] == GENERATE
+        assert report_of(scorer).path == "generate"
         Reference(tmp_path).check(PROMPTS, greedy(scorer, PROMPTS, [4, 2, 3]))
 
 
@@ -73,7 +73,7 @@ def test_unequal_rows_through_generate(tmp_path, kind):
 def test_unequal_rows_through_an_encoder(tmp_path, kind):
     model, texts = write_family(tmp_path, kind), ["a", "Some more words", "and so on, " * 4]
     with running(tmp_path, "text-classification") as scorer, torch.inference_mode():
-        assert kernels_of(scorer)[0].startswith(ENCODER)
+        assert report_of(scorer).path == "encode"
         together = answers(scorer, [{"text": text} for text in texts])
         rows = (torch.tensor([ids]) for ids in byte_tokenizer()(texts).input_ids)
         alone = [float(model(row).logits.softmax(-1).max()) for row in rows]

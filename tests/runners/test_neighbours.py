@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.engine import answers, kernels_of, logprobs, random_prompts, running, usage_of
+from tests.support.engine import answers, logprobs, random_prompts, report_of, running, usage_of
 from tests.support.tiny import byte_tokenizer, tiny_model
 
 TOLERANCE = 1e-4  # of a log-probability, a score or a number of an embedding, in float32
@@ -124,7 +124,7 @@ def test_a_step_stays_below_the_length_at_which_a_model_scales_its_queries(tiny)
     folder, prompts = tiny("llama4_text"), random_prompts([80, 60, 70])
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder)
     with running(folder, max_batch_tokens=512) as scorer:
-        assert (kernels_of(scorer)[0], scorer.plan.max_batch_tokens) == ("continuous batching", 95)
+        assert (report_of(scorer).path, scorer.plan.max_batch_tokens) == ("continuous", 95)
         assert "rows would affect each other" in str(scorer.plan)
         for prompt, (token,) in zip(prompts, logprobs(scorer, prompts, 1), strict=True):
             expected = stock(torch.tensor([prompt])).logits[0, -1].log_softmax(0).max().item()

@@ -13,8 +13,8 @@ from tests.support.engine import (
     answers,
     generated,
     greedy,
-    kernels_of,
     random_prompts,
+    report_of,
     running,
     usage_of,
 )
@@ -89,7 +89,7 @@ def test_encoders_are_fused_only_where_that_agrees(tiny, kind, options, fused):
     stock = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     with running(folder, "feature-extraction") as scorer:
-        assert ("fused blocks" in kernels_of(scorer)) == fused
+        assert report_of(scorer).fused == fused
         results = answers(scorer, [{"text": text} for text in texts])
     for text, result in zip(texts, results, strict=True):
         states = stock(torch.tensor([tokenizer(text).input_ids])).last_hidden_state
@@ -106,7 +106,7 @@ def test_biases_and_norms_that_were_trained_are_used(tmp_path, kind):
     model.save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     with running(tmp_path) as scorer:
-        assert ("fused blocks" in kernels_of(scorer)) == (kind != "gemma2")
+        assert report_of(scorer).fused == (kind != "gemma2")
         Reference(tmp_path).check(prompts, greedy(scorer, prompts, 8))
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from mlflow_stoker.backends.cuda.capture import NeedsTheHost
 from mlflow_stoker.engine.request import Bias, Sampling
-from mlflow_stoker.loader.verify import step_of
+from mlflow_stoker.loader.probes import step_of
 
 LAYERS = 48
 RULES = {

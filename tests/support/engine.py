@@ -64,9 +64,9 @@ def usage_of(model):
     return scorer_in(model).replicas.usage()
 
 
-def kernels_of(model):
-    """What the load chose, such as "fused blocks"."""
-    return scorer_in(model).kernels
+def report_of(model):
+    """What the load chose."""
+    return scorer_in(model).report
 
 
 def cramped(folder, tokens, **settings):

@@ -28,11 +28,10 @@ from mlflow_stoker.engine.kv_cache.manager import CacheSize
 from mlflow_stoker.engine.request import Request
 from mlflow_stoker.layers import fusing
 from mlflow_stoker.layers.linear import Linear
-from mlflow_stoker.loader.decoder_check import survey
 from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.meta_model import read_spec
 from mlflow_stoker.runners import cuda_graph
-from mlflow_stoker.runners.decoder import DecoderRunner
+from mlflow_stoker.runners.decoder import DecoderRunner, survey_layers
 from tests.support.names import QWEN_14B_SHAPE
 from tests.support.triton import T4
 
@@ -159,7 +158,7 @@ class FakeGpu:
                     model.model.set_submodule(name, Linear(backend, weight, torch.float16))
             for module, norm in norms.items():
                 object.__setattr__(norm, "gain", module.weight)
-            found = survey(model)
+            found = survey_layers(model)
             with patch.multiple(fusing, norm_of=norms.get, activation_of=lambda _: activation):
                 fusing.fuse_norms(model, backend)
                 assert fusing.fuse_decoder(model, spec, found.layers, calls_layers=True)

@@ -35,20 +35,22 @@ class ForkedRanks:
 
 
 def _work(orders, pulse, folder, prepare):
-    from mlflow_stoker.loader import load
     from mlflow_stoker.loader.tensor_parallel import worker
 
-    pack, start, held = load._pack, worker.start_share, {}
+    pack, start, held = worker.pack_weights, worker.start_rank, {}
 
-    def weighed(model, *arguments):
+    def weighed(load):
+        model = load.model
         experts = (s for each in held_experts(model).values() for s in each.sources.values())
         parts = (part for sources in experts for source in sources for part in source)
         storages = (tensor.untyped_storage() for tensor in (*model.parameters(), *parts))
         held["weights"] = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
-        pack(model, *arguments)
+        pack(load)
 
     def measured(engine_config, peers):
         started = start(engine_config, peers)
+        if isinstance(started, worker.Finding):
+            return started
         layers = started.runner.cache.layers
         held["cache"] = sum(layer.keys[0].nbytes + layer.values[0].nbytes for layer in layers)
         (folder / str(os.getpid())).write_text(json.dumps(held))
@@ -56,5 +58,5 @@ def _work(orders, pulse, folder, prepare):
             prepare(started.runner, peers)
         return started
 
-    load._pack, worker.start_share = weighed, measured
+    worker.pack_weights, worker.start_rank = weighed, measured
     worker.work(orders, pulse)

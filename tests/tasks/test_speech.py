@@ -33,7 +33,7 @@ from tests.support.audio import (
     write_ctc,
     write_whisper,
 )
-from tests.support.engine import kernels_of
+from tests.support.engine import report_of
 from tests.support.internals import make_app, scorer_of, smoke_test
 
 TASK = "automatic-speech-recognition"
@@ -68,7 +68,7 @@ def model(saved, whisper):
 
 def test_short_clips_get_the_pipelines_text(model, whisper):
     assert model.task == TASK
-    assert {"fused blocks", "shared cross-attention"} <= set(kernels_of(model))
+    assert report_of(model).fused and report_of(model).shared_cross_attention
     result = assert_as_pipeline(model, whisper, SHORT)
     assert list(result) == ["text", "error"]
     assert result.text.nunique() > 2

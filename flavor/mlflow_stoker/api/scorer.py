@@ -64,7 +64,7 @@ class Scorer:
         self._cleanup = ExitStack()
         for replica in replicas:
             self._cleanup.callback(replica.runner.close)
-        self.plan, self.kernels = self.engine_config.plan, replicas[0].kernels
+        self.plan, self.report = self.engine_config.plan, replicas[0].report
         tokens = self.plan.max_batch_tokens
         engines = [
             Engine(r.scheduler, r.runner, r.max_rows, tokens, overlaps=r.overlaps) for r in replicas
@@ -76,7 +76,7 @@ class Scorer:
                 on_failure.callback(self.close)
                 self.task = task(self.engine_config, model_name)
                 on_failure.pop_all()
-        logger.info("Ready, with %s.", "; ".join(self.kernels))
+        logger.info("Ready, with %s.", self.report)
 
     def on_close(self, callback: Callable[[], None]) -> None:
         self._cleanup.callback(callback)

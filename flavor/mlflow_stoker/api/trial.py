@@ -16,7 +16,7 @@ from ..backends.operands import AttentionOptions
 from ..catalog import task_named
 from ..errors import StokerError
 from ..loader.backend_check import check_attention, check_blocks, check_products, first_that_passes
-from ..loader.verify import Disagreement
+from ..loader.probes import Disagreement
 from ..model_info.checkpoint import Checkpoint
 from ..model_info.engine_config import create_engine_config
 from ..planning.backends import BACKENDS
@@ -61,10 +61,12 @@ def _kernels(device: torch.device, dtype_name: str) -> str:
         check_products(backend, traits.formats, device, dtype)
         for options in (AttentionOptions(1.0), AttentionOptions(1.0, 100, 30.0, sinks)):
             check_attention(backend, len(sinks), shape, options, traits.block_size)
-        if not traits.repacks:
+        if "check_blocks" in backend.passes:
             check_blocks(backend, device, dtype, traits.block_size)
 
-    return f"{first_that_passes(traits.name, check).description} equal the reference"
+    if isinstance(found := first_that_passes(traits.name, check, {}), str):
+        raise Disagreement(found)
+    return f"{found.description} equal the reference"
 
 
 def _write_model(folder: Path) -> transformers.PreTrainedModel:
@@ -112,15 +114,19 @@ def _answers(folder: Path, stock: transformers.PreTrainedModel, **settings: Any)
         scorer.close()
     if scorer.plan.backend_note:
         raise Disagreement(scorer.plan.backend_note)
-    wanted = ["continuous batching", "fused blocks", *["CUDA graphs"] * bool(measured)]
-    if missing := [name for name in wanted if name not in scorer.kernels]:
-        raise Disagreement(f"the model ran without {missing[0]}")
+    for name, is_used in {
+        "continuous batching": scorer.report.path == "continuous",
+        "fused blocks": scorer.report.fused,
+        "CUDA graphs": scorer.report.cuda_graphs or not measured,
+    }.items():
+        if not is_used:
+            raise Disagreement(f"the model ran without {name}")
     tie = _INT8_TIE if "quantization" in settings else _TIE[settings["dtype"]]
     for row, prompt in enumerate(prompts):
         if isinstance(result := results[row], StokerError):
             raise result
         _require_likeliest(stock, prompt, list(map(int, result["text"].split())), tie)
-    report = f"transformers' tokens, with {'; '.join(scorer.kernels)}"
+    report = f"transformers' tokens, with {scorer.report}"
     if not measured:
         return report
     if (peak := torch.cuda.max_memory_reserved(measured.name)) > measured.total:

@@ -1,6 +1,6 @@
 """The Backend seam: the operators that layers call. `reference.py` says what each one computes."""
 
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -19,11 +19,23 @@ from .operands import (
     Weight,
 )
 
+# The loader's passes that run only for a backend that names them.
+OptionalPass = Literal[
+    "check_blocks",  # on random numbers, before they are checked in the model
+    "fuse_norms",  # of a model that runs in micro-batches
+    "fuse_encoder",
+    "fuse_decoder",
+    "call_directly",
+    "capture_cuda_graphs",
+    "overlap_steps",  # its calls return before their work is done
+]
+
 
 class Backend(Protocol):
     """What a backend costs, and which weights it is given, is in `planning/backends.py`."""
 
     description: str
+    passes: tuple[OptionalPass, ...]
 
     def pack(self, weight: Weight) -> Matrix: ...
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from . import recurrences
+from .backend import OptionalPass
 from .kv_cache import LayerCache
 from .metadata import AttentionMetadata
 from .operands import (
@@ -38,6 +39,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 class ReferenceBackend:
     description = "plain torch"
+    passes: tuple[OptionalPass, ...] = ()
 
     def pack(self, weight: Weight) -> Matrix:
         return weight

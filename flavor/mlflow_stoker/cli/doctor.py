@@ -187,7 +187,7 @@ def _triton() -> Finding:
 def _trials() -> Iterator[Finding]:
     from ..api.trial import trials
     from ..devices.host import inspect_host
-    from ..loader.verify import cause_of
+    from ..loader.probes import cause_of
 
     with tempfile.TemporaryDirectory(prefix="stoker-doctor-") as scratch:
         for subject, trial in trials(inspect_host().gpus, Path(scratch)):

@@ -135,9 +135,7 @@ def divide_memory(lineup: Lineup, host: Hardware) -> Lineup:
     """With plans that fit `host` together. Raises if there are several and they cannot."""
     engine_configs = {name: planned.engine_config for name, planned in lineup.items()}
     if len(lineup) == 1:
-        engine_configs = {
-            name: each.replanned(hardware=host) for name, each in engine_configs.items()
-        }
+        engine_configs = {name: each.replan(hardware=host) for name, each in engine_configs.items()}
     else:
         needs = {name: (each.footprint, each.settings) for name, each in engine_configs.items()}
         for name, (plan, share) in multi_model.divide(needs, host).items():

@@ -66,6 +66,11 @@ class Survey:
         self.states: list[StateLayer] = []
         self._owners: dict[object, int] = {}
 
+    @property
+    def window(self) -> int:
+        """The widest of its sliding layers', or 0."""
+        return max((layer.options.window or 0 for layer in self.layers), default=0)
+
     def __call__(
         self,
         module: nn.Module,

@@ -14,7 +14,9 @@ from ..model_info.lora import Adapter, refusal
 from .tensor_parallel import ParallelLayer
 
 
-def adapt(model: PreTrainedModel, adapters: Sequence[Adapter], dtype: torch.dtype) -> LoraMapping:
+def attach_adapters(
+    model: PreTrainedModel, adapters: Sequence[Adapter], dtype: torch.dtype
+) -> LoraMapping:
     """The runner tells the result whose each token of a step is."""
     lora = LoraMapping(
         len(adapters), max(rank for each in adapters for rank in each.ranks.values())

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,10 +20,10 @@ from ..backends.reference import ReferenceBackend
 from ..errors import describe
 from ..layers.attention import AttentionLayer
 from ..logs import logger
-from ..planning.backends import BACKENDS, Traits
+from ..planning.backends import BACKENDS
 from ..planning.placement import is_gpu
-from ..planning.plan import Plan
-from .verify import Disagreement, failure_of, require_close
+from .passes import Finding, Load
+from .probes import Disagreement, failure_of, require_close
 
 # Each span's tokens and its sequence's length: decode and chunked prefill, both far into a
 # sequence and near its start. Then decode alone, for which a kernel may split a row's keys.
@@ -33,27 +34,46 @@ _STEPS = (
 _REFERENCE = ReferenceBackend()
 
 
-class BackendFailure(Exception):
-    """No form of the planned backend passes its check."""
+def choose_kernels(load: Load[Any]) -> Finding | None:
+    """Checks linear layers in each format that the backend may be given, on each of its devices."""
+    plan, formats = load.plan, BACKENDS[load.plan.backend].formats
+    formats = formats if plan.prepacked else formats & {plan.quantization}
+
+    def check(backend: Backend) -> None:
+        for device in sorted(set(filter(is_gpu, load.device_map.values()))) or ["cpu"]:
+            check_products(backend, formats, torch.device(device), load.dtype)
+        if load.config.adapters and plan.prepacked:
+            check_updates(backend)
+
+    return choose_backend(load, check)
 
 
-def first_that_passes(name: str, check: Callable[[Backend], None]) -> Backend:
+def choose_backend(load: Load[Any], check: Callable[[Backend], None]) -> Finding | None:
+    """Gives the load the fastest form of the planned backend that passes `check`, of those that
+    have failed no other."""
+    if isinstance(found := first_that_passes(load.plan.backend, check, load.rejected), str):
+        return Finding(f"the {load.plan.backend} backend", found)
+    load.backend = found
+    return None
+
+
+def first_that_passes(
+    name: str, check: Callable[[Backend], None], rejected: dict[str, str]
+) -> Backend | str:
+    """Or why none does. Those in `rejected` are passed over, and those that fail are added."""
     try:
-        variants = catalog.variants(name)
+        variants = [each for each in catalog.variants(name) if each.description not in rejected]
     except ImportError as error:
-        raise BackendFailure(f"it needs a package that is missing ({describe(error)})") from None
-    failures: list[str] = []
+        return f"it needs a package that is missing ({describe(error)})"
     for backend in variants:
-        if type(backend) is ReferenceBackend:
-            return backend
-        if (failure := failure_of(lambda: check(backend))) is None:  # noqa: B023
-            if failures:
+        if type(backend) is ReferenceBackend or not (cause := failure_of(partial(check, backend))):
+            if backend is not variants[0]:
                 slower = "The slower %s are used, as the faster failed their check at load: %s"
-                logger.warning(slower, backend.description, failures[0])
+                logger.warning(slower, backend.description, rejected[variants[0].description])
             return backend
-        logger.info("Not using %s: %s", backend.description, failure)
-        failures.append(failure)
-    raise BackendFailure(f"it failed its check at load ({failures[-1]})")
+        logger.info("Not using %s: %s", backend.description, cause)
+        rejected[backend.description] = cause
+    return f"it failed its check at load ({cause})"
 
 
 @dataclass(frozen=True)
@@ -109,15 +129,6 @@ class _Operands:
             raise Disagreement(f"in its {what}: {error}") from None
 
 
-def check_linears(backend: Backend, plan: Plan) -> None:
-    """In each format that the backend may be given, on each device that computes."""
-    traits = BACKENDS[plan.backend]
-    formats = traits.formats if traits.repacks else traits.formats & {plan.quantization}
-    devices = {device for device_map in plan.replicas for device in device_map.values()}
-    for device in sorted(filter(is_gpu, devices)) or ["cpu"]:
-        check_products(backend, formats, torch.device(device), getattr(torch, plan.dtype))
-
-
 def check_products(
     backend: Backend, formats: Iterable[str], device: torch.device, dtype: torch.dtype
 ) -> None:
@@ -142,7 +153,7 @@ def check_updates(backend: Backend) -> None:
     random.require_equal(backend.linear(x, matrix), expected, "adapters")
 
 
-def check_decoder(backend: Backend, layers: Sequence[AttentionLayer], traits: Traits) -> None:
+def check_decoder(backend: Backend, layers: Sequence[AttentionLayer], block_size: int) -> None:
     """Once for each kind of attention that the model asks for, in its own shapes."""
     kinds = {
         (layer.heads, layer.shape, asked.window, asked.softcap, asked.sinks is None): layer
@@ -150,10 +161,10 @@ def check_decoder(backend: Backend, layers: Sequence[AttentionLayer], traits: Tr
         for asked in [layer.options]
     }
     for layer in kinds.values():
-        check_attention(backend, layer.heads, layer.shape, layer.options, traits.block_size)
-    if traits.fuses and not traits.repacks:  # the CPU's are checked in the model alone
+        check_attention(backend, layer.heads, layer.shape, layer.options, block_size)
+    if "check_blocks" in backend.passes:
         for device, dtype in {(layer.shape.device, layer.shape.dtype) for layer in layers}:
-            check_blocks(backend, device, dtype, traits.block_size)
+            check_blocks(backend, device, dtype, block_size)
 
 
 def check_attention(

@@ -1,152 +1,194 @@
-"""Starts the copies of a model that a engine config plans. Whenever a check at load rules out the
-planned backend or path, the plan is made again for the one that is taken."""
+"""Starts the replicas that an engine config plans, each through the passes for its kind of model.
 
-from collections.abc import Callable
+A pass that rules out the planned backend or path returns that finding, and the plan is made again.
+"""
+
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from ..backends.backend import Backend
+from ..backends.backend import OptionalPass
 from ..devices.memory import memory_errors, release_unused
 from ..devices.threads import retire_openmp_threads
 from ..engine.kv_cache.manager import CacheManager, CacheSize
 from ..engine.scheduler import TokenScheduler
 from ..errors import DoesNotFitError, EngineError, SettingsError, StokerError, describe
-from ..layers.moe import pack_experts
 from ..logs import logger, phase
+from ..model_info.checkpoint import Kind
 from ..model_info.engine_config import EngineConfig, naming_the_draft
-from ..model_info.quantization import bitsandbytes
 from ..planning.backends import BACKENDS
 from ..planning.plan import Plan
 from ..runners.draft_model import DraftModelProposer
-from .backend_check import BackendFailure, check_linears, check_updates, first_that_passes
-from .packing import copy_the_rest, pack_linears
-from .passes import NotAsPlanned, Replica, assemble
+from . import decoder_passes as decoder
+from . import micro_batch_passes as micro
+from .backend_check import choose_kernels
+from .packing import pack_weights
+from .passes import Finding, Load, Pass, Replica
+from .report import LoadReport
 from .tensor_parallel.group import start_ranks
-from .weights import read_model, undo_rounding
+from .weights import read_weights
 
 
-def start_replicas(engine_config: EngineConfig) -> tuple[EngineConfig, list[Replica]]:
+def _optional(name: OptionalPass, run: Pass) -> Pass:
+    return lambda load: run(load) if name in load.backend.passes else None
+
+
+_READ = (read_weights, pack_weights)
+_CONTINUOUS = (
+    decoder.survey_attention,
+    decoder.check_attention_kernels,
+    decoder.check_continuous_batching,
+    decoder.check_cache_size,
+    decoder.check_images,
+    decoder.attach_lora,
+    _optional("fuse_decoder", decoder.fuse_blocks),
+    _optional("call_directly", decoder.call_directly),
+    decoder.allocate_cache,
+    _optional("capture_cuda_graphs", decoder.capture_cuda_graphs),
+    _optional("overlap_steps", decoder.overlap_steps),
+    decoder.warm_up,
+)
+_GENERATE = (
+    _optional("fuse_norms", micro.fuse_norms),
+    micro.probe_generate,
+    micro.choose_batching,
+    micro.warm_up_generate,
+)
+_TEXT_ENCODER = (
+    micro.probe_encoder,
+    _optional("fuse_encoder", micro.fuse_encoder),
+    _optional("fuse_norms", micro.fuse_norms),
+    micro.choose_batching,
+    micro.warm_up_encoder,
+)
+_IMAGE_ENCODER = (
+    micro.probe_image_encoder,
+    _optional("fuse_encoder", micro.fuse_image_encoder),
+    micro.choose_batching,
+    micro.warm_up_image_encoder,
+)
+_CTC = (micro.start_ctc,)
+_WHISPER = (
+    micro.start_whisper,
+    _optional("fuse_encoder", micro.fuse_audio_encoder),
+    micro.share_cross_attention,
+)
+
+
+def _passes_for(model: LoadReport) -> Sequence[Pass]:
+    match model.kind, model.modality:
+        case Kind.ENCODER, "text":
+            return _TEXT_ENCODER
+        case Kind.ENCODER, "image":
+            return _IMAGE_ENCODER
+        case Kind.ENCODER, "audio":
+            return _CTC
+        case Kind.ENCODER_DECODER, "audio":
+            return _WHISPER
+    return _CONTINUOUS if model.path == "continuous" else _GENERATE
+
+
+def start_replicas(config: EngineConfig) -> tuple[EngineConfig, list[Replica]]:
     """The replicas, and the engine config that they follow. The caller closes their runners."""
-    models: list[PreTrainedModel] = []
-    while True:
-        try:
-            shared = engine_config.plan.tensor_parallel > 1
-            replicas = (
-                start_ranks(engine_config) if shared else start_here(engine_config, models, _read)
-            )
-            _add_proposers(engine_config, replicas)
-            break
-        except NotAsPlanned as finding:
-            revised = engine_config.replanned(spec=finding.spec)
-        except BackendFailure as failure:
-            revised = engine_config.without_backend(str(failure))
-        if not revised.plan.fits:
+    kept: list[PreTrainedModel] = []  # the first replica's, from the attempt before
+    rejected: dict[str, str] = {}
+    while isinstance(outcome := _start(config, kept), Finding):
+        rejected[outcome.rejected], before = outcome.cause, config.plan
+        spec = outcome.spec
+        config = config.replan(spec=spec) if spec else config.without_backend(outcome.cause)
+        if not config.plan.fits:
             raise DoesNotFitError(
-                f"The check at load changed how the model must run, and then:\n{revised.plan}"
+                f"The check at load changed how the model must run, and then:\n{config.plan}"
             )
-        logger.info("After the check at load, the plan is made again. %s", revised.plan)
-        if _weights(revised.plan) != _weights(engine_config.plan):
-            models.clear()
-            release_unused()
-        engine_config = revised
-    if engine_config.plan.backend_note:
-        logger.warning("%s", engine_config.plan.backend_note)
+        logger.info("After the check at load, the plan is made again. %s", config.plan)
+        if _weights(config.plan) != _weights(before):
+            kept.clear()
+        release_unused()
+    if config.plan.backend_note:
+        logger.warning("%s", config.plan.backend_note)
     release_unused(collect=False)
     retire_openmp_threads()
-    return engine_config, replicas
+    report = replace(outcome[0].report, rejected={**rejected, **outcome[0].report.rejected})
+    return config, [replace(replica, report=report) for replica in outcome]
 
 
-def _add_proposers(engine_config: EngineConfig, replicas: list[Replica]) -> None:
-    """A draft model is read and checked like any other, but may not change how the model runs."""
-    if (draft := engine_config.draft) is None:
-        return
+def run_passes(load: Load[Any], read: Sequence[Pass] = _READ) -> Replica | Finding:
+    """`read` gives the load its model."""
+
+    def run(passes: Sequence[Pass]) -> Finding | None:
+        return next(filter(None, (each(load) for each in passes)), None)
+
     try:
-        with naming_the_draft(), phase("Starting the draft model"):
-            copies = start_here(draft, [], _read)
-    except NotAsPlanned as finding:
-        raise NotAsPlanned(engine_config.spec.with_draft(finding.spec)) from None
-    except BackendFailure as failure:
-        raise SettingsError(f"The `draft_model` cannot be used: {failure}.") from None
+        with load.on_failure, memory_errors():
+            if finding := run((choose_kernels, *read)):
+                return finding
+            with torch.inference_mode(), phase("Checking and warming up the model"):
+                if finding := run(_passes_for(load.report)):
+                    return finding
+            load.on_failure.pop_all()
+            return load.replica()
+    except MemoryError as error:
+        raise DoesNotFitError(
+            f"Memory ran out while starting, although the plan fitted ({describe(error)}). Another "
+            "process may have taken it. Lower `max_memory`, `max_batch_tokens` or "
+            f"`kv_cache_memory`.\n{load.plan}"
+        ) from None
+    except StokerError:
+        raise
+    except Exception as error:
+        if load.plan.backend == "reference":
+            raise EngineError(f"The model failed while starting: {describe(error)}") from error
+        # The model's own code may need its layers as they were.
+        cause = f"the model failed while starting ({describe(error)})"
+        return Finding(f"the {load.plan.backend} backend", cause)
+
+
+def _start(config: EngineConfig, kept: list[PreTrainedModel]) -> list[Replica] | Finding:
+    """One attempt. A finding about the model leaves it in `kept`, so that it is read only once."""
+    if config.plan.tensor_parallel > 1:
+        return start_ranks(config)
+    replicas: list[Replica] = []
+    with ExitStack() as on_failure:
+        for device_map in config.plan.replicas:
+            load, read = Load[Any](config, device_map), () if kept else _READ
+            if kept:
+                load.model = kept.pop()
+            if isinstance(outcome := run_passes(load, read), Finding):
+                if outcome.spec and not replicas:
+                    kept.append(load.model)
+                return outcome
+            replicas.append(outcome)
+            on_failure.callback(outcome.runner.close)
+        if finding := _add_draft_model(config, replicas):
+            return finding
+        on_failure.pop_all()
+    return replicas
+
+
+def _add_draft_model(config: EngineConfig, replicas: list[Replica]) -> Finding | None:
+    """It is read and checked like any other, but may not change how the model runs."""
+    if (draft := config.draft) is None:
+        return None
+    with naming_the_draft(), phase("Starting the draft model"):
+        copies = _start(draft, [])
+    if isinstance(copies, Finding):
+        if copies.spec is None:
+            raise SettingsError(f"The `draft_model` cannot be used: {copies.cause}.")
+        return replace(copies, spec=config.spec.with_draft(copies.spec))
     block = BACKENDS[draft.plan.backend].block_size
     size = CacheSize(draft.plan.kv_tokens // block, block)
-    vocabulary = min(each.spec.inputs.vocabulary for each in (engine_config, draft))
+    vocabulary = min(each.spec.inputs.vocabulary for each in (config, draft))
     for replica, copy in zip(replicas, copies, strict=True):
         assert isinstance(replica.scheduler, TokenScheduler)
-        cache = CacheManager(size, prefix_cache=engine_config.settings.prefix_cache)
+        cache = CacheManager(size, prefix_cache=config.settings.prefix_cache)
         replica.scheduler.proposer = DraftModelProposer(copy.runner, cache, draft.plan, vocabulary)
+    return None
 
 
 def _weights(plan: Plan) -> object:
     """Equal for plans that hold the same weights in the same places."""
     return plan.replicas, plan.ranks, plan.weight_dtype, plan.backend
-
-
-def start_here(
-    engine_config: EngineConfig,
-    models: list[PreTrainedModel],
-    read: Callable[[EngineConfig, dict[str, str]], PreTrainedModel],
-) -> list[Replica]:
-    """In this process. `models` keeps those that have been read, for the next attempt."""
-    plan, replicas = engine_config.plan, []
-    traits = BACKENDS[plan.backend]
-    try:
-        with ExitStack() as on_failure, memory_errors():
-            backend = first_that_passes(plan.backend, partial(check_linears, plan=plan))
-            if engine_config.adapters and traits.repacks:
-                first_that_passes(plan.backend, check_updates)
-            for index, device_map in enumerate(plan.replicas):
-                if index == len(models):
-                    models.append(read(engine_config, device_map))
-                _pack(models[index], backend, plan)
-                with torch.inference_mode():
-                    devices = set(device_map.values())
-                    replicas.append(assemble(engine_config, models[index], backend, devices))
-                on_failure.callback(replicas[-1].runner.close)
-            on_failure.pop_all()
-    except MemoryError as error:
-        raise DoesNotFitError(
-            f"Memory ran out while starting, although the plan fitted ({describe(error)}). Another "
-            "process may have taken it. Lower `max_memory`, `max_batch_tokens` or "
-            f"`kv_cache_memory`.\n{plan}"
-        ) from None
-    except (StokerError, NotAsPlanned, BackendFailure):
-        raise
-    except Exception as error:
-        if traits.fuses:  # the model's own code may need its layers as they were
-            raise BackendFailure(f"the model failed while starting ({describe(error)})") from error
-        raise EngineError(f"The model failed while starting: {describe(error)}") from error
-    return replicas
-
-
-def _read(engine_config: EngineConfig, device_map: dict[str, str]) -> PreTrainedModel:
-    plan = engine_config.plan
-    with phase("Reading weights"):
-        model = read_model(
-            engine_config.checkpoint,
-            engine_config.head,
-            device_map,
-            plan.weight_dtype,
-            plan.quantization,
-            for_packing=plan.prepacked,
-        )
-        if plan.prepacked and plan.dtype == "float32":
-            undo_rounding(model, engine_config.checkpoint)
-    if plan.quantization in ("int8", "nf4", "fp4"):
-        bitsandbytes.configure(
-            model, getattr(torch, plan.dtype), engine_config.settings.int8_threshold
-        )
-    return model
-
-
-def _pack(model: PreTrainedModel, backend: Backend, plan: Plan) -> None:
-    traits = BACKENDS[plan.backend]
-    if traits.repacks or plan.quantization != "none" or plan.ranks:
-        with phase("Packing weights"):
-            pack_experts(model, backend, repacks=traits.repacks)
-            if traits.repacks or plan.quantization in traits.formats:
-                pack_linears(model, backend, traits, getattr(torch, plan.dtype))
-            if traits.repacks:
-                copy_the_rest(model, getattr(torch, plan.dtype))

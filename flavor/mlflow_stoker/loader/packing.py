@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,27 @@ from ..backends.operands import Weight
 from ..devices.memory import discard
 from ..devices.threads import usable_threads
 from ..layers.linear import Linear
-from ..logs import progress
+from ..layers.moe import pack_experts
+from ..logs import phase, progress
 from ..model_info.meta_model import float32_buffers
 from ..model_info.quantization.bitsandbytes import quantized_weight
 from ..model_info.units import is_lookup, token_table
-from ..planning.backends import Traits
+from ..planning.backends import BACKENDS
+from ..planning.plan import Plan
+from .passes import Load
 
 _ROWS_AT_ONCE = 4096  # so that a table of tokens is never held twice while it is copied
+
+
+def pack_weights(load: Load[Any]) -> None:
+    plan = load.plan
+    if plan.prepacked or plan.quantization != "none" or plan.ranks:
+        with phase("Packing weights"):
+            pack_experts(load.model, load.backend, repacks=plan.prepacked)
+            if plan.prepacked or plan.quantization in BACKENDS[plan.backend].formats:
+                pack_linears(load.model, load.backend, plan)
+            if plan.prepacked:
+                _copy_the_rest(load.model, load.dtype)
 
 
 def weight_of(module: nn.Module) -> Weight | None:
@@ -32,8 +47,9 @@ def weight_of(module: nn.Module) -> Weight | None:
     return quantized_weight(module)
 
 
-def pack_linears(model: nn.Module, backend: Backend, traits: Traits, dtype: torch.dtype) -> None:
+def pack_linears(model: nn.Module, backend: Backend, plan: Plan) -> None:
     """In place and a few layers at a time, so that the model is never held twice."""
+    formats, dtype = BACKENDS[plan.backend].formats, getattr(torch, plan.dtype)
     owners = Counter(p.data_ptr() for _, p in model.named_parameters(remove_duplicate=False))
     places: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -41,12 +57,12 @@ def pack_linears(model: nn.Module, backend: Backend, traits: Traits, dtype: torc
             places.setdefault(module, []).append(name)
 
     def pack(module: nn.Module) -> None:
-        if (weight := weight_of(module)) is None or weight.format not in traits.formats:
+        if (weight := weight_of(module)) is None or weight.format not in formats:
             return
         packed, stored = Linear(backend, weight, dtype), module.get_parameter("weight").data
         for name in places[module]:
             model.set_submodule(name, packed)
-        if traits.repacks and owners[stored.data_ptr()] == 1:
+        if plan.prepacked and owners[stored.data_ptr()] == 1:
             discard(stored)
         del module.weight
 
@@ -58,7 +74,7 @@ def pack_linears(model: nn.Module, backend: Backend, traits: Traits, dtype: torc
             bar.update()
 
 
-def copy_the_rest(model: PreTrainedModel, dtype: torch.dtype) -> None:
+def _copy_the_rest(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Copies the weights that were not packed, so that none is a view of the checkpoint. For
     float32 arithmetic they are widened, all but the table of tokens."""
     if dtype != torch.float32:

@@ -22,7 +22,7 @@ class LoadReport:
     modality: Modality
     path: Path
     backend: str  # as the setting names it
-    kernels: str  # the form of that backend that passed its check
+    kernels: str = ""  # the form of that backend that passed its check
     batching: Batching = Batching.ANY_LENGTH
     fused: bool = False  # whole blocks are one call of the backend
     direct_calls: bool = False  # so is the whole decoder

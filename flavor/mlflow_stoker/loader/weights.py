@@ -1,9 +1,12 @@
 """Reads weights onto their devices. None is left randomly initialised, and none ignored."""
 
+import re
 import shutil
 import tempfile
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from logging import LogRecord
@@ -11,29 +14,43 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
 from ..devices.memory import memory_errors
 from ..errors import CheckpointError
+from ..logs import phase
 from ..model_info import compat
 from ..model_info.checkpoint import FLOATS, WEIGHTS, Checkpoint, Head
 from ..model_info.meta_model import building
-from ..model_info.moe import hold_experts
+from ..model_info.moe import HeldExperts, expert_matrices, held_experts, hold_experts
 from ..model_info.quantization import compressed_tensors
 from ..model_info.quantization.bitsandbytes import (
     BITSANDBYTES,
     EXPERTS_TOO,
     config_for_reading,
+    configure_layers,
     quantization_config,
     quantizes_experts,
     stored_quantization,
 )
 from ..model_info.quantization.prequantized import require_reader
 from ..planning.precision import EXPANDABLE
-from .moe_weights import experts_set_aside, find_sources
-from .unexpected_keys import unexplained
+from .passes import Load
 
 _Read = tuple[PreTrainedModel, dict[str, Any]]  # with the report of what was missing or left over
+
+
+def read_weights(load: Load[Any]) -> None:
+    config, plan = load.config, load.plan
+    form = load.device_map, plan.weight_dtype, plan.quantization
+    with phase("Reading weights"):
+        load.model = read_model(config.checkpoint, config.head, *form, for_packing=plan.prepacked)
+        if plan.prepacked and plan.dtype == "float32":
+            undo_rounding(load.model, config.checkpoint)
+    if plan.quantization in BITSANDBYTES:
+        configure_layers(load.model, load.dtype, config.settings.int8_threshold)
 
 
 def read_model(
@@ -190,3 +207,101 @@ def _refuse_gaps(model: PreTrainedModel, report: dict[str, Any], head: Head) -> 
 
 def _some(keys: set[str]) -> str:
     return ", ".join(sorted(keys)[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
+
+
+@contextmanager
+def experts_set_aside(stored_as: str) -> Iterator[None]:
+    """A model that this thread builds meanwhile has no place for its experts' matrices, or has
+    places for them in the quantization that they are `stored_as`."""
+    builder = threading.current_thread()
+
+    def replace(_: nn.Module, name: str, module: nn.Module | None) -> nn.Module | None:
+        if threading.current_thread() is not builder or module is None:
+            return None
+        if not expert_matrices(module):
+            return None
+        held = HeldExperts(module)
+        held.sources = {}
+        if stored_as != "none":
+            held.make_room(stored_as, "meta")
+        return held
+
+    with register_module_module_registration_hook(replace):  # type: ignore[arg-type]
+        yield
+
+
+def find_sources(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> set[str] | None:
+    """Shows the experts that were set aside where they are among the checkpoint's `tensors`.
+    Returns the names that those would have had, or None if some are not stored in a plain way."""
+    held = held_experts(model)
+    wanted = {f"{name}.{own}": (each, own) for name, each in held.items() for own in each.shapes}
+    if not wanted:
+        return set()
+    found: dict[str, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    steps = {}
+    for key, place in compat.destinations(model, tensors, wanted):
+        found[place.name][place.part].append(tensors[key])
+        steps[place.name] = place.steps
+    for name, (each, own) in wanted.items():
+        parts = [found[name][part] for part in sorted(found[name])]
+        if not parts or not (sources := _by_expert(parts, steps[name], each, each.shapes[own])):
+            return None
+        each.sources[own] = sources
+    return set(wanted)
+
+
+def _by_expert(
+    parts: list[list[Tensor]], steps: tuple[str, ...], held: HeldExperts, shape: torch.Size
+) -> list[tuple[Tensor, ...]]:
+    count, rows, columns = shape
+    shapes = {tensor.shape for part in parts for tensor in part}
+    if any(tensor.dtype not in FLOATS for part in parts for tensor in part):
+        return []
+    if steps == ("stack", "join")[: len(parts)] and not (held.transposed or held.interleaved):
+        apart = shapes == {(rows / len(parts), columns)} and {*map(len, parts)} == {count}
+        return list(zip(*parts, strict=True)) if apart else []
+    if steps == () and shapes == {shape}:
+        return [(one,) for one in parts[0][0]]
+    if steps == ("orient",) and shapes in ({shape}, {(count, columns, rows)}):
+        return [(one if shapes == {shape} else one.T,) for one in parts[0][0]]
+    return []
+
+
+# Tables that the model now computes, scales for a quantized KV cache, which ours is not, and the
+# vector with which training masks frames of audio.
+_RECOMPUTED = re.compile(
+    r"(^|\.)(position_ids|token_type_ids|inv_freq|cos_cached|sin_cached|masked_bias|causal_mask"
+    r"|_float_tensor|(attn|attention|crossattention)\.bias|embed_positions\.weights?"
+    r"|(k|v|kv|q|prob)_scale|masked_spec_embed)$"
+)
+# Modules beside the model that only training, drafting or other kinds of input use.
+_BESIDE = re.compile(
+    r"pooler|cls|lm_head|lm_predictions|mask_predictions|predictions|sop_classifier|lm_loss"
+    r"|vocab_(transform|layer_norm|projector)|(discriminator|generator)_\w+|(v|value)_head"
+    r"|multiple_choice_head|mtp\w*|medusa_head|visual|\w*(vision|audio|image|multi_modal)\w*"
+)
+_NEXT_SENTENCE = "cls.seq_relationship."  # pretraining's other head, inside that for masks
+
+
+def unexplained(names: Iterable[str], model: PreTrainedModel, head: Head) -> set[str]:
+    """`names` are those that `from_pretrained` found no place for."""
+    prefix, config = f"{model.base_model_prefix}.", model.config.get_text_config()
+    own = {name for part in (model, model.base_model) for name, _ in part.named_children()}
+    # An embedder runs the body of a checkpoint that has a head, or the encoder of a pair.
+    declared = (model.config.architectures or [type(model).__name__])[0]
+    runs_a_part = head.body_only and declared != type(model).__name__
+    layers, drafting = (
+        getattr(config, key, 0) or 0 for key in ("num_hidden_layers", "num_nextn_predict_layers")
+    )
+    drafts = tuple(f"layers.{layers + index}." for index in range(drafting))
+
+    def harmless(name: str) -> bool:
+        path = name.removeprefix(prefix)
+        top = path.partition(".")[0]
+        return bool(
+            _RECOMPUTED.search(path)
+            or path.startswith((*drafts, _NEXT_SENTENCE))
+            or (top not in own and (runs_a_part or _BESIDE.fullmatch(top)))
+        )
+
+    return {name for name in names if not harmless(name)}

@@ -52,7 +52,7 @@ class EngineConfig:
             return None
         return EngineConfig(checkpoint, Head.GENERATE, Settings.of({}), spec, self.hardware, plan)
 
-    def replanned(
+    def replan(
         self, *, spec: ModelSpec | None = None, hardware: Hardware | None = None
     ) -> "EngineConfig":
         spec, hardware = spec or self.spec, hardware or self.hardware
@@ -62,7 +62,7 @@ class EngineConfig:
 
     def without_backend(self, cause: str) -> "EngineConfig":
         """Planned for the next backend. Raises if the settings name this one."""
-        return self.replanned(hardware=replace(self.hardware, obstacles={self.plan.backend: cause}))
+        return self.replan(hardware=replace(self.hardware, obstacles={self.plan.backend: cause}))
 
 
 def create_engine_config(

@@ -16,8 +16,6 @@ class Traits:
     # It copies weights into an order of its own, where 16-bit ones stay narrow.
     repacks: bool = False
     reads_cache_in_place: bool = False
-    fuses: bool = False  # it has kernels for norms, and for a decoder's whole blocks
-    queues: bool = False  # its calls return before their work is done, and can be recorded
 
 
 _ALL_FORMATS = frozenset({"float32", "float16", "bfloat16", "int8", "nf4"})
@@ -25,8 +23,8 @@ BACKENDS = {
     traits.name: traits
     for traits in (
         Traits("reference", 16, frozenset({"int8"})),
-        Traits("cpu", 4, _ALL_FORMATS, repacks=True, reads_cache_in_place=True, fuses=True),
-        Traits("cuda", 16, frozenset({"int8"}), reads_cache_in_place=True, fuses=True, queues=True),
+        Traits("cpu", 4, _ALL_FORMATS, repacks=True, reads_cache_in_place=True),
+        Traits("cuda", 16, frozenset({"int8"}), reads_cache_in_place=True),
     )
 }
 

@@ -1,23 +1,21 @@
 """Replays decoding steps as CUDA graphs, so that a step costs one launch and not hundreds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.cuda.capture import NeedsTheHost, Recorder, Work
+from ..backends.cuda.capture import Recorder, Work
 from ..backends.cuda.indices import arrays_of, bind
 from ..backends.kv_cache import PagedCache
 from ..backends.metadata import AttentionMetadata
 from ..devices.transfer import staged, views
 from ..engine.batch import Span
+from ..engine.flatten import FlatBatch
 from ..engine.request import Request
 from ..engine.step import StepInput
-from ..errors import describe
-from ..loader.verify import require_close_logits, step_of
-from ..logs import logger, phase
 from ..planning.plan import Plan
 from .decoder import DecoderRunner
 
@@ -27,40 +25,31 @@ class _Graph(NamedTuple):
     replay: Work
 
 
-def graphs_for(runner: DecoderRunner, plan: Plan) -> "DecodeGraphs | None":
-    try:
-        if runner.cache.states:
-            raise NeedsTheHost("the host orders the work of recurrent layers")
-        with phase("Capturing CUDA graphs"):
-            return DecodeGraphs(runner, Recorder(runner.device), plan)
-    except NeedsTheHost as cause:
-        logger.info("Not using CUDA graphs: %s", cause)
-    except Exception as error:
-        logger.warning("CUDA graphs are off, so decoding is slower: %s", describe(error))
-    return None
-
-
 class DecodeGraphs:
     """Steps are padded to a few numbers of rows. Each has one graph, whatever the rows' lengths,
-    which is captured at start-up and checked against the ordinary forward pass."""
+    which is captured at start-up."""
 
-    def __init__(self, runner: DecoderRunner, record: Callable[[Work], Work], plan: Plan) -> None:
+    def __init__(self, runner: DecoderRunner, plan: Plan) -> None:
+        record, self._context = Recorder(runner.device), plan.max_context
         most = min(plan.max_sequences, plan.max_batch_tokens)
         sizes = {min(base << shift, most) for base in (1, 3) for shift in range(most.bit_length())}
         self._sizes = sorted({most, *sizes})
         self._widest = -(-plan.max_context // runner.cache.block_size)
         self._graphs: dict[int, _Graph] = {}
-        size = runner.cache.size
-        checked = min(most, size.blocks, size.window_blocks or size.blocks)
-        _make_up_history(runner.cache, checked)
         idle = runner.logits(_decoding(runner, [1]))
         self._output = idle.new_empty(most, idle.shape[1])  # or each would keep logits of its own
         for rows in reversed(self._sizes):  # so that the smaller fit in the memory of the first
             self._graphs[rows] = self._capture(runner, record, rows)
+
+    def probe(self, runner: DecoderRunner) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each graph's logits for made-up rows, with those of the ordinary forward pass."""
+        size = runner.cache.size
+        checked = min(self._sizes[-1], size.blocks, size.window_blocks or size.blocks)
+        _make_up_history(runner.cache, checked)
+        for rows in self._graphs:
             lengths = np.arange(min(rows, checked)) * 7 + 20
-            step = _decoding(runner, (lengths % min(plan.max_context, 70) + 1).tolist())
-            replayed = self._replay(runner, step, rows)
-            require_close_logits(replayed, runner.logits(step), runner.model)
+            step = _decoding(runner, (lengths % min(self._context, 70) + 1).tolist())
+            yield self._replay(runner, step, rows), runner.logits(step)
 
     def logits(self, runner: DecoderRunner, step: StepInput) -> Tensor | None:
         count = len(step.tokens)
@@ -95,7 +84,7 @@ def _decoding(runner: DecoderRunner, lengths: list[int], width: int = 0) -> Step
         history, blocks = [3 + length % 7] * length, [row] * width
         request = Request((), 1, adapter=(row + 1) % (runner.lora.adapters + 1) - 1)
         spans.append(Span(row, request, history, length - 1, length, blocks, False, windows))
-    return step_of(spans)
+    return FlatBatch(spans).input
 
 
 def _make_up_history(cache: PagedCache, blocks: int) -> None:

@@ -1,6 +1,7 @@
 """Runs the stock model class on a step's one row of tokens, over the paged cache."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,11 +18,34 @@ from ..backends.operands import DecoderModel
 from ..devices.memory import memory_errors
 from ..engine.kv_cache.manager import CacheSize
 from ..engine.step import SampledTokens, StepInput
-from ..layers.attention import ForwardContext, Survey, layer_ids
+from ..layers.attention import IMPLEMENTATION, ForwardContext, StepDropped, Survey, layer_ids
+from ..layers.forward_context import propagate_context
+from ..layers.mamba import adopt_mixers
+from ..layers.mla import absorb_expansions
 from ..model_info import compat
+from ..model_info.cached_layers import mixers_of
 from .image_features import ImageFeatures, backend_for
 from .padded import input_device
 from .sampler import is_plain, start_sampling
+
+
+def survey_layers(model: PreTrainedModel) -> Survey:
+    """What each layer asks of the cache. From here on the model calls our attention function."""
+    compat.use_attention(model, IMPLEMENTATION)
+    adopt_mixers(model)
+    absorb_expansions(model, IMPLEMENTATION)
+    tokens, found = torch.zeros(1, 2, dtype=torch.long, device=input_device(model)), Survey()
+    positions = torch.arange(2, device=tokens.device)[None]
+    run = partial(model, input_ids=tokens, position_ids=positions, use_cache=False)
+    try:
+        run(stoker_step=found)
+        dropped = set(mixers_of(model).values()) != {each.module for each in found.states}
+    except StepDropped:
+        dropped = True
+    if dropped:
+        propagate_context(model)
+        run(stoker_step=(found := Survey()))
+    return found
 
 
 class Graphs(Protocol):
@@ -34,13 +58,18 @@ class DecoderRunner:
         self, model: PreTrainedModel, found: Survey, backend: Backend, size: CacheSize
     ) -> None:
         self.model, self.backend, self.device = model, backend, input_device(model)
-        shapes = [layer.shape for layer in found.layers]
-        self.cache = PagedCache(shapes, size, [layer.shape for layer in found.states])
+        self.survey = found
+        self.allocate(size)
         self.graphs: Graphs | None = None
         self.whole: DecoderModel | None = None  # stands in for the model where it can
         self.images: ImageFeatures | None = None
         self.lora = LoraMapping()
         self._layer_ids = layer_ids(found.layers, found.states)
+
+    def allocate(self, size: CacheSize) -> None:
+        """A new cache, in place of the one that it has."""
+        shapes = [layer.shape for layer in self.survey.layers]
+        self.cache = PagedCache(shapes, size, [layer.shape for layer in self.survey.states])
 
     def execute(self, step: StepInput) -> SampledTokens:
         return self.start(step)()

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ..engine.batch import Span
+from ..engine.flatten import FlatBatch
 from ..engine.kv_cache.manager import CacheManager
 from ..engine.request import Sequence
 from ..engine.spec_decode.budget import DraftBudget
 from ..engine.spec_decode.proposals import repeats_itself, worthwhile
 from ..engine.step import Runner, SampledTokens
 from ..errors import describe
-from ..loader.verify import step_of
 from ..logs import logger
 from ..planning.plan import Plan
 
@@ -29,9 +29,7 @@ class _DraftRow:
     """A row in the draft model's cache."""
 
     sequence: Sequence  # it shares the row's list of tokens
-    draft_tokens: list[int] = field(
-        default_factory=list
-    )  # the latest; all but the last are computed
+    draft_tokens: list[int] = field(default_factory=list)  # all but the last are computed
     midway: bool = False  # through reading
 
 
@@ -61,9 +59,7 @@ class DraftModelProposer:
         self._runner, self._cache, self._plan = runner, cache, plan
         self._vocabulary, self._clock = vocabulary, clock
         self._draft_rows: dict[int, _DraftRow] = {}
-        self._budgets: defaultdict[int, DraftBudget] = defaultdict(
-            DraftBudget
-        )  # by the rows in a step
+        self._budgets = defaultdict[int, DraftBudget](DraftBudget)  # by the rows in a step
         self._round: _Round | None = None
         self._failed = self._has_paused = False
 
@@ -113,7 +109,7 @@ class DraftModelProposer:
         round.proposed = bool(spans)
         while spans:
             began = self._clock()
-            output = self._runner.execute(step_of(spans.values()))
+            output = self._runner.execute(FlatBatch(list(spans.values())).input)
             assert isinstance(output, SampledTokens)
             seconds = self._clock() - began
             if any(span.size > _CATCHING_UP for span in spans.values()):

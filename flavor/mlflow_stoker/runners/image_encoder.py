@@ -1,4 +1,4 @@
-"""One pass of a model that classifies or embeds images, and its check at load."""
+"""One pass of a model that classifies or embeds images."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,14 +8,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..backends.backend import Backend
 from ..devices.memory import memory_errors
 from ..engine.step import StepInput, Vectors
 from ..errors import CheckpointError
-from ..layers.prenorm_blocks import fuse_prenorm_blocks
-from ..loader.verify import Batching, passes, require_close, tolerance_for
-from ..model_info.engine_config import EngineConfig
-from ..preprocess.image import ImageInputs, dummy_image
 from .padded import input_device
 
 Arrays = Mapping[str, np.ndarray]
@@ -72,32 +67,3 @@ class ImageRunner:
                 "it gives no one embedding of an image. Log it with `mlflow.transformers`."
             )
         return hidden_states[:, 0]
-
-
-class ImageCheck:
-    """Shows that an image beside another, and through fused blocks, gives what it gives alone."""
-
-    def __init__(self, runner: ImageRunner, engine_config: EngineConfig) -> None:
-        inputs, self._runner = ImageInputs(engine_config.checkpoint), runner
-        self.images = [inputs(dummy_image(seed)) for seed in range(2)]
-        dtype = getattr(torch, engine_config.plan.dtype)
-        self._tolerance = tolerance_for(runner.model, dtype, in_float32=1e-4)
-        self._alone = torch.cat([runner.forward([image]) for image in self.images])
-
-    def fuse(self, backend: Backend) -> bool:
-        """Most heads read only the first token, so the last block is first tried on that alone."""
-        for name, first_only in (("a shortened last block", True), ("fused blocks", False)):
-            if not (
-                undo := fuse_prenorm_blocks(self._runner.model, backend, first_only=first_only)
-            ):
-                return False
-            if passes(name, self._compare):
-                return True
-            undo()
-        return False
-
-    def batching(self) -> Batching:
-        return Batching.PADDED if passes("batches", self._compare) else Batching.ALONE
-
-    def _compare(self) -> None:
-        require_close(self._runner.forward(self.images), self._alone, self._tolerance)

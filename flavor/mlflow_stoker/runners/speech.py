@@ -12,16 +12,11 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..backends.backend import Backend
 from ..devices.memory import memory_errors
 from ..engine.request import NO_TOKEN
 from ..engine.step import StepInput, Vectors
-from ..layers.cross_attention import attending_to, cross_attention_layers
-from ..layers.prenorm_blocks import fuse_prenorm_blocks
-from ..loader.verify import passes, require_close, tolerance_for
-from ..model_info.engine_config import EngineConfig
-from ..model_info.processors import audio_processor
-from ..model_info.speech import USUAL_BEAMS, WindowOptions, end_tokens
+from ..layers.cross_attention import attending_to
+from ..model_info.speech import WindowOptions, end_tokens
 from .image_encoder import Arrays, as_tensors
 from .padded import input_device
 
@@ -98,7 +93,7 @@ class WindowRunner:
         self._encoder, self._declared = model.get_encoder(), declared
         model.generation_config = GenerationConfig()  # `generate` would fill gaps from it
         self._languages = sorted(getattr(declared, "lang_to_id", {}).values())
-        self.shared = cross_attention_layers(model.get_decoder())
+        self.shared = list[torch.nn.Module]()  # layers of cross attention that all beams share
 
     def execute(self, step: StepInput) -> Vectors:
         alike = defaultdict(list)
@@ -184,40 +179,3 @@ class WindowRunner:
         config.temperature = None  # Whisper's own `generate` reads none from here
         config.return_dict_in_generate, config.cache_implementation = False, None
         return config
-
-
-class WindowCheck:
-    """Shows that each faster layer gives the stock one's results, on a window of noise."""
-
-    def __init__(self, runner: WindowRunner, engine_config: EngineConfig) -> None:
-        processor, dtype = (
-            audio_processor(engine_config.checkpoint),
-            getattr(torch, engine_config.plan.dtype),
-        )
-        noise = np.random.default_rng(0).normal(0, 0.1, processor.sampling_rate)
-        features = processor(noise, sampling_rate=processor.sampling_rate).input_features
-        self._runner, self._features = runner, features
-        self._tolerance = tolerance_for(runner.model, dtype, in_float32=1e-3)
-        self._encoded = runner.encode(features)
-
-    def fuse(self, backend: Backend) -> bool:
-        if not (undo := fuse_prenorm_blocks(self._runner.model.get_encoder(), backend)):
-            return False
-        if not (fused := passes("fused blocks", self._compare_states)):
-            undo()
-        return fused
-
-    def share(self) -> bool:
-        if not passes("shared cross-attention", self._compare_logits):
-            self._runner.shared = []
-        return bool(self._runner.shared)
-
-    def _compare_states(self) -> None:
-        require_close(self._runner.encode(self._features)[0], self._encoded[0], self._tolerance)
-
-    def _compare_logits(self) -> None:
-        runner, rows = self._runner, self._encoded[0, :16].unflatten(0, (2, -1))
-        tokens = torch.arange(2 * USUAL_BEAMS * 3, device=input_device(runner.model)).view(-1, 3)
-        expected = runner.logits(rows.repeat_interleave(USUAL_BEAMS, 0), tokens)
-        with attending_to(rows, runner.shared):
-            require_close(runner.logits(rows[:, :1], tokens), expected, self._tolerance)

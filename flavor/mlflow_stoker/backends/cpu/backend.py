@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ..backend import OptionalPass
 from ..kv_cache import LayerCache
 from ..metadata import AttentionMetadata
 from ..operands import (
@@ -46,6 +47,8 @@ from .matrix import PanelMatrix
 
 
 class CpuBackend(ReferenceBackend):
+    passes: tuple[OptionalPass, ...] = "fuse_norms", "fuse_encoder", "fuse_decoder", "call_directly"
+
     def __init__(self, kernels: Kernels) -> None:
         self.description = f"compiled {kernels.instruction_set} kernels"
         self._run = kernels.run

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ..backend import OptionalPass
 from ..kv_cache import LayerCache
 from ..metadata import AttentionMetadata
 from ..operands import Activation, AttentionOptions, DecoderBlock, Matrix, Norm, Weight
@@ -15,6 +16,13 @@ from .packed import prompts_of
 
 class CudaBackend(ReferenceBackend):
     """With `packs_prompts`, torch attends for prompts wherever Triton has no tensor cores."""
+
+    passes: tuple[OptionalPass, ...] = (
+        "check_blocks",
+        "fuse_decoder",
+        "capture_cuda_graphs",
+        "overlap_steps",
+    )
 
     def __init__(self, *, packs_prompts: bool) -> None:
         self._packs_prompts = packs_prompts

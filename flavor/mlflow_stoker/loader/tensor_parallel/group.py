@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ...devices.threads import usable_threads
 from ...engine.step import StepInput, StepOutput
@@ -23,9 +23,11 @@ from ...errors import ClosedError, describe
 from ...logs import VERBATIM, logger, phase
 from ...model_info.checkpoint import Checkpoint
 from ...model_info.engine_config import EngineConfig
-from ..passes import Replica
-from .messages import PULSE, Note, Reply, Value
+from ..passes import Finding, Replica
 
+PULSE = 0.25  # seconds between a rank's signs of life
+
+Value = TypeVar("Value")
 # In seconds.
 _SILENCE = 2, 20  # the least and the most for which a running rank may give no sign of life
 _SILENCE_AT_START = 600  # importing from a cold disk is slow
@@ -33,16 +35,36 @@ _STUCK = 60  # in a step, with no rank reaching its next collective
 _STRAGGLING = 5  # for the other ranks to reply, once one has failed
 
 
-def start_ranks(engine_config: EngineConfig) -> list[Replica]:
+@dataclass(frozen=True)
+class Reply(Generic[Value]):
+    """To the engine config, or to a step."""
+
+    value: Value | None
+    error: Exception | None
+    collectives: int  # ranks that differ in this count cannot go on together
+
+
+@dataclass(frozen=True)
+class Note:
+    """A line for the parent's log."""
+
+    level: int
+    text: str
+
+
+def start_ranks(engine_config: EngineConfig) -> list[Replica] | Finding:
     """All the replicas load at once. The caller closes their runners."""
-    groups = []
+    groups, replicas = [], []
     with ExitStack() as on_failure, phase("Starting the ranks"):
         for devices in engine_config.plan.ranks:
             groups.append(RankGroup(devices, engine_config.settings.timeout))
             on_failure.callback(groups[-1].close)
         for group in groups:
             group.begin(engine_config)
-        replicas = [group.replica() for group in groups]
+        for group in groups:
+            if isinstance(outcome := group.wait_for_load(), Finding):
+                return outcome
+            replicas.append(outcome)
         on_failure.pop_all()
     return replicas
 
@@ -117,12 +139,12 @@ class RankGroup:
             job = index, self._devices, threads, self._folder / "store"
             self._send(rank, (replace(engine_config, checkpoint=unread), *job))
 
-    def replica(self) -> Replica:
-        """Waits until they have loaded."""
-        replica: Replica = _value(self._replies())
+    def wait_for_load(self) -> Replica | Finding:
+        outcome: Replica | Finding = _value(self._replies())
+        if isinstance(outcome, Finding):
+            return outcome
         self._started = True
-        kernels = [*replica.kernels, f"{len(self._ranks)} ranks"]
-        return replace(replica, runner=self, kernels=kernels)
+        return replace(outcome, runner=self, report=replace(outcome.report, ranks=len(self._ranks)))
 
     def execute(self, step: StepInput) -> StepOutput:
         return self.start(step)()
@@ -175,7 +197,7 @@ class RankGroup:
                     logger.log(message.level, "%s", message.text, extra=VERBATIM)
                     continue
                 replies[waiting.pop(rank.orders)] = message
-                if message.error and deadline is None:
+                if (message.error or isinstance(message.value, Finding)) and deadline is None:
                     deadline = time.monotonic() + min(_STRAGGLING, self._patience)
         return replies
 
@@ -224,7 +246,10 @@ class RankGroup:
 
 
 def _value(replies: dict[_Rank, Reply[Value]]) -> Value:
+    """The first error or finding, since any later one may only be its result."""
     for reply in replies.values():
         if reply.error:
             raise reply.error
+        if isinstance(reply.value, Finding):
+            return reply.value
     return next(reply.value for reply in replies.values() if reply.value is not None)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 import transformers
@@ -17,10 +18,15 @@ import transformers
 from ...devices.peers import Peers
 from ...errors import EngineError, StokerError, describe
 from ...logs import logger
-from ..backend_check import BackendFailure
-from ..passes import NotAsPlanned, Replica
-from .messages import PULSE, Note, Reply
-from .shard import start_share
+from ...model_info.engine_config import EngineConfig
+from ...model_info.meta_model import build_meta_model
+from ...model_info.tensor_parallel import groups_of
+from ...planning.footprint import Sharing
+from ..load import run_passes
+from ..packing import pack_weights
+from ..passes import Finding, Load, Replica
+from .group import PULSE, Note, Reply
+from .sharding import layer_on_rank, shard_weights
 
 
 def work(orders: Connection, pulse: Connection) -> None:
@@ -34,7 +40,9 @@ def work(orders: Connection, pulse: Connection) -> None:
 
         def start() -> object:
             peers.join(meeting_place)
-            started.append(start_share(engine_config, peers))
+            if isinstance(outcome := start_rank(engine_config, peers), Finding):
+                return outcome
+            started.append(outcome)
             gc.collect()
             gc.freeze()  # or the collector's long pauses in any rank would hold up all
             return replace(started[0], runner=None)  # type: ignore[arg-type]
@@ -45,16 +53,34 @@ def work(orders: Connection, pulse: Connection) -> None:
             orders.send(_reply(partial(started[0].runner.execute, step), peers))
 
 
+def start_rank(config: EngineConfig, peers: Peers) -> Replica | Finding:
+    """A finding is about the whole model. If sharding caused it, it rules out only that."""
+    spec, plan = config.spec, config.plan
+    groups = groups_of(build_meta_model(config.checkpoint, config.head), spec.layers)
+    sharded = {group.layer for group in groups.values()}
+    layers = [layer_on_rank(each, peers.count) if each in sharded else each for each in spec.layers]
+    own = replace(config, spec=spec.with_layers(layers))
+    load = Load[Any](own, dict.fromkeys(plan.device_map, str(peers.device)))
+    outcome = run_passes(load, (partial(shard_weights, groups=groups, peers=peers), pack_weights))
+    if isinstance(outcome, Replica) or (found := outcome.spec) is None:
+        return outcome
+    if found.footprint == own.footprint:
+        return replace(outcome, spec=replace(found, layers=spec.layers, footprint=spec.footprint))
+    cause = found.obstacle or "its cache is not of the size that its config implies"
+    footprint = replace(spec.footprint, sharing=Sharing(obstacle=f"once sharded, {cause}"))
+    return Finding("tensor parallelism", cause, replace(spec, footprint=footprint))
+
+
 def _reply(task: Callable[[], object], peers: Peers) -> Reply:
-    """All the ranks get the same value, so the first alone sends it."""
+    """All the ranks get the same value, so the first alone sends it, unless it is a finding."""
     try:
         value = task()
-    except (StokerError, MemoryError, BackendFailure, NotAsPlanned) as error:
+    except (StokerError, MemoryError) as error:
         return Reply(None, error, peers.calls)
     except Exception as error:  # which the parent may be unable to rebuild
         logger.info("Rank %d has failed.", peers.rank, exc_info=error)
         return Reply(None, EngineError(describe(error)), peers.calls)
-    return Reply(None if peers.rank else value, None, peers.calls)
+    return Reply(value if isinstance(value, Finding) or not peers.rank else None, None, peers.calls)
 
 
 def _beat(pulse: Connection, peers: Peers) -> None:

@@ -71,7 +71,7 @@ def quantizes_experts(checkpoint: Checkpoint) -> bool:
     return not config or bool(config.get(EXPERTS_TOO))
 
 
-def configure(model: nn.Module, dtype: torch.dtype, threshold: float) -> None:
+def configure_layers(model: nn.Module, dtype: torch.dtype, threshold: float) -> None:
     """Set how quantized layers compute, whatever the checkpoint was saved with.
 
     An outlier threshold above 0 picks columns by looking at all the rows in a step.

@@ -6,16 +6,19 @@ what is copied out of it is read. Copies are converted, and quantized, one matri
 
 import copy
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..backends.operands import NF4_GROUP, Weight
-from ..devices.memory import discard
-from ..devices.peers import Peers
-from ..layers.tensor_parallel import (
+from ...backends.operands import NF4_GROUP, Weight
+from ...devices.memory import discard
+from ...devices.peers import Peers
+from ...layers.tensor_parallel import (
     WHOLE,
     ColumnParallelLinear,
     ParallelLMHead,
@@ -24,16 +27,90 @@ from ..layers.tensor_parallel import (
     RowParallelLinear,
     VocabParallelEmbedding,
 )
-from ..model_info import compat
-from ..model_info.moe import hold_experts
-from ..model_info.quantization import bitsandbytes_layers
-from ..model_info.spec import LayerSpec
-from ..model_info.tensor_parallel import Axis, Group, Section, held, vocabulary_of
-from .packing import weight_of
+from ...logs import phase
+from ...model_info import compat
+from ...model_info.moe import held_experts, hold_experts
+from ...model_info.quantization import bitsandbytes, bitsandbytes_layers
+from ...model_info.spec import LayerSpec
+from ...model_info.tensor_parallel import Axis, Group, Section, held, vocabulary_of
+from ..packing import restore_buffers, weight_of
+from ..passes import Finding, Load
+from ..probes import failure_of, random_rows, require_close, tolerance_for
+from ..weights import read_model, undo_rounding
 
+_CHECKED_TOKENS = 12
 # What attention modules, and their configs, call the numbers that a cut changes.
 _HEADS = ("num_heads", "num_attention_heads", "n_head", "n_heads")
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads")
+
+
+def shard_weights(load: Load[Any], groups: Mapping[str, Group], peers: Peers) -> Finding | None:
+    """Reads this rank's part, and shows that the parts together compute the whole."""
+    config, plan, checkpoint = load.config, load.plan, load.config.checkpoint
+    sharder = Sharder(peers, getattr(torch, plan.weight_dtype), plan.quantization)
+    small_experts = plan.quantization != "none" and bitsandbytes.quantizes_experts(checkpoint)
+
+    def configure(module: nn.Module, threshold: float) -> None:
+        if plan.quantization != "none":
+            bitsandbytes.configure_layers(module, load.dtype, threshold)
+
+    with phase("Reading weights"):
+        load.model = model = read_model(
+            checkpoint, config.head, {"": "cpu"}, checkpoint.dtype, "none", for_packing=True
+        )
+        if plan.dtype == "float32":
+            restore_buffers(model)
+            undo_rounding(model, checkpoint)
+        configure(model, 0)
+        # One group of each kind. The first rank alone reads them whole.
+        samples = {_kind(model, name): name for name in reversed(list(groups))}.values()
+        twins = {n: None if peers.rank else sharder.whole_copy(model, n) for n in samples}
+        sharder.shard(model, groups, quantizes_experts=small_experts)
+        model.is_quantized = plan.quantization != "none"
+        for module in filter(None, (model, *twins.values())):
+            configure(module, config.settings.int8_threshold)
+    with phase("Checking the sharded layers"), torch.inference_mode():
+        tokens = random_rows(config.spec.inputs, [_CHECKED_TOKENS])
+        check = partial(_compare, model, twins, torch.tensor(tokens, device=peers.device))
+        if failure := failure_of(check):
+            cause = f"its layers failed the check at load ({failure})"
+            return Finding("tensor parallelism", cause, load.spec.in_micro_batches(cause))
+    return None
+
+
+def _kind(model: nn.Module, name: str) -> object:
+    module = model.get_submodule(name)
+    return type(module), tuple(tensor.shape for tensor in module.parameters())
+
+
+class _AllCompared(Exception):
+    """The rest of the forward pass is not needed."""
+
+
+def _compare(model: PreTrainedModel, twins: Mapping[str, nn.Module | None], tokens: Tensor) -> None:
+    """Each cut group with its whole twin, on the inputs that it gets in the model."""
+    left = set(twins)
+    for experts in held_experts(model).values():  # they cannot run until they are replaced
+        experts.forward = lambda states, *_: torch.zeros_like(states)
+
+    def compare(
+        name: str, _: nn.Module, args: tuple, kwargs: dict[str, Any], result: Tensor | tuple
+    ) -> None:
+        if (twin := twins[name]) is not None:
+            actual, expected = (
+                (each[0] if isinstance(each, tuple) else each).flatten(0, -2)
+                for each in (result, twin(*args, **kwargs))
+            )
+            require_close(actual, expected, tolerance_for(model, actual.dtype, in_float32=1e-4))
+        left.discard(name)
+        if not left:
+            raise _AllCompared
+
+    with ExitStack() as hooks, suppress(_AllCompared):
+        for name in twins:
+            module, hook = model.get_submodule(name), partial(compare, name)
+            hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+        model(tokens, use_cache=False)
 
 
 class Sharder:

@@ -1,32 +1,51 @@
-"""What the checks at load have in common: made-up rows, and how closely results must agree."""
+"""Probes for the checks at load: made-up rows, and how closely their results must agree."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from enum import Enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..devices.memory import memory_errors
-from ..engine.batch import Span, StateSegment
+from ..engine.batch import Span
 from ..engine.flatten import FlatBatch
+from ..engine.request import Sampling
 from ..engine.step import StepInput
 from ..errors import describe
-from ..logs import logger
 from ..model_info.spec import Inputs
+
+ANY_TOKEN = 5  # an ordinary id
+WARM_UP_SAMPLING = Sampling(temperature=1.0, top_k=8)
+
+Check = Callable[[], object]  # it raises if the model is wrong
+_Result = TypeVar("_Result")
 
 
 class Disagreement(Exception):
     pass
 
 
-class Batching(Enum):
-    """Which rows a model can be given together without one changing another's result."""
+def probe(run: Callable[[], _Result], compare: Callable[[_Result, _Result], None]) -> Check:
+    """Runs the model as it is now. The check runs it again, and compares new with old."""
+    expected = run()
+    return lambda: compare(run(), expected)
 
-    PADDED = "rows of any length"
-    EQUAL = "rows of one length"
-    ALONE = "one row"
+
+def failure_of(check: Check, fatal: type[Exception] = MemoryError) -> str | None:
+    """Why a check fails, or None if it passes. A lack of memory is no verdict, and is raised."""
+    try:
+        with memory_errors():
+            check()
+    except (MemoryError, fatal):
+        raise
+    except Exception as error:
+        return cause_of(error)
+    return None
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, Disagreement) else describe(error)
 
 
 def random_rows(
@@ -39,14 +58,6 @@ def random_rows(
 
 def step_of(spans: Iterable[Span]) -> StepInput:
     return FlatBatch(list(spans)).input
-
-
-def own_states(spans: Iterable[Span]) -> Iterator[Span]:
-    """Made-up spans, each with its state in the slot of its id."""
-    for span in spans:
-        yield replace(
-            span, state_segments=(StateSegment(span.size, span.id if span.start else -1, span.id),)
-        )
 
 
 def tolerance_for(model: nn.Module, dtype: torch.dtype, *, in_float32: float) -> float:
@@ -77,34 +88,3 @@ def require_close_logits(
     tolerance = tolerance_for(model, dtype or actual.dtype, in_float32=1e-3)
     centred = (part.float() - part.float().mean(-1, keepdim=True) for part in (actual, expected))
     require_close(next(centred), next(centred), tolerance)
-
-
-def cause_of(error: Exception) -> str:
-    return str(error) if isinstance(error, Disagreement) else describe(error)
-
-
-def failure_of(check: Callable[[], object]) -> str | None:
-    """Why a check fails, or None if it passes. A lack of memory is no verdict, and is raised."""
-    try:
-        with memory_errors():
-            check()
-    except MemoryError:
-        raise
-    except Exception as error:
-        return cause_of(error)
-    return None
-
-
-def passes(name: str, check: Callable[[], object]) -> bool:
-    """For a faster way that the model can do without. If it fails, the log says why."""
-    if failure := failure_of(check):
-        logger.info("Not using %s: %s", name, failure)
-    return failure is None
-
-
-def widest_batching(check: Callable[[list[int]], object]) -> Batching:
-    """`check` compares some of the made-up rows, run together, with each run alone. Rows 0 and 1
-    have the same length."""
-    if passes("padding", lambda: check([0, 1, 2, 3])):
-        return Batching.PADDED
-    return Batching.EQUAL if passes("batches", lambda: check([0, 1])) else Batching.ALONE

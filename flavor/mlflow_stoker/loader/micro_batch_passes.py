@@ -1,0 +1,297 @@
+"""The passes of models that run in micro-batches: encoders of text, images and audio, Whisper, and
+whatever goes through `generate`. Some cannot ignore padding, or even another row."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from ..engine.batch import Span
+from ..engine.micro_batcher import MicroBatcher, Padding
+from ..engine.request import Request, Sampling
+from ..layers import fusing
+from ..layers.cross_attention import attending_to, cross_attention_layers
+from ..layers.pooling import Pooler
+from ..layers.prenorm_blocks import fuse_prenorm_blocks
+from ..logs import logger
+from ..model_info import generation_defaults
+from ..model_info.checkpoint import Head, Kind
+from ..model_info.processors import audio_processor
+from ..model_info.speech import USUAL_BEAMS
+from ..preprocess.image import ImageInputs, dummy_image
+from ..runners.encoder import EncoderRunner
+from ..runners.hf_generate import GenerateRunner
+from ..runners.image_encoder import ImageRunner
+from ..runners.padded import input_device
+from ..runners.speech import FrameRunner, WindowRunner
+from .packing import pack_linears
+from .passes import Load, Undo, assign
+from .probes import (
+    ANY_TOKEN,
+    WARM_UP_SAMPLING,
+    failure_of,
+    probe,
+    random_rows,
+    require_close,
+    require_close_logits,
+    step_of,
+    tolerance_for,
+)
+from .report import Batching
+
+# Of made-up rows, of which the first two are equally long.
+_ENCODED = (7, 7, 23, 2)  # without special tokens
+_PROMPTS = (5, 5, 13, 2)
+_STEPS = 3  # the prompt, and two that read the cache
+
+
+def choose_batching(load: Load[Any]) -> None:
+    """The widest that gives each row what it gets alone. Fused blocks have shown that already."""
+    if load.report.fused:
+        return
+    for batching, name in ((Batching.ANY_LENGTH, "padding"), (Batching.ONE_LENGTH, "batches")):
+        if not (cause := failure_of(partial(load.check_rows, batching))):
+            break
+        load.reject(name, cause)
+    else:
+        batching = Batching.ALONE
+    load.note(batching=batching)
+    if batching is not Batching.ANY_LENGTH:
+        logger.warning(
+            "%s is given only %s at a time, which is slower: a wider batch could not be shown to "
+            "give each row the result that it gets alone.",
+            type(load.model).__name__,
+            batching.value,
+        )
+
+
+def fuse_norms(load: Load[Any]) -> None:
+    if not load.report.fused:
+        fusing.fuse_norms(load.model, load.backend)
+
+
+def _probe_rows(
+    run: Callable[[Sequence[int]], Sequence[Tensor]],
+    compare: Callable[[Tensor, Tensor], None],
+    count: int,
+) -> Callable[[Batching], None]:
+    """`run` gives tensors in which the chosen rows lie end to end. Each row is run alone now."""
+    alone = [run([row]) for row in range(count)]
+
+    def check(batching: Batching) -> None:
+        rows = range(count if batching is Batching.ANY_LENGTH else 2)
+        for together, *apart in zip(run(rows), *(alone[row] for row in rows), strict=False):
+            compare(together, torch.cat(apart))
+
+    return check
+
+
+def _within_rounding(load: Load[Any], in_float32: float) -> Callable[[Tensor, Tensor], None]:
+    tolerance = tolerance_for(load.model, load.dtype, in_float32=in_float32)
+    return partial(require_close, tolerance=tolerance)
+
+
+def _largest_steps(load: Load[Any]) -> set[tuple[int, int]]:
+    """The count and length of the most rows and of the longest, so that a shortage of memory
+    shows now. On a CPU they would prove nothing, and the check was a small step."""
+    tokens, longest = load.plan.max_batch_tokens, max(1, load.plan.max_context - 1)
+    rows = min(load.max_rows, tokens)
+    steps = {(rows, min(tokens // rows, longest)), (min(rows, tokens // longest or 1), longest)}
+    return steps if load.on_gpu else set()
+
+
+# Encoders of text
+
+
+def probe_encoder(load: Load[EncoderRunner]) -> None:
+    checkpoint, spec, model = load.config.checkpoint, load.spec, load.model
+    pooler = Pooler(checkpoint, spec.pooling) if spec.pooling else None
+    if pooler and load.plan.prepacked:
+        pack_linears(pooler, load.backend, load.plan)
+    runner = EncoderRunner(model, load.config.head, spec.inputs, pooler, checkpoint.answers)
+    rows = [
+        _add_special_tokens(checkpoint.tokenizer, row, load.plan.max_context)
+        for row in random_rows(spec.inputs, _ENCODED, avoid=checkpoint.tokenizer.all_special_ids)
+    ]
+
+    def run(chosen: Sequence[int]) -> list[Tensor]:
+        """The results, and the states of the real tokens. A head that is sure of itself hides a
+        difference that the states show."""
+        own = [rows[id] for id in chosen]
+        step = step_of(Span(id, Request(tuple(r)), r, 0, len(r), []) for id, r in enumerate(own))
+        seen: list[Tensor] = []
+        with model.base_model.register_forward_hook(lambda _, __, output: seen.append(output[0])):
+            results = torch.from_numpy(runner.execute(step).values).flatten()
+        if not seen or seen[0].shape[:2] != (len(own), max(map(len, own))):
+            return [results]
+        return [results, torch.cat([seen[0][at, : len(row)] for at, row in enumerate(own)])]
+
+    load.runner, load.check_rows = runner, _probe_rows(run, _within_rounding(load, 1e-4), len(rows))
+
+
+def fuse_encoder(load: Load[EncoderRunner]) -> None:
+    def fuse() -> Undo | None:
+        undo = fusing.fuse_encoder(load.model, load.spec, load.backend)
+        load.runner.fused = undo is not None
+        return undo
+
+    check = partial(load.check_rows, Batching.ANY_LENGTH)
+    load.runner.fused = load.verify("fused blocks", fuse, check)
+    load.note(fused=load.runner.fused)
+
+
+def warm_up_encoder(load: Load[EncoderRunner]) -> None:
+    equal = load.report.batching is Batching.ONE_LENGTH
+    padding = Padding(share=1.0) if load.report.fused else Padding(equal_prompts=equal)
+    load.scheduler = MicroBatcher(padding)
+    for count, length in _largest_steps(load):
+        row = _add_special_tokens(load.config.checkpoint.tokenizer, [ANY_TOKEN] * length, length)
+        # Each has its own salt, or they would be computed once.
+        requests = (Request(tuple(row), cache_salt=b"%d" % id) for id in range(count))
+        spans = (Span(id, request, row, 0, len(row), []) for id, request in enumerate(requests))
+        load.runner.execute(step_of(spans))
+
+
+def _add_special_tokens(
+    tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int], limit: int
+) -> list[int]:
+    """Those that a text has around it, for which some heads look."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    ids, special = encoded.input_ids, encoded.special_tokens_mask
+    start = special.index(0) if 0 in special else len(ids) // 2
+    after = [id for id, is_special in zip(ids[start:], special[start:], strict=True) if is_special]
+    return [*ids[:start], *tokens[: max(1, limit - start - len(after))], *after]
+
+
+# Encoders of images
+
+
+def probe_image_encoder(load: Load[ImageRunner]) -> None:
+    runner = ImageRunner(load.model, load.dtype, embeds=load.config.head is Head.EMBED_IMAGE)
+    images = list(map(ImageInputs(load.config.checkpoint), map(dummy_image, range(2))))
+
+    def run(chosen: Sequence[int]) -> list[Tensor]:
+        return [runner.forward([images[id] for id in chosen])]
+
+    load.runner, load.check_rows = runner, _probe_rows(run, _within_rounding(load, 1e-4), 2)
+    load.scheduler = MicroBatcher(Padding())
+
+
+def fuse_image_encoder(load: Load[ImageRunner]) -> None:
+    """Most heads read only the first token, so the last block is first tried on that alone."""
+    fuse = partial(fuse_prenorm_blocks, load.model, load.backend)
+    check = partial(load.check_rows, Batching.ANY_LENGTH)
+    shortened = load.verify("a shortened last block", partial(fuse, first_only=True), check)
+    load.note(fused=shortened or load.verify("fused blocks", fuse, check))
+
+
+def warm_up_image_encoder(load: Load[ImageRunner]) -> None:
+    if load.on_gpu:
+        rows = min(load.max_rows, load.plan.max_batch_tokens // load.plan.max_context or 1)
+        load.runner.forward([ImageInputs(load.config.checkpoint)(dummy_image(0))] * rows)
+
+
+# Speech
+
+
+def start_ctc(load: Load[FrameRunner]) -> None:
+    load.runner, load.scheduler = FrameRunner(load.model, load.dtype), MicroBatcher(Padding())
+    load.note(batching=Batching.ALONE)
+
+
+def start_whisper(load: Load[WindowRunner]) -> None:
+    load.runner = WindowRunner(load.model, load.config.checkpoint.generation_config, load.dtype)
+    load.scheduler = MicroBatcher(Padding())
+
+
+def fuse_audio_encoder(load: Load[WindowRunner]) -> None:
+    processor = audio_processor(load.config.checkpoint)
+    noise = np.random.default_rng(0).normal(0, 0.1, processor.sampling_rate)
+    features = processor(noise, sampling_rate=processor.sampling_rate).input_features
+    check = probe(lambda: load.runner.encode(features)[0], _within_rounding(load, 1e-3))
+    fuse = partial(fuse_prenorm_blocks, load.model.get_encoder(), load.backend)
+    load.note(fused=load.verify("fused blocks", fuse, check))
+
+
+def share_cross_attention(load: Load[WindowRunner]) -> None:
+    """Without it windows run alone, since the plan gives a beam no keys of its own."""
+    runner, device = load.runner, input_device(load.model)
+    shape, generator = (2, 8, load.model.config.hidden_size), torch.Generator().manual_seed(0)
+    encoded = torch.randn(shape, generator=generator).to(device, load.dtype)
+    tokens = torch.arange(2 * USUAL_BEAMS * 3, device=device).view(-1, 3)
+
+    def share() -> Undo | None:
+        layers = cross_attention_layers(load.model.get_decoder())
+        return assign(runner, "shared", layers) if layers else None
+
+    def check() -> None:
+        expected = runner.logits(encoded.repeat_interleave(USUAL_BEAMS, 0), tokens)
+        with attending_to(encoded, runner.shared):
+            _within_rounding(load, 1e-3)(runner.logits(encoded[:, :1], tokens), expected)
+
+    if load.verify("shared cross-attention", share, check):
+        load.note(shared_cross_attention=True)
+    else:
+        load.note(batching=Batching.ALONE)
+
+
+# `generate`
+
+
+def probe_generate(load: Load[GenerateRunner]) -> None:
+    checkpoint, model = load.config.checkpoint, load.model
+    if load.spec.obstacle:
+        logger.warning(
+            "%s runs through length-sorted `generate` micro-batches, without continuous batching "
+            "or the prefix cache: %s.",
+            type(model).__name__,
+            load.spec.obstacle,
+        )
+        load.rejected["continuous batching"] = load.spec.obstacle
+    load.runner = runner = GenerateRunner(model, checkpoint)
+    load.on_failure.callback(runner.close)
+    special = [*checkpoint.tokenizer.all_special_ids, *generation_defaults.end_of_text(checkpoint)]
+    rows = random_rows(load.spec.inputs, [length + _STEPS for length in _PROMPTS], avoid=special)
+    sampling = Sampling(logprobs=2**31)
+    requests = [Request(tuple(row[:-_STEPS]), _STEPS + 1, sampling) for row in rows]
+
+    def run(chosen: Sequence[int]) -> list[Tensor]:
+        """Log-probabilities, [rows * steps, vocabulary]. Each row is fed its own made-up tokens."""
+        steps = []
+        for step in range(_STEPS):
+            ends = {id: _PROMPTS[id] + step for id in chosen}
+            spans = (
+                Span(id, requests[id], rows[id][:end], end - 1 if step else 0, end, [])
+                for id, end in ends.items()
+            )
+            output = runner.execute(step_of(spans))
+            steps.append(np.take_along_axis(output.top_logprobs, output.top_tokens.argsort(1), 1))
+        logprobs = torch.from_numpy(np.stack(steps, 1)).flatten(0, 1)
+        return [logprobs.nan_to_num(torch.nan, neginf=0)]  # for banned tokens
+
+    compare = partial(require_close_logits, model=model, dtype=load.dtype)
+    load.check_rows = _probe_rows(run, compare, len(rows))
+
+
+def warm_up_generate(load: Load[GenerateRunner]) -> None:
+    plan, rules = load.plan, generation_defaults.rules(load.config.checkpoint)
+    seq2seq = load.report.kind is Kind.ENCODER_DECODER
+    padding = Padding(
+        share=0.25,
+        max_length=None if seq2seq else plan.max_context,
+        max_cached=plan.kv_tokens or None,
+        # The checkpoint's rules, and long RoPE, would count padding as tokens.
+        equal_prompts=load.report.batching is Batching.ONE_LENGTH
+        or plan.max_context > (load.spec.footprint.shared_context or plan.max_context)
+        or (bool(rules) and not seq2seq),
+        equal_limits="forced_eos_token_id" in rules,
+    )
+    load.scheduler = MicroBatcher(padding)
+    for count, length in _largest_steps(load):
+        row = [ANY_TOKEN] * length
+        request = Request(tuple(row), 1, WARM_UP_SAMPLING)
+        load.runner.execute(step_of(Span(id, request, row, 0, length, []) for id in range(count)))
