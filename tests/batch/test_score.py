@@ -255,7 +255,7 @@ def test_it_refuses_to_resume_another_job(interrupted, source, saved, tiny, tmp_
     assert "template changed" in refusal(*command, "--template", "{prompt}?")
     assert "limit changed" in refusal(*command, "--limit", 8)
     assert "model changed" in refusal(saved(tiny(seed=1), max_tokens=4), *command[1:])
-    with ScoringCheckpoint(command[2]).held():
+    with ScoringCheckpoint(command[2]).lock():
         assert "Another `stoker score`" in refusal(*command)
     folder = tmp_path / "out.jsonl.stoker"
     (folder / "000000000003.arrow").write_bytes(b"ARROW")

@@ -12,8 +12,8 @@ from mlflow.types import ColSpec, Schema
 
 import mlflow_stoker as stoker
 from mlflow_stoker.catalog import TASKS, task_named
+from mlflow_stoker.flavor.pyfunc import mend_stock_server
 from mlflow_stoker.flavor.signature import PLACEHOLDER, input_schema
-from mlflow_stoker.flavor.stock_server import mend_stock_server
 from mlflow_stoker.mlflow_compat import patches
 from mlflow_stoker.params import GenerationParams, Params
 

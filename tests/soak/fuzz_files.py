@@ -22,8 +22,7 @@ import pandas as pd
 import pyarrow as pa
 import xlsxwriter
 
-from mlflow_stoker.api.csv_table import read_body
-from mlflow_stoker.api.frames import as_frame
+from mlflow_stoker.api.frames import read_csv_frame
 from mlflow_stoker.batch.io.formats import open_reader, open_writer
 from mlflow_stoker.batch.selection import Selection
 from mlflow_stoker.catalog import task_named
@@ -106,9 +105,8 @@ def with_a_damaged_part(data, choose):
 def read_and_write(kind, data, folder, written_as):
     if kind == "body":
         inputs = TASK.inputs(TASK.Params())
-        frame = read_body(data, limits, inputs.required)
         with mock.patch.object(logger, "disabled", True):  # it would name the other columns
-            list(rows_of(as_frame(frame, TASK, inputs, csv=True), inputs))
+            list(rows_of(read_csv_frame(data, TASK, inputs, limits), inputs))
         return
     (source := folder / f"in.{kind}").write_bytes(data)
     selection, output = Selection(TASK, None, "{id}: {prompt}"), folder / f"out.{written_as}"

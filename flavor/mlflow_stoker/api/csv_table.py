@@ -36,7 +36,7 @@ class Limits(Protocol):
 
 
 def read_lines(file: TextIO) -> Iterator[str]:
-    """One that is past the limit comes cut, for `check_row` to refuse."""
+    """One that is past the limit comes truncated, for `check_row` to refuse."""
     return iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), "")
 
 

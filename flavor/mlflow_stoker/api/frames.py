@@ -16,6 +16,7 @@ from ..tasks.columns import VECTOR, Inputs, is_optional
 from ..tasks.task import Task
 from ..validation import nearest
 from .columns import Names, columns_that_set
+from .csv_table import Limits, read_body
 from .table import Binding, Cells
 
 
@@ -68,8 +69,15 @@ def as_frame(
         given = (name for name, value in (params or {}).items() if value is not None)
         data = _rename_columns(data, inputs, {*columns_that_set(given), *plain_words})
     _check_columns(data, task, inputs)
-    # As in a file, an empty cell that a template quotes is empty text.
-    return data.fillna(dict.fromkeys(inputs.quoted, "")) if csv else data
+    return data
+
+
+def read_csv_frame(
+    body: bytes, task: type[Task], inputs: Inputs, limits: Limits | None = None
+) -> pd.DataFrame:
+    """As in a file, an empty cell that a template quotes is empty text."""
+    frame = as_frame(read_body(body, limits, inputs.required), task, inputs, csv=True)
+    return frame.fillna(dict.fromkeys(inputs.quoted, ""))
 
 
 def _is_list(value: Any) -> bool:
@@ -150,7 +158,9 @@ def _to_series(field: pa.Field, column: pa.ChunkedArray) -> pd.Series:
         return column.to_pandas(types_mapper=lambda _: dtype)
     # Arrow guesses the type of a column of objects from its values. Where they would mislead it,
     # as when no row has an `error`, the column states its type.
-    if pa.infer_type(cells := to_objects(column)) == field.type:
+    cells = to_objects(column)
+    has_vector = field.type == VECTOR and column.null_count < len(column)
+    if has_vector or pa.infer_type(cells) == field.type:
         return pd.Series(cells, dtype=object)
     return pd.Series(_TypedObjects(column))
 

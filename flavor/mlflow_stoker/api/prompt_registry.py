@@ -32,20 +32,20 @@ def with_prompt_text(params: Any, known: Collection[str] = GenerationParams.mode
         raise InputError(f"Cannot read the `template` {uri}: there is no such prompt.")
     if uri != prompt.uri:
         logger.info("%s is %s.", uri, prompt.uri)
-    defaults = _defaults(prompt, params)
+    defaults = _read_defaults(prompt, params)
     if unknown := [name for name in defaults if name not in known]:
         raise InputError(
             f"The `template` {uri} sets {', '.join(unknown)}, which this task cannot obey. To do "
             f"without, log the model with drop={unknown}, or give each as a param of None."
         )
-    text, system = _text_and_system(prompt.template, uri)
+    text, system = _split_turns(prompt.template, uri)
     if system is not None and params.get("system") is not None:
         raise InputError(f"The `template` {uri} has a system message, so leave out `system`.")
-    params = {**defaults, **params, "template": _respelt(text)}
+    params = {**defaults, **params, "template": _to_template(text)}
     return params | ({} if system is None else {"system": system})
 
 
-def _defaults(prompt: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+def _read_defaults(prompt: Any, params: Mapping[str, Any]) -> dict[str, Any]:
     """Its `model_config` and `response_format`, except where `params` has a say. Choices are not
     sampled, and a constraint ends the reply itself."""
     config = {"response_format": prompt.response_format, **(prompt.model_config or {})}
@@ -64,7 +64,7 @@ def _defaults(prompt: Any, params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in renamed.items() if name not in (*params, *idle)}
 
 
-def _text_and_system(template: str | list[dict[str, Any]], uri: str) -> tuple[str, str | None]:
+def _split_turns(template: str | list[dict[str, Any]], uri: str) -> tuple[str, str | None]:
     turns = [{"role": "user", "content": template}] if isinstance(template, str) else template
     *system, text = texts = [turn.get("content") for turn in turns]
     if (
@@ -83,7 +83,7 @@ def _text_and_system(template: str | list[dict[str, Any]], uri: str) -> tuple[st
     return str(text), system[0] if system else None
 
 
-def _respelt(text: str) -> str:
+def _to_template(text: str) -> str:
     """The registry writes a variable as {{name}}, and any other brace stands for itself."""
     return "".join(
         f"{{{part}}}" if index % 2 else part.replace("{", "{{").replace("}", "}}")

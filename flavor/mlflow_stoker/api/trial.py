@@ -39,20 +39,23 @@ def trials(gpus: tuple[Gpu, ...], scratch: Path) -> Iterator[Trial]:
     """Each GPU's kernels, and whole models on the first of them. With no GPU, the CPU's."""
     stock = _write_model(scratch)
     for gpu in gpus or [Gpu("cpu", 0)]:
-        yield f"{gpu.name} kernels", partial(_kernels, torch.device(gpu.name), _dtype(gpu))
-    device, dtype = (gpus[0].name, _dtype(gpus[0])) if gpus else ("cpu", "float32")
-    answers = partial(_answers, scratch, stock, dtype=dtype)
+        yield (
+            f"{gpu.name} kernels",
+            partial(_check_kernels, torch.device(gpu.name), _choose_dtype(gpu)),
+        )
+    device, dtype = (gpus[0].name, _choose_dtype(gpus[0])) if gpus else ("cpu", "float32")
+    answers = partial(_check_answers, scratch, stock, dtype=dtype)
     yield dtype, partial(answers, device_map=device)
     yield "int8", partial(answers, device_map=device, quantization="int8")
     if len(gpus) > 1:
         yield "two ranks", partial(answers, tensor_parallel=2)
 
 
-def _dtype(gpu: Gpu) -> str:
+def _choose_dtype(gpu: Gpu) -> str:
     return "float32" if gpu.name == "cpu" else "bfloat16" if gpu.bfloat16 else "float16"
 
 
-def _kernels(device: torch.device, dtype_name: str) -> str:
+def _check_kernels(device: torch.device, dtype_name: str) -> str:
     traits, dtype = BACKENDS[device.type], getattr(torch, dtype_name)
     shape, sinks = CacheShape(2, 128, 128, dtype, device), torch.arange(8.0, device=device)
 
@@ -93,7 +96,7 @@ def _write_model(folder: Path) -> transformers.PreTrainedModel:
     return model
 
 
-def _answers(folder: Path, stock: transformers.PreTrainedModel, **settings: Any) -> str:
+def _check_answers(folder: Path, stock: transformers.PreTrainedModel, **settings: Any) -> str:
     """Each token must be the one that transformers picks in float32, or all but tied with it."""
     choose = partial(random.Random(0).choices, range(_VOCABULARY))
     shared = choose(k=32)

@@ -75,7 +75,7 @@ def describe_job(
         if source.startswith("models:/") and source.rstrip("/") != version:
             pins[source] = version
     task = task_named(manifest.task)
-    text, params = _with_prompt(task, template, params, pins)
+    text, params = _resolve_prompt(task, template, params, pins)
     given = task.Params.of(params).given()
     merged = task.Params.picked_from(manifest.params).overridden(given)
     task.require_needs(merged)
@@ -86,7 +86,7 @@ def describe_job(
     return Description(logged.uri, logged.uuid, task, merged, resolved, given, text, pins, *known)
 
 
-def _with_prompt(
+def _resolve_prompt(
     task: type[Task], template: str | None, params: Any, pins: dict[str, str]
 ) -> tuple[str | None, Any]:
     """A registered prompt brings its system message and params, in either place that names it."""

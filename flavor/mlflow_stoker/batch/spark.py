@@ -65,12 +65,12 @@ def spark_udf(
         result_type=from_arrow_type(pa.struct(fields)),
         env_manager="local",
         params=given or None,
-        extra_env=variables | {SLOTS_VARIABLE: json.dumps(slots(partial(_conf, spark)))},
+        extra_env=variables | {SLOTS_VARIABLE: json.dumps(slots(partial(_read_conf, spark)))},
     )
     declared = job.signature.inputs
     needed = [name for name in declared.input_names() if name != "adapter" or name in inputs.names]
     if job.task.tabular and needed != list(inputs.names):
-        udf = _packing(udf, inputs, declared.required_input_names())
+        udf = _pack_rows(udf, inputs, declared.required_input_names())
     # Spark copies a call into any filter on its result, and so scores each row twice. It does not
     # copy one that is expensive, or nondeterministic. The latter also bars it from aggregates and
     # joins and keeps other filters from running first, so it is the last resort, for what samples.
@@ -80,14 +80,14 @@ def spark_udf(
 
     @wraps(udf)
     def call(*columns: Any) -> Any:
-        result = udf(*_checked(columns, job.task.name, inputs))
-        return _as_expensive(result, columns) if spared else result
+        result = udf(*_check_columns(columns, job.task.name, inputs))
+        return _mark_expensive(result, columns) if spared else result
 
     call.deterministic = not samples  # type: ignore[attr-defined]  # for `spark.udf.register`
     return call
 
 
-def _packing(udf: Any, inputs: Inputs, declared: list[str]) -> Any:
+def _pack_rows(udf: Any, inputs: Inputs, declared: list[str]) -> Any:
     """For params that call for other columns than the signature's, which MLflow would drop. Each
     row goes through whole, as a cell of the columns that are `declared`."""
     from pyspark.sql.functions import pandas_udf
@@ -119,7 +119,7 @@ def _spares_expensive_columns(spark: Any) -> bool:
         return False
 
 
-def _as_expensive(result: Any, columns: Sequence[Any]) -> Any:
+def _mark_expensive(result: Any, columns: Sequence[Any]) -> Any:
     """To Spark a regular expression is expensive, and a UDF is not. This one always matches, and
     stands in a lambda, where it is not folded away."""
     from pyspark.sql import functions
@@ -129,7 +129,7 @@ def _as_expensive(result: Any, columns: Sequence[Any]) -> Any:
     return functions.when(always, result).alias(f"udf({', '.join(names)})")
 
 
-def _checked(columns: Sequence[Any], task: str, inputs: Inputs) -> Sequence[Any]:
+def _check_columns(columns: Sequence[Any], task: str, inputs: Inputs) -> Sequence[Any]:
     """Refuses on the driver what MLflow would drop, or refuse only on the executors."""
     from pyspark.sql.functions import col
 
@@ -146,7 +146,7 @@ def _checked(columns: Sequence[Any], task: str, inputs: Inputs) -> Sequence[Any]
     return [checked]
 
 
-def _conf(spark: Any, key: str, default: Any) -> Any:
+def _read_conf(spark: Any, key: str, default: Any) -> Any:
     try:
         return spark.conf.get(key, default)
     except Exception:  # serverless Spark hides these keys, with an error that varies by client

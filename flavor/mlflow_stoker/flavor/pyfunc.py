@@ -6,20 +6,23 @@ from typing import Any
 
 import mlflow
 import pandas as pd
+from mlflow.types import Schema
 
+from ..api.frames import read_csv_frame
 from ..api.model import Model, scorer_of
 from ..catalog import task_named
 from ..convert.pyfunc_model import OldModel, settings_in
-from ..errors import SettingsError
-from ..mlflow_compat.errors import as_mlflow_errors
-from ..mlflow_compat.patches import UnhintedModel
+from ..errors import InputError, SettingsError
+from ..mlflow_compat import patches
+from ..mlflow_compat.errors import ScoringError, as_mlflow_errors
+from ..params import Params
+from ..tasks.task import Task
 from .signature import PLACEHOLDER, declared_inputs
-from .stock_server import mend_stock_server
 
 ARTIFACT = "checkpoint"
 
 
-class StokerModel(UnhintedModel):
+class StokerModel(patches.UnhintedModel):
     def __init__(self, open_model: Callable[[Path, Mapping[str, Any]], Model]) -> None:
         self._open_model = open_model
 
@@ -69,3 +72,18 @@ class StokerModel(UnhintedModel):
         if len(data) == 1 and any(isinstance(cell, list) for cell in cells):
             return data.iloc[0].to_dict()
         return data
+
+
+def mend_stock_server(task: type[Task], defaults: Params, schema: Schema) -> None:
+    """For this schema and no other. MLflow's CSV reader refuses AnyType columns, turns text such
+    as `NA` into nulls, and drops a column that is not spelt as in the signature. Deeply nested
+    JSON gets a 500."""
+
+    def read_csv(body: bytes) -> pd.DataFrame:
+        with as_mlflow_errors():
+            return read_csv_frame(body, task, task.inputs(defaults))
+
+    def too_deep() -> ScoringError:
+        return ScoringError(InputError("The JSON is nested too deeply."))
+
+    patches.read_bodies_with(patches.BodyReader(schema, read_csv, too_deep))

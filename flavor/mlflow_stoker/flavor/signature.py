@@ -35,7 +35,9 @@ def param_names(task: type[Task]) -> list[str]:
 
 def signature_of(task: type[Task], defaults: Params, truncation: str | None) -> ModelSignature:
     fields = task.Params.model_json_schema(mode="serialization")["properties"]
-    specs = [_param(name, fields[name], getattr(defaults, name)) for name in param_names(task)]
+    specs = [
+        _to_param_spec(name, fields[name], getattr(defaults, name)) for name in param_names(task)
+    ]
     return ModelSignature(
         inputs=input_schema(task, defaults.with_adapters()),  # a load may add some
         outputs=_output_schema(task, task.result_schema(defaults, truncation)),
@@ -43,7 +45,7 @@ def signature_of(task: type[Task], defaults: Params, truncation: str | None) -> 
     )
 
 
-def _param(name: str, field: dict[str, Any], default: Any) -> ParamSpec:
+def _to_param_spec(name: str, field: dict[str, Any], default: Any) -> ParamSpec:
     """`field` is the JSON schema of a param: a scalar or a list of them, or else null."""
     schema = field.get("anyOf", [field])[0]
     if schema["type"] == "array":

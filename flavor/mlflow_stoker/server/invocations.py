@@ -15,7 +15,7 @@ import mlflow
 from fastapi import APIRouter, Request, Response
 
 from ..api.csv_table import read_body
-from ..api.frames import as_frame
+from ..api.frames import read_csv_frame
 from ..api.model import Model
 from ..api.scorer import Scorer
 from ..cancellation import Deadline, raise_if_stopped
@@ -104,14 +104,15 @@ def _parse(scorer: Scorer, body: bytes, content_type: str) -> tuple[Any, Any, bo
     """The data, the params, and whether the answer goes without `predictions` around it."""
     task, kind = type(scorer.task), _media_type(content_type)
     bare, params = False, None
-    if kind != JSON:
-        needed = () if scorer.compatible else task.inputs(scorer.defaults).required
-        data = read_body(body, limits, needed) if kind == CSV else read_parquet(body)
-        if kind == CSV and not scorer.compatible:
-            data = as_frame(data, task, task.inputs(scorer.defaults), csv=True)
+    if kind == PARQUET:
+        data = read_parquet(body)
+    elif kind == CSV and scorer.compatible:
+        data = read_body(body, limits)
+    elif kind == CSV:
+        data = read_csv_frame(body, task, task.inputs(scorer.defaults), limits)
     elif bare := patches.is_bare_request(fields := json_object(body)):
         params = {name: fields.pop(name) for name in param_names(task) if name in fields}
-        data = _sized(fields, task)
+        data = _check_size(fields, task)
     else:
         data, params = _from_json(fields, task), fields.get("params")
     return data, params, bare
@@ -144,7 +145,7 @@ def _from_json(fields: dict[str, Any], task: type[Task]) -> Any:
     if forms == ["dataframe_records"] and not isinstance(data, list):
         raise InputError("`dataframe_records` should be a list of objects.")
     if forms != ["dataframe_split"]:
-        return _sized(data, task)
+        return _check_size(data, task)
     if not isinstance(data, dict) or not isinstance(data.get("data"), list | dict):
         raise InputError("`dataframe_split` should be an object with lists `columns` and `data`.")
     rows, columns = _shape(data["data"])
@@ -158,7 +159,7 @@ def _from_json(fields: dict[str, Any], task: type[Task]) -> Any:
         raise InputError(error.message[:1000]) from None
 
 
-def _sized(data: Any, task: type[Task]) -> Any:
+def _check_size(data: Any, task: type[Task]) -> Any:
     whole_request = isinstance(data, dict) and not task.tabular
     limits.check_table(*((1, len(data)) if whole_request else _shape(data)))
     return data

@@ -72,7 +72,7 @@ class QuestionAnswering(SpanTask[AnswerParams]):
             starts, ends = softmax(ours.T)
             none = min(none, float(starts[size:].sum() * ends[size:].sum()))
             longest = params.max_answer_len or _ANSWER_TOKENS
-            score, first, last = _likeliest(starts[:size], ends[:size], longest)
+            score, first, last = _find_best_span(starts[:size], ends[:size], longest)
             if score > best[0]:
                 best = score, window.start + first, window.start + last
         if params.handle_impossible_answer and none > best[0]:
@@ -85,7 +85,7 @@ class QuestionAnswering(SpanTask[AnswerParams]):
         return {"answer": answer, "start": start, "end": end, "score": score}
 
 
-def _likeliest(starts: np.ndarray, ends: np.ndarray, longest: int) -> tuple[float, int, int]:
+def _find_best_span(starts: np.ndarray, ends: np.ndarray, longest: int) -> tuple[float, int, int]:
     """The best span's score, and its first and last token."""
     longest = min(longest, len(ends))
     reach = sliding_window_view(np.pad(ends, (0, longest - 1)), longest)

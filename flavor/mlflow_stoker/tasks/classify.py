@@ -24,9 +24,7 @@ class TextClassification(EncoderTask[ClassificationParams]):
     name = "text-classification"
     head = Head.CLASSIFY
     Params = ClassificationParams
-    required = ("text",)
     optional = ("text_pair",)
-    example: ClassVar[Row] = {"text": "Hi"}
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)

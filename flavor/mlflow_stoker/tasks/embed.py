@@ -1,7 +1,5 @@
 """The `feature-extraction` and `token-embedding` tasks."""
 
-from typing import ClassVar
-
 import pyarrow as pa
 
 from ..model_info.checkpoint import Checkpoint, Head
@@ -18,8 +16,6 @@ class FeatureExtraction(EncoderTask[FeatureParams]):
     name = "feature-extraction"
     head = Head.EMBED
     Params = FeatureParams
-    required: ClassVar[tuple[str, ...]] = ("text",)
-    example: ClassVar[Row] = {"text": "Hi"}
     span_type = "EMBEDDING"
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
@@ -53,8 +49,6 @@ class TokenEmbedding(EncoderTask[TextParams]):
     name = "token-embedding"
     head = Head.TOKEN_EMBED
     Params = TextParams
-    required = ("text",)
-    example: ClassVar[Row] = {"text": "Hi"}
     span_type = "EMBEDDING"
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:

@@ -1,7 +1,7 @@
 """What the tasks that run an encoder share."""
 
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,8 @@ from .text import P, TextTask
 
 
 class EncoderTask(TextTask[P]):
+    required: ClassVar[tuple[str, ...]] = ("text",)
+    example: ClassVar[Row] = {"text": "Hi"}
     truncates = True
     takes_blanks = False  # only for the callers of an old flavor, which scored them
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -37,8 +37,6 @@ class TokenClassification(SpanTask[EntityParams]):
     name = "token-classification"
     head = Head.TOKEN_CLASSIFY
     Params = EntityParams
-    required = ("text",)
-    example: ClassVar[Row] = {"text": "Hi"}
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)

@@ -1,7 +1,6 @@
 """The `fill-mask` task."""
 
 from functools import partial
-from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +23,6 @@ class FillMask(EncoderTask[ClassificationParams]):
     name = "fill-mask"
     head = Head.FILL_MASK
     Params = ClassificationParams
-    required = ("text",)
-    example: ClassVar[Row] = {"text": "Hi"}
     main_output = "token"
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:

@@ -49,8 +49,6 @@ class ZeroShotClassification(Windowed[ZeroShotParams]):
     name = "zero-shot-classification"
     head = Head.CLASSIFY
     Params = ZeroShotParams
-    required = ("text",)
-    example: ClassVar[Row] = {"text": "Hi"}
     needs: ClassVar[Row] = {"choices": ["yes"]}
     main_output = "label"
 

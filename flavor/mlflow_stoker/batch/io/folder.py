@@ -15,7 +15,7 @@ from ...errors import InputError, describe
 from ...logs import logger
 from ...tasks.task import Task
 from .parquet import ParquetReader, forget_pandas_types, rechunk
-from .readers import Cells, Reader
+from .readers import Cells, Reader, split_chunks
 
 # These tables keep files whose rows have been deleted or replaced.
 _TABLE_LOGS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json"}
@@ -74,11 +74,7 @@ class MediaFolder(_Folder):
         self.names, self.rows = [task.media[0]], len(self._files)
 
     def chunks(self, size: int) -> Iterator[list[Cells]]:
-        for start in range(0, self.rows, size):
-            yield [{self.names[0]: name} for name in self._files[start : start + size]]
-
-    def schema(self) -> pa.Schema:
-        return pa.schema([(self.names[0], pa.string())])
+        return split_chunks(({self.names[0]: name} for name in self._files), size)
 
     def _is_one(self, name: str) -> bool:
         """An image or audio in a format that cannot be read gets a row, with its error."""

@@ -25,7 +25,7 @@ class ParquetReader(Reader):
         with self._open() as file:
             self._schema, rows = file.schema_arrow, file.metadata.num_rows
             require_distinct(self._schema.names, path)
-            self._largest = _largest_value(path, file.metadata)
+            self._largest = _bound_row_bytes(path, file.metadata)
             self._schema, self._ranges = _add_index_column(self._schema, rows)
         self.names, self.rows = self._schema.names, min(rows, limit or rows)
 
@@ -67,7 +67,7 @@ class ParquetReader(Reader):
             raise InputError(f"Cannot read {self.path} as Parquet: {describe(error)}") from None
 
 
-def _largest_value(path: Path, facts: pq.FileMetaData) -> int:
+def _bound_row_bytes(path: Path, facts: pq.FileMetaData) -> int:
     """The most bytes that one row can have, as far as the footer tells."""
     largest = 1
     for group in map(facts.row_group, range(facts.num_row_groups)):

@@ -54,8 +54,8 @@ class Reader(ABC):
     def chunks(self, size: int) -> Iterator[Chunk]:
         """Each but the last has exactly `size` rows."""
 
-    @abstractmethod
-    def schema(self) -> pa.Schema: ...
+    def schema(self) -> pa.Schema:
+        return pa.schema(dict.fromkeys(self.names, pa.string()))
 
     def table(self, chunk: Chunk, schema: pa.Schema) -> pa.Table:
         """One of its chunks, in the types of its schema."""
@@ -64,6 +64,10 @@ class Reader(ABC):
     def digest(self) -> str:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def split_chunks(records: Iterator[Cells], size: int) -> Iterator[list[Cells]]:
+    return iter(lambda: list(islice(records, size)), [])
 
 
 def most_unpacked(packed: int, allowance: int) -> int:
@@ -108,9 +112,7 @@ class _TextReader(Reader):
     def _records(self) -> Iterator[Cells]: ...
 
     def chunks(self, size: int) -> Iterator[list[Cells]]:
-        records = islice(self._records(), self._limit)
-        while chunk := list(islice(records, size)):
-            yield chunk
+        return split_chunks(islice(self._records(), self._limit), size)
 
     @contextmanager
     def _open(self, newline: str | None) -> Iterator[TextIO]:
@@ -158,9 +160,6 @@ class Delimited(_TextReader):
         self.blank_rows, self.title_rows = self._table.skipped, self._table.title_lines
         with self._opener(path, "rb") as file:
             self.has_bom = file.read(3) == codecs.BOM_UTF8
-
-    def schema(self) -> pa.Schema:
-        return pa.schema([(name, pa.string()) for name in self.names])
 
     def _records(self) -> Iterator[Cells]:
         return (dict(zip(self.names, row, strict=True)) for row in self._table.rows())

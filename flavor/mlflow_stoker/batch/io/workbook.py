@@ -17,7 +17,7 @@ from ...api.csv_table import find_header
 from ...api.table import read_cells
 from ...errors import InputError, StokerError, describe
 from ...logs import logger
-from .readers import Cells, Chunk, Reader, cell_text, require_distinct
+from .readers import Cells, Chunk, Reader, cell_text, require_distinct, split_chunks
 from .sheet_sizes import Archive
 from .writers import FORMULA, Writer, as_text, join_rows
 
@@ -77,9 +77,7 @@ class WorkbookReader(Reader):
         self.rows = len(self._records)
 
     def chunks(self, size: int) -> Iterator[list[Cells]]:
-        for start in range(0, self.rows, size):
-            rows = self._records[start : start + size]
-            yield [dict(zip(self.names, row, strict=True)) for row in rows]
+        return split_chunks((dict(zip(self.names, r, strict=True)) for r in self._records), size)
 
     def schema(self) -> pa.Schema:
         """A column whose cells are of several types is text."""
@@ -91,7 +89,7 @@ class WorkbookReader(Reader):
 
     def table(self, chunk: Chunk, schema: pa.Schema) -> pa.Table:
         rows = list(read_cells(chunk, self.names))
-        return pa.table([[_of_type(r[f.name], f.type) for r in rows] for f in schema], schema)
+        return pa.table([[_cast_cell(r[f.name], f.type) for r in rows] for f in schema], schema)
 
     def _open(self, wanted: str | None, needed: Sequence[str]) -> _Sheet:
         import python_calamine as calamine
@@ -105,9 +103,9 @@ class WorkbookReader(Reader):
                     if each.typ == calamine.SheetTypeEnum.WorkSheet
                 }
             if wanted is not None:
-                return _read(archive, self._find_sheet(wanted, list(sheets)), needed)
+                return _read_sheet(archive, self._find_sheet(wanted, list(sheets)), needed)
             shown, found = [name for name, visible in sheets.items() if visible], None
-            for sheet in (_read(archive, name, needed) for name in shown):
+            for sheet in (_read_sheet(archive, name, needed) for name in shown):
                 if found and found.header and sheet.header:
                     raise InputError(
                         f"The sheets {found.name!r} and {sheet.name!r} of {self.path} both have "
@@ -246,7 +244,7 @@ class WorkbookWriter(Writer):
         self._sheet.write_string(self._row, column, text, style)
 
 
-def _read(archive: Archive, name: str, needed: Sequence[str]) -> _Sheet:
+def _read_sheet(archive: Archive, name: str, needed: Sequence[str]) -> _Sheet:
     from python_calamine import CalamineWorkbook
 
     with CalamineWorkbook.from_object(archive.open_for_sheet(name)) as book:
@@ -256,12 +254,12 @@ def _read(archive: Archive, name: str, needed: Sequence[str]) -> _Sheet:
         margin = [None] * sheet.start[1]
         for number, row in enumerate(sheet.iter_rows(), 1):
             if row.count("") < len(row):
-                rows[number] = [*margin, *map(_value, row)]
+                rows[number] = [*margin, *map(_read_cell, row)]
     header = find_header(((n, list(map(cell_text, row))) for n, row in rows.items()), needed)
     return _Sheet(name, rows, sheet.merged_cell_ranges or [], header)
 
 
-def _value(cell: Any) -> Any:
+def _read_cell(cell: Any) -> Any:
     """A workbook stores every number as a float."""
     if isinstance(cell, float) and cell.is_integer() and abs(cell) <= 2**53:
         return int(cell)
@@ -272,7 +270,7 @@ def _is_blank(cells: Iterable[Any]) -> bool:
     return all(cell is None or (isinstance(cell, str) and cell.isspace()) for cell in cells)
 
 
-def _of_type(value: Any, kind: pa.DataType) -> Any:
+def _cast_cell(value: Any, kind: pa.DataType) -> Any:
     if type(value) is date and pa.types.is_timestamp(kind):
         return datetime.combine(value, time())
     return cell_text(value) if value is not None and kind == pa.string() else value
