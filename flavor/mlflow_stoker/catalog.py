@@ -2,7 +2,7 @@
 
 from .errors import CheckpointError, SettingsError
 from .model_info.checkpoint import Checkpoint
-from .protocols.anthropic.messages import CountTokens, Messages
+from .protocols.anthropic import CountTokens, Messages
 from .protocols.openai.chat import Chat
 from .protocols.openai.completions import Completions
 from .protocols.openai.embeddings import Embeddings, EmbeddingsRoute

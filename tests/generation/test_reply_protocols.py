@@ -6,7 +6,7 @@ import pytest
 
 from mlflow_stoker.engine.batch import Token
 from mlflow_stoker.engine.events import Delta
-from mlflow_stoker.protocols.anthropic.messages import Messages
+from mlflow_stoker.protocols.anthropic import Messages
 from mlflow_stoker.protocols.openai.responses import Responses
 from tests.support.replies import (
     ASKED,

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 
 from mlflow_stoker.errors import InputError
+from mlflow_stoker.generation.chat_forms import Conversation
 from mlflow_stoker.preprocess.prompts import Renderer
-from mlflow_stoker.protocols.openai.conversation import Conversation
 from mlflow_stoker.template import parse_template
 from tests.support.tiny import byte_tokenizer
 

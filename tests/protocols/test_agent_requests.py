@@ -14,10 +14,10 @@ from pydantic import BaseModel
 from typing_extensions import get_type_hints, is_typeddict
 
 from mlflow_stoker.errors import InputError
+from mlflow_stoker.generation.tools import Toolbox
 from mlflow_stoker.protocols.anthropic.request import CountTokensRequest, MessagesRequest
 from mlflow_stoker.protocols.openai.requests import ChatRequest, CompletionRequest, Function
 from mlflow_stoker.protocols.openai.responses_request import ResponsesRequest
-from mlflow_stoker.protocols.openai.tools import Toolbox
 from tests.support.engine import running
 from tests.support.images import data_url, picture
 from tests.support.protocols import ASKED, BODIES, SCRIPT, TEMPLATE, TOOLS, reciting

@@ -12,10 +12,10 @@ from ..params import ChatParams, JsonObject
 from ..preprocess.tokenizer import copy_backend, encode_texts, require_text
 from ..preprocess.truncation import CHUNK, MOST_COUNTED, measure
 from ..services.output_processor import OutputProcessor, Row
+from .generating import AS_MESSAGES, Immediate, Translation
 from .openai.chat import Chat
 from .openai.requests import MAX_TOOLS, ChatRequest, Message, OpenAiRequest, Tool
 from .route import Route
-from .translation import AS_MESSAGES, Immediate, Translation
 
 Text = Annotated[str, Field(max_length=4 * MOST_COUNTED)]
 _MOST_TOKENS = 2 * MOST_COUNTED  # a character may take four

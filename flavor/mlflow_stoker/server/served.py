@@ -11,8 +11,8 @@ from ..catalog import routes
 from ..errors import CheckpointError, OverloadedError
 from ..identity import Identity
 from ..params import Params
+from ..protocols.generating import Translation
 from ..protocols.openai.chat import Chat
-from ..protocols.translation import Translation
 from ..tasks.task import Task
 
 QUEUE_FULL = "The queue is full (`max_queue`). Retry soon."

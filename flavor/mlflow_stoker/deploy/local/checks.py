@@ -13,7 +13,7 @@ from ...errors import CheckpointError, CutShortError, DeploymentError, SettingsE
 from ...flavor.load import Planned
 from ...flavor.multi_model import Lineup
 from ...logs import logger, phase
-from ...protocols.translation import Translation
+from ...protocols.generating import Translation
 from .staging import plan_release
 from .state import Copy, Folder, Release, read_json, write_json
 

@@ -8,8 +8,7 @@ from pydantic import BeforeValidator, Field
 from ...errors import InputError
 from ...params import StopStrings
 from ...validation import NOT_BOOLEAN, Count
-from ..openai.requests import MAX_TOOLS, ChatRequest, Effort, Name, Nested, SmallSchema
-from ..translation import (
+from ..generating import (
     AS_MESSAGES,
     Callers,
     Echoed,
@@ -18,6 +17,7 @@ from ..translation import (
     for_chat,
     refuse_editing,
 )
+from ..openai.requests import MAX_TOOLS, ChatRequest, Effort, Name, Nested, SmallSchema
 
 
 class NoThreadsError(InputError):

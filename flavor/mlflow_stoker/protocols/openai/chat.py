@@ -12,8 +12,11 @@ from ...engine.events import Delta, Finished
 from ...engine.job import Job
 from ...engine.request import Constraint
 from ...errors import CheckpointError, InputError
+from ...generation.chat_forms import Conversation
+from ...generation.reply import Part, Piece, Reading, Reply
 from ...generation.tool_parsers.parser import FormatParser, Parser, TemplateParser
 from ...generation.tool_parsers.reply_format import Thinking
+from ...generation.tools import Toolbox
 from ...model_info.checkpoint import Checkpoint
 from ...params import ChatParams
 from ...preprocess.chat_template import Message, shows_images_in_results
@@ -22,11 +25,8 @@ from ...preprocess.tokenizer import require_text
 from ...services.output_processor import OutputProcessor, Row
 from ...tasks.columns import optional
 from ..route import Route
-from .conversation import Conversation
-from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
-from .reply import Part, Piece, Reading, Reply
+from .common import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
 from .requests import MAX_MESSAGES, ChatRequest
-from .tools import Toolbox
 
 _FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
 _CALL = pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION})

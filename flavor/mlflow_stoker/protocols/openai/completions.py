@@ -14,8 +14,8 @@ from ...preprocess.encoder_input import collect_inputs
 from ...preprocess.prompts import Prompt
 from ...services.output_processor import OutputProcessor, Row
 from ..route import Route
+from .common import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
 from .echo import Echo, EchoedPrompt
-from .generation import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
 from .requests import MAX_ECHOED, MAX_INPUTS, CompletionRequest, texts_or_tokens
 
 _MOST_TOKENS = 2**21  # of a request's prompts, which are all held at once

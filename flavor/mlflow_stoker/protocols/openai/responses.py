@@ -5,12 +5,12 @@ import uuid
 from typing import Any
 
 from ...errors import StokerError
+from ...generation.reply import Part, Piece
 from ...params import ChatParams
 from ...services.output_processor import OutputProcessor, Row
+from ..generating import ChatTranslation, Event, PartStream
 from ..route import Route
-from ..translation import ChatTranslation, Event, PartStream
 from .chat import Turn
-from .reply import Part, Piece
 from .responses_request import ResponsesRequest
 
 _ITEM_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}

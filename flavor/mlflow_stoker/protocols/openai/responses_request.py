@@ -8,7 +8,7 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field
 from ...errors import InputError
 from ...preprocess.tokenizer import require_text
 from ...validation import Count
-from ..translation import (
+from ..generating import (
     AS_MESSAGES,
     Callers,
     Echoed,

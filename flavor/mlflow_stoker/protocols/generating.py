@@ -8,13 +8,13 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from ..engine.events import Delta, Finished
 from ..errors import CheckpointError, InputError
+from ..generation.reply import Part, Piece
 from ..model_info.engine_config import EngineConfig
 from ..params import JsonObject
 from ..services.output_processor import OutputProcessor
 from ..tasks.task import Task
 from .openai.chat import Chat, Turn
-from .openai.generation import ChoosesAdapter
-from .openai.reply import Part, Piece
+from .openai.common import ChoosesAdapter
 from .openai.requests import MAX_MESSAGES, SamplingRequest
 
 Event = dict[str, Any]

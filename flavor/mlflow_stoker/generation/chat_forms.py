@@ -11,18 +11,18 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from ...errors import InputError
-from ...generation.tool_parsers.format_probe import detect_format
-from ...generation.tool_parsers.parser import REASONING_FIELDS
-from ...generation.tool_parsers.scanner import dumps, parse_json
-from ...preprocess.chat_template import (
+from ..errors import InputError
+from ..preprocess.chat_template import (
     Message,
     has_system_turn,
     keeps_later_system,
     reads_variable,
     try_rendering,
 )
-from ...template import Composed
+from ..template import Composed
+from .tool_parsers.format_probe import detect_format
+from .tool_parsers.parser import REASONING_FIELDS
+from .tool_parsers.scanner import dumps, parse_json
 
 _INSTRUCTIONS = """\
 You can call these functions:

@@ -10,21 +10,21 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from pydantic_core import SchemaValidator, core_schema
 from referencing import Registry
 
-from ...engine.request import Constraint
-from ...errors import EngineError, InputError, describe
-from ...generation.detokenizer import Detokenizer
-from ...generation.generator import Generator
-from ...generation.tool_grammar import StrictCalls
-from ...generation.tool_parsers.parser import FormatParser, Schemas
-from ...generation.tool_parsers.reply_format import (
+from ..engine.request import Constraint
+from ..errors import EngineError, InputError, describe
+from ..protocols.openai.requests import MAX_TOOLS_LENGTH, AllowedTools, ChatRequest, Function, Tool
+from ..validation import nearest
+from .detokenizer import Detokenizer
+from .generator import Generator
+from .tool_grammar import StrictCalls
+from .tool_parsers.parser import FormatParser, Schemas
+from .tool_parsers.reply_format import (
     JSON_CALLS,
     JSON_CLOSINGS,
     JSON_OPENINGS,
     CallFormat,
     Thinking,
 )
-from ...validation import nearest
-from .requests import MAX_TOOLS_LENGTH, AllowedTools, ChatRequest, Function, Tool
 
 
 @dataclass(frozen=True)

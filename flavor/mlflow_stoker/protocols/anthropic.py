@@ -6,16 +6,16 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ...engine.events import Delta, Finished
-from ...errors import StokerError
-from ...generation.tool_parsers.scanner import parse_json
-from ...params import ChatParams
-from ...services.output_processor import OutputProcessor, Row
-from ..openai.chat import Turn
-from ..openai.reply import Part, Piece
-from ..route import Route
-from ..translation import ChatTranslation, Event, Immediate, PartStream
-from .request import CountTokensRequest, MessagesRequest
+from ..engine.events import Delta, Finished
+from ..errors import StokerError
+from ..generation.reply import Part, Piece
+from ..generation.tool_parsers.scanner import parse_json
+from ..params import ChatParams
+from ..services.output_processor import OutputProcessor, Row
+from .anthropic.request import CountTokensRequest, MessagesRequest
+from .generating import ChatTranslation, Event, Immediate, PartStream
+from .openai.chat import Turn
+from .route import Route
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
-from ...engine.batch import Token
-from ...engine.events import Delta, Finished
-from ...engine.job import Job
-from ...errors import EngineError
-from ...generation.tool_parsers.parser import Cut, Found, Parser
-from ...generation.tool_parsers.scanner import parse_json
+from ..engine.batch import Token
+from ..engine.events import Delta, Finished
+from ..engine.job import Job
+from ..errors import EngineError
+from .tool_parsers.parser import Cut, Found, Parser
+from .tool_parsers.scanner import parse_json
 from .tools import ENFORCE, Toolbox
 
 Kind = Literal["reasoning", "content", "call"]
