@@ -1,15 +1,8 @@
 """The list of tasks, and the choice of one for a checkpoint."""
 
 from .errors import CheckpointError, SettingsError
+from .llm_tasks import Chat, Completions, Embeddings
 from .model_info.checkpoint import Checkpoint
-from .protocols.anthropic import CountTokens, Messages
-from .protocols.openai.chat import Chat
-from .protocols.openai.completions import Completions
-from .protocols.openai.embeddings import Embeddings, EmbeddingsRoute
-from .protocols.openai.responses import Responses
-from .protocols.openai.transcriptions import Transcriptions
-from .protocols.rerank import Rerank
-from .protocols.tokenize import Detokenize, Tokenize
 from .tasks import unsupported
 from .tasks.answers import QuestionAnswering
 from .tasks.classify import TextClassification, TextRanking
@@ -42,24 +35,15 @@ TASKS: list[type[Task]] = [
     Chat,
     Completions,
     Embeddings,
-    Rerank,
 ]
-TRANSLATIONS: list[type[Task]] = [Responses, Messages, CountTokens, Tokenize, Detokenize]
 
 
 def task_names() -> list[str]:
-    return list(dict.fromkeys(task.name for task in TASKS))
+    return [task.name for task in TASKS]
 
 
 def all_param_names() -> set[str]:
     return {name for task in TASKS for name in task.Params.model_fields}
-
-
-def routes() -> dict[str, type[Task]]:
-    """The task behind each of the server's paths, which is the last to declare it."""
-    kinds: list[type[Task]] = [*TASKS, EmbeddingsRoute, Transcriptions, *TRANSLATIONS]
-    routed = [(task.route, task) for task in kinds if task.route]
-    return {path: task for route, task in routed for path in (route.path, *route.aliases)}
 
 
 def task_named(name: str) -> type[Task]:

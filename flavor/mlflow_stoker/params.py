@@ -19,6 +19,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_SCHEMA_LENGTH = 100_000
 MAX_SCHEMA_DEPTH = 127
+MAX_OBJECT_DEPTH = 64  # of a schema that is an object in a request, as of the request's own JSON
 MAX_CHOICES = 1024
 MAX_BEAMS = 32
 _HUGE = 1e30  # logits that are scaled by more than this overflow float32
@@ -68,13 +69,26 @@ def _schema_text(value: Any) -> Any:
         raise ValueError("should hold only what JSON can") from None
 
 
-def _shallow(text: str) -> str:
-    """The depth is counted without parsing, which takes a stack as deep."""
+def _depth(text: str) -> int:
+    """Of JSON. It is counted without parsing, which takes a stack as deep."""
     outside = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     steps = (1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", outside))
-    if max(accumulate(steps), default=0) > MAX_SCHEMA_DEPTH:
+    return max(accumulate(steps), default=0)
+
+
+def _shallow(text: str) -> str:
+    if _depth(text) > MAX_SCHEMA_DEPTH:
         raise ValueError(f"is nested past the limit of {MAX_SCHEMA_DEPTH} levels")
     return text
+
+
+def _small(schema: dict[str, Any]) -> dict[str, Any]:
+    with suppress(RecursionError):
+        if len(text := json.dumps(schema)) > MAX_SCHEMA_LENGTH:
+            raise ValueError(f"a schema may have at most {MAX_SCHEMA_LENGTH} characters")
+        if _depth(text) <= MAX_OBJECT_DEPTH:
+            return schema
+    raise ValueError(f"a schema may be nested at most {MAX_OBJECT_DEPTH} levels deep")
 
 
 def _object_text(value: Any) -> Any:
@@ -112,14 +126,16 @@ def _distinct(choices: list[str]) -> list[str]:
 
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS)]
-_SchemaText = Annotated[str, Field(max_length=MAX_SCHEMA_LENGTH)]
+LongText = Annotated[str, Field(max_length=MAX_SCHEMA_LENGTH)]
 StopStrings = Annotated[_Stops, BeforeValidator(_listed, _Stop | _Stops)]
 Schema = Annotated[
-    _SchemaText,
-    BeforeValidator(_schema_text, _SchemaText | dict[str, Any]),
+    LongText,
+    BeforeValidator(_schema_text, LongText | dict[str, Any]),
     AfterValidator(_shallow),
 ]
-JsonObject = Annotated[_SchemaText, BeforeValidator(_object_text, dict[str, Any])]
+SmallSchema = Annotated[dict[str, Any], AfterValidator(_small)]
+Language = Annotated[str, Field(max_length=64)]
+JsonObject = Annotated[LongText, BeforeValidator(_object_text, dict[str, Any])]
 # An empty list counts as not given, since MLflow sends one for a list that has no default.
 Choices = Annotated[
     list[_Stop],
@@ -133,7 +149,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 class TextParams(Params):
     """For a table task that reads text. `template` makes the last of its required columns."""
 
-    template: Annotated[_SchemaText, AfterValidator(_template_text)] | None = None
+    template: Annotated[LongText, AfterValidator(_template_text)] | None = None
 
 
 class SamplingParams(Params):
@@ -180,7 +196,7 @@ with warnings.catch_warnings():
         raw: bool | None = None
         choices: Choices | None = None
         schema: Schema | None = None  # type: ignore[assignment]
-        regex: _SchemaText | None = None
+        regex: LongText | None = None
         logprobs: bool | None = None
         num_beams: Annotated[int, Field(ge=1, le=MAX_BEAMS), NOT_BOOLEAN] | None = None
 
@@ -199,7 +215,7 @@ with warnings.catch_warnings():
         """Rows differ by their images, so the template need name no column."""
 
         template: (
-            Annotated[_SchemaText, AfterValidator(partial(_template_text, may_be_constant=True))]
+            Annotated[LongText, AfterValidator(partial(_template_text, may_be_constant=True))]
             | None
         ) = None
 
@@ -215,10 +231,10 @@ class FeatureParams(TextParams, EmbeddingParams):
 
 
 class SpeechParams(Params):
-    language: Annotated[str, Field(max_length=64)] | None = None
+    language: Language | None = None
     timestamps: bool | None = None
     num_beams: Count | None = None
-    prompt: _SchemaText | None = None
+    prompt: LongText | None = None
 
 
 class LabelParams(Params):

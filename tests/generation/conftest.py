@@ -19,6 +19,6 @@ def scorer(tmp_path_factory):
 
 @pytest.fixture
 def tokenizer(scorer, family, monkeypatch):
-    tokenizer = scorer.task.generator.renderer.tokenizer
+    tokenizer = scorer.task.services.generator.renderer.tokenizer
     monkeypatch.setattr(tokenizer, "chat_template", family.template)
     return tokenizer

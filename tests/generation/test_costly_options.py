@@ -5,10 +5,10 @@ import json
 import pytest
 
 from mlflow_stoker.errors import InputError
+from mlflow_stoker.generation.detokenizer import StopStrings
 from mlflow_stoker.generation.grammar import schema_grammar
-from mlflow_stoker.generation.stops import StopStrings
 from mlflow_stoker.generation.tool_grammar import CallGrammar
-from mlflow_stoker.protocols.openai.requests import CompletionRequest
+from mlflow_stoker.protocols.openai.completions import CompletionRequest
 
 
 def test_text_that_is_held_for_a_stop_is_not_searched_again_for_each_token():

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from mlflow_stoker import InputError
-from mlflow_stoker.generation.detokenizer import Detokenizer
-from mlflow_stoker.generation.token_bytes import TokenBytes
+from mlflow_stoker.generation.detokenizer import Detokenizer, TokenBytes
 from mlflow_stoker.preprocess.prompts import Renderer
 from tests.support.tiny import byte_tokenizer
 

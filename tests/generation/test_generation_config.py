@@ -9,10 +9,8 @@ import transformers
 import mlflow_stoker as stoker
 from mlflow_stoker.model_info import generation_defaults
 from mlflow_stoker.model_info.checkpoint import Checkpoint
-from mlflow_stoker.protocols.openai.chat import Chat
-from mlflow_stoker.protocols.openai.completions import Completions
 from tests.support.engine import engines_of, running, usage_of
-from tests.support.internals import scorer_of
+from tests.support.internals import begin_request, scorer_of
 from tests.support.tiny import TEMPLATE, byte_tokenizer, write_reciting
 
 PIECES = ["Paris.", "<|end|>", " Next", "###", " more"]
@@ -74,9 +72,8 @@ def test_offsets_do_not_wait_for_a_stop_string(tmp_path):
 
 
 def test_choices_share_their_bias_and_nothing_that_changes(scorer):
-    task, params = scorer.as_task(Completions)
     request = {"prompt": ["a", "b"], "n": 3, "seed": 1, "logit_bias": {"5": 1}, "json_schema": {}}
-    jobs = task.begin(request, params).jobs
+    jobs = begin_request(scorer, "/v1/completions", request).jobs
     samplings = [job.request.sampling for job in jobs]
     assert [job.key for job in jobs] == list(range(6))
     assert all(sampling.logit_bias is samplings[0].logit_bias for sampling in samplings)
@@ -89,12 +86,13 @@ def test_choices_share_their_bias_and_nothing_that_changes(scorer):
 )
 def test_the_end_of_a_turn_ends_what_the_chat_template_began(tmp_path, known_to):
     with running(reciting(tmp_path, **known_to)) as scorer:
-        model, (chat, params) = stoker.Model(scorer), scorer.as_task(Chat)
+        model = stoker.Model(scorer)
         for given in ({}, {"regex": ".*"}, {"num_beams": 2}):
             row = model.predict("Hi", given).iloc[0]
             assert (row.text, row.finish_reason, row.completion_tokens) == ("Paris.", "stop", 2)
         assert model.predict("Hi", {"raw": True}).text[0] == "Paris. Next### more"
-        assert len(chat.begin(ASKED, params).jobs[0].request.stop_tokens) == 2
+        (job,) = begin_request(scorer, "/v1/chat/completions", ASKED).jobs
+        assert len(job.request.stop_tokens) == 2
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ import pytest
 
 from mlflow_stoker.engine.batch import Token
 from mlflow_stoker.engine.events import Delta
-from mlflow_stoker.protocols.anthropic import Messages
-from mlflow_stoker.protocols.openai.responses import Responses
+from tests.support.internals import begin_request
 from tests.support.replies import (
     ASKED,
     SCHEMAS,
@@ -55,8 +54,7 @@ def through_responses(scorer, pieces):
             yield kinds.get(event["type"].split(".")[1], "arguments"), event["delta"]
 
     body = {"input": ASKED, "tools": [{"type": "function", **t["function"]} for t in tools()]}
-    task = Responses(scorer.engine_config, "m", scorer.task)
-    events, whole = dictated(task.begin(body, scorer.defaults, stream=True), pieces)
+    events, whole = dictated(begin_request(scorer, "/v1/responses", body, stream=True), pieces)
     return (
         joined(each for item in whole["output"] for each in found(item)),
         joined(each for event in events for each in streamed(event)),
@@ -79,8 +77,7 @@ def through_messages(scorer, pieces):
 
     offered = [{"name": name, "input_schema": schema} for name, schema in SCHEMAS.items()]
     body = {"messages": ASKED, "tools": offered, "max_tokens": 9}
-    task = Messages(scorer.engine_config, "m", scorer.task)
-    events, whole = dictated(task.begin(body, scorer.defaults, stream=True), pieces)
+    events, whole = dictated(begin_request(scorer, "/v1/messages", body, stream=True), pieces)
     blocks = (event.get("content_block") or event.get("delta") or {} for event in events)
     return joined(found(whole["content"], True)), joined(found(blocks, False))
 

@@ -87,7 +87,10 @@ def test_a_tokenizers_own_parser_is_used(chat, monkeypatch):
         },
     }
     monkeypatch.setattr(
-        chat.task.generator.renderer.tokenizer, "response_template", template, raising=False
+        chat.task.services.generator.renderer.tokenizer,
+        "response_template",
+        template,
+        raising=False,
     )
     choice, _ = respond(chat, f"CALL {CALL};")
     assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])["age"] == 3
@@ -103,6 +106,6 @@ def test_a_tokenizers_own_parser_is_used(chat, monkeypatch):
 def test_tools_reach_the_prompt_whether_or_not_the_template_knows_them(
     chat, monkeypatch, template, shown
 ):
-    monkeypatch.setattr(chat.task.generator.renderer.tokenizer, "chat_template", template)
+    monkeypatch.setattr(chat.task.services.generator.renderer.tokenizer, "chat_template", template)
     (job,) = chat.task.begin(REQUEST, chat.defaults).jobs
     assert shown in byte_tokenizer().decode(job.request.tokens)

@@ -57,9 +57,9 @@ def chat(tmp_path_factory):
 @pytest.fixture
 def prompt(chat):
     def render(template, turns, tools=TOOLS):
-        chat.task.generator.renderer.tokenizer.chat_template = template
+        chat.task.services.generator.renderer.tokenizer.chat_template = template
         (job,) = chat.task.begin({"messages": turns, "tools": tools}, chat.defaults).jobs
-        return chat.task.generator.renderer.backend.decode(job.request.tokens)
+        return chat.task.services.generator.renderer.backend.decode(job.request.tokens)
 
     return render
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 
 from mlflow_stoker.errors import InputError
-from mlflow_stoker.generation.chat_forms import Conversation
+from mlflow_stoker.generation.chat_forms import ChatForms
 from mlflow_stoker.preprocess.prompts import Renderer
 from mlflow_stoker.template import parse_template
 from tests.support.tiny import byte_tokenizer
@@ -157,7 +157,7 @@ def test_the_tags_that_we_write_for_tools_are_tokens_and_a_users_are_not(special
             {"role": "tool", "content": text},
             {"role": "user", "content": text},
         ]
-        return ours.chat(turns, 1, Conversation(tokenizer, [{"description": text}]).forms)
+        return ours.chat(turns, 1, ChatForms(tokenizer, [{"description": text}]).forms)
 
     plain = list(prompt("a <b>").tokens)
     assert plain == tokenizer.encode(tokenizer.decode(plain), add_special_tokens=False)

@@ -14,10 +14,11 @@ from pydantic import BaseModel
 from typing_extensions import get_type_hints, is_typeddict
 
 from mlflow_stoker.errors import InputError
-from mlflow_stoker.generation.tools import Toolbox
-from mlflow_stoker.protocols.anthropic.request import CountTokensRequest, MessagesRequest
-from mlflow_stoker.protocols.openai.requests import ChatRequest, CompletionRequest, Function
-from mlflow_stoker.protocols.openai.responses_request import ResponsesRequest
+from mlflow_stoker.generation.tools import Function, Toolbox
+from mlflow_stoker.protocols.anthropic import CountTokensRequest, MessagesRequest
+from mlflow_stoker.protocols.openai.chat import ChatRequest
+from mlflow_stoker.protocols.openai.completions import CompletionRequest
+from mlflow_stoker.protocols.openai.responses import ResponsesRequest
 from tests.support.engine import running
 from tests.support.images import data_url, picture
 from tests.support.protocols import ASKED, BODIES, SCRIPT, TEMPLATE, TOOLS, reciting
@@ -133,10 +134,10 @@ def test_a_field_that_asks_for_nothing_changes_nothing(clients, path, fields):
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/completions", RESPONSES, MESSAGES])
 def test_each_route_takes_a_salt_for_the_cache(clients, path):
-    service = clients.http.app.service
-    task, params = service.task(service.models[0], path)
     body = BODIES.get(path, {"prompt": "a"})
-    salts = [task.begin(body | {"cache_salt": s}, params).jobs[0].request.cache_salt for s in "aab"]
+    salts = [
+        clients.begin(path, body | {"cache_salt": s}).jobs[0].request.cache_salt for s in "aab"
+    ]
     assert salts[0] == salts[1] != salts[2]
 
 
@@ -182,7 +183,7 @@ def test_anthropics_tool_runner_goes_on_without_a_thread(clients):
 def test_the_schemas_of_tools_have_limits():
     def toolbox(*functions):
         tools = [{"type": "function", "function": function} for function in functions]
-        return Toolbox.of(ChatRequest.parse({"messages": ASKED, "tools": tools}))
+        return ChatRequest.parse({"messages": ASKED, "tools": tools}).to_conversation().toolbox
 
     assert toolbox({"name": "f", "parameters": nested(63)})
     with pytest.raises(InputError, match="64 levels"):
@@ -331,7 +332,7 @@ def test_tools_are_described_where_a_template_reads_them_only_from_a_message(cli
 @pytest.mark.parametrize("in_results", [True, False])
 def test_an_image_in_a_result_reaches_a_model_that_sees(tmp_path, in_results):
     with running(write_vision_language(tmp_path, "llava"), "llm/v1/chat") as scorer:
-        tokenizer = scorer.task.generator.renderer.tokenizer
+        tokenizer = scorer.task.services.generator.renderer.tokenizer
         tokenizer.chat_template = (
             "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}"
             "{% else %}{% for p in m.content %}{{ p.text }}"

@@ -22,8 +22,8 @@ from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.targets import databricks
 from mlflow_stoker.deploy.targets.container import write_container
 from mlflow_stoker.errors import CheckpointError, InputError, SettingsError
+from mlflow_stoker.llm_tasks import Completions
 from mlflow_stoker.model_info.quantization.bitsandbytes import quantized_weight
-from mlflow_stoker.protocols.openai.completions import Completions
 from tests.support.adapters import EIGHT, PROMPT, pefts_text, trained, write_adapter
 from tests.support.engine import report_of
 from tests.support.internals import scorer_of
@@ -124,7 +124,7 @@ def test_choices_beams_and_echo_are_those_of_the_merged_model(tiny, saved, eight
         with stoker.load_model(uri, **settings) as model:
             chosen = model.predict(PROMPT, adapter | {"choices": ["ab", "ac", "d"]}).scores[0]
             beam = model.predict(PROMPT, adapter | RAW | {"num_beams": 3}).text[0]
-            task, params = scorer_of(model).as_task(Completions)
+            task, params = Completions(scorer_of(model).engine_config, "m"), Completions.Params()
             scorer_of(model).task = task
             echo = {"prompt": PROMPT, "echo": True, "logprobs": 0, "max_tokens": 0}
             ((_, reply),) = scorer_of(model).score([echo], params.overridden(adapter))

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mlflow_stoker.catalog import TASKS, routes
+from mlflow_stoker.catalog import TASKS
+from mlflow_stoker.protocols.routes import ROUTES
 
 
 @dataclass(frozen=True)
@@ -186,14 +187,14 @@ def _put(fields, key, value):
     return fields | {key: value}
 
 
-def of_route(kind, example):
+def of_route(route, example):
     """By field, the dimensions of a route's body."""
-    request = kind.route.request
+    request = route.request
     schema = Schema(request)
     fields = schema.root["properties"] | {name: {} for name in getattr(request, "inert", ())}
     return {
         name: [
-            each.within(name, partial(_put, example | beside(kind.route.path, name), name))
+            each.within(name, partial(_put, example | beside(route.path, name), name))
             for each in schema.dimensions(part, name)
         ]
         for name, part in fields.items()
@@ -232,13 +233,13 @@ def of_table(task, row):
 
 def table_tasks():
     """One that only adds images to another's columns has that one's params."""
-    tasks = [task for task in TASKS if task.tabular and not task.route]
+    tasks = [task for task in TASKS if task.tabular]
     return [task for task in tasks if not (task.media and task.__base__ in tasks)]
 
 
-def routed_tasks():
+def distinct_routes():
     """Of two whose requests have the same fields, the first."""
     found = {}
-    for kind in routes().values():
-        found.setdefault(frozenset(kind.route.request.model_fields), kind)
+    for route in ROUTES():
+        found.setdefault(frozenset(route.request.model_fields), route)
     return list(found.values())

@@ -239,15 +239,15 @@ def requests_of(meter):
         cell = base64.b64encode(file).decode()
         return to_table("image-classification", size, {"inputs": [{"image": cell}]})
 
-    for kind in inputs.routed_tasks():
-        model, least = _ROUTES[kind.route.path]
-        for field, dimensions in inputs.of_route(kind, least).items():
-            yield kind.route.path, field, dimensions, partial(to_route, kind.route, model)
-        if kind.route.form:
+    for route in inputs.distinct_routes():
+        model, least = _ROUTES[route.path]
+        for field, dimensions in inputs.of_route(route, least).items():
+            yield route.path, field, dimensions, partial(to_route, route, model)
+        if route.form:
             found = [
                 each.within("", lambda file: {"file": file}) for each in formats.audio_formats()
             ]
-            yield "sound", "file", found, partial(to_route, kind.route, "ctc")
+            yield "sound", "file", found, partial(to_route, route, "ctc")
     for task in inputs.table_tasks():
         row = {
             name: base64.b64encode(cell).decode() if isinstance(cell, bytes) else cell

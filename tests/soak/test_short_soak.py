@@ -46,12 +46,12 @@ def test_every_field_that_can_grow_is_scaled():
     groups = {(subject, field): found for subject, field, found, _ in scaling.requests_of(Mock())}
     for subject, field in [("/v1/responses", "input"), ("text-generation", "choices")]:
         assert all(each.make(3) != each.make(30) for each in groups[subject, field])
-    for kind in inputs.routed_tasks():
-        schema = inputs.Schema(kind.route.request)
+    for route in inputs.distinct_routes():
+        schema = inputs.Schema(route.request)
         for field, part in schema.root["properties"].items():
             forms = (form for form in schema.forms(part) if not {"enum", "const"} & form.keys())
             grows = any(form["type"] in ("string", "array", "integer") for form in forms)
-            assert groups.get((kind.route.path, field)) or not grows or field in ("model", "file")
+            assert groups.get((route.path, field)) or not grows or field in ("model", "file")
 
 
 @pytest.mark.slow

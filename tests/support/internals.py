@@ -3,14 +3,18 @@
 Wherever a function takes a `model`, that is a `stoker.Model`, a pyfunc model or a scorer.
 """
 
+from dataclasses import replace
+
 from mlflow.pyfunc import PyFuncModel
 
 import mlflow_stoker as stoker
 from mlflow_stoker.deploy.local import checks
 from mlflow_stoker.flavor.load import open_any
+from mlflow_stoker.protocols.routes import routes_by_path
 from mlflow_stoker.server import invocations
 from mlflow_stoker.server.app import App
 from mlflow_stoker.server.auth import Keys, Policy
+from mlflow_stoker.server.served import Served
 from tests.support.engine import scorer_in
 
 
@@ -31,6 +35,13 @@ def make_app(*models, stalled_after=300, api_key=None, origins=(), policy=None, 
     app = App(policy or (lambda: fixed), stalled_after, several=several)
     app.attach(*map(scorer_of, models))
     return app
+
+
+def begin_request(model, path, body, stream=False):
+    """The output processor of a request to a route, whose jobs have not been submitted."""
+    route = routes_by_path()[path]
+    context = Served(scorer_of(model)).contexts[route]
+    return route.start(body, replace(context, stream=stream))
 
 
 def invoke(model, body, content_type):

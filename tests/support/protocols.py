@@ -7,7 +7,7 @@ import openai
 from fastapi.testclient import TestClient
 
 from tests.support.engine import running
-from tests.support.internals import make_app
+from tests.support.internals import begin_request, make_app
 from tests.support.tiny import byte_tokenizer, write_reciting
 
 KEY = "secret"
@@ -66,12 +66,12 @@ class Clients:
         ]
         return whole
 
+    def begin(self, path, body, stream=False):
+        return begin_request(self.scorer, path, body, stream)
+
     def prompt(self, path, body):
-        service = self.http.app.service
-        task, params = service.task(service.models[0], path)
-        return self.scorer.engine_config.checkpoint.tokenizer.decode(
-            task.begin(body, params).jobs[0].request.tokens
-        )
+        tokens = self.begin(path, body).jobs[0].request.tokens
+        return self.scorer.engine_config.checkpoint.tokenizer.decode(tokens)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A task that is defined here, and nowhere else, works wherever ours do."""
+"""A task and a route that are defined here, and nowhere else, work wherever ours do."""
 
 import json
 from typing import ClassVar
@@ -16,8 +16,8 @@ from mlflow_stoker.api.table import stored_schema
 from mlflow_stoker.model_info.checkpoint import Head
 from mlflow_stoker.model_info.sentence_config import SentenceConfig
 from mlflow_stoker.params import Params
-from mlflow_stoker.protocols.openai.requests import OpenAiRequest
-from mlflow_stoker.protocols.route import Route
+from mlflow_stoker.protocols import routes
+from mlflow_stoker.protocols.route import RequestBody, Route
 from mlflow_stoker.services.encoding import Encoding, encoder_input
 from mlflow_stoker.tasks.task import Task
 from mlflow_stoker.validation import Count
@@ -29,7 +29,7 @@ class PeakParams(Params):
     peaks: Count | None = None
 
 
-class PeakRequest(OpenAiRequest):
+class PeakRequest(RequestBody):
     phrase: str
 
 
@@ -41,7 +41,6 @@ class Peaks(Task):
     Params = PeakParams
     required = ("phrase",)
     example: ClassVar = {"phrase": "Hi"}
-    route = Route("/v1/peaks", PeakRequest, ("found",))
     span_type = "PARSER"
 
     def __init__(self, engine_config, model_name):
@@ -63,6 +62,22 @@ class Peaks(Task):
         return Encoding([encoded], lambda vectors: peaks_of(vectors[0], params.peaks or 1))
 
 
+def begin_peaks(request, context):
+    embedder = context.services.embedder
+    encoded = embedder.input.encode(request.phrase)
+    return Encoding([encoded], lambda vectors: peaks_of(vectors[0], context.defaults.peaks))
+
+
+PEAKS = Route(
+    path="/v1/peaks",
+    request=PeakRequest,
+    begin=begin_peaks,
+    keys=("found",),
+    head=Head.EMBED,
+    Params=PeakParams,
+)
+
+
 def peaks_of(vector, count):
     places = (-vector).argsort()[:count].tolist()
     return {
@@ -74,6 +89,7 @@ def peaks_of(vector, count):
 def uri(tiny, saved):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(catalog, "TASKS", [Peaks, *catalog.TASKS])
+        patch.setattr(routes, "ROUTES", [PEAKS, *routes.ROUTES])
         yield saved(tiny("bert", has_peaks=True), peaks=2)
 
 

@@ -19,7 +19,6 @@ from ..engine.events import Delta, Failed
 from ..engine.job import Job
 from ..engine.replicas import Replicas, Stream
 from ..errors import (
-    CheckpointError,
     ClosedError,
     DeadlineError,
     DoesNotFitError,
@@ -88,16 +87,6 @@ class Scorer:
         view.task, view.identity = task, self.adapters[adapter]
         view.defaults = self.defaults.overridden({"adapter": adapter})
         return view
-
-    def as_task(self, kind: type[Task]) -> tuple[Task, Params]:
-        """Another task on the same engines, with the logged defaults that apply to it."""
-        if kind.head != self.task.head:
-            raise CheckpointError(f"Its task is {self.task.name}.")
-        kind.check(self.engine_config.checkpoint)
-        task = (
-            self.task if type(self.task) is kind else kind(self.engine_config, self.task.model_name)
-        )
-        return task, kind.Params.picked_from(self.defaults.given())
 
     def params(self, given: Any) -> Params:
         """A call's params over the logged ones."""

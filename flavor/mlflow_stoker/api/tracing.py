@@ -1,9 +1,10 @@
 """One MLflow span for each call. With `tracing` off, nothing here runs."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
 import mlflow
@@ -13,8 +14,8 @@ from ..engine.events import Delta, Finished
 from ..errors import StokerError
 from ..params import Params
 from ..preprocess.media_cells import describe_cell
+from ..protocols.route import Route
 from ..services.output_processor import OutputProcessor, Row
-from ..tasks.task import Task
 from .scorer import Scorer
 
 MAX_ROWS = 100  # of a call's inputs and outputs that a span keeps; usage counts them all
@@ -28,9 +29,10 @@ class Call:
     in another thread, or long after a stream was returned."""
 
     def __init__(
-        self, scorer: Scorer, params: Mapping[str, Any] | None = None, *, task: Task | None = None
+        self, scorer: Scorer, params: Mapping[str, Any] | None = None, *, route: Route | None = None
     ) -> None:
-        self._task = task = task or scorer.task
+        self._task, subject = scorer.task, route or scorer.task
+        self._media = subject.media
         self._inputs: list[Row] = []
         self._outputs: dict[int, Any] = {}
         self._rows = self._answered = self._prompt_tokens = self._completion_tokens = 0
@@ -38,7 +40,7 @@ class Call:
         self._ended = False
         attributes: dict[str, Any] = {
             "mlflow.llm.model": scorer.task.model_name,
-            **task.span_attributes,
+            **subject.span_attributes,
         }
         if params:
             attributes["stoker.params"] = params
@@ -46,8 +48,8 @@ class Call:
         tags = {f"stoker.{name}": value for name, value in facts.items() if value}
         parent, model_id = mlflow.get_current_active_span(), scorer.identity.model_id
         self._span = mlflow.start_span_no_context(
-            task.name,
-            task.span_type,
+            subject.name,
+            subject.span_type,
             parent_span=parent,
             attributes=attributes | tags,
             # These describe the whole trace, which is the caller's if there is a parent.
@@ -65,20 +67,21 @@ class Call:
         view.task = self  # type: ignore[assignment]
         return view
 
-    def begin(self, row: Row, params: Any, *, stream: bool = False) -> OutputProcessor:
+    def start(self, row: Row, params: Params, *, stream: bool = False) -> OutputProcessor:
+        return self.watch(row, partial(self._task.start, row, params, stream=stream))
+
+    def watch(self, row: Row, start: Callable[[], OutputProcessor]) -> OutputProcessor:
         position, self._rows = self._rows, self._rows + 1
         if position < MAX_ROWS:
-            media = {name: describe_cell(row[name]) for name in self._task.media if name in row}
+            media = {name: describe_cell(row[name]) for name in self._media if name in row}
             self._inputs.append({**row, **media})
         try:
-            return _Watched(self._task.start(row, params, stream=stream), self, position)
+            return _Watched(start(), self, position)
         except StokerError as error:
             self._refusal = self._refusal or str(error)
             if position < MAX_ROWS:
                 self._outputs[position] = {"error": str(error)}
             raise
-
-    start = begin
 
     def answered(self, position: int, result: dict[str, Any], ends: list[Finished]) -> None:
         usage = result.get("usage", {})  # which counts a prompt once, however many choices it has

@@ -8,8 +8,9 @@ import pyarrow as pa
 from ..engine.events import Delta, Finished
 from ..engine.job import Job
 from ..errors import InputError
-from ..generation.generator import Generator
-from ..generation.searches import Searches
+from ..generation.decoding import check_search
+from ..generation.generator import JobOptions
+from ..generation.grammar import schema_grammar
 from ..model_info.checkpoint import Head
 from ..model_info.engine_config import EngineConfig
 from ..params import CompletionParams, GenerationParams
@@ -24,7 +25,7 @@ class ContinuationParams(CompletionParams):
     num_beams: Count | None = None
 
 
-class Continuation(Task):
+class Continuation(Task[ContinuationParams]):
     name = "text-generation"
     head = Head.GENERATE
     Params = ContinuationParams
@@ -35,16 +36,15 @@ class Continuation(Task):
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
-        self._generator = Generator(engine_config, may_sample=False)
-        self._searches = Searches(engine_config, self._generator)
+        self._generator = self.services.generator
 
     @classmethod
-    def outputs(cls, params: Any) -> pa.Schema:
+    def outputs(cls, params: ContinuationParams) -> pa.Schema:
         return pa.schema(dict.fromkeys(("prompt_ids", "ids"), pa.list_(pa.int64())))
 
     def check_params(self, params: ContinuationParams) -> None:
         self._generator.check_params(params)
-        self._searches.check_params(GenerationParams.of(params.given()), templated=False)
+        check_search(GenerationParams.of(params.given()))
 
     def begin(
         self, row: Row, params: ContinuationParams, *, stream: bool = False
@@ -62,7 +62,8 @@ class Continuation(Task):
             params = params.model_copy(
                 update={"max_tokens": min(room, renderer.room_after(prompt))}
             )
-        (job,) = self._generator.jobs([prompt], params, deltas=True)
+        grammar = None if params.json_schema is None else schema_grammar(params.json_schema)
+        (job,) = self._generator.jobs([prompt], params, JobOptions(deltas=True, grammar=grammar))
         return _Tokens(job, truncated=prompt.truncated)
 
 

@@ -11,6 +11,8 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ..errors import InputError
 from ..preprocess.chat_template import (
     Message,
@@ -33,8 +35,8 @@ _USUAL_ID = re.compile(r"call_[A-Za-z0-9]{24}")
 _SHORT_ID = 9  # letters and digits, which is all that Mistral's templates accept
 
 
-class Conversation:
-    def __init__(self, tokenizer: Any, tools: list[dict[str, Any]]) -> None:
+class ChatForms:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: list[dict[str, Any]]) -> None:
         self._tokenizer = tokenizer
         self._tools, self._format = tools, detect_format(tokenizer)
         self._knows_tools = reads_variable(tokenizer, "tools")

@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -11,9 +12,17 @@ from typing import Any
 import numpy as np
 
 from ..engine.batch import Token
-from ..engine.job import Probe, Strategy
+from ..engine.job import Job, Probe, Search, Strategy
 from ..engine.request import Sampling
 from ..errors import EngineError, InputError
+from ..model_info.checkpoint import Checkpoint
+from ..params import GenerationParams
+from ..preprocess.chat_template import find_answer_prefix, try_rendering
+from ..preprocess.prompts import Renderer
+from ..preprocess.tokenizer import encode_continuation, encode_text, require_text
+from .detokenizer import Detokenizer
+from .generator import Generator
+from .tool_parsers.reply_format import Thinking
 
 Tokens = tuple[int, ...]
 
@@ -80,3 +89,86 @@ class Choices:
         label = self._labels[-best[1]]
         columns |= {"text": label, "label": label, "score": scores[-best[1]], "scores": scores}
         return reply
+
+
+class ChoiceScorer:
+    """Spells the choices as the model would write them, and makes a job search among them."""
+
+    def __init__(self, checkpoint: Checkpoint, generator: Generator) -> None:
+        self._checkpoint, self._generator = checkpoint, generator
+        self._latest: tuple[object, Choices] | None = None  # a frame's rows share their choices
+
+    @property
+    def renderer(self) -> Renderer:
+        return self._generator.renderer.with_reserve_name("choices")
+
+    def choices(self, params: GenerationParams, *, templated: bool) -> Choices:
+        labels, latest = params.choices or [], self._latest
+        key = labels, params.stop, templated, self._generator.decoding(params).turn_ends
+        if latest is None or latest[0] != key:
+            if len(labels) < 2:
+                raise InputError(f"`choices` should be a list of two or more, and not {labels}.")
+            lead, tail = self._around_answer if templated else ("", "")
+            opening, spelt = self._opening(), []
+            for text in labels:
+                spelt.append(opening + self._spell(lead + require_text(text, "choices") + tail))
+                self._check_length(len(spelt[-1]), params)
+                self._generator.require_known("choices", spelt[-1])
+            latest = self._latest = key, Choices(labels, spelt, self._ends(params))
+        self._check_length(latest[1].longest, params)
+        return latest[1]
+
+    def with_search(self, job: Job, choices: Choices, columns: dict[str, Any]) -> Job:
+        return replace(
+            job,
+            request=replace(job.request, stop_tokens=frozenset(choices.ends)),
+            detokenizer=Detokenizer(self.renderer.backend, (), ()),  # no stop may cut a choice
+            search=Search(choices.strategy(columns)),
+            forced_end=False,
+        )
+
+    def _check_length(self, tokens: int, params: GenerationParams) -> None:
+        if tokens > (params.max_tokens or tokens):
+            raise InputError(
+                f"One of the `choices` has {tokens} tokens, and "
+                f"max_tokens={params.max_tokens}. Raise it, or leave it out."
+            )
+        self.renderer.check_reserve(tokens + 1)
+
+    @cached_property
+    def _around_answer(self) -> tuple[str, str]:
+        """What the template has on either side of an answer with no reasoning before it."""
+        tokenizer, asked = self.renderer.tokenizer, [{"role": "user", "content": "a"}]
+        off = self._generator.without_thinking
+        prompt = try_rendering(tokenizer, asked, add_generation_prompt=True, **off)
+        opening, closing = Thinking.after(prompt, self._generator.format).marks
+        return opening or find_answer_prefix(tokenizer), closing
+
+    def _spell(self, text: str) -> Tokens:
+        backend = self.renderer.backend
+        if self._checkpoint.config.is_encoder_decoder:
+            return tuple(encode_text(backend, text).ids)
+        return tuple(encode_continuation(backend, text))
+
+    def _opening(self) -> Tokens:
+        """What a seq2seq model writes before any reply, such as BART's `<s>`."""
+        if not self._checkpoint.config.is_encoder_decoder:
+            return ()
+        declared = self._checkpoint.generation_config
+        if declared.forced_bos_token_id is not None:
+            return (declared.forced_bos_token_id,)
+        sample = self.renderer.backend.encode("a")
+        opening = sample.ids[: sample.special_tokens_mask.index(0)]
+        return tuple(id for id in opening if id != declared.decoder_start_token_id)
+
+    def _ends(self, params: GenerationParams) -> set[int]:
+        ends = set(self._generator.decoding(params).turn_ends)
+        for stop in params.stop or ():
+            if len(spelt := self._spell(require_text(stop, "stop", allow_blank=True))) != 1:
+                raise InputError(
+                    f"With `choices`, each `stop` must be one token, and {stop!r} is {len(spelt)}."
+                )
+            ends.update(id for id in spelt if id < self._generator.vocabulary)
+        if not ends:
+            raise InputError("`choices` needs a model that has an end-of-text token, or a `stop`.")
+        return ends

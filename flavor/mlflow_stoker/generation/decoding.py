@@ -1,6 +1,7 @@
 """How a row is decoded: the caller's params over a generation config."""
 
 import reprlib
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from ..engine.request import Sampling
 from ..errors import InputError
 from ..model_info import generation_defaults
 from ..model_info.checkpoint import Checkpoint
-from ..params import SamplingParams
+from ..params import GenerationParams, SamplingParams
 from .beam_search import beam_search
 from .tool_parsers.format_probe import end_tokens
 
@@ -17,28 +18,38 @@ _PASSED_ON = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
 )
+_SAMPLED = ("temperature", "frequency_penalty", "presence_penalty", "ignore_eos")
 
 
 class Decoding:
     """The checkpoint has one, and so has each adapter that brings a generation config."""
 
-    def __init__(self, checkpoint: Checkpoint, *, may_sample: bool) -> None:
-        """With `may_sample`, a checkpoint or a `top_p` that asks for sampling gets it."""
-        self.checkpoint, self._may_sample = checkpoint, may_sample
+    def __init__(self, checkpoint: Checkpoint, max_context: int) -> None:
+        self.checkpoint, self._max_context = checkpoint, max_context
         self.rules = generation_defaults.rules(checkpoint)
         self.stops = generation_defaults.stop_strings(checkpoint)
         self.ends = generation_defaults.end_of_text(checkpoint)
         vocabulary = checkpoint.config.get_text_config().vocab_size
-        of_turns = (id for id in end_tokens(checkpoint.tokenizer) if id < vocabulary)
-        self.turn_ends = list(dict.fromkeys([*self.ends, *of_turns]))
-        self._defaults = generation_defaults.default_params(checkpoint, may_sample=may_sample)
+        ends = dict.fromkeys([*self.ends, *end_tokens(checkpoint.tokenizer)])
+        self.turn_ends = [id for id in ends if id < vocabulary]
+        self._defaults = {
+            may_sample: generation_defaults.default_params(checkpoint, may_sample=may_sample)
+            for may_sample in (False, True)
+        }
         self._unsupported = generation_defaults.unsupported(checkpoint)
 
-    def sampling(self, params: SamplingParams) -> Sampling:
-        given = {name: getattr(params, name) for name in _PASSED_ON}
-        implied = {"temperature": 1.0} if self._may_sample and params.filters else {}
-        given = {name: value for name, value in given.items() if value is not None}
-        values: dict[str, Any] = implied | self._defaults | given
+    def max_new_tokens(self, prompt_length: int, room: int, default: int | None) -> int:
+        """For a row that gives no `max_tokens`. Without a `default`, it may fill the context."""
+        declared = generation_defaults.max_new_tokens(
+            self.checkpoint, prompt_length, self._max_context
+        )
+        return min(room, declared or default or room)
+
+    def sampling(self, params: SamplingParams, *, may_sample: bool) -> Sampling:
+        """With `may_sample`, a checkpoint or a `top_p` that asks for sampling gets it."""
+        given = {n: value for n in _PASSED_ON if (value := getattr(params, n)) is not None}
+        implied = {"temperature": 1.0} if may_sample and params.filters else {}
+        values: dict[str, Any] = implied | self._defaults[may_sample] | given
         self._refuse_unsupported(params, sampled=bool(values.get("temperature")))
         return Sampling(**values)
 
@@ -72,3 +83,23 @@ class Decoding:
             return replace(job, request=replace(job.request, sampling=sampling))
         tuning = generation_defaults.beam_tuning(self.checkpoint)
         return replace(job, search=Search(beam_search(job.request, width, **tuning)))
+
+
+def check_search(params: GenerationParams) -> None:
+    """With `choices` or `num_beams`, the reply is searched for, and not sampled."""
+    others = {name: getattr(params, name) for name in _SAMPLED}
+    if params.choices:
+        penalized = params.repetition_penalty not in (None, 1)
+        _refuse("choices", others | {"repetition_penalty": penalized, "num_beams": params.beams})
+    elif params.beams:
+        _refuse(
+            "num_beams", others | {"stop": params.stop} | dict.fromkeys(params.constraints, True)
+        )
+
+
+def _refuse(name: str, others: Mapping[str, object]) -> None:
+    for other in (other for other, value in others.items() if value):
+        raise InputError(
+            f"`{name}` cannot be combined with `{other}`. Leave one out or, if it was logged, give "
+            "it the value that switches it off."
+        )

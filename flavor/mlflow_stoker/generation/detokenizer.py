@@ -1,12 +1,13 @@
-"""Incremental decoding of one row's output."""
+"""From tokens to text: incremental decoding, stop strings, and the bytes of single tokens."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import compress
 from os.path import commonprefix
 
+from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
-
-from .stops import StopStrings
 
 _CONTEXT = 8  # tokens of the prompt: enough to hold its last character whole
 _UNFINISHED = "\ufffd"  # what decoders write for part of a character
@@ -102,3 +103,86 @@ def _context(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[int]:
         # an unfinished character. Any other text tells the decoder that this is not the start.
         return tokenizer.encode("a", add_special_tokens=False).ids
     return context
+
+
+class StopStrings:
+    """Releases text only once it cannot be the start of a stop string.
+
+    The text ends before the stop string that is completed first, however it was cut into pieces.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self._shown: list[bool] = []  # for each character that is held
+        self.found: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
+
+    def push(self, piece: str, *, hidden: bool = False) -> str:
+        """A hidden piece can be part of a stop string, and is never released."""
+        if self.stopped:
+            return ""
+        text = self._held = self._held + piece
+        self._shown += [not hidden] * len(piece)
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            end, start = min(found)
+            self.found, self._held = text[start:end], text[:start]
+            return self.flush()
+        return self._release(start_of_overlap(text, self._stops))
+
+    def flush(self) -> str:
+        return self._release(len(self._held))
+
+    def _release(self, length: int) -> str:
+        text = "".join(compress(self._held[:length], self._shown))
+        self._held, self._shown = self._held[length:], self._shown[length:]
+        return text
+
+
+def start_of_overlap(text: str, stops: Sequence[str]) -> int:
+    """Where the longest ending of `text` starts that one of `stops` begins with. What comes before
+    is released, so each character is passed over once, however much is held."""
+    for at in range(len(text) if stops else 0):
+        ending = text[at:]
+        if any(stop.startswith(ending) for stop in stops):
+            return at
+    return len(text)
+
+
+class TokenBytes:
+    """For log-probabilities. A token may be part of a character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+
+    @cached_property
+    def _table(self) -> LLTokenizer | None:
+        try:
+            return LLTokenizer(self._tokenizer.to_str())
+        except ValueError:  # its tokens are whole characters, and have no byte form
+            return None
+
+    def __call__(self, id: int) -> bytes:
+        if added := self._added.get(id):
+            # SentencePiece's mark for a space is in some added tokens too, such as Gemma's indents.
+            spaced = "▁" in added.content and not added.special
+            return (self._within_text(id) if spaced else added.content).encode()
+        if self._table is None or id >= self._table.vocab_size:
+            return self._within_text(id).encode()
+        return self._table.decode_bytes([id])
+
+    def _within_text(self, id: int) -> str:
+        """Decoders drop the space that opens a text, so the token is read after itself."""
+        return self._tokenizer.decode([id, id]).removeprefix(self._tokenizer.decode([id]))
+
+    def is_special(self, id: int) -> bool:
+        """Such a token is left out of the text."""
+        return id in self._added and self._added[id].special
+
+    def text(self, id: int) -> str:
+        return self(id).decode(errors="backslashreplace")

@@ -61,7 +61,7 @@ class Reply:
         self.reason = ""  # OpenAI's `finish_reason`
         self.stop_string: str | None = None
         self.reasoning_tokens = 0
-        self.error: EngineError | None = None  # the consumer raises it, where that is expected
+        self._error: EngineError | None = None
         self._reading, self._job, self._parser = reading, job, reading.new_parser()
         self._offsets: list[int] = []  # of each token in the text
         self._unplaced: deque[Delta] = deque()
@@ -69,7 +69,19 @@ class Reply:
         self._answer_at: int | None = None
         self._surplus = False  # the latest call is one more than is allowed
 
-    def feed(self, event: Delta | Finished) -> list[Piece]:
+    def feed(self, event: Delta | Finished) -> list[Piece] | None:
+        """What a stream sends for the event, or None if the reply is not streamed."""
+        pieces = self._read(event)
+        if not self._reading.streamed:
+            return None
+        self.raise_if_failed()
+        return pieces
+
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _read(self, event: Delta | Finished) -> list[Piece]:
         if isinstance(event, Delta):
             self._offsets.append(event.offset)
             self._unplaced.append(event)
@@ -117,7 +129,7 @@ class Reply:
     def _take_back(self, spans: list[Found]) -> None:
         if self._reading.streamed:  # it has been sent
             message = f"The model's call of {self.parts[-1].name} is not valid JSON. {ENFORCE}"
-            self.error = self.error or EngineError(message)
+            self._error = self._error or EngineError(message)
         self.parts.pop()
         self._calls -= 1
         self._add("content", spans[0].text, self._tokens_of(spans))
@@ -144,7 +156,7 @@ class Reply:
         whole = [(name, arguments) for name, arguments in calls if arguments is not None]
         if (toolbox := self._reading.toolbox) and not self._reading.constrained:
             for name, arguments in whole:
-                self.error = self.error or toolbox.misfit(name, arguments)
+                self._error = self._error or toolbox.misfit(name, arguments)
         if cut == "length" or whole != calls or (cut and self._reading.constrained and not calls):
             self.reason = "length"
         else:

@@ -1,19 +1,20 @@
 """Which tools a request lets the model call."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, zip_longest
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from jsonschema import Draft202012Validator, ValidationError, validators
+from pydantic import AfterValidator, Field
 from pydantic_core import SchemaValidator, core_schema
 from referencing import Registry
 
 from ..engine.request import Constraint
 from ..errors import EngineError, InputError, describe
-from ..protocols.openai.requests import MAX_TOOLS_LENGTH, AllowedTools, ChatRequest, Function, Tool
-from ..validation import nearest
+from ..params import SmallSchema
+from ..validation import Nested, nearest
 from .detokenizer import Detokenizer
 from .generator import Generator
 from .tool_grammar import StrictCalls
@@ -26,6 +27,27 @@ from .tool_parsers.reply_format import (
     Thinking,
 )
 
+MAX_TOOLS = MAX_NAME = 128
+MAX_TOOLS_LENGTH = 1_000_000  # characters of all their schemas
+_MOST_CHECKS = 20_000  # of keywords, for one call
+ENFORCE = "Set `tool_choice` to 'required' or a name, which enforces it."
+
+
+def _no_parameters() -> dict[str, Any]:
+    return {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+Mode = Literal["none", "auto", "required"]
+Name = Annotated[str, Field(pattern=rf"^[\w.-]{{1,{MAX_NAME}}}$")]
+Parameters = Annotated[SmallSchema, AfterValidator(lambda given: given or _no_parameters())]
+
+
+class Function(Nested):
+    name: Name
+    description: str | None = None
+    parameters: Parameters = Field(default_factory=_no_parameters)
+    strict: bool | None = None
+
 
 @dataclass(frozen=True)
 class Toolbox:
@@ -34,34 +56,40 @@ class Toolbox:
     parallel: bool
 
     @classmethod
-    def of(cls, request: ChatRequest) -> "Toolbox | None":
-        """None if no call may be made."""
-        offered, choice = _offered(request)
+    def of(
+        cls,
+        offered: Sequence[Function],
+        mode: Mode,
+        names: Collection[str] | None = None,
+        *,
+        parallel: bool,
+    ) -> "Toolbox | None":
+        """None if no call may be made. `names` narrows the choice to some of those offered."""
         functions = {function.name: function for function in offered}
+        if len(offered) > MAX_TOOLS:
+            raise InputError(f"`tools` may have {MAX_TOOLS} functions in all.")
         if len(functions) < len(offered):
             raise InputError("Two of the `tools` have the same name.")
         if sum(len(json.dumps(f.parameters)) for f in offered) > MAX_TOOLS_LENGTH:
             raise InputError(
                 f"The schemas of `tools` may have {MAX_TOOLS_LENGTH:,} characters in all."
             )
-        if not isinstance(choice, str):
-            names, choice = _named(choice)
+        if names is not None:
             for name in names:
                 if functions and name not in functions:
                     raise InputError(f"`tool_choice` names {name!r}. {nearest(name, functions)}")
             functions = {name: f for name, f in functions.items() if name in names}
-        if choice == "none" or (choice == "auto" and not functions):
+        if mode == "none" or (mode == "auto" and not functions):
             return None
         if not functions:
             raise InputError("`tool_choice` asks for a call, and there are no `tools`.")
-        return cls(
-            functions, choice != "auto", request.parallel_tool_calls and not request.functions
-        )
+        return cls(functions, mode == "required", parallel)
 
     @property
     def described(self) -> list[dict[str, Any]]:
+        shown = {"name", "description", "parameters"}
         return [
-            {"type": "function", "function": f.model_dump(exclude={"strict"}, exclude_none=True)}
+            {"type": "function", "function": f.model_dump(include=shown, exclude_none=True)}
             for f in self.functions.values()
         ]
 
@@ -122,10 +150,6 @@ class Toolbox:
         return None
 
 
-ENFORCE = "Set `tool_choice` to 'required' or a name, which enforces it."
-_MOST_CHECKS = 20_000  # of keywords, for one call
-
-
 def _validate(arguments: dict[str, Any], schema: dict[str, Any]) -> None:
     """In bounded time, which neither `re` nor a chain of `anyOf`s would keep to."""
     checks = count()
@@ -161,21 +185,3 @@ def _json_forms(tokens: tuple[str, ...]) -> list[CallFormat]:
         if opening in tokens or opening == JSON_OPENINGS[0]
         for gap in ("", "\n")
     ]
-
-
-def _offered(request: ChatRequest) -> tuple[list[Function], str | Tool | AllowedTools]:
-    """`functions` and `function_call` are OpenAI's older names for `tools` and `tool_choice`."""
-    older = request.function_call
-    if request.tools and (request.functions or older not in (None, "none")):
-        raise InputError("Send `tools` and `tool_choice`, or `functions` and `function_call`.")
-    if request.tools or older is None:
-        return [tool.function for tool in request.tools] or request.functions, request.tool_choice
-    return request.functions, older if isinstance(older, str) else Tool(
-        type="function", function=older
-    )
-
-
-def _named(choice: Tool | AllowedTools) -> tuple[list[str], str]:
-    if isinstance(choice, Tool):
-        return [choice.function.name], "required"
-    return [tool.function.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode

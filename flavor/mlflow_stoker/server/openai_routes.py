@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
@@ -66,7 +66,7 @@ def openai_routes(service: Service) -> APIRouter:
 
     async def score(request: Request) -> Response:
         path, body = request.scope["path"], await request.body()
-        route = cast(Route, service.route(path))
+        route = service.routes[path]
         kind = request.headers.get("content-type", "")
         read = partial(form_fields, kind, body) if route.form else partial(json_object, body)
         begin = partial(_begin, service, RequestContext.of(request.scope), route, path, read)
@@ -110,15 +110,15 @@ def _begin(
 ) -> tuple[Target, OutputProcessor, Deadline, bool]:
     fields = read()
     target = context.admit(service.choose(fields.get("model")))
-    scorer, (task, params) = target.model.scorer, service.task(target.model, path)
-    streaming = fields.get("stream") is True
-    begin = task.start
+    scorer, streaming = target.model.scorer, fields.get("stream") is True
+    model = replace(service.context(target.model, path), stream=streaming)
+    start = partial(route.start, fields, model)
     if scorer.settings.tracing and route.computes and (scope := current_scope.get()):
-        call = Call(scorer, task=task)
+        call = Call(scorer, route=route)
         scope.watch(call.end)
-        begin = call.begin
+        start = partial(call.watch, fields, start)
     deadline = Deadline(scorer.settings.timeout)
-    processor = deadline.run(partial(begin, fields, params, stream=streaming))
+    processor = deadline.run(start)
     scorer.warn_of_truncation(processor.truncated)
     return target, processor, deadline, streaming
 

@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from ..protocols.openai.requests import OpenAiRequest
-from ..protocols.route import PLAIN_TEXT
+from ..llm_tasks import RouteTask
+from ..protocols.route import PLAIN_TEXT, RequestBody
 from ..tasks.columns import Inputs
 from ..tasks.task import Task
 from ..version import __version__
@@ -64,8 +64,7 @@ _ERROR = {
 def description(service: Service, *, keyed: bool) -> Schema:
     """It lists only the routes that these models can serve."""
     scorers = {name: target.model.scorer for name, target in service.targets.items()}
-    kinds = [kind for path, kind in service.routes.items() if service.serves(path)]
-    served = {kind.route: kind.streams for kind in kinds if kind.route}
+    served = dict.fromkeys(route for path, route in service.routes.items() if service.serves(path))
     requests = [route.request for route in served]
     schemas = _schemas([*dict.fromkeys(each.task.Params for each in scorers.values()), *requests])
     unknown = _errors({404: "No model has that name."}) if len(scorers) > 1 else {}
@@ -81,8 +80,9 @@ def description(service: Service, *, keyed: bool) -> Schema:
         paths[f"{start}/invocations"] = {"post": whole}
         if task.streams:
             paths[f"{start}/invocations/stream"] = {"post": _streamed(whole)}
-    for route, streams in served.items():
-        answers = {JSON: _having(*route.keys)} | ({"text/event-stream": _EVENT} if streams else {})
+    for route in served:
+        answers = {JSON: _having(*route.keys)}
+        answers |= {"text/event-stream": _EVENT} if route.streams else {}
         answers |= {PLAIN_TEXT: _TEXT} if route.form else {}
         operation = _scoring(
             {FORM if route.form else JSON: _named(route.request.__name__)}, answers
@@ -122,13 +122,13 @@ def _schemas(models: list[type[BaseModel]]) -> Schema:
     )
     schemas = found["$defs"]
     for model in models:
-        if issubclass(model, OpenAiRequest):
+        if issubclass(model, RequestBody):
             schemas[model.__name__]["properties"] = _as_parsed(model, schemas[model.__name__])
     return schemas
 
 
-def _as_parsed(model: type[OpenAiRequest], schema: Schema) -> Schema:
-    """The fields as `OpenAiRequest.parse` takes them, which is more than the model does."""
+def _as_parsed(model: type[RequestBody], schema: Schema) -> Schema:
+    """The fields as `RequestBody.parse` takes them, which is more than the model does."""
     null = {"type": "null"}
     fields = {
         name: field
@@ -144,7 +144,7 @@ def _as_parsed(model: type[OpenAiRequest], schema: Schema) -> Schema:
 
 
 def _invocations(task: type[Task], inputs: Inputs, schemas: Schema) -> Schema:
-    requests = [_named(task.route.request.__name__)] if task.route and not task.tabular else []
+    requests = [_named(task.route.request.__name__)] if issubclass(task, RouteTask) else []
     as_params = schemas[task.Params.__name__]["properties"]
     columns = {name: as_params.get(name, _CELL) for name in inputs.names}
     columns |= {name: {} for name in inputs.quoted}

@@ -1,19 +1,15 @@
 """One model of a server, and the names by which requests reach it."""
 
 import threading
-from copy import copy
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any
 
 from ..api.scorer import Scorer
 from ..cancellation import current_scope
-from ..catalog import routes
 from ..errors import CheckpointError, OverloadedError
 from ..identity import Identity
-from ..params import Params
-from ..protocols.generating import Translation
-from ..protocols.openai.chat import Chat
-from ..tasks.task import Task
+from ..protocols.route import Context, Route
+from ..protocols.routes import routes_by_path
 
 QUEUE_FULL = "The queue is full (`max_queue`). Retry soon."
 
@@ -21,40 +17,29 @@ QUEUE_FULL = "The queue is full (`max_queue`). Retry soon."
 class Served:
     """Every route that the checkpoint can serve is served, whichever task was logged."""
 
-    parent: str | None = None  # for an adapter, the name of its base
-
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, scorer: Scorer, base: "Served | None" = None) -> None:
+        """An adapter has a `base`, whose queue it shares."""
         self.scorer, self.name = scorer, scorer.task.model_name
+        self.parent: str | None = base.name if base else None
         plan = scorer.plan
         # Requests in progress: a full step on each replica, and a full queue.
         self.capacity = plan.max_sequences * len(plan.replicas) + scorer.settings.max_queue
-        self._places = threading.Semaphore(self.capacity)
-        self._tasks: dict[type[Task], tuple[Task, Params] | str] = {}  # or why it cannot work
-        for kind in dict.fromkeys(routes().values()):
-            try:
-                self._tasks[kind] = self._start(kind)
-            except CheckpointError as error:
-                self._tasks[kind] = str(error)
+        self._places: threading.Semaphore = (
+            base._places if base else threading.Semaphore(self.capacity)
+        )
+        self.contexts = {route: self._context(route) for route in routes_by_path().values()}
 
-    def _start(self, kind: type[Task]) -> tuple[Task, Params]:
-        if not issubclass(kind, Translation):
-            return self.scorer.as_task(kind)
-        found = self._tasks[Chat]
-        chat, params = (found, Params()) if isinstance(found, str) else found
-        return kind(self.scorer.engine_config, self.name, cast(Chat | str, chat)), params
+    def _context(self, route: Route) -> Context | str:
+        """Or why this model cannot serve the route."""
+        services = self.scorer.task.services
+        try:
+            route.require(services)
+        except CheckpointError as error:
+            return str(error)
+        return Context(services, route.Params.picked_from(self.scorer.defaults.given()), self.name)
 
-    def under(self, adapter: str) -> Self:
-        """This model with one of its adapters, on the same engines and in the same queue."""
-        view = copy(self)
-        view.scorer, view.name, view.parent = self.scorer.under(adapter), adapter, self.name
-        return view
-
-    def task(self, kind: type[Task]) -> tuple[Task, Params] | str:
-        """Or why this model cannot do it."""
-        return self._tasks[kind]
-
-    def can(self, kind: type[Task]) -> bool:
-        return not isinstance(self._tasks[kind], str)
+    def can(self, route: Route) -> bool:
+        return not isinstance(self.contexts[route], str)
 
     def take_place(self) -> None:
         """Until the request ends. Each model has its own, so a busy one keeps no other out."""

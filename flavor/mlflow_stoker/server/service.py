@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..api.scorer import Scorer
-from ..catalog import routes
 from ..errors import ClosedError, InputError, StokerError
-from ..params import Params
-from ..protocols.route import Route
-from ..tasks.task import Task
+from ..protocols.route import Context, Route
+from ..protocols.routes import routes_by_path
 from .served import Served, Target
 
 
@@ -20,7 +18,7 @@ class UnknownModel(StokerError):
 
 class Service:
     def __init__(self, stalled_after: float) -> None:
-        self.routes = routes()
+        self.routes = routes_by_path()
         self._stalled_after = stalled_after
         self.models: list[Served] = []
         self.targets: dict[str, Target] = {}
@@ -28,12 +26,12 @@ class Service:
 
     def attach(self, scorers: Sequence[Scorer]) -> None:
         models = [Served(scorer) for scorer in scorers]
-        adapters = [model.under(name) for model in models for name in model.scorer.adapters]
+        adapters = [Served(m.scorer.under(name), m) for m in models for name in m.scorer.adapters]
         self.targets = {m.name: Target(m.name, m, m.scorer.identity) for m in models + adapters}
         self.models = models
 
     def route(self, path: str) -> Route | None:
-        return self.routes[path].route if path in self.routes else None
+        return self.routes.get(path)
 
     @property
     def loaded(self) -> bool:
@@ -70,8 +68,8 @@ class Service:
     def serves(self, path: str) -> bool:
         return any(model.can(self.routes[path]) for model in self.models)
 
-    def task(self, model: Served, path: str) -> tuple[Task, Params]:
-        found = model.task(self.routes[path])
+    def context(self, model: Served, path: str) -> Context:
+        found = model.contexts[self.routes[path]]
         if not isinstance(found, str):
             return found
         others = ", ".join(each.name for each in self.models if each.can(self.routes[path]))

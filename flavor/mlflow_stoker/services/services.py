@@ -14,8 +14,8 @@ from .speech.transcriber import Transcriber
 class Services:
     """Each is made when it is first used, since each copies a tokenizer or reads a processor."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        self.config = config
+    def __init__(self, config: EngineConfig, task_name: str) -> None:
+        self.config, self.task_name = config, task_name
 
     @cached_property
     def generator(self) -> Generator:

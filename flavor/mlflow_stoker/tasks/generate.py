@@ -1,5 +1,6 @@
 """The `text-generation` task."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -7,22 +8,25 @@ import pyarrow as pa
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
-from ..errors import InputError
-from ..generation.generator import generates, require_language_model
-from ..generation.grammar import columns_grammar, regex_grammar
-from ..generation.searches import Searches
-from ..model_info.checkpoint import Checkpoint, Head
+from ..engine.events import Delta, Finished
+from ..engine.job import Job
+from ..errors import CutShortError, InputError
+from ..generation.choices import ChoiceScorer
+from ..generation.decoding import check_search
+from ..generation.generator import JobOptions, require_language_model
+from ..generation.grammar import columns_grammar, regex_grammar, schema_grammar
+from ..generation.tool_parsers.parser import FormatParser
+from ..generation.tool_parsers.reply_format import Thinking
+from ..model_info.checkpoint import Checkpoint, Head, is_generating
 from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import saved_as
 from ..params import GenerationParams
 from ..preprocess.prompts import Content, Prompt, Renderer
 from ..preprocess.tokenizer import require_text
-from ..services.output_processor import OutputProcessor, Row
+from ..services.output_processor import OutputProcessor, Result, Row
 from .columns import CHOICE_COLUMNS, Inputs, check_temperature
-from .reasoning import WithReasoning
 from .text import TextTask
 from .typed_columns import check_property_names, shape_of
-from .written import Chosen, Written
 
 _SAMPLING_COLUMNS = ("max_tokens", "temperature", "top_p", "seed", "stop")
 
@@ -41,7 +45,7 @@ class TextGeneration(TextTask[GenerationParams]):
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
         self._generator = self.services.generator
-        self._searches = Searches(engine_config, self._generator)
+        self._scorer = ChoiceScorer(engine_config.checkpoint, self._generator)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -49,14 +53,14 @@ class TextGeneration(TextTask[GenerationParams]):
             return False
         kind = checkpoint.config.model_type
         only_causal = kind in CAUSAL and kind not in MASKED
-        return generates(checkpoint) if checkpoint.architecture else only_causal
+        return is_generating(checkpoint.architecture) if checkpoint.architecture else only_causal
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
         require_language_model(checkpoint)
 
     @classmethod
-    def inputs(cls, params: Any) -> Inputs:
+    def inputs(cls, params: GenerationParams) -> Inputs:
         """Choices are not sampled. To a model with no adapters, `adapter` is ordinary data."""
         inputs = super().inputs(params)
         inputs = inputs.without("adapter") if params.adapter is None else inputs
@@ -112,14 +116,16 @@ class TextGeneration(TextTask[GenerationParams]):
                 name = params.constraints[0]
                 raise InputError(f"`{name}` cannot be combined with `stop` or `ignore_eos`.")
             self._generator.grammars.constraint(grammar)
-        self._searches.check_params(params, templated=self._templated(params))
+        check_search(params)
+        if params.choices:
+            self._scorer.choices(params, templated=self._templated(params))
 
     def begin(self, row: Row, params: GenerationParams, *, stream: bool = False) -> OutputProcessor:
         text = self.content(row)
         check_temperature(row)
-        options = (name for name in self.optional if name not in self.media)
+        names = (name for name in self.optional if name not in self.media)
         # A spreadsheet cannot tell an empty cell from a null one.
-        params = params.overridden({n: row[n] for n in options if row.get(n, "") != ""})
+        params = params.overridden({n: row[n] for n in names if row.get(n, "") != ""})
         self.check_params(params)
         if params.choices:
             return self._choose(text, params, stream=stream)
@@ -127,40 +133,32 @@ class TextGeneration(TextTask[GenerationParams]):
         parted, logprob = params.chat_template_kwargs is not None, bool(params.logprobs)
         parsed = parted or (prompt.templated and self._generator.format.needs_parsing)
         thinking = self._generator.thinking(prompt) if parsed else None
-        (job,) = self._generator.jobs(
-            [prompt],
-            params,
+        options = JobOptions(
             deltas=stream or logprob,
             logprobs=0 if logprob else None,
             grammar=_grammar(params),
             thinking=thinking,
         )
-        read = partial(self._read, params)
-        processor = Written(job, read, truncated=prompt.truncated, stream=stream, logprob=logprob)
-        return WithReasoning(processor, thinking, column=parted) if thinking else processor
+        (job,) = self._generator.jobs([prompt], params, options)
+        return _Written(job, prompt, params, partial(self._read, params), stream, thinking)
 
     def content(self, row: Row) -> Content:
         return require_text(row.get("prompt"), "prompt")
 
     def _choose(self, text: Content, params: GenerationParams, *, stream: bool) -> OutputProcessor:
-        choices = self._searches.choices(params, templated=self._templated(params))
+        choices = self._scorer.choices(params, templated=self._templated(params))
         scoring = {"max_tokens": choices.longest + 1, "num_beams": 1, "temperature": 0.0}
         params = params.model_copy(update=scoring)
-        prompt = self._prompt(self._generator.renderer.with_reserve_name("choices"), text, params)
+        prompt = self._prompt(self._scorer.renderer, text, params)
         if self._generator.thinking(prompt).opened:
             raise InputError(
                 "`choices` cannot follow reasoning, and this model's prompt opens it. Use a "
                 "`schema` with an `enum`, and `chat_template_kwargs`."
             )
-        (job,) = self._generator.jobs([prompt], params, deltas=bool(params.logprobs))
-        columns: dict[str, Any] = {}
-        return Chosen(
-            self._searches.choosing(job, choices, columns),
-            lambda _: columns,
-            truncated=prompt.truncated,
-            stream=stream,
-            logprob=job.deltas,
-        )
+        (job,) = self._generator.jobs([prompt], params, JobOptions(deltas=bool(params.logprobs)))
+        columns: Result = {}
+        job = self._scorer.with_search(job, choices, columns)
+        return _Chosen(job, prompt, params, lambda _: columns, stream)
 
     def _prompt(self, renderer: Renderer, text: Content, params: GenerationParams) -> Prompt:
         if not self._templated(params):
@@ -181,7 +179,7 @@ class TextGeneration(TextTask[GenerationParams]):
             )
         return off | given
 
-    def _read(self, params: GenerationParams, text: str) -> dict[str, Any] | None:
+    def _read(self, params: GenerationParams, text: str) -> Result | None:
         if params.regex:
             return (
                 {} if self._generator.grammars.accepts(regex_grammar(params.regex), text) else None
@@ -193,6 +191,83 @@ class TextGeneration(TextTask[GenerationParams]):
 
 
 def _grammar(params: GenerationParams) -> str | None:
+    if params.json_schema is not None:
+        return schema_grammar(params.json_schema)
     if params.regex:
         return regex_grammar(params.regex)
     return columns_grammar(params.schema) if params.schema else None
+
+
+class _Written(OutputProcessor):
+    """The row that is made of what the model writes."""
+
+    def __init__(
+        self,
+        job: Job,
+        prompt: Prompt,
+        params: GenerationParams,
+        read: Callable[[str], Result | None],
+        stream: bool,
+        thinking: Thinking | None = None,
+    ) -> None:
+        """`read` gives the columns that a param adds, or None for a text that is not whole. With
+        `thinking`, the reasoning is taken out of the text."""
+        super().__init__([job], truncated=prompt.truncated)
+        self._read, self._stream = read, stream
+        self._logprob = 0.0 if params.logprobs else None
+        self._parser = FormatParser(thinking, {}) if thinking else None
+        self._shows_reasoning = bool(thinking) and params.chat_template_kwargs is not None
+        self._reasoning: list[str] = []
+        self._answer: list[str] = []
+        self._length = 0  # of the text so far
+
+    def feed(self, key: int, event: Delta | Finished) -> list[Result]:
+        super().feed(key, event)
+        if isinstance(event, Delta) and self._logprob is not None:
+            self._logprob += event.token.logprob or 0
+        reasoning, text = self._split(event)
+        if not self._stream:
+            return []
+        chunks: list[Result] = [{"text": text, "finish_reason": None}] if text else []
+        if self.done:
+            chunks.append(self.result() | {"text": ""})
+        if not self._shows_reasoning:
+            return chunks
+        first = [{"text": "", "reasoning": reasoning, "finish_reason": None}] if reasoning else []
+        return first + [chunk | {"reasoning": ""} for chunk in chunks]
+
+    def _split(self, event: Delta | Finished) -> tuple[str, str]:
+        """What an event adds to the reasoning and to the answer."""
+        if self._parser is None:
+            return "", event.text if isinstance(event, Delta) else ""
+        text = event.text if isinstance(event, Delta) else event.value[self._length :]
+        self._length += len(text)
+        found = self._parser.push(text, last=self.done)
+        self._reasoning.append("".join(each.text for each in found if each.kind == "reasoning"))
+        self._answer.append("".join(each.text for each in found if each.kind == "content"))
+        return self._reasoning[-1], self._answer[-1]
+
+    def result(self) -> Result:
+        (end,) = self.finished
+        text = "".join(self._answer) if self._parser else end.value
+        if (added := self._read(text)) is None:
+            raise CutShortError(
+                f"The reply was cut short after {end.completion_tokens} tokens, before it had the "
+                f"form that was asked for. Raise `max_tokens`. It ended with {text[-60:]!r}."
+            )
+        return {
+            "text": text,
+            **added,
+            **({} if self._logprob is None else {"logprob": self._logprob}),
+            "finish_reason": end.reason,
+            "prompt_tokens": end.prompt_tokens,
+            "completion_tokens": end.completion_tokens,
+            **({"reasoning": "".join(self._reasoning) or None} if self._shows_reasoning else {}),
+        }
+
+
+class _Chosen(_Written):
+    """Its text is the choice as it was given, which decoding its tokens might not give back."""
+
+    def _split(self, event: Delta | Finished) -> tuple[str, str]:
+        return "", self.result()["text"] if self.done and self._stream else ""

@@ -28,7 +28,6 @@ class Task(ABC, Generic[P]):
     example: ClassVar[Row]  # a cheap row, which a new deployment must answer
     needs: ClassVar[Mapping[str, Any]] = {}  # params that no call can do without, with examples
     main_output: ClassVar[str | None] = None  # what is evaluated, if not the whole result
-    route: ClassVar[Any] = None
     streams: ClassVar[bool] = False
     span_type: ClassVar[str] = "TASK"  # in MLflow's traces
     span_attributes: ClassVar[Mapping[str, str]] = {}
@@ -38,7 +37,7 @@ class Task(ABC, Generic[P]):
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         self.model_name = model_name
-        self.services = Services(engine_config)
+        self.services = Services(engine_config, self.name)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -57,7 +56,7 @@ class Task(ABC, Generic[P]):
     @classmethod
     def options(cls) -> list[str]:
         """The optional columns that say how a row is answered, and not what it asks."""
-        return [name for name in cls.optional if name in cls.Params.model_fields or not cls.tabular]
+        return [name for name in cls.optional if name in cls.Params.model_fields]
 
     def example_for(self, params: P) -> Row:
         """The example, in the columns that these params call for."""

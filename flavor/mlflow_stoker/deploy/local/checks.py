@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from ...api.scorer import Scorer
-from ...catalog import routes
 from ...errors import CheckpointError, CutShortError, DeploymentError, SettingsError, StokerError
 from ...flavor.load import Planned
 from ...flavor.multi_model import Lineup
 from ...logs import logger, phase
-from ...protocols.generating import Translation
+from ...protocols.routes import routes_by_path
 from .staging import plan_release
 from .state import Copy, Folder, Release, read_json, write_json
 
@@ -94,10 +93,10 @@ def declared(planned: Planned) -> Interface:
     order = {", ".join(labels)} if labels else set()  # `scores` has no names, only this order
     if not labels and any(name.rpartition(".")[2] == "label" for name in fields):
         labels = checkpoint.config.id2label.values()
-    for path, kind in routes().items():
+    for path, route in routes_by_path().items():
         with suppress(CheckpointError):
-            if not issubclass(kind, Translation) and kind.head == task.head:
-                kind.check(checkpoint)
+            if route.head is task.head:
+                route.check(checkpoint)
                 served.add(path)
     return {
         "input columns": set(task.inputs(params).required),

@@ -1,204 +1,234 @@
-"""The `llm/v1/chat` task. The other chat protocols are translated to its requests."""
+"""OpenAI's `/v1/chat/completions`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, ClassVar
+import json
+from itertools import groupby
+from typing import Annotated, Any, ClassVar, Literal
 
-import pyarrow as pa
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchema
 
 from ...engine.batch import Token
 from ...engine.events import Delta, Finished
-from ...engine.job import Job
-from ...engine.request import Constraint
-from ...errors import CheckpointError, InputError
-from ...generation.chat_forms import Conversation
-from ...generation.reply import Part, Piece, Reading, Reply
-from ...generation.tool_parsers.parser import FormatParser, Parser, TemplateParser
-from ...generation.tool_parsers.reply_format import Thinking
-from ...generation.tools import Toolbox
-from ...model_info.checkpoint import Checkpoint
-from ...params import ChatParams
-from ...preprocess.chat_template import Message, shows_images_in_results
-from ...preprocess.prompts import Prompt, Renderer
+from ...errors import InputError
+from ...generation.conversation import (
+    Conversation,
+    Effort,
+    PendingChat,
+    effort_options,
+    require_chat_model,
+)
+from ...generation.grammar import regex_grammar, schema_grammar
+from ...generation.reply import Part, Piece, Reply
+from ...generation.tools import Function, Mode, Toolbox
+from ...model_info.checkpoint import Head
+from ...params import ChatParams, JsonObject, LongText, SmallSchema
+from ...preprocess.multimodal import ImagePart
 from ...preprocess.tokenizer import require_text
-from ...services.output_processor import OutputProcessor, Row
-from ...tasks.columns import optional
-from ..route import Route
-from .common import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
-from .requests import MAX_MESSAGES, ChatRequest
+from ...services.output_processor import OutputProcessor, Result
+from ...validation import Count, Nested, Strict
+from ..generating import ANY_OBJECT, ConversationRequest, MessageList, ToolList, image_part
+from ..route import Context, RequestBody, Route
+from .common import (
+    LEAST_LOGPROB,
+    RESPONSE_KEYS,
+    SERVICE_FIELDS,
+    Alternatives,
+    GenerationRequest,
+    NamedSchema,
+    OpenAiOutputProcessor,
+)
 
-_FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
-_CALL = pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION})
+# A message's content is checked by hand, for the sake of the refusal. This says what passes.
+_PART = {
+    "type": "object",
+    "required": ["type", "text"],
+    "properties": {"type": {"const": "text"}, "text": {"type": "string"}},
+}
+_IMAGE_URL = {"type": "object", "required": ["url"], "properties": {"url": {"type": "string"}}}
+_IMAGE_PART = {
+    "type": "object",
+    "required": ["type", "image_url"],
+    "properties": {"type": {"const": "image_url"}, "image_url": _IMAGE_URL},
+}
+_PARTS = {"type": "array", "items": {"anyOf": [_PART, _IMAGE_PART]}}
+_CONTENT = {"anyOf": [{"type": ["string", "null"]}, _PARTS]}
 
 
-@dataclass(frozen=True)
-class Turn:
-    """A request that is ready for the engine. Each job has a reply, which is fed its events."""
-
-    prompt: Prompt
-    jobs: list[Job]
-    replies: list[Reply]
-
-
-class Chat(OpenAiGeneration):
-    name = "llm/v1/chat"
-    Params = ChatParams
-    required = ("messages",)
-    optional = tuple(name for name in ChatRequest.columns() if name != "messages")
-    example: ClassVar[Row] = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
-    route = Route("/v1/chat/completions", ChatRequest, RESPONSE_KEYS)
-    span_type = "CHAT_MODEL"
-    span_attributes: ClassVar[Mapping[str, str]] = {"mlflow.message.format": "openai"}
-
-    @classmethod
-    def answer(cls, params: ChatParams) -> dict[str, pa.DataType]:
-        calls = optional("tool_calls", pa.list_(_CALL))
-        message = [("role", pa.string()), ("content", pa.string()), calls]
-        if params.chat_template_kwargs is not None:
-            message.append(optional("reasoning", pa.string()))
-        return {"message": pa.struct(message)}
-
-    @classmethod
-    def check(cls, checkpoint: Checkpoint) -> None:
-        super().check(checkpoint)
-        if not checkpoint.tokenizer.chat_template:
-            raise CheckpointError(
-                "llm/v1/chat needs a chat template, and this model has none. Use "
-                "llm/v1/completions or text-generation, or set the tokenizer's `chat_template`."
+def _content_of(content: Any) -> str | list[Any] | None:
+    """A message's content as one string, unless it has images. Texts that follow one another are
+    joined by line breaks."""
+    if content is None:
+        return None
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    found: list[Any] = []
+    for kind, run in groupby(
+        parts, lambda p: p.get("type") if isinstance(p, dict) else type(p).__name__
+    ):
+        if kind in ("text", "refusal"):
+            texts = (require_text(part.get(kind), "content", allow_blank=True) for part in run)
+            found.append("\n".join(texts))
+        elif kind == "image_url":
+            found += map(_image_of, run)
+        else:
+            raise ValueError(
+                f"content of type {kind!r} is not supported, only 'text' and 'image_url'"
             )
+    return "".join(found) if all(isinstance(part, str) for part in found) else found
 
-    @classmethod
-    def is_one_cell(cls, items: Sequence[Any]) -> bool:
-        return all(isinstance(item, Mapping) and "role" in item for item in items)
 
-    def check_storable(self, row: Row) -> None:
-        super().check_storable(row)
-        if row.get("functions"):
-            raise InputError("Batch results have no column for calls of `functions`. Use `tools`.")
+def _image_of(part: dict[str, Any]) -> ImagePart:
+    given = part.get("image_url")
+    image = given if isinstance(given, dict) else {"url": given}
+    return image_part(image.get("url"), image.get("detail"))
 
-    def stored(self, result: dict[str, Any]) -> dict[str, Any]:
-        for choice in result["choices"]:
-            for index, call in enumerate(choice["message"].setdefault("tool_calls", [])):
-                call["id"] = f"call_{index}"
-        return result
 
-    def begin(self, row: Row, params: ChatParams, *, stream: bool = False) -> OutputProcessor:
-        request, generator = ChatRequest.parse(row), self.generator
-        effort = request.reasoning_effort
-        thinks = generator.format.reasoning or generator.effort_options(effort)
-        if effort not in (None, "none") and not thinks:
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class Allowed(Strict):
+    mode: Literal["auto", "required"]
+    tools: ToolList[Tool]
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str
+
+
+class ToolCall(BaseModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(BaseModel):
+    """Clients send a response's message back whole, so other keys may come along."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[Any, AfterValidator(_content_of), WithJsonSchema(_CONTENT)] = None
+    tool_calls: list[ToolCall] | None = None
+    function_call: CalledFunction | None = None
+    audio: None = None  # no earlier reply is stored
+
+
+class ResponseFormat(Nested):
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: NamedSchema | None = None
+    value: SmallSchema | LongText | None = None  # where huggingface_hub puts a schema or a regex
+
+    def grammar(self) -> str | None:
+        given = self.json_schema.definition if self.json_schema else self.value
+        if self.json_schema and (self.type != "json_schema" or self.value is not None):
             raise InputError(
-                "`reasoning_effort` cannot be obeyed: the chat template is not a thinking model's. "
-                "Leave it out of the request."
+                "`response_format` takes a `json_schema` only if that is its type, and then "
+                "no `value`."
             )
-        return _Chat(self, request, self.turn(request, params, stream=stream), stream)
+        if given is None and self.type in ("text", "json_object"):
+            return None if self.type == "text" else schema_grammar(ANY_OBJECT)
+        if given is None or self.type == "text" or (self.type == "regex" and type(given) is dict):
+            needs = {"text": "no `value`", "json_schema": "a `json_schema`", "json": "a `value`"}
+            needed = needs.get(self.type, "text as its `value`")
+            raise InputError(f"A `response_format` of type {self.type!r} takes {needed}.")
+        text = given if isinstance(given, str) else json.dumps(given)
+        return regex_grammar(text) if self.type == "regex" else schema_grammar(text)
 
-    def turn(
-        self,
-        request: ChatRequest,
-        params: ChatParams,
-        *,
-        stream: bool,
-        limit: str = "max_tokens",
-        budget: int | None = None,
-        shows_reasoning: bool = True,
-    ) -> Turn:
-        """`limit` is the name that a translated request had for `max_tokens`, and `budget` is
-        the most tokens that the reasoning may have."""
-        params = params.overridden(request.sampling()).overridden(_renamed(request))
-        if request.top_logprobs is not None and not request.logprobs:
+
+class ChatRequest(GenerationRequest, ConversationRequest):
+    inert: ClassVar[tuple[str, ...]] = (
+        *RequestBody.inert,
+        "metadata",
+        "prediction",  # it only speeds an answer up
+        *SERVICE_FIELDS,
+    )
+    refused: ClassVar[dict[str, Any]] = {
+        "audio": None,
+        "modalities": ["text"],
+        "moderation": None,
+        "verbosity": "medium",
+        "web_search_options": None,
+    }
+
+    messages: MessageList[Message]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives | None = None
+    response_format: ResponseFormat | None = None
+    tools: ToolList[Tool] = Field(default_factory=list)
+    tool_choice: Mode | Tool | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    functions: ToolList[Function] = Field(default_factory=list)
+    function_call: Literal["none", "auto"] | Function | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: JsonObject | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def grammar(self, json_schema: str | None) -> str | None:
+        if not (grammar := self.response_format and self.response_format.grammar()):
+            return super().grammar(json_schema)
+        if self.structured_outputs:
+            raise InputError("Send `structured_outputs` or `response_format`, and not both.")
+        return grammar
+
+    def overrides(self) -> dict[str, Any]:
+        limit = self.limit_as("max_completion_tokens", self.max_completion_tokens)
+        return super().overrides() | limit
+
+    def alternatives(self) -> int | None:
+        if self.top_logprobs is not None and not self.logprobs:
             raise InputError("`top_logprobs` needs `logprobs` to be true.")
-        limit = "max_completion_tokens" if request.max_completion_tokens else limit
-        renderer, toolbox = self.renderer(request).with_reserve_name(limit), Toolbox.of(request)
-        prompt, conversation = self._prompt(request, params, renderer)
-        generator, grammar = self.generator, request.grammar(params.json_schema)
-        budget = 0 if request.reasoning_effort == "none" else budget
-        thinking = replace(generator.thinking(prompt), budget=budget)
-        constrain: Callable[[], Constraint] | None = None
-        if toolbox and (grammar := toolbox.grammar(generator, thinking, grammar)):
-            constrain = partial(generator.grammars.constraint, grammar)
-        elif toolbox:
-            constrain = toolbox.strict_calls(generator, thinking)
-        jobs = self.jobs(
-            request,
-            [prompt],
-            params,
-            stream=stream,
-            deltas=bool(toolbox or thinking.tags),
-            logprobs=(request.top_logprobs or 0) if request.logprobs else None,
-            default_max_tokens=None,
-            grammar=grammar,
-            thinking=thinking,
-            constrain=constrain,
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+    def to_conversation(self) -> Conversation:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InputError(
+                "`continue_final_message` and `add_generation_prompt` cannot both be true."
+            )
+        return Conversation(
+            _turns(self.messages),
+            self._toolbox(),
+            self.chat_template_kwargs,
+            self.reasoning_effort,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=self.continue_final_message,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            limit_name="max_completion_tokens" if self.max_completion_tokens else "max_tokens",
         )
-        parser = self._parser(prompt, thinking, toolbox, grammar, held=bool(constrain))
-        new_id = conversation.new_call_id
-        reading = Reading(parser, toolbox, new_id, bool(grammar), stream, shows_reasoning)
-        return Turn(prompt, jobs, [Reply(reading, job) for job in jobs])
 
-    def _parser(
-        self,
-        prompt: Prompt,
-        thinking: Thinking,
-        toolbox: Toolbox | None,
-        grammar: str | None,
-        *,
-        held: bool,
-    ) -> Callable[[], Parser]:
-        """The tokenizer's own, unless it knows no calls or the output is `held` to our format."""
-        schemas, format = toolbox.schemas if toolbox else {}, thinking.format
-        template = format.response_template
-        ours = grammar or (held and format.calls)
-        if not template or ours or (schemas and "tool_calls" not in template["fields"]):
-            return partial(FormatParser, thinking, schemas, only_at_start=bool(grammar))
-        renderer = self.generator.renderer
-        text = renderer.backend.decode(list(prompt.tokens), False)
-        return partial(TemplateParser, renderer.tokenizer, thinking, schemas, text)
-
-    def tokens(self, request: ChatRequest, params: ChatParams) -> tuple[int, ...]:
-        """The request's prompt, whether or not it fits."""
-        unlimited = params.model_copy(update={"max_tokens": None})
-        return self._prompt(request, unlimited, self.generator.renderer.without_limit())[0].tokens
-
-    def _prompt(
-        self, request: ChatRequest, params: ChatParams, renderer: Renderer
-    ) -> tuple[Prompt, Conversation]:
-        toolbox = Toolbox.of(request)
-        conversation = Conversation(renderer.tokenizer, toolbox.described if toolbox else [])
-        options = (
-            self.generator.template_options(params.chat_template_kwargs)
-            | self.generator.effort_options(request.reasoning_effort)
-            | self.generator.template_options(request.chat_template_kwargs)
-            | conversation.options
-            | _ending(request)
+    def _toolbox(self) -> Toolbox | None:
+        """`functions` and `function_call` are OpenAI's older names for `tools` and
+        `tool_choice`."""
+        older = self.function_call
+        if self.tools and (self.functions or older not in (None, "none")):
+            raise InputError("Send `tools` and `tool_choice`, or `functions` and `function_call`.")
+        choice = self.tool_choice if self.tools or older is None else older
+        mode: Mode
+        if isinstance(choice, str):
+            mode, names = choice, None
+        elif isinstance(choice, AllowedTools):
+            allowed = choice.allowed_tools
+            mode, names = allowed.mode, [tool.function.name for tool in allowed.tools]
+        else:
+            mode, names = (
+                "required",
+                [(choice.function if isinstance(choice, Tool) else choice).name],
+            )
+        offered = [tool.function for tool in self.tools] or self.functions
+        return Toolbox.of(
+            offered, mode, names, parallel=self.parallel_tool_calls and not self.functions
         )
-        turns = _turns(request, params.system)
-        turns = _with_images_placed(turns, renderer)
-        return renderer.chat(turns, params.max_tokens, conversation.forms, **options), conversation
 
 
-def _renamed(request: ChatRequest) -> dict[str, Any]:
-    """The params that a chat request knows by other names."""
-    limits = {request.max_tokens, request.max_completion_tokens} - {None}
-    if len(limits) > 1:
-        raise InputError("`max_tokens` and `max_completion_tokens` disagree. Send only one.")
-    return {"max_tokens": request.max_completion_tokens}
-
-
-def _ending(request: ChatRequest) -> dict[str, bool]:
-    """Whether the prompt opens a new turn or leaves its last one open."""
-    if not request.continue_final_message:
-        return {"add_generation_prompt": request.add_generation_prompt is not False}
-    if request.add_generation_prompt:
-        raise InputError(
-            "`continue_final_message` and `add_generation_prompt` cannot both be true."
-        )
-    return {"add_generation_prompt": False, "continue_final_message": True}
-
-
-def _turns(request: ChatRequest, system: str | None) -> list[Message]:
-    turns = [message.model_dump(exclude_none=True) for message in request.messages]
+def _turns(messages: list[Message]) -> list[dict[str, Any]]:
+    turns = [message.model_dump(exclude_none=True) for message in messages]
     id = ""
     for at, turn in enumerate(turns):
         if turn["role"] == "developer":  # OpenAI's newer name, which templates do not know
@@ -216,39 +246,34 @@ def _turns(request: ChatRequest, system: str | None) -> list[Message]:
             raise InputError(f"A {turn['role']} message has no `content`.")
         if not turn.get("tool_calls"):  # templates take the key itself to mean that there are calls
             turn.pop("tool_calls", None)
-    if sum(len(turn.get("tool_calls", ())) for turn in turns) > MAX_MESSAGES:
-        raise InputError(f"`messages` may have {MAX_MESSAGES:,} `tool_calls` in all.")
-    if turns[-1]["role"] == "user" and isinstance(turns[-1]["content"], str):
-        require_text(turns[-1]["content"], "content")
-    if system is not None and turns[0]["role"] != "system":
-        turns.insert(0, {"role": "system", "content": system})
     return turns
 
 
-def _with_images_placed(turns: list[Message], renderer: Renderer) -> list[Message]:
-    """An agent cannot choose what its tools return, so an image in a result is never refused. If
-    the template shows none there, it moves to a user's turn after the results."""
-    sees = renderer.reads_images
-    illustrated = (turn["role"] == "tool" and isinstance(turn["content"], list) for turn in turns)
-    if not any(illustrated) or (sees and shows_images_in_results(renderer.tokenizer)):
-        return turns
-    note = "[An image, which follows.]" if sees else "[An image, which you cannot see.]"
-    placed: list[Message] = []
-    images: list[Any] = []
-    for turn in [*turns, {"role": ""}]:
-        content = turn.get("content")
-        parts = content if isinstance(content, list) else [content]
-        if turn["role"] == "tool":
-            images += [part for part in parts if sees and not isinstance(part, str)]
-            placed.append(
-                turn | {"content": "\n".join(p if isinstance(p, str) else note for p in parts)}
-            )
-        elif images and turn["role"] == "user":
-            placed.append(turn | {"content": images + parts})
-        else:
-            placed += [{"role": "user", "content": images}, turn] if images else [turn]
-        images = images if turn["role"] == "tool" else []
-    return placed[:-1]
+def begin_chat(request: ChatRequest, context: Context[ChatParams]) -> OutputProcessor:
+    generator, effort = context.services.generator, request.reasoning_effort
+    if effort not in (None, "none") and not (
+        generator.format.reasoning or effort_options(generator, effort)
+    ):
+        raise InputError(
+            "`reasoning_effort` cannot be obeyed: the chat template is not a thinking model's. "
+            "Leave it out of the request."
+        )
+    return _Chat(request, context, request.start(context))
+
+
+CHAT = Route(
+    path="/v1/chat/completions",
+    request=ChatRequest,
+    begin=begin_chat,
+    keys=RESPONSE_KEYS,
+    head=Head.GENERATE,
+    check=require_chat_model,
+    Params=ChatParams,
+    streams=True,
+    name="llm/v1/chat",
+    span_type="CHAT_MODEL",
+    span_attributes={"mlflow.message.format": "openai"},
+)
 
 
 class _Chat(OpenAiOutputProcessor):
@@ -256,23 +281,21 @@ class _Chat(OpenAiOutputProcessor):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, task: Chat, request: ChatRequest, turn: Turn, stream: bool) -> None:
-        super().__init__(task, request, [turn.prompt], turn.jobs)
-        self._replies = turn.replies
-        self._stream = stream
+    def __init__(self, request: ChatRequest, context: Context, chat: PendingChat) -> None:
+        super().__init__(request, context, [chat.prompt], chat.jobs)
+        self._replies = chat.replies
         self._older = bool(request.functions)  # it is answered in the form that it was asked in
-        self._unopened = set(range(len(turn.jobs)))
+        self._unopened = set(range(len(chat.jobs)))
 
-    def choice(self, key: int, end: Finished) -> dict[str, Any]:
+    def choice(self, key: int, end: Finished) -> Result:
         reply = self._replies[key]
-        if reply.error:
-            raise reply.error
+        reply.raise_if_failed()
         content, calls = reply.of_kind("content"), reply.of_kind("call")
         text = "".join(part.text for part in content)
         message = {"role": "assistant", "content": text or (None if calls else ""), "refusal": None}
-        more: dict[str, Any] = {}
-        if reasoning_text := reply.of_kind("reasoning"):
-            more["reasoning"] = "".join(part.text for part in reasoning_text)
+        more: Result = {}
+        if reasoning := reply.of_kind("reasoning"):
+            more["reasoning"] = "".join(part.text for part in reasoning)
         if calls and self._older:
             more["function_call"] = _call(calls[0], calls[0].text)["function"]
         elif calls:
@@ -284,13 +307,10 @@ class _Chat(OpenAiOutputProcessor):
             "logprobs": logprobs,
         }
 
-    def pieces(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
+    def pieces(self, key: int, event: Delta | Finished) -> list[Result]:
         reply = self._replies[key]
-        pieces = reply.feed(event)
-        if not self._stream:
+        if (pieces := reply.feed(event)) is None:
             return []
-        if reply.error:
-            raise reply.error
         choices = [_chunk({"role": "assistant", "content": ""})] if key in self._unopened else []
         self._unopened.discard(key)
         for piece in pieces:
@@ -300,7 +320,7 @@ class _Chat(OpenAiOutputProcessor):
             choices.append(_chunk({}) | {"finish_reason": self._reason(reply)})
         return choices
 
-    def _delta(self, piece: Piece) -> dict[str, Any]:
+    def _delta(self, piece: Piece) -> Result:
         if piece.part.kind != "call":
             return {piece.part.kind: piece.text}
         call = _call(piece.part, "") if piece.opens else {"function": {"arguments": piece.text}}
@@ -311,7 +331,7 @@ class _Chat(OpenAiOutputProcessor):
     def _reason(self, reply: Reply) -> str:
         return "function_call" if self._older and reply.reason == "tool_calls" else reply.reason
 
-    def _logprobs(self, tokens: list[Token]) -> dict[str, Any] | None:
+    def _logprobs(self, tokens: list[Token]) -> Result | None:
         if not self.with_logprobs:
             return None
         content = [
@@ -322,7 +342,7 @@ class _Chat(OpenAiOutputProcessor):
         ]
         return {"content": content, "refusal": None}
 
-    def _entry(self, id: int, logprob: float) -> dict[str, Any]:
+    def _entry(self, id: int, logprob: float) -> Result:
         return {
             "token": self.token_bytes.text(id),
             "bytes": list(self.token_bytes(id)),
@@ -330,10 +350,10 @@ class _Chat(OpenAiOutputProcessor):
         }
 
 
-def _chunk(delta: dict[str, Any], logprobs: dict[str, Any] | None = None) -> dict[str, Any]:
+def _chunk(delta: Result, logprobs: Result | None = None) -> Result:
     return {"delta": delta, "finish_reason": None, "logprobs": logprobs}
 
 
-def _call(part: Part, arguments: str) -> dict[str, Any]:
+def _call(part: Part, arguments: str) -> Result:
     function = {"name": part.name, "arguments": arguments}
     return {"id": part.id, "type": "function", "function": function}

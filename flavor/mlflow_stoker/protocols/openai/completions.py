@@ -1,61 +1,84 @@
-"""The `llm/v1/completions` task. Prompts are always sent as they stand."""
+"""OpenAI's `/v1/completions`. Prompts are always sent as they stand."""
 
 from collections import defaultdict
-from typing import Any, ClassVar
-
-import pyarrow as pa
+from typing import Annotated, Any, ClassVar
 
 from ...engine.batch import Token
 from ...engine.events import Delta, Finished
 from ...engine.job import Job
 from ...errors import InputError
+from ...generation.generator import require_language_model
+from ...model_info.checkpoint import Head
 from ...params import CompletionParams
 from ...preprocess.encoder_input import collect_inputs
 from ...preprocess.prompts import Prompt
-from ...services.output_processor import OutputProcessor, Row
-from ..route import Route
-from .common import LEAST_LOGPROB, RESPONSE_KEYS, OpenAiGeneration, OpenAiOutputProcessor
+from ...services.output_processor import OutputProcessor, Result
+from ..generating import NonNegative
+from ..route import MAX_INPUTS, Context, Route
+from .common import (
+    LEAST_LOGPROB,
+    RESPONSE_KEYS,
+    Alternatives,
+    GenerationRequest,
+    OpenAiOutputProcessor,
+    texts_or_ids,
+    texts_or_tokens,
+)
 from .echo import Echo, EchoedPrompt
-from .requests import MAX_ECHOED, MAX_INPUTS, CompletionRequest, texts_or_tokens
 
+MAX_ECHOED = 2_000_000  # log-probabilities of prompts in one answer
 _MOST_TOKENS = 2**21  # of a request's prompts, which are all held at once
 
 
-class Completions(OpenAiGeneration):
-    name = "llm/v1/completions"
-    Params = CompletionParams
-    required = ("prompt",)
-    optional = tuple(name for name in CompletionRequest.columns() if name != "prompt")
-    example: ClassVar[Row] = {"prompt": "Hi", "max_tokens": 2}
-    route = Route("/v1/completions", CompletionRequest, RESPONSE_KEYS)
+class CompletionRequest(GenerationRequest):
+    refused: ClassVar[dict[str, Any]] = {"suffix": "", "best_of": 1}
 
-    @classmethod
-    def answer(cls, params: CompletionParams) -> dict[str, pa.DataType]:
-        return {"text": pa.string()}
+    prompt: Annotated[Any, texts_or_ids({"type": "string", "minLength": 1})]
+    max_tokens: NonNegative | None = None  # 0 only scores the prompt
+    logprobs: Alternatives | None = None
+    echo: bool = False
 
-    def begin(self, row: Row, params: CompletionParams, *, stream: bool = False) -> OutputProcessor:
-        request = CompletionRequest.parse(row)
-        params, renderer = params.overridden(request.sampling()), self.renderer(request)
-        items = texts_or_tokens(request.prompt, "prompt")
-        if len(items) * request.n > MAX_INPUTS:
-            raise InputError(f"`n` times the number of prompts may not exceed {MAX_INPUTS}.")
-        reserve = 0 if request.max_tokens == 0 else params.max_tokens
-        made = (
-            renderer.raw(item, reserve) if isinstance(item, str) else renderer.tokens(item, reserve)
-            for item in items
-        )
-        prompts = collect_inputs(made, "prompt", _MOST_TOKENS)
-        grammar = request.grammar(params.json_schema)
-        jobs = self.jobs(
-            request, prompts, params, stream=stream, logprobs=request.logprobs, grammar=grammar
-        )
-        completion = _Completion(self, request, prompts, jobs)
-        if not request.echo:
-            return completion
-        _check_echo(request, prompts)
-        tokenizer = renderer.backend
-        echoed = [EchoedPrompt.of(*pair, tokenizer) for pair in zip(prompts, items, strict=True)]
-        return Echo(completion, echoed, completion.logprobs, tokenizer, generates=reserve != 0)
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+
+def begin_completion(
+    request: CompletionRequest, context: Context[CompletionParams]
+) -> OutputProcessor:
+    if request.max_tokens == 0 and not request.echo:
+        raise InputError("`max_tokens` must be at least 1, unless `echo` is true.")
+    generator, (params, options) = context.services.generator, request.resolve(context)
+    renderer = generator.renderer_keeping(request.truncate_prompt_tokens)
+    items = texts_or_tokens(request.prompt, "prompt")
+    if len(items) * request.n > MAX_INPUTS:
+        raise InputError(f"`n` times the number of prompts may not exceed {MAX_INPUTS}.")
+    reserve = 0 if request.max_tokens == 0 else params.max_tokens
+    made = (
+        renderer.raw(item, reserve) if isinstance(item, str) else renderer.tokens(item, reserve)
+        for item in items
+    )
+    prompts = collect_inputs(made, "prompt", _MOST_TOKENS)
+    completion = _Completion(request, context, prompts, generator.jobs(prompts, params, options))
+    if not request.echo:
+        return completion
+    _check_echo(request, prompts)
+    tokenizer = renderer.backend
+    echoed = [EchoedPrompt.of(*pair, tokenizer) for pair in zip(prompts, items, strict=True)]
+    return Echo(completion, echoed, completion.logprobs, tokenizer, generates=reserve != 0)
+
+
+COMPLETIONS = Route(
+    path="/v1/completions",
+    request=CompletionRequest,
+    begin=begin_completion,
+    keys=RESPONSE_KEYS,
+    head=Head.GENERATE,
+    check=require_language_model,
+    Params=CompletionParams,
+    streams=True,
+    name="llm/v1/completions",
+    span_type="LLM",
+)
 
 
 def _check_echo(request: CompletionRequest, prompts: list[Prompt]) -> None:
@@ -74,19 +97,19 @@ class _Completion(OpenAiOutputProcessor):
     whole_object = chunk_object = "text_completion"
 
     def __init__(
-        self, task: Completions, request: CompletionRequest, prompts: list[Prompt], jobs: list[Job]
+        self, request: CompletionRequest, context: Context, prompts: list[Prompt], jobs: list[Job]
     ) -> None:
-        super().__init__(task, request, prompts, jobs)
+        super().__init__(request, context, prompts, jobs)
         self._deltas: dict[int, list[Delta]] = defaultdict(list)
 
-    def choice(self, key: int, end: Finished) -> dict[str, Any]:
+    def choice(self, key: int, end: Finished) -> Result:
         return {
             "text": end.value,
             "finish_reason": self._reason(key, end),
             "logprobs": self.logprobs(self._deltas[key]),
         }
 
-    def pieces(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
+    def pieces(self, key: int, event: Delta | Finished) -> list[Result]:
         if isinstance(event, Finished):
             return [{"text": "", "finish_reason": self._reason(key, event), "logprobs": None}]
         self._deltas[key].append(event)

@@ -8,20 +8,19 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, WithJsonSchema
 
 from ...errors import InputError
-from ...params import SpeechParams
-from ...services.output_processor import OutputProcessor, Row
+from ...model_info.checkpoint import Head
+from ...params import Language, LongText, SpeechParams
+from ...services.output_processor import OutputProcessor, Result
 from ...services.speech.transcript import Segment, Transcript
-from ...tasks.transcribe import SpeechRecognition
-from ..route import PLAIN_TEXT, Route
-from .requests import OpenAiRequest
+from ..route import PLAIN_TEXT, Context, RequestBody, Route
 
 _TIMED = ("verbose_json", "srt", "vtt")
 
 
-class TranscriptionRequest(OpenAiRequest):
+class TranscriptionRequest(RequestBody):
     file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
-    language: str | None = None
-    prompt: str | None = None
+    language: Language | None = None
+    prompt: LongText | None = None
     num_beams: int | None = Field(None, ge=1)
     temperature: float = Field(0, ge=0, le=0)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
@@ -34,21 +33,32 @@ class TranscriptionRequest(OpenAiRequest):
     }
 
 
-class Transcriptions(SpeechRecognition):
-    required = media = ("file",)
-    route = Route("/v1/audio/transcriptions", TranscriptionRequest, ("text",), form=True)
+def begin_transcription(
+    request: TranscriptionRequest, context: Context[SpeechParams]
+) -> OutputProcessor:
+    kind = request.response_format
+    if request.timestamp_granularities and kind != "verbose_json":
+        raise InputError("`timestamp_granularities` needs the `response_format` verbose_json.")
+    given = request.model_dump(include={"language", "prompt", "num_beams"}, exclude_none=True)
+    params = context.defaults.model_copy(update=given | {"timestamps": kind in _TIMED})
+    return context.services.transcriber.transcribe(
+        request.file, "file", params, partial(_reply, kind), scored=kind == "verbose_json"
+    )
 
-    def begin(self, row: Row, params: SpeechParams, *, stream: bool = False) -> OutputProcessor:
-        request = TranscriptionRequest.parse(row)
-        if request.timestamp_granularities and request.response_format != "verbose_json":
-            raise InputError("`timestamp_granularities` needs the `response_format` verbose_json.")
-        given = request.model_dump(include={"language", "prompt", "num_beams"})
-        params = params.overridden(given | {"timestamps": request.response_format in _TIMED})
-        finish, scored = partial(_reply, kind := request.response_format), kind == "verbose_json"
-        return self._transcriber.transcribe(request.file, "file", params, finish, scored=scored)
+
+TRANSCRIPTIONS = Route(
+    path="/v1/audio/transcriptions",
+    request=TranscriptionRequest,
+    begin=begin_transcription,
+    keys=("text",),
+    head=Head.TRANSCRIBE,
+    Params=SpeechParams,
+    form=True,
+    name="automatic-speech-recognition",
+)
 
 
-def _reply(kind: str, transcript: Transcript) -> dict[str, Any]:
+def _reply(kind: str, transcript: Transcript) -> Result:
     text, seconds = transcript.text, transcript.seconds
     match kind:
         case "text":

@@ -1,0 +1,138 @@
+"""MLflow's `llm/v1` tasks. A row of one is a request to a route, and its result is the reply."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from .errors import InputError
+from .model_info.checkpoint import Checkpoint
+from .model_info.engine_config import EngineConfig
+from .params import ChatParams, CompletionParams, EmbeddingParams
+from .protocols.openai.chat import CHAT
+from .protocols.openai.completions import COMPLETIONS
+from .protocols.openai.embeddings import EMBEDDINGS, begin_embedding
+from .protocols.route import Context, Route
+from .services.output_processor import OutputProcessor, Result, Row
+from .tasks.columns import TRUNCATED, optional
+from .tasks.task import P, Task
+
+_FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
+_CALL = pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION})
+
+
+class RouteTask(Task[P]):
+    """All that the route knows is taken from it."""
+
+    route: ClassVar[Route]
+    tabular = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if route := vars(cls).get("route"):
+            cls.name, cls.head, cls.Params = route.name, route.head, route.Params
+            cls.streams, cls.span_type = route.streams, route.span_type
+            cls.span_attributes = route.span_attributes
+            cls.optional = tuple(n for n in route.request.columns() if n not in cls.required)
+
+    @classmethod
+    def check(cls, checkpoint: Checkpoint) -> None:
+        cls.route.check(checkpoint)
+
+    @classmethod
+    def options(cls) -> list[str]:
+        return list(cls.optional)
+
+    def begin(self, row: Row, params: P, *, stream: bool = False) -> OutputProcessor:
+        return self.route.start(row, Context(self.services, params, self.model_name, stream))
+
+
+class _Generation(RouteTask[CompletionParams]):
+    columns_only = ("stop",)  # OpenAI's is either a string or a list
+    unrepeatable = ("id", "created")
+
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._generator = self.services.generator
+
+    def check_params(self, params: CompletionParams) -> None:
+        self._generator.decoding(params)  # which refuses an unknown adapter
+
+    def check_storable(self, row: Row) -> None:
+        if row.get("logprobs") is not None and row["logprobs"] is not False:
+            raise InputError("Batch results have no column for `logprobs`. Use `predict` for them.")
+
+
+def _response_schema(answer: dict[str, pa.DataType]) -> pa.Schema:
+    choice = {"index": pa.int64(), "finish_reason": pa.string(), **answer}
+    usage = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), pa.int64())
+    head = dict.fromkeys(("object", "model", "id"), pa.string()) | {"created": pa.int64()}
+    return pa.schema(head | {"choices": pa.list_(pa.struct(choice)), "usage": pa.struct(usage)})
+
+
+class Completions(_Generation):
+    route = COMPLETIONS
+    required = ("prompt",)
+    example: ClassVar[Row] = {"prompt": "Hi", "max_tokens": 2}
+
+    @classmethod
+    def outputs(cls, params: CompletionParams) -> pa.Schema:
+        return _response_schema({"text": pa.string()})
+
+
+class Chat(_Generation):
+    route = CHAT
+    required = ("messages",)
+    example: ClassVar[Row] = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+
+    @classmethod
+    def outputs(cls, params: CompletionParams) -> pa.Schema:
+        calls = optional("tool_calls", pa.list_(_CALL))
+        message = [("role", pa.string()), ("content", pa.string()), calls]
+        if isinstance(params, ChatParams) and params.chat_template_kwargs is not None:
+            message.append(optional("reasoning", pa.string()))
+        return _response_schema({"message": pa.struct(message)})
+
+    @classmethod
+    def is_one_cell(cls, items: Sequence[Any]) -> bool:
+        return all(isinstance(item, Mapping) and "role" in item for item in items)
+
+    def check_storable(self, row: Row) -> None:
+        super().check_storable(row)
+        if row.get("functions"):
+            raise InputError("Batch results have no column for calls of `functions`. Use `tools`.")
+
+    def stored(self, result: Result) -> Result:
+        for choice in result["choices"]:
+            for index, call in enumerate(choice["message"].setdefault("tool_calls", [])):
+                call["id"] = f"call_{index}"
+        return result
+
+
+class Embeddings(RouteTask[EmbeddingParams]):
+    """MLflow's callers get the mark of a truncated input, which the signature declares."""
+
+    route = replace(EMBEDDINGS, begin=partial(begin_embedding, may_truncate=True))
+    required = ("input",)
+    example: ClassVar[Row] = {"input": "Hi"}
+
+    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
+        super().__init__(engine_config, model_name)
+        self._embedder = self.services.embedder
+
+    def check_params(self, params: EmbeddingParams) -> None:
+        self._embedder.check_params(params)
+
+    @classmethod
+    def outputs(cls, params: EmbeddingParams) -> pa.Schema:
+        item = {"object": pa.string(), "index": pa.int64(), "embedding": pa.list_(pa.float64())}
+        data = pa.list_(pa.struct([*item.items(), optional(TRUNCATED, pa.bool_())]))
+        usage = pa.struct({"prompt_tokens": pa.int64(), "total_tokens": pa.int64()})
+        head = dict.fromkeys(("object", "model"), pa.string())
+        return pa.schema(head | {"data": data, "usage": usage})
+
+    def check_storable(self, row: Row) -> None:
+        if row.get("encoding_format") == "base64":
+            raise InputError("Batch results hold vectors as numbers. Leave out `encoding_format`.")
