@@ -10,7 +10,7 @@ from ..engine.batch import Token
 from ..engine.events import Delta, Finished
 from ..engine.job import Job
 from ..errors import EngineError
-from .tool_parsers.parser import Cut, Found, Parser
+from .tool_parsers.parser import Cutoff, Fragment, Parser
 from .tool_parsers.scanner import parse_json
 from .tools import ENFORCE, Toolbox
 
@@ -88,7 +88,7 @@ class Reply:
             self._length += len(event.text)
             return self._place(self._parser.push(event.text))
         self.stop_string = getattr(self._job.detokenizer, "stop_string", None)
-        cut: Cut = "length" if event.reason == "length" else "stop" if self.stop_string else ""
+        cut: Cutoff = "length" if event.reason == "length" else "stop" if self.stop_string else ""
         pieces = self._place(self._parser.push(event.value[self._length :], last=True, cut=cut))
         self._conclude(cut)
         if self.of_kind("reasoning"):
@@ -100,7 +100,7 @@ class Reply:
     def of_kind(self, kind: Kind) -> list[Part]:
         return [part for part in self.parts if part.kind == kind]
 
-    def _place(self, found: list[Found]) -> list[Piece]:
+    def _place(self, found: list[Fragment]) -> list[Piece]:
         pieces, toolbox = [], self._reading.toolbox
         for _, run in groupby(found, lambda each: each.at if each.kind == "name" else each.kind):
             spans = list(run)
@@ -126,7 +126,7 @@ class Reply:
         self._calls += 1
         return Piece(self.parts[-1], "", [], opens=True)
 
-    def _take_back(self, spans: list[Found]) -> None:
+    def _take_back(self, spans: list[Fragment]) -> None:
         if self._reading.streamed:  # it has been sent
             message = f"The model's call of {self.parts[-1].name} is not valid JSON. {ENFORCE}"
             self._error = self._error or EngineError(message)
@@ -134,7 +134,7 @@ class Reply:
         self._calls -= 1
         self._add("content", spans[0].text, self._tokens_of(spans))
 
-    def _tokens_of(self, spans: list[Found]) -> list[Token]:
+    def _tokens_of(self, spans: list[Fragment]) -> list[Token]:
         tokens = []
         for span in spans:
             while self._unplaced and self._unplaced[0].offset < span.at + len(span.text):
@@ -150,7 +150,7 @@ class Reply:
         piece.part.tokens += piece.tokens
         return piece
 
-    def _conclude(self, cut: Cut) -> None:
+    def _conclude(self, cut: Cutoff) -> None:
         """`length` is what says that an output was cut short, by a limit or by a stop string."""
         calls = [(call.name, parse_json(call.text)) for call in self.of_kind("call")]
         whole = [(name, arguments) for name, arguments in calls if arguments is not None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +40,7 @@ class TokenClassification(SpanTask[EntityParams]):
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
-        tokenizer: Any = engine_config.checkpoint.tokenizer
+        tokenizer = engine_config.checkpoint.tokenizer
         self._labels = engine_config.checkpoint.config.id2label
         self._unknown, self._piece = tokenizer.unk_token, tokenizer.backend_tokenizer.id_to_token
         self._marks_subwords = getattr(

@@ -24,14 +24,14 @@ from .schemas import QUOTED, as_list, parameter_types
 
 Schemas = Mapping[str, dict[str, Any]]  # the parameters of each function that may be called
 TextKind = Literal["reasoning", "content"]
-Cut = Literal["", "stop", "length"]  # what ended an output that the model did not end
+Cutoff = Literal["", "stop", "length"]  # what ended an output that the model did not end
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 _CALL_KEYS = (*_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id", "tool_call_id")
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class Fragment:
     """A name opens a call. `broken` takes the latest call back, and is the text that it was."""
 
     kind: Literal["reasoning", "content", "name", "arguments", "broken"]
@@ -47,12 +47,12 @@ class Parser:
         # A call that cannot be released is content with its tags, for the client to see as one.
         self._hidden = format.outside_calls if schemas else format.special
         self._types = cache(lambda name, key: parameter_types(schemas[name], key))
-        self._found: list[Found] = []
+        self._found: list[Fragment] = []
         self._kind = "content"
-        self._blank: list[Found] = []  # white space that counts only if more text follows
+        self._blank: list[Fragment] = []  # white space that counts only if more text follows
         self._trims = self._begun = self._called = False
 
-    def push(self, piece: str, *, last: bool = False, cut: Cut = "") -> list[Found]:
+    def push(self, piece: str, *, last: bool = False, cut: Cutoff = "") -> list[Fragment]:
         """What this piece releases."""
         self._push(piece, last, cut)
         if last and self._kind == "content" and (self._begun or not self._called):
@@ -60,7 +60,7 @@ class Parser:
         found, self._found = self._found, []
         return found
 
-    def _push(self, piece: str, last: bool, cut: Cut) -> None:
+    def _push(self, piece: str, last: bool, cut: Cutoff) -> None:
         raise NotImplementedError
 
     def _turn_to(self, kind: str) -> None:
@@ -77,15 +77,15 @@ class Parser:
         if kind == "content" and self._schemas and not self._begun and certain.isspace():
             certain = ""
         if certain:
-            self._found += [*self._blank, Found(kind, certain, at)]
+            self._found += [*self._blank, Fragment(kind, certain, at)]
             self._blank, self._begun = [], True
         if rest := text[len(certain) :]:
-            self._blank.append(Found(kind, rest, at + len(certain)))
+            self._blank.append(Fragment(kind, rest, at + len(certain)))
 
     def _open_call(self, name: str, at: int) -> None:
         self._turn_to("call")
         self._called = True
-        self._found.append(Found("name", name, at))
+        self._found.append(Fragment("name", name, at))
 
     def _add_call(self, call: Any, at: int) -> bool:
         """Whether this value is a call of a known function."""
@@ -105,7 +105,7 @@ class Parser:
             if isinstance(value, str) and types and "string" not in types:
                 given[key] = coerce_value(value, types)
         self._open_call(name, at)
-        self._found.append(Found("arguments", dumps(given), at))
+        self._found.append(Fragment("arguments", dumps(given), at))
         return True
 
 
@@ -132,7 +132,7 @@ class FormatParser(Parser):
         self._searched = 0  # no JSON object begins before here
         self._steps = self._read()
 
-    def _push(self, piece: str, last: bool, cut: Cut) -> None:
+    def _push(self, piece: str, last: bool, cut: Cutoff) -> None:
         self.scanner.add(piece)
         self.scanner.ended, self._cut = last, cut
         next(self._steps, None)
@@ -239,7 +239,7 @@ class FormatParser(Parser):
                 yield from self._read_arguments(form, name, start)
             else:
                 scanner.take(-1 if ended else 0)
-                self._found += [] if ended and self._cut else [Found("arguments", "{}", start)]
+                self._found += [] if ended and self._cut else [Fragment("arguments", "{}", start)]
             self.calling = None
             return True
         self.calling, scanner.at = None, back
@@ -250,7 +250,7 @@ class FormatParser(Parser):
 
         def sink(text: str) -> None:
             written.append(text)
-            self._found.append(Found("arguments", text, start))
+            self._found.append(Fragment("arguments", text, start))
 
         if each and each.after_value:
             yield from self._read_tagged(form, each, name, sink)
@@ -258,7 +258,7 @@ class FormatParser(Parser):
             yield from scanner.literal(sink, partial(self._types, name), each.quote if each else "")
         if parse_json("".join(written)) is None and not (self._cut and not scanner.peek()):
             self.calling = None
-            self._found.append(Found("broken", scanner.peek(scanner.at - start, start), start))
+            self._found.append(Fragment("broken", scanner.peek(scanner.at - start, start), start))
             self._turn_to("content")
             self._begun = True
             raise _BrokenCall
@@ -336,7 +336,7 @@ class TemplateParser(Parser):
         self._scanner = Scanner()  # it stands after what has been released
         self._read_to = 0
 
-    def _push(self, piece: str, last: bool, cut: Cut) -> None:
+    def _push(self, piece: str, last: bool, cut: Cutoff) -> None:
         scanner = self._scanner
         scanner.add(piece)
         try:
