@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import mlflow_stoker as stoker
 from mlflow_stoker.backends.reference import ReferenceBackend
 from mlflow_stoker.layers.moe import RoutedExperts, ScaledExperts, pack_experts
-from mlflow_stoker.loader.weights import read_model
+from mlflow_stoker.loader.weights import from_pretrained
 from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.moe import HeldExperts, held_experts
 from tests.support.engine import all_logits, random_prompts, report_of, runner_of, running
@@ -63,7 +63,7 @@ def test_biases_and_a_gate_of_the_models_own_are_kept(kind, limit):
 
 
 def test_experts_that_are_stored_apart_are_not_joined_in_a_copy(tiny):
-    model = read_model(
+    model = from_pretrained(
         Checkpoint(tiny("mixtral")), Head.GENERATE, {"": "cpu"}, "float32", "none", for_packing=True
     )
     sources = [held.sources["gate_up_proj"] for held in held_experts(model).values()]

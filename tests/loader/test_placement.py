@@ -40,7 +40,7 @@ def test_offload_is_planned_only_on_request(tiny, monkeypatch):
     with running(folder, **small, max_memory=need - 2**23, offload="disk") as split:
         assert set(split.plan.device_map.values()) == {"cpu", "disk"}
         assert greedy(split, PROMPTS, 6) == expected
-    monkeypatch.setattr(weights, "read_model", lambda *_: pytest.fail("it read weights"))
+    monkeypatch.setattr(weights, "from_pretrained", lambda *_: pytest.fail("it read weights"))
     with (
         pytest.raises(DoesNotFitError, match="offload='disk'"),
         running(folder, **small, max_memory=need - 2**23),

@@ -21,7 +21,7 @@ from ..model_info.checkpoint import Checkpoint
 from ..model_info.engine_config import create_engine_config
 from ..planning.backends import BACKENDS
 from ..planning.hardware import Gpu
-from ..planning.render import size
+from ..planning.plan import size
 from ..settings import Settings
 from .scorer import Scorer
 

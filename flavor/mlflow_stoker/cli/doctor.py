@@ -105,7 +105,7 @@ def _devices() -> Iterator[Finding]:
 
     from ..devices.cgroups import container_headroom
     from ..devices.host import inspect_host
-    from ..planning.render import size
+    from ..planning.plan import size
 
     host = inspect_host()
     limited = " under the container's limit" if host.cpu_free in container_headroom() else ""

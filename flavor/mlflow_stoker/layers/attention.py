@@ -13,7 +13,8 @@ from ..backends.backend import Backend
 from ..backends.kv_cache import CacheShape, PagedCache, StateShape
 from ..backends.metadata import AttentionMetadata
 from ..backends.operands import AttentionOptions, Recurrence
-from .mla import absorbed
+from ..model_info.cached_layers import mixers_of
+from .mla import find_absorbed
 
 # Two copies of this package can share a process, so each registers under its own module's name.
 IMPLEMENTATION = __name__.replace(".", "_")
@@ -83,7 +84,7 @@ class Survey:
         shape = CacheShape(
             *(keys.shape[1], keys.shape[2], values.shape[2], keys.dtype, keys.device),
             sliding=bool(asked.window),
-            latent=absorbed(module) is not None,
+            latent=find_absorbed(module) is not None,
             owner=self._owners.get(given),
         )
         self._owners.setdefault(given, len(self.layers))
@@ -180,8 +181,24 @@ def _attention(
     queries, keys, values = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     options = AttentionOptions(scale, sliding_window, softcap, s_aux)
     attend = partial(stoker_step, module, keys=keys, values=values, asked=options)
-    latent = absorbed(module)
+    latent = find_absorbed(module)
     return (latent.around(attend, queries) if latent else attend(queries)).unsqueeze(0), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+def propagate_context(model: nn.Module) -> None:
+    """Attention modules and mixers get the step of the model's call that is under way."""
+    context: dict[str, object] = {}
+
+    def take(_: nn.Module, __: object, options: dict[str, object]) -> None:
+        context.update({name: options[name] for name in options.keys() & {"stoker_step"}})
+
+    model.register_forward_pre_hook(take, with_kwargs=True)
+    model.register_forward_hook(lambda *_: context.clear(), always_call=True)
+    attending = (module for module in model.modules() if getattr(module, "is_causal", False))
+    for module in (*attending, *mixers_of(model).values()):
+        module.register_forward_pre_hook(
+            lambda _, arguments, options: (arguments, options | context), with_kwargs=True
+        )

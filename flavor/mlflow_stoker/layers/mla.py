@@ -44,7 +44,7 @@ class Absorbed:
         return torch.einsum("thr,hrw->thw", output, to_values)
 
 
-def absorbed(module: nn.Module) -> Absorbed | None:
+def find_absorbed(module: nn.Module) -> Absorbed | None:
     expand = compat.latent_expansion(module)
     return expand if isinstance(expand, Absorbed) else None
 
@@ -53,5 +53,5 @@ def absorb_expansions(model: PreTrainedModel, implementation: str) -> None:
     """It holds while the model's attention is this implementation."""
     is_active = partial(compat.is_attention, model.config.get_text_config(), implementation)
     for layer in model.modules():
-        if (stock := compat.latent_expansion(layer)) and not absorbed(layer):
+        if (stock := compat.latent_expansion(layer)) and not find_absorbed(layer):
             compat.replace_latent_expansion(layer, Absorbed(stock, is_active))

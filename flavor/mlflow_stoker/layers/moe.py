@@ -29,7 +29,7 @@ class _Experts(nn.Module):
         self._backend, self._count, self._interleaved = backend, held.count, held.interleaved
         self._activate, self._post_norm = held.activate, held.post_norm
         self._down, self._skipped = GroupedLinear(downs), held.skipped
-        self._fused = activation = self._recognised(gated=held.gated)
+        self._fused = activation = self._recognise_activation(gated=held.gated)
         if activation:
             self._first = [GroupedLinear(ups, gates[0] if gates else None, activation)]
         else:
@@ -37,21 +37,21 @@ class _Experts(nn.Module):
         for name, child in held.named_children():
             self.add_module(name, child)
 
-    def _activated(self, *projected: Tensor) -> Tensor:
+    def _apply_activation(self, *projected: Tensor) -> Tensor:
         """The model's own function of gate and up, or of up alone."""
         joined = torch.stack(projected, -1 if self._interleaved else -2)
         return self._activate(joined.flatten(-2))
 
-    def _recognised(self, *, gated: bool) -> Activation | None:
+    def _recognise_activation(self, *, gated: bool) -> Activation | None:
         def alone(gate: Tensor) -> Tensor:
             up = gate.roll(50, -1)  # its largest meet open gates, which shows if they are clipped
-            return self._activated(gate, up) / up
+            return self._apply_activation(gate, up) / up
 
-        return activation_of(alone if gated else self._activated)
+        return activation_of(alone if gated else self._apply_activation)
 
     def _run(self, rows: Tensor, sizes: Tensor) -> Tensor:
         projected = [self._multiply(rows, grouped, sizes) for grouped in self._first]
-        inner = projected[0] if self._fused else self._activated(*projected)
+        inner = projected[0] if self._fused else self._apply_activation(*projected)
         return self._multiply(inner, self._down, sizes, self._skipped)
 
     def _multiply(

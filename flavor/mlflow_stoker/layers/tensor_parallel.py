@@ -34,7 +34,7 @@ class ColumnParallelLinear(ParallelLayer):
 
 
 class RowParallelLinear(ParallelLayer):
-    """Cut by its inputs. It may hold more `columns` than its `own`, so that groups of quantized
+    """Sharded by its inputs. It may hold more `columns` than its `own`, so that groups of quantized
     weights stay whole, and those get zeros."""
 
     def __init__(self, inner: nn.Module, columns: slice, own: range, peers: Peers) -> None:
@@ -46,12 +46,12 @@ class RowParallelLinear(ParallelLayer):
 
 
 class ParallelLMHead(ParallelLayer):
-    """The head, cut by token. Every rank gets all the logits."""
+    """The head, sharded by token. Every rank gets all the logits."""
 
     def __init__(self, inner: nn.Module, tokens: Section, peers: Peers) -> None:
-        own = tokens.held(peers.rank, peers.count)
+        own = tokens.shard(peers.rank, peers.count)
         super().__init__(inner, slice(own.start, own.stop))
-        self._widths = [len(tokens.held(rank, peers.count)) for rank in range(peers.count)]
+        self._widths = [len(tokens.shard(rank, peers.count)) for rank in range(peers.count)]
         self._peers = peers
 
     def forward(self, x: Tensor) -> Tensor:
@@ -86,9 +86,9 @@ class ParallelNorm(nn.Module):
     def __init__(self, inner: nn.Module, section: Section, peers: Peers) -> None:
         super().__init__()
         self.inner, self._peers, self._size = inner, peers, len(section)
-        self._own = own = section.held(peers.rank, peers.count)
+        self._own = own = section.shard(peers.rank, peers.count)
         # Of several ranks with the same key head, the first gives it.
-        self._gives = not peers.rank or section.held(peers.rank - 1, peers.count) != own
+        self._gives = not peers.rank or section.shard(peers.rank - 1, peers.count) != own
 
     def forward(self, x: Tensor) -> Tensor:
         own, x = self._own, x if self._gives else torch.zeros_like(x)

@@ -61,7 +61,7 @@ def step_of(spans: Iterable[Span]) -> StepInput:
 
 
 def tolerance_for(model: nn.Module, dtype: torch.dtype, *, in_float32: float) -> float:
-    """The rounding of the model's arithmetic, as a share of its outputs."""
+    """The rounding of the model's arithmetic, as a fraction of its outputs."""
     layers = {type(module).__name__ for module in model.modules()}
     if "Linear8bitLt" in layers:  # it rounds activations, which magnifies any difference
         return 0.2

@@ -8,7 +8,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from logging import LogRecord
 from typing import Any
 
@@ -36,6 +35,8 @@ from ..model_info.quantization.bitsandbytes import (
     stored_quantization,
 )
 from ..model_info.quantization.prequantized import require_reader
+from ..model_info.units import WeightFormats
+from ..planning.footprint import is_within
 from ..planning.precision import EXPANDABLE
 from .passes import Load
 
@@ -44,30 +45,13 @@ _Read = tuple[PreTrainedModel, dict[str, Any]]  # with the report of what was mi
 
 def read_weights(load: Load[Any]) -> None:
     config, plan = load.config, load.plan
-    form = load.device_map, plan.weight_dtype, plan.quantization
+    form = config.checkpoint, config.head, load.device_map, plan.weight_dtype, plan.quantization
     with phase("Reading weights"):
-        load.model = read_model(config.checkpoint, config.head, *form, for_packing=plan.prepacked)
+        load.model = from_pretrained(*form, for_packing=plan.prepacked, safetensors_only=True)
         if plan.prepacked and plan.dtype == "float32":
             undo_rounding(load.model, config.checkpoint)
     if plan.quantization in BITSANDBYTES:
         configure_layers(load.model, load.dtype, config.settings.int8_threshold)
-
-
-def read_model(
-    checkpoint: Checkpoint,
-    head: Head,
-    device_map: dict[str, str],
-    dtype: str,
-    quantization: str,
-    *,
-    for_packing: bool = False,
-) -> PreTrainedModel:
-    """A model that is read `for_packing` cannot run until a backend has taken its weights. With
-    no `quantization`, a checkpoint of a method that can be expanded is."""
-    if not checkpoint.weight_files():
-        raise CheckpointError(f"The weight file {WEIGHTS} is missing.")
-    arguments = checkpoint, head, device_map, dtype, quantization
-    return from_pretrained(*arguments, for_packing=for_packing, use_safetensors=True)
 
 
 def from_pretrained(
@@ -78,17 +62,39 @@ def from_pretrained(
     quantization: str,
     *,
     for_packing: bool = False,
-    **options: Any,
+    safetensors_only: bool = False,
 ) -> PreTrainedModel:
-    stored = stored_quantization(checkpoint)
+    """A model that is read `for_packing` cannot run until a backend has taken its weights. With
+    no `quantization`, a checkpoint of a method that can be expanded is."""
+    if safetensors_only and not checkpoint.weight_files():
+        raise CheckpointError(f"The weight file {WEIGHTS} is missing.")
+    stored, devices = stored_quantization(checkpoint), set(device_map.values())
     require_reader(checkpoint)
+    options = checkpoint.options | ({"use_safetensors": True} if safetensors_only else {})
     options["config"] = config_for_reading(checkpoint, expand=quantization == "none")
     if quantizing := quantization != "none" and stored == "none":
         options["quantization_config"] = quantization_config(quantization)
-    read = partial(_read, checkpoint, head, device_map, dtype, options)
+    places = {"": min(devices)} if len(devices) == 1 and "disk" not in devices else device_map
+
+    def read() -> _Read:
+        folder = tempfile.mkdtemp(prefix="stoker-offload-") if "disk" in devices else None
+        model, report = checkpoint.auto_class(head).from_pretrained(
+            checkpoint.folder,
+            dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+            device_map={name: _index(device) for name, device in places.items()},
+            offload_folder=folder,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are in the report, and refused
+            use_kernels=False,  # they would be fetched from the Hub
+            **options,
+        )
+        if folder:
+            weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
+        return model, report
+
     with building, checkpoint.reading("weights"), memory_errors(), _own_report():
         if stored != "none" and quantizes_experts(checkpoint):
-            with experts_set_aside(stored):
+            with _set_experts_aside(stored):
                 model, report = read()
         elif stored == "none" and (quantizing or for_packing):
             model, report = _without_copying_experts(read, checkpoint) or read()
@@ -100,44 +106,18 @@ def from_pretrained(
         if stored == compressed_tensors.METHOD:
             compressed_tensors.take_over(model, expand=quantization == "none")
         for name, experts in hold_experts(model).items() if quantizing else ():
-            owner = max((key for key in device_map if f"{name}.".startswith(f"{key}.")), default="")
+            owner = max(key for key in device_map if is_within(name, key))
             experts.quantize(quantization, device_map[owner])
             setattr(model.config.quantization_config, EXPERTS_TOO, True)
     return model.eval().requires_grad_(False)
 
 
-def _read(
-    checkpoint: Checkpoint,
-    head: Head,
-    device_map: dict[str, str],
-    dtype: str,
-    options: dict[str, Any],
-) -> _Read:
-    devices = set(device_map.values())
-    if len(devices) == 1 and "disk" not in devices:
-        device_map = {"": next(iter(devices))}
-    if "disk" in devices:
-        options = {**options, "offload_folder": tempfile.mkdtemp(prefix="stoker-offload-")}
-    model, report = checkpoint.auto_class(head).from_pretrained(
-        checkpoint.folder,
-        dtype=dtype if dtype == "auto" else getattr(torch, dtype),
-        device_map={name: _index(device) for name, device in device_map.items()},
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that they are in the report, and refused
-        use_kernels=False,  # they would be fetched from the Hub
-        **checkpoint.options,
-        **options,
-    )
-    if "disk" in devices:
-        weakref.finalize(model, shutil.rmtree, options["offload_folder"], ignore_errors=True)
-    return model, report
-
-
 def _without_copying_experts(read: Callable[[], _Read], checkpoint: Checkpoint) -> _Read | None:
-    """None if only transformers knows how they are stored."""
-    with experts_set_aside("none"):
+    """`from_pretrained` would join each layer's in a copy on its device. Here they stay views of
+    the mapped checkpoint. None if only transformers knows how they are stored."""
+    with _set_experts_aside("none"):
         model, report = read()
-    if (found := find_sources(model, checkpoint.tensors())) is None:
+    if (found := _find_sources(model, checkpoint.tensors())) is None:
         return None
     prefix = f"{model.base_model_prefix}."
     found = {name.removeprefix(prefix) for name in found}
@@ -147,10 +127,10 @@ def _without_copying_experts(read: Callable[[], _Read], checkpoint: Checkpoint) 
 
 def _convert_the_rest(model: PreTrainedModel, stored: torch.dtype, wanted: torch.dtype) -> None:
     """transformers leaves the other weights of a quantized checkpoint in their stored type."""
-    fragile = compat.float32_modules(model) if wanted == torch.float16 else set()
+    formats = WeightFormats(model)
     for name, weight in model.named_parameters():
         if type(weight) is torch.nn.Parameter and weight.dtype == stored:
-            weight.data = weight.data.to(torch.float32 if fragile & {*name.split(".")} else wanted)
+            weight.data = weight.data.to(formats.dtype(name, wanted))
 
 
 def undo_rounding(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
@@ -196,7 +176,7 @@ def _refuse_gaps(model: PreTrainedModel, report: dict[str, Any], head: Head) -> 
                 f"These weights of {name} {fault} in the checkpoint: {_some(keys)}. It is "
                 "incomplete, or was not trained for this task."
             )
-    if unused := unexplained(report["unexpected_keys"], model, head):
+    if unused := _find_unexpected_keys(report["unexpected_keys"], model, head):
         raise CheckpointError(
             f"The checkpoint has tensors that {name} does not use: {_some(unused)}. Without them "
             "its answers may be wrong. Check that config.json describes these weights, with their "
@@ -210,7 +190,7 @@ def _some(keys: set[str]) -> str:
 
 
 @contextmanager
-def experts_set_aside(stored_as: str) -> Iterator[None]:
+def _set_experts_aside(stored_as: str) -> Iterator[None]:
     """A model that this thread builds meanwhile has no place for its experts' matrices, or has
     places for them in the quantization that they are `stored_as`."""
     builder = threading.current_thread()
@@ -230,7 +210,7 @@ def experts_set_aside(stored_as: str) -> Iterator[None]:
         yield
 
 
-def find_sources(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> set[str] | None:
+def _find_sources(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> set[str] | None:
     """Shows the experts that were set aside where they are among the checkpoint's `tensors`.
     Returns the names that those would have had, or None if some are not stored in a plain way."""
     held = held_experts(model)
@@ -283,8 +263,9 @@ _BESIDE = re.compile(
 _NEXT_SENTENCE = "cls.seq_relationship."  # pretraining's other head, inside that for masks
 
 
-def unexplained(names: Iterable[str], model: PreTrainedModel, head: Head) -> set[str]:
-    """`names` are those that `from_pretrained` found no place for."""
+def _find_unexpected_keys(names: Iterable[str], model: PreTrainedModel, head: Head) -> set[str]:
+    """Of those that `from_pretrained` found no place for. Most mean that the model is not the one
+    that was trained: the scales of an unknown quantization, or layers beyond the config's count."""
     prefix, config = f"{model.base_model_prefix}.", model.config.get_text_config()
     own = {name for part in (model, model.base_model) for name, _ in part.named_children()}
     # An embedder runs the body of a checkpoint that has a head, or the encoder of a pair.

@@ -68,11 +68,11 @@ def replace_helpers(module: nn.Module, helpers: Mapping[str, Callable[..., objec
     """In this one module's `forward`, the global functions of these names become `helpers`, each
     of which is given the stock function first. Its class is left alone."""
 
-    def rebuilt(function: FunctionType) -> FunctionType:
+    def rebuild(function: FunctionType) -> FunctionType:
         names, cells = function.__globals__, function.__closure__
         if inner := getattr(function, "__wrapped__", None):  # a decorator, which is kept
             cells = tuple(
-                CellType(rebuilt(inner)) if cell.cell_contents is inner else cell
+                CellType(rebuild(inner)) if cell.cell_contents is inner else cell
                 for cell in cells or ()
             )
         else:
@@ -81,7 +81,7 @@ def replace_helpers(module: nn.Module, helpers: Mapping[str, Callable[..., objec
         copy.__kwdefaults__ = function.__kwdefaults__
         return copy
 
-    forward = MethodType(rebuilt(cast(FunctionType, type(module).forward)), module)
+    forward = MethodType(rebuild(cast(FunctionType, type(module).forward)), module)
     setattr(module, "_old_forward" if is_dispatched(module) else "forward", forward)
 
 

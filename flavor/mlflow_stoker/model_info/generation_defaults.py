@@ -63,17 +63,17 @@ _IDLE = {
 FILTERS = ("epsilon_cutoff", "eta_cutoff", "top_h", "typical_p")  # they apply only to sampling
 
 
-def _declared(checkpoint: Checkpoint, neutral: dict[str, Any]) -> dict[str, Any]:
+def _read_declared(checkpoint: Checkpoint, neutral: dict[str, Any]) -> dict[str, Any]:
     values = {name: getattr(checkpoint.generation_config, name, None) for name in neutral}
     return {name: value for name, value in values.items() if value not in (None, neutral[name])}
 
 
 def rules(checkpoint: Checkpoint) -> dict[str, Any]:
-    return _declared(checkpoint, _RULES)
+    return _read_declared(checkpoint, _RULES)
 
 
 def beam_tuning(checkpoint: Checkpoint) -> dict[str, Any]:
-    return _declared(checkpoint, {"length_penalty": 1.0, "early_stopping": False})
+    return _read_declared(checkpoint, {"length_penalty": 1.0, "early_stopping": False})
 
 
 def max_new_tokens(checkpoint: Checkpoint, prompt: int, max_context: int) -> int | None:
@@ -115,7 +115,7 @@ def end_of_text(checkpoint: Checkpoint) -> list[int]:
 
 def default_params(checkpoint: Checkpoint, *, may_sample: bool) -> dict[str, Any]:
     config = checkpoint.generation_config
-    params = _declared(checkpoint, _SAMPLING)
+    params = _read_declared(checkpoint, _SAMPLING)
     if may_sample and config.do_sample:
         params["temperature"] = 1.0 if config.temperature is None else config.temperature
     return params

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from ..backends.lora import Pair
 from ..errors import CheckpointError, SettingsError
+from ..planning.footprint import is_within
 from . import compat, generation_defaults
 from .checkpoint import Checkpoint, Head, text_prefix
 from .meta_model import build_meta_model
@@ -165,7 +166,7 @@ def with_adapters(
     sizes = [each for adapter in adapters for each in adapter.bind(meta_model).items()]
 
     units = tuple(
-        replace(unit, adapters=sum(n for at, n in sizes if f"{at}.".startswith(f"{unit.name}.")))
+        replace(unit, adapters=sum(n for at, n in sizes if is_within(at, unit.name)))
         for unit in spec.footprint.units
     )
     return replace(spec, footprint=replace(spec.footprint, units=units))

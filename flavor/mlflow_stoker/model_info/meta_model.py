@@ -20,7 +20,7 @@ from .quantization.bitsandbytes import stored_quantization
 from .sentence_config import read_pooling_spec, read_sentence_config
 from .spec import Inputs, ModelSpec
 from .speech import speech_footprint
-from .tensor_parallel import read_sharing
+from .tensor_parallel import read_sharding
 from .units import block_classes, is_linear, outputs_of, units_of
 from .vision import image_footprint
 
@@ -83,8 +83,8 @@ def read_spec(checkpoint: Checkpoint, head: Head) -> ModelSpec:
     spec = spec.with_layers(list(cached_layers(caching, config, absorbs=not obstacle)))
     if obstacle:
         return spec.in_micro_batches(obstacle)
-    sharing = read_sharing(model, spec.layers, footprint.units)
-    return replace(spec, footprint=replace(spec.footprint, sharing=sharing))
+    sharding = read_sharding(model, spec.layers, footprint.units)
+    return replace(spec, footprint=replace(spec.footprint, sharding=sharding))
 
 
 def _has_matrices(block: nn.Module) -> bool:

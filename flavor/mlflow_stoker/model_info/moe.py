@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from ..backends.operands import NF4_GROUP, Weight
 from ..devices.memory import discard
 from . import compat
-from .quantization.bitsandbytes_layers import quantized
+from .quantization.bitsandbytes import quantize_weight
 
 _CHOSEN = ("num_experts_per_tok", "top_k_experts", "moe_topk")  # for each token, in a config
 _PARTS = ("codes", "scales")
@@ -162,7 +162,7 @@ class HeldExperts(nn.Module):
                     continue
                 padding = -values.shape[1] % NF4_GROUP if quantization == "nf4" else 0
                 whole = F.pad(values.to(device), (0, padding)).contiguous()
-                small = quantized(Weight(whole), quantization)
+                small = quantize_weight(Weight(whole), quantization)
                 self.get_buffer(f"{role}_codes")[index] = small.values
                 assert small.scales is not None
                 self.get_buffer(f"{role}_scales")[index] = small.scales
@@ -174,7 +174,7 @@ class HeldExperts(nn.Module):
     def keep(
         self, inner: range, device: torch.device, dtype: torch.dtype, *, adds_bias: bool
     ) -> None:
-        """Cuts the experts down to one rank's part of their inner width."""
+        """Narrows the experts to one rank's part of their inner width."""
         rows = slice(inner.start, inner.stop)
         if self.sources:
             own = partial(
@@ -192,18 +192,20 @@ class HeldExperts(nn.Module):
                 self.release(index)
             self.sources = dict(zip(self.shapes, (firsts, downs), strict=True))
             self.transposed, self.dtype = False, dtype
-        cuts: dict[str, tuple] = {
+        slices: dict[str, tuple] = {
             f"{role}_{part}": (slice(None), rows) for role in ("gate", "up") for part in _PARTS
         }
-        cuts["down_codes"] = (..., rows)
+        slices["down_codes"] = (..., rows)
         if hasattr(self, "levels"):  # groups of nf4 stay whole
             first, end = inner.start // NF4_GROUP, -(-inner.stop // NF4_GROUP)
-            cuts["down_codes"] = (..., slice(first * NF4_GROUP // 2, end * NF4_GROUP // 2))
-            cuts["down_scales"] = (..., slice(first, end))
+            slices["down_codes"] = (..., slice(first * NF4_GROUP // 2, end * NF4_GROUP // 2))
+            slices["down_scales"] = (..., slice(first, end))
             self.skipped = inner.start % NF4_GROUP
         for name, whole in list(self.named_buffers(recurse=False)):
-            if name in cuts:
-                setattr(self, name, whole[cuts[name]].clone(memory_format=torch.contiguous_format))
+            if name in slices:
+                setattr(
+                    self, name, whole[slices[name]].clone(memory_format=torch.contiguous_format)
+                )
         for name, bias in self.named_parameters(recurse=False):
             if name == "down_proj_bias":
                 bias.data = bias * adds_bias

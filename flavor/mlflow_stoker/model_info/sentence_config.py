@@ -81,7 +81,7 @@ class Messages:
 
     format: str  # of a message's content: flat, structured or auto
     options: dict[str, Any]  # for the template
-    restore_suffix: bool  # a row that is cut keeps the template's closing tokens
+    restore_suffix: bool  # a truncated row keeps the template's closing tokens
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ..errors import InputError, SettingsError
-from ..planning.footprint import Footprint, Unit
+from ..planning.footprint import Footprint, Unit, is_within
 from .parts import DecoderParts, EncoderParts
 from .sentence_config import PoolingSpec
 
@@ -77,8 +77,8 @@ class ModelSpec:
     def with_layers(self, layers: Sequence[LayerSpec]) -> Self:
         """Each layer's cache is counted in the unit that holds the layer."""
 
-        def counted(unit: Unit) -> Unit:
-            own = [layer for layer in layers if f"{layer.name}.".startswith(f"{unit.name}.")]
+        def count_cache(unit: Unit) -> Unit:
+            own = [layer for layer in layers if is_within(layer.name, unit.name)]
             windows = [layer.window or 0 for layer in own if layer.heads]
             return replace(
                 unit,
@@ -87,7 +87,7 @@ class ModelSpec:
                 state=sum(layer.state for layer in own),
             )
 
-        footprint = replace(self.footprint, units=tuple(map(counted, self.footprint.units)))
+        footprint = replace(self.footprint, units=tuple(map(count_cache, self.footprint.units)))
         return replace(self, layers=tuple(layers), footprint=footprint)
 
     def in_micro_batches(self, obstacle: str) -> Self:
@@ -95,7 +95,7 @@ class ModelSpec:
         return replace(spec, footprint=replace(spec.footprint, path="generate"), obstacle=obstacle)
 
     def without_images(self, cause: str) -> Self:
-        footprint = replace(self.footprint, tower=0, uncut=0)
+        footprint = replace(self.footprint, tower=0, overrun=0)
         return replace(
             self,
             footprint=footprint,

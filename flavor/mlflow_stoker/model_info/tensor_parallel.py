@@ -1,8 +1,8 @@
-"""Where a model's weights are cut among the ranks that share its layers.
+"""Where a model's weights are sharded among its ranks.
 
-The config's `base_model_tp_plan` names the linear layers. Those that are cut by their outputs feed
-one that is cut by its inputs, and whose results the ranks add up. Such a group is read from
-shapes alone, so it is only a candidate: the check at load decides.
+The config's `base_model_tp_plan` names the linear layers. Column-parallel ones feed one that is
+row-parallel, and whose results the ranks add up. Such a group is read from shapes alone, so it is
+only a candidate: the check at load decides.
 """
 
 from collections import Counter, defaultdict
@@ -14,13 +14,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..backends.operands import NF4_GROUP
-from ..planning.footprint import Divisible, Sharing, Unit
+from ..planning.footprint import Divisible, Sharding, Unit, is_within
 from . import compat
 from .moe import expert_matrices
 from .spec import LayerSpec
 from .units import is_linear, is_lookup, outputs_of
 
-# A plan gathers the outputs of a linear layer that it cannot cut evenly, such as a joined one.
+# A plan gathers the outputs of a linear layer that it cannot shard evenly, such as a joined one.
 _JOINED = "colwise_gather_output"
 # For the modules that a config's plan leaves out.
 _USUAL_PLAN = {
@@ -47,7 +47,7 @@ class Section:
     width: int = 1
     keyed: bool = False  # its pieces are key heads, of which there may be fewer than ranks
 
-    def held(self, rank: int, ranks: int) -> range:
+    def shard(self, rank: int, ranks: int) -> range:
         first = self.pieces * rank // ranks
         last = max(first + 1, self.pieces * (rank + 1) // ranks)
         return range(first * self.width, last * self.width)
@@ -59,11 +59,11 @@ class Section:
 Axis = tuple[Section, ...]  # a joined projection has several
 
 
-def held(axis: Axis, rank: int, ranks: int) -> list[int]:
+def shard_indices(axis: Axis, rank: int, ranks: int) -> list[int]:
     """The indices along the axis that a rank holds."""
     indices, start = list[int](), 0
     for section in axis:
-        indices += (start + index for index in section.held(rank, ranks))
+        indices += (start + index for index in section.shard(rank, ranks))
         start += len(section)
     return indices
 
@@ -72,8 +72,8 @@ def held(axis: Axis, rank: int, ranks: int) -> list[int]:
 class Group:
     """An attention module or an MLP. All names are within that module."""
 
-    outputs: Mapping[str, Axis]  # linear layers that are cut by their outputs
-    summed: str  # the one that is cut by its inputs
+    outputs: Mapping[str, Axis]  # linear layers that are sharded by their outputs
+    summed: str  # the one that is sharded by its inputs
     inputs: Section
     norms: Mapping[str, Section]  # that run across all the pieces
     tensors: Mapping[str, Section]  # with an entry for each head, such as attention's sinks
@@ -87,7 +87,7 @@ def groups_of(model: PreTrainedModel, layers: Sequence[LayerSpec]) -> dict[str, 
     found = {}
     for name, styles in (_styles(model, _USUAL_PLAN) | _styles(model, plan)).items():
         module = model.get_submodule(name)
-        layer = next((each for each in layers if f"{name}.".startswith(f"{each.name}.")), None)
+        layer = next((each for each in layers if is_within(name, each.name)), None)
         attends = hasattr(module, "is_causal")
         if layer and (group := _group(module, styles, layer if attends else None)):
             found[name] = group
@@ -133,7 +133,7 @@ def _group(module: nn.Module, styles: Mapping[str, str], layer: LayerSpec | None
 
 
 def _axis(size: int, style: str, inputs: Section, layer: LayerSpec | None) -> Axis:
-    """Of a linear layer with so many outputs. Empty if they cannot be cut."""
+    """Of a linear layer with so many outputs. Empty if they cannot be sharded."""
     candidates: list[Axis] = [(inputs, inputs)] if style == _JOINED else []
     if layer:
         keys, values = (
@@ -151,7 +151,7 @@ def _inputs_of(linear: nn.Module) -> int:
 
 
 def vocabulary_of(model: PreTrainedModel) -> dict[str, Section]:
-    """The table of tokens and the head, which are cut by token, and both alike."""
+    """The table of tokens and the head, which are sharded by token, and both alike."""
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not (is_lookup(table) and type(head) is nn.Linear):
         return {}
@@ -162,28 +162,28 @@ def vocabulary_of(model: PreTrainedModel) -> dict[str, Section]:
     }
 
 
-def read_sharing(
+def read_sharding(
     model: PreTrainedModel, layers: Sequence[LayerSpec], units: Sequence[Unit]
-) -> Sharing:
-    """What the planner needs to know of the cuts. `model` may be on the meta device."""
+) -> Sharding:
+    """What the planner needs to know of the shards. `model` may be on the meta device."""
     groups = groups_of(model, layers)
     if not (attention := {name: group.layer for name, group in groups.items() if group.layer}):
-        return Sharing(obstacle="its config's `base_model_tp_plan` does not divide its attention")
+        return Sharding(obstacle="its config's `base_model_tp_plan` does not divide its attention")
 
     def unit_of(name: str) -> str:
-        return next((unit.name for unit in units if f"{name}.".startswith(f"{unit.name}.")), "")
+        return next((unit.name for unit in units if is_within(name, unit.name)), "")
 
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for name, tensor in model.named_parameters(remove_duplicate=False):
         counts[unit_of(name)]["all"] += tensor.numel()
-    for name, axis in _cut_tensors(model, groups):
+    for name, axis in _shard_tensors(model, groups):
         each = model.get_parameter(name).numel() // sum(map(len, axis))
         for section in axis:
             counts[unit_of(name)]["keyed" if section.keyed else "even"] += each * len(section)
     heads = {unit_of(name): (layer.heads, layer.key_heads) for name, layer in attention.items()}
     unquantized = compat.unquantized_modules(model)
     linears = (m for name, m in model.named_modules() if is_linear(m) and name not in unquantized)
-    return Sharing(
+    return Sharding(
         tuple(
             Divisible(name, own["even"] / total, own["keyed"] / total, *heads.get(name, (0, 0)))
             for name, own in counts.items()
@@ -193,7 +193,9 @@ def read_sharing(
     )
 
 
-def _cut_tensors(model: PreTrainedModel, groups: Mapping[str, Group]) -> Iterator[tuple[str, Axis]]:
+def _shard_tensors(
+    model: PreTrainedModel, groups: Mapping[str, Group]
+) -> Iterator[tuple[str, Axis]]:
     """The large ones."""
     for name, group in groups.items():
         for child, axis in {**group.outputs, group.summed: (group.inputs,)}.items():

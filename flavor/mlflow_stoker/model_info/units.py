@@ -1,8 +1,9 @@
-"""Counts a model's weights, in the largest pieces that a device map may not cut."""
+"""Counts a model's weights, in the largest pieces that a device map may not split."""
 
 from collections import Counter
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -13,6 +14,24 @@ from .checkpoint import Checkpoint
 from .moe import expert_matrices, is_transposed
 from .quantization.bitsandbytes import stored_quantization
 from .quantization.prequantized import packed_bytes
+
+
+class WeightFormats:
+    """The exceptions that `from_pretrained` makes, by the name of a module."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.stored = model.dtype
+        self._fragile = compat.float32_modules(model)
+        self._unquantized = compat.unquantized_modules(model)
+
+    def is_fragile(self, name: str) -> bool:
+        return bool(self._fragile & set(name.split(".")))
+
+    def quantizes(self, name: str) -> bool:
+        return name not in self._unquantized and not self.is_fragile(name)
+
+    def dtype(self, name: str, usual: torch.dtype) -> torch.dtype:
+        return torch.float32 if usual == torch.float16 and self.is_fragile(name) else usual
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -55,7 +74,7 @@ def _split(
         yield from _split(child, f"{name}.{child_name}".lstrip("."), blocks, stored)
 
 
-def _quantized(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, int]:
+def _find_quantized(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, int]:
     """The matrices that are quantized, with their stored bytes, or those that could be."""
     matrices = {
         f"{path}.{own}": tensor
@@ -68,18 +87,13 @@ def _quantized(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, int]
     }
     if stored_quantization(checkpoint) != "none":
         return packed_bytes(checkpoint, model, matrices)
-    fragile, spared = compat.float32_modules(model), compat.unquantized_modules(model)
-    return {
-        name: 0
-        for name, matrix in matrices.items()
-        if matrix.dim() == 3
-        or not (fragile & {*name.split(".")} or name.removesuffix(".weight") in spared)
-    }
+    quantizes = WeightFormats(model).quantizes
+    return {n: 0 for n, m in matrices.items() if m.dim() == 3 or quantizes(n.rpartition(".")[0])}
 
 
 def units_of(model: PreTrainedModel, checkpoint: Checkpoint, *, generates: bool) -> Iterator[Unit]:
-    fragile = compat.float32_modules(model)
-    table, quantized = token_table(model), _quantized(model, checkpoint)
+    formats = WeightFormats(model)
+    table, quantized = token_table(model), _find_quantized(model, checkpoint)
     owners: dict[int, str] = {}
     for name, piece in _split(model, "", block_classes(model), set(model.state_dict())):
         if isinstance(piece, Tensor):
@@ -100,7 +114,7 @@ def units_of(model: PreTrainedModel, checkpoint: Checkpoint, *, generates: bool)
                     transposed = is_transposed(module) if experts else isinstance(module, Conv1D)
                     rows = size // weight.shape[-2 if transposed else -1]
                     counts.update(linear=size, linear_rows=rows, packed=packed)
-                elif matrix and fragile & set(path.split(".")):
+                elif matrix and formats.is_fragile(path):
                     counts.update(unquantized=size, fragile=size)
                 elif matrix or own in experts:
                     counts["unquantized"] += size

@@ -102,8 +102,8 @@ def with_vision(spec: ModelSpec, checkpoint: Checkpoint, settings: Settings) -> 
         # Token types are how such a class is told which tokens attend both ways.
         vision = VisionSpec(token, bidirectional="token_type_ids" in spec.inputs.arguments)
         work = _activations(declared | (settings.image_options or {}), tower)
-        uncut = _image_tokens(config, tower) if vision.bidirectional else 0
-        footprint = replace(spec.footprint, tower=work + KEPT_FEATURES, uncut=uncut)
+        overrun = _image_tokens(config, tower) if vision.bidirectional else 0
+        footprint = replace(spec.footprint, tower=work + KEPT_FEATURES, overrun=overrun)
         return replace(spec, footprint=footprint, vision=vision)
     if settings.image_options:
         raise SettingsError(f"`image_options` does not apply to this model: {cause}.")

@@ -7,6 +7,11 @@ from typing import Literal
 Path = Literal["continuous", "generate", "encode"]
 
 
+def is_within(name: str, module: str) -> bool:
+    """Whether one dotted name is another, or lies inside it. All lie inside the empty name."""
+    return not module or f"{name}.".startswith(f"{module}.")
+
+
 @dataclass(frozen=True)
 class Unit:
     """A module that must stay on one device. A tied weight is counted by its first owner."""
@@ -31,7 +36,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Divisible:
-    """The shares of a unit's weights that ranks divide among them. Each holds the rest whole."""
+    """The fractions of a unit's weights that ranks divide among them. Each holds the rest whole."""
 
     unit: str
     evenly: float
@@ -41,8 +46,8 @@ class Divisible:
 
 
 @dataclass(frozen=True)
-class Sharing:
-    """How a model's layers can be shared among processes, in tensor parallelism."""
+class Sharding:
+    """How a model's layers can be sharded among processes, in tensor parallelism."""
 
     units: tuple[Divisible, ...] = ()
     whole_nf4_groups: bool = True  # no group of nf4 weights spans two rows of a matrix
@@ -66,10 +71,10 @@ class Footprint:
     quantization: str = "none"  # of the checkpoint
     tower: int = 0  # numbers that a vision tower works on, and the features kept of images
     fusable: bool = False  # it is a stack of the blocks that a backend can fuse
-    uncut: int = 0  # tokens of an image that attend both ways, by which a step may run over
+    overrun: int = 0  # tokens of an image that attend both ways, by which a step may run over
     held_by_row: int = 0  # numbers that a model of speech keeps for each window or chunk
-    sharing: Sharing | None = None  # of a decoder
-    ranks: int = 1  # this is the share of one of so many processes
+    sharding: Sharding | None = None  # of a decoder
+    ranks: int = 1  # this is the shard of one of so many processes
     draft: "Footprint | None" = None  # of its draft model
 
     @property

@@ -14,9 +14,8 @@ from ..settings import Settings
 from .advice import make_plan
 from .footprint import Footprint
 from .hardware import Hardware
-from .plan import Plan
+from .plan import Plan, size
 from .planner import solve
-from .render import size
 
 Bytes = Mapping[str, int]  # by device
 
@@ -76,12 +75,12 @@ def divide(
 
     growing = sorted((n for n in models if wanted[n].kv_tokens), key=lambda n: _cache(wanted[n]))
     while growing:
-        share = used([plans[growing[0]]])
+        allowance = used([plans[growing[0]]])
         for device, spare in left().items():
             claimants = [name for name in growing if device in used([plans[name]])] or growing
-            share[device] += spare // len(claimants) if growing[0] in claimants else 0
+            allowance[device] += spare // len(claimants) if growing[0] in claimants else 0
         name = growing.pop(0)
-        if (grown := plan(name, share)).fits:
+        if (grown := plan(name, allowance)).fits:
             plans[name] = grown
 
     # What nobody wants is room for a plan that a check at load makes again.

@@ -1,11 +1,21 @@
-"""The result of planning."""
+"""The result of planning, and how people read it: a bar for each device, in a terminal, a log or a
+notebook."""
 
 from dataclasses import asdict, dataclass, field
+from html import escape
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from rich.text import Text
 
-from . import render
+_WIDTH = 40
+_PARTS = (  # field, label, character, colour
+    ("weights", "weights", "#", "#3b82f6"),
+    ("kv_cache", "KV cache", "=", "#10b981"),
+    ("state", "state", "%", "#8b5cf6"),
+    ("activations", "activations", "+", "#f59e0b"),
+    ("overhead", "overhead", "~", "#9ca3af"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ class Plan:
     prepacked: bool = False  # the backend holds the weights in an order of its own
     backend: str = "reference"
     backend_note: str | None = None  # why that is not the device's own
-    tensor_parallel: int = 1  # processes that share each layer
+    tensor_parallel: int = 1  # processes among which each layer is sharded
     # If there are several, the device of each, in every replica. A device map names the first's.
     ranks: list[list[str]] = field(default_factory=list)
     window_tokens: int = 0  # that sliding layers hold, if that is fewer than `kv_tokens`
@@ -71,10 +81,100 @@ class Plan:
         return {**asdict(self), "device_map": self.device_map}
 
     def __repr__(self) -> str:
-        return render.as_text(self)
+        return _as_rich(self).plain
 
     def __rich__(self) -> Text:
-        return render.as_rich(self)
+        return _as_rich(self)
 
     def _repr_html_(self) -> str:
-        return render.as_html(self)
+        return _as_html(self)
+
+
+def size(count: int) -> str:
+    if count >= 1024**3:
+        return f"{count / 1024**3:.2f} GiB"
+    return f"{count / 1024**2:.0f} MiB" if count >= 1024**2 else f"{count / 1024:.0f} KiB"
+
+
+def _as_rich(plan: Plan) -> Text:
+    text = Text()
+    text.append(_headline(plan), style="bold green" if plan.fits else "bold red")
+    for device in plan.devices:
+        text.append(f"\n\n{device.name:<7} [")
+        scale = _WIDTH / max(device.budget, device.total, 1)
+        ends = accumulate((getattr(device, part[0]) for part in _parts(device)), initial=0)
+        edges = [round(end * scale) for end in ends]
+        for (_, _, character, colour), (start, end) in zip(
+            _parts(device), pairwise(edges), strict=True
+        ):
+            text.append(character * (end - start), style=colour)
+        text.append(f"{'.' * (_WIDTH - edges[-1])}] {_usage(device)}\n       ")
+        for name, label, character, colour in _parts(device):
+            text.append(f" {character} ", style=colour)
+            text.append(f"{label} {size(getattr(device, name))} ")
+        text.append(f"\n        {_modules(plan, device.name)}")
+    return text.append("\n\n" + "\n".join(_notes(plan)))
+
+
+def _as_html(plan: Plan) -> str:
+    rows = [f"<p><b>{escape(_headline(plan))}</b></p>"]
+    for device in plan.devices:
+        whole = max(device.budget, device.total, 1)
+        bar = legend = ""
+        for name, label, _, colour in _parts(device):
+            count = getattr(device, name)
+            bar += f'<div style="width:{100 * count / whole:.2f}%;background:{colour}"></div>'
+            legend += f'<span style="color:{colour}">&#9632;</span> {label} {size(count)} &nbsp;'
+        rows.append(
+            f"<p><b>{device.name}</b> {_usage(device)}</p>"
+            f'<div style="display:flex;height:18px;border:1px solid #9ca3af">{bar}</div>'
+            f"<p><small>{legend}<br>{escape(_modules(plan, device.name))}</small></p>"
+        )
+    rows.append(f"<p>{'<br>'.join(map(escape, _notes(plan)))}</p>")
+    return f'<div style="max-width:48em">{"".join(rows)}</div>'
+
+
+def _parts(device: DevicePlan) -> list[tuple[str, str, str, str]]:
+    return [part for part in _PARTS if part[0] != "state" or device.state]
+
+
+def _headline(plan: Plan) -> str:
+    verdict = "Fits" if plan.fits else f"Does not fit, by {size(plan.shortfall)}"
+    weights = plan.weight_dtype if plan.quantization == "none" else plan.quantization
+    cache = f", KV cache for {plan.kv_tokens:,} tokens" if plan.kv_tokens else ""
+    return (
+        f"{verdict}: {weights} weights, {plan.dtype} arithmetic{cache}, "
+        f"max_context {plan.max_context:,}."
+    )
+
+
+def _usage(device: DevicePlan) -> str:
+    if device.name == "disk":
+        return f"{size(device.total)}, read at each step"
+    return f"{size(device.total)} of {size(device.budget)}"
+
+
+def _modules(plan: Plan, device: str) -> str:
+    """Names on the device, with numbered runs folded: `model.layers.0-11`."""
+    if device == "cpu" and plan.ranks:
+        return f"{sum(map(len, plan.ranks))} ranks, each with its part of every layer"
+    if ranks := next((ranks for ranks in plan.ranks if device in ranks), None):
+        return f"rank {ranks.index(device)} of {len(ranks)}: its part of every layer"
+    names = dict.fromkeys(n for map_ in plan.replicas for n, d in map_.items() if d == device)
+    folded = []
+    for _, run in groupby(names, key=lambda name: name.rstrip("0123456789")):
+        first, *rest = run
+        folded.append(f"{first}-{rest[-1].rpartition('.')[2]}" if rest else first)
+    return ", ".join(folded)
+
+
+def _notes(plan: Plan) -> list[str]:
+    lines = [*plan.reasons, plan.backend_note or f"The backend is {plan.backend}."]
+    if plan.suggestions:
+        lines += [
+            "Each of these changes fits:",
+            *(f"  - {s.description}" for s in plan.suggestions),
+        ]
+    elif not plan.fits:
+        lines.append("No change of settings that was tried makes it fit. It needs more memory.")
+    return lines

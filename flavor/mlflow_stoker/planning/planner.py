@@ -1,22 +1,104 @@
 """Makes a plan: the largest useful cache for which every replica fits its devices."""
 
 from bisect import bisect_left
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ..errors import SettingsError
 from ..settings import Settings
-from . import draft, placement
 from .costs import Costs
 from .footprint import Footprint
 from .hardware import Hardware
 from .limits import Limits, choose_limits
-from .placement import DeviceMap
-from .plan import DevicePlan, Plan
+from .placement import (
+    DeviceMap,
+    Shape,
+    Site,
+    executor,
+    is_offloaded,
+    place_offloaded,
+    sampler,
+    sites_for,
+)
+from .plan import DevicePlan, Plan, size
 from .precision import about_weights, choose_precision
-from .preference import Attempt, preferred
-from .sites import Shape, Site, sites_for
-from .tensor_parallel import require_ranks, share_of, with_every_cache
+from .tensor_parallel import (
+    rank_counts,
+    require_ranks,
+    shard_footprint,
+    sharding_obstacle,
+    with_every_cache,
+)
+
+_LONG_ROW = 8192  # tokens
+
+
+@dataclass(frozen=True)
+class Attempt:
+    plan: Plan
+    wanted: int  # cached tokens for a full step of usual rows
+    context: int  # the longest row, if memory allowed
+
+    @property
+    def fits(self) -> bool:
+        return self.plan.fits and not any(map(is_offloaded, self.plan.replicas))
+
+    @property
+    def serves(self) -> bool:
+        """It has room for a long row."""
+        return self.fits and self.plan.kv_tokens >= min(self.wanted, self.context, _LONG_ROW)
+
+    @property
+    def ample(self) -> bool:
+        """More cards for more cache would not be worth it."""
+        return self.serves and 2 * self.plan.kv_tokens >= self.wanted
+
+
+def _choose_shape(
+    attempt: Callable[[Shape], Attempt], footprint: Footprint, settings: Settings, gpus: int
+) -> tuple[Plan, str]:
+    """What `auto` does with several GPUs, and why: one card, then replicas, then tensor
+    parallelism, then split layers."""
+    copies = settings.replicas
+    alone = attempt(Shape(copies))
+    if alone.serves and not alone.ample and "replicas" not in settings.given():
+        for count in range(min(gpus, alone.wanted // alone.plan.kv_tokens), 1, -1):
+            if (several := attempt(Shape(count))).serves:
+                return several.plan, (
+                    f"One GPU holds the model, but with a small cache, so {count} replicas serve "
+                    "it, each on its own. replicas=1 keeps it on one."
+                )
+    tried = [(alone, "One GPU holds the model, so no step has to cross between cards.")]
+    if alone.serves:
+        return alone.plan, tried[0][1]
+
+    lack = f"One GPU cannot hold the model{' and a long row' if alone.fits else ''}"
+    counts, hindrance = _counts(footprint, settings, gpus // copies)
+    for ranks in counts:
+        sharded = attempt(Shape(copies, ranks))
+        why = f"{lack}, so {ranks} share every layer and work at once (tensor_parallel={ranks})."
+        tried.append((sharded, why))
+        if sharded.ample:
+            break
+    if not any(each.serves for each, _ in tried):
+        why = f"{lack}, so its layers are split among cards that work in turn."
+        tried.append((attempt(Shape(copies, split=True)), f"{why} Not shared: {hindrance}."))
+    if fitting := [(each, why) for each, why in tried if each.fits]:
+        best, why = max(fitting, key=lambda option: option[0].plan.kv_tokens)
+        return best.plan, why
+    return tried[-1][0].plan, "The GPUs cannot hold the model, even with its layers split."
+
+
+def _counts(footprint: Footprint, settings: Settings, gpus: int) -> tuple[list[int], str]:
+    """The numbers of ranks to try, and the reason to give if none is taken."""
+    if settings.tensor_parallel == 1:
+        return [], "tensor_parallel is 1"
+    if cause := sharding_obstacle(footprint, settings):
+        return [], cause
+    counts = [count for count in rank_counts(footprint) if count <= gpus]
+    return counts, f"no number of ranks up to {gpus} both divides its heads and holds it"
 
 
 def for_context(footprint: Footprint, settings: Settings) -> Footprint:
@@ -34,14 +116,14 @@ def solve(
 ) -> Plan:
     """A plan without suggestions. A `frugal` one has the smallest cache that would do."""
     footprint, hardware = for_context(footprint, settings), hardware.capped(settings)
-    footprint = draft.as_asked(footprint, settings)
+    footprint = _check_draft(footprint, settings)
     attempt = partial(_attempt, footprint, hardware, settings, frugal=frugal)
     if isinstance(ranks := settings.tensor_parallel, int) and ranks > 1:
         require_ranks(footprint, settings, ranks)
         plan = attempt(Shape(settings.replicas, ranks)).plan
         why = f"Every layer is shared among {ranks} processes, as tensor_parallel asks."
     elif settings.device_map == "auto" and len(hardware.gpus) > 1:
-        plan, why = preferred(attempt, footprint, settings, len(hardware.gpus))
+        plan, why = _choose_shape(attempt, footprint, settings, len(hardware.gpus))
     else:
         return attempt(Shape(settings.replicas, split=True)).plan
     return replace(plan, reasons=[why, *plan.reasons])
@@ -50,7 +132,7 @@ def solve(
 def _attempt(
     whole: Footprint, hardware: Hardware, settings: Settings, shape: Shape, *, frugal: bool
 ) -> Attempt:
-    footprint = share_of(whole, shape.ranks)
+    footprint = shard_footprint(whole, shape.ranks)
     sites = sites_for(footprint, hardware, settings, shape)
     usable = tuple(gpu for gpu in hardware.gpus if any(gpu.name in s.budgets for s in sites))
     hardware = replace(hardware, gpus=usable)
@@ -65,7 +147,7 @@ def _attempt(
         limits = choose_limits(with_every_cache(footprint), precision, hardware, settings)
         return replace(limits, base=replace(limits.base, footprint=footprint))
 
-    limits = limits_for(any(site.fixed and placement.is_offloaded(site.fixed) for site in sites))
+    limits = limits_for(any(site.fixed and is_offloaded(site.fixed) for site in sites))
     sizes = range(limits.least, (limits.least if frugal else limits.wanted) + 1)
     fitting = bisect_left(
         sizes, True, key=lambda n: not all(s.fits(limits.costs(n)) for s in sites)
@@ -81,7 +163,7 @@ def _attempt(
         [d for s, m in zip(sites, maps, strict=True) for d in s.plan_devices(costs, m)]
     )
     shortfall = sum(max(0, device.total - device.budget) for device in devices)
-    executors = list(map(placement.executor, maps))
+    executors = list(map(executor, maps))
     starts = range(0, len(maps), shape.ranks)
     plan = Plan(
         fits=not shortfall,
@@ -106,14 +188,14 @@ def _attempt(
         ranks=[executors[start:][: shape.ranks] for start in starts] if shape.ranks > 1 else [],
     )
     return Attempt(
-        draft.added_to(plan, costs), limits.costs(sizes[-1]).kv_tokens, limits.base.max_context
+        _add_draft(plan, costs), limits.costs(sizes[-1]).kv_tokens, limits.base.max_context
     )
 
 
 def _offload(costs: Costs, sites: list[Site], settings: Settings) -> list[DeviceMap] | None:
     maps = []
     for site in sites:
-        found = placement.offloading(costs, site.budgets, site.cpu, disk=settings.offload == "disk")
+        found = place_offloaded(costs, site.budgets, site.cpu, disk=settings.offload == "disk")
         if found is None or not site.holds(costs, found):
             return None
         maps.append(found)
@@ -170,6 +252,53 @@ def _reasons(
     reasons += about_weights(model, precision, hardware)
     if settings.device_map == "mps":
         reasons.append("mps needs an Apple GPU, whose budget is the memory that its host has free.")
-    if placement.is_offloaded(device_map):
+    if is_offloaded(device_map):
         reasons.append("Offloaded layers are copied in at every step, which is slow.")
     return reasons
+
+
+def _check_draft(footprint: Footprint, settings: Settings) -> Footprint:
+    """Without its draft model if the settings name none. Refuses one that could never draft."""
+    if settings.draft_model == "none":
+        return replace(footprint, draft=None)
+    if footprint.path != "continuous":
+        cause = "this model does not generate with continuous batching"
+    elif footprint.state:
+        cause = "this model has recurrent layers, whose state cannot undo a rejected draft"
+    elif settings.max_draft_tokens == 0:
+        cause = "`max_draft_tokens` is 0"
+    elif 1 in (settings.max_sequences, settings.max_batch_tokens):
+        cause = (
+            "a draft token takes a row of its step, and `max_sequences` or `max_batch_tokens` is 1"
+        )
+    else:
+        return footprint
+    raise SettingsError(f"`draft_model` cannot be obeyed: {cause}. Set `draft_model` to 'none'.")
+
+
+def _add_draft(plan: Plan, costs: Costs) -> Plan:
+    """It lies whole on the device where each replica samples. `plan` has counted its bytes."""
+    if (own := costs.draft) is None:
+        return plan
+    homes = [sampler(costs, device_map) for device_map in plan.replicas]
+    parts, budgets = own.whole(), {device.name: device.budget for device in plan.devices}
+    draft = replace(
+        plan,
+        weight_dtype=own.precision.weight_dtype,
+        quantization=own.precision.quantization,
+        kv_tokens=own.kv_tokens,
+        window_tokens=0,
+        max_context=own.max_context,
+        max_sequences=own.max_sequences,
+        replicas=[{unit.name: home for unit in own.footprint.units} for home in homes],
+        devices=[
+            DevicePlan(home, budgets[home], **{part: n * copies for part, n in parts.items()})
+            for home, copies in Counter(homes).items()
+        ],
+        reasons=[],
+    )
+    reason = (
+        f"The draft model takes {size(sum(parts.values()))} of {homes[0]}, and drafts in steps of "
+        f"up to {own.max_sequences} rows."
+    )
+    return replace(plan, draft=draft, reasons=[*plan.reasons, reason])

@@ -1,4 +1,5 @@
-"""Tensor parallelism, for the planner: how many ranks can share a model, and each one's share."""
+"""Tensor parallelism, for the planner: how many ranks a model can be sharded among, and each one's
+shard."""
 
 from dataclasses import fields, replace
 from math import ceil
@@ -11,18 +12,18 @@ from .footprint import Divisible, Footprint, Unit
 _UNDIVIDED = {"name", "tied_to", "optional", "logits", "window", "state", "adapters"}
 
 
-def sharing_obstacle(footprint: Footprint, settings: Settings) -> str | None:
-    """Why the model's layers cannot be shared among any number of ranks."""
-    if footprint.path != "continuous" or footprint.sharing is None:
+def sharding_obstacle(footprint: Footprint, settings: Settings) -> str | None:
+    """Why the model's layers cannot be sharded among any number of ranks."""
+    if footprint.path != "continuous" or footprint.sharding is None:
         return "it does not run with continuous batching"
     if footprint.draft:
         return "it has a `draft_model`, which needs the model in its own process"
     quantization = settings.quantization or footprint.quantization
     if quantization not in ("none", "int8", "nf4"):
-        return f"its {quantization} weights cannot be cut"
-    if quantization == "nf4" and not footprint.sharing.whole_nf4_groups:
+        return f"its {quantization} weights cannot be sharded"
+    if quantization == "nf4" and not footprint.sharding.whole_nf4_groups:
         return "in nf4 the inputs of each of its linear layers would have to be a multiple of 64"
-    return footprint.sharing.obstacle
+    return footprint.sharding.obstacle
 
 
 def rank_counts(footprint: Footprint) -> list[int]:
@@ -36,14 +37,14 @@ def rank_counts(footprint: Footprint) -> list[int]:
 
 
 def _heads(footprint: Footprint) -> set[tuple[int, int]]:
-    units = footprint.sharing.units if footprint.sharing else ()
+    units = footprint.sharding.units if footprint.sharding else ()
     return {(unit.heads, unit.key_heads) for unit in units if unit.heads}
 
 
 def require_ranks(footprint: Footprint, settings: Settings, ranks: int) -> None:
     """Refuses a number that the user gave, if no host could obey it."""
     asked = f"tensor_parallel={ranks}"
-    if cause := sharing_obstacle(footprint, settings):
+    if cause := sharding_obstacle(footprint, settings):
         raise SettingsError(
             f"{asked} cannot be obeyed for this model: {cause}. Leave `tensor_parallel` out, and "
             "its layers are split among GPUs if they must be."
@@ -63,16 +64,16 @@ def require_ranks(footprint: Footprint, settings: Settings, ranks: int) -> None:
         raise SettingsError(f"{asked} cannot be combined with `offload`. Leave one of them out.")
 
 
-def share_of(footprint: Footprint, ranks: int) -> Footprint:
+def shard_footprint(footprint: Footprint, ranks: int) -> Footprint:
     """What one rank holds and computes."""
-    if ranks == 1 or footprint.sharing is None:
+    if ranks == 1 or footprint.sharding is None:
         return footprint
-    parts = {part.unit: part for part in footprint.sharing.units}
+    parts = {part.unit: part for part in footprint.sharding.units}
     whole = footprint.state > 0  # its mixers are as wide on every rank
     return replace(
         footprint,
         units=tuple(
-            _share(unit, parts[unit.name], ranks) if unit.name in parts else unit
+            _shard_unit(unit, parts[unit.name], ranks) if unit.name in parts else unit
             for unit in footprint.units
         ),
         intermediate=max(footprint.hidden, footprint.intermediate // (1 if whole else ranks)),
@@ -82,7 +83,7 @@ def share_of(footprint: Footprint, ranks: int) -> Footprint:
     )
 
 
-def _share(unit: Unit, part: Divisible, ranks: int) -> Unit:
+def _shard_unit(unit: Unit, part: Divisible, ranks: int) -> Unit:
     keyed = min(ranks, part.key_heads or 1)  # the ways in which what goes with key heads divides
     weights = 1 - part.evenly - part.by_key_head + part.evenly / ranks + part.by_key_head / keyed
     sizes = {f.name: getattr(unit, f.name) for f in fields(unit) if f.name not in _UNDIVIDED}
@@ -92,10 +93,10 @@ def _share(unit: Unit, part: Divisible, ranks: int) -> Unit:
     )
 
 
-def with_every_cache(share: Footprint) -> Footprint:
+def with_every_cache(shard: Footprint) -> Footprint:
     """`kv_cache_memory` is for a replica, and so for all its ranks together."""
     units = (
-        replace(unit, kv=unit.kv * share.ranks, state=unit.state * share.ranks)
-        for unit in share.units
+        replace(unit, kv=unit.kv * shard.ranks, state=unit.state * shard.ranks)
+        for unit in shard.units
     )
-    return replace(share, units=tuple(units))
+    return replace(shard, units=tuple(units))

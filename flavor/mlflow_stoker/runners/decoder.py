@@ -18,8 +18,14 @@ from ..backends.operands import DecoderModel
 from ..devices.memory import memory_errors
 from ..engine.kv_cache.manager import CacheSize
 from ..engine.step import SampledTokens, StepInput
-from ..layers.attention import IMPLEMENTATION, ForwardContext, StepDropped, Survey, layer_ids
-from ..layers.forward_context import propagate_context
+from ..layers.attention import (
+    IMPLEMENTATION,
+    ForwardContext,
+    StepDropped,
+    Survey,
+    layer_ids,
+    propagate_context,
+)
 from ..layers.mamba import adopt_mixers
 from ..layers.mla import absorb_expansions
 from ..model_info import compat

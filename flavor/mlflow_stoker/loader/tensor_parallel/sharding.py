@@ -28,18 +28,18 @@ from ...layers.tensor_parallel import (
     VocabParallelEmbedding,
 )
 from ...logs import phase
-from ...model_info import compat
 from ...model_info.moe import held_experts, hold_experts
-from ...model_info.quantization import bitsandbytes, bitsandbytes_layers
+from ...model_info.quantization import bitsandbytes
 from ...model_info.spec import LayerSpec
-from ...model_info.tensor_parallel import Axis, Group, Section, held, vocabulary_of
+from ...model_info.tensor_parallel import Axis, Group, Section, shard_indices, vocabulary_of
+from ...model_info.units import WeightFormats
 from ..packing import restore_buffers, weight_of
 from ..passes import Finding, Load
 from ..probes import failure_of, random_rows, require_close, tolerance_for
-from ..weights import read_model, undo_rounding
+from ..weights import from_pretrained, undo_rounding
 
 _CHECKED_TOKENS = 12
-# What attention modules, and their configs, call the numbers that a cut changes.
+# What attention modules, and their configs, call the numbers that sharding changes.
 _HEADS = ("num_heads", "num_attention_heads", "n_head", "n_heads")
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads")
 
@@ -55,9 +55,8 @@ def shard_weights(load: Load[Any], groups: Mapping[str, Group], peers: Peers) ->
             bitsandbytes.configure_layers(module, load.dtype, threshold)
 
     with phase("Reading weights"):
-        load.model = model = read_model(
-            checkpoint, config.head, {"": "cpu"}, checkpoint.dtype, "none", for_packing=True
-        )
+        form = checkpoint, config.head, {"": "cpu"}, checkpoint.dtype, "none"
+        load.model = model = from_pretrained(*form, for_packing=True, safetensors_only=True)
         if plan.dtype == "float32":
             restore_buffers(model)
             undo_rounding(model, checkpoint)
@@ -88,7 +87,7 @@ class _AllCompared(Exception):
 
 
 def _compare(model: PreTrainedModel, twins: Mapping[str, nn.Module | None], tokens: Tensor) -> None:
-    """Each cut group with its whole twin, on the inputs that it gets in the model."""
+    """Each sharded group with its whole twin, on the inputs that it gets in the model."""
     left = set(twins)
     for experts in held_experts(model).values():  # they cannot run until they are replaced
         experts.forward = lambda states, *_: torch.zeros_like(states)
@@ -119,20 +118,20 @@ class Sharder:
         self._placed: set[nn.Module] = set()
 
     def whole_copy(self, model: PreTrainedModel, name: str) -> nn.Module:
-        """Of one module, uncut, in the form that `shard` gives to its parts."""
+        """Of one module, unsharded, in the form that `shard` gives to its parts."""
         module, config = model.get_submodule(name), model.config.get_text_config()
         twin = copy.deepcopy(module, {id(config): config})
-        self._place(twin, name, _Formats(model))
+        self._place(twin, name, WeightFormats(model))
         self._placed -= set(twin.modules())
         return twin
 
     def shard(
         self, model: PreTrainedModel, groups: Mapping[str, Group], *, quantizes_experts: bool
     ) -> None:
-        formats = _Formats(model)
-        self._cut_vocabulary(model)
+        formats = WeightFormats(model)
+        self._shard_vocabulary(model)
         for name, group in groups.items():
-            self._cut_group(model.get_submodule(name), name, group, formats)
+            self._shard_group(model.get_submodule(name), name, group, formats)
         for name, experts in hold_experts(model).items():
             if quantizes_experts and experts.sources:
                 experts.quantize(self._quantization, self._peers.device)
@@ -146,19 +145,19 @@ class Sharder:
         self._placed.clear()
 
     def _own_part(self, section: Section) -> range:
-        return section.held(self._peers.rank, self._peers.count)
+        return section.shard(self._peers.rank, self._peers.count)
 
-    def _held(self, axis: Axis) -> list[int]:
-        return held(axis, self._peers.rank, self._peers.count)
+    def _own_indices(self, axis: Axis) -> list[int]:
+        return shard_indices(axis, self._peers.rank, self._peers.count)
 
-    def _cut_vocabulary(self, model: PreTrainedModel) -> None:
+    def _shard_vocabulary(self, model: PreTrainedModel) -> None:
         parts: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
         for name, tokens in vocabulary_of(model).items():
             module, own = model.get_submodule(name), self._own_part(tokens)
             for key, whole in list(module.named_parameters()):
                 if whole not in parts:
                     part = whole.data[own.start : own.stop]
-                    parts[whole] = _frozen(part.to(self._peers.device, self._dtype, copy=True))
+                    parts[whole] = _freeze(part.to(self._peers.device, self._dtype, copy=True))
                 setattr(module, key, parts[whole])
             if isinstance(module, nn.Embedding):
                 module.num_embeddings, module.padding_idx = len(own), None
@@ -168,9 +167,11 @@ class Sharder:
             _move_buffers(module, self._peers.device)
             self._placed.add(module)
 
-    def _cut_group(self, module: nn.Module, name: str, group: Group, formats: "_Formats") -> None:
+    def _shard_group(
+        self, module: nn.Module, name: str, group: Group, formats: WeightFormats
+    ) -> None:
         for child, axis in group.outputs.items():
-            rows, whole = self._held(axis), module.get_submodule(child)
+            rows, whole = self._own_indices(axis), module.get_submodule(child)
             inner = self._linear(whole, f"{name}.{child}", formats, rows=rows)
             module.set_submodule(child, ColumnParallelLinear(inner, rows))
         own, path = self._own_part(group.inputs), f"{name}.{group.summed}"
@@ -180,19 +181,19 @@ class Sharder:
         module.set_submodule(group.summed, RowParallelLinear(inner, columns, own, self._peers))
         for child, section in group.tensors.items():
             tensor = module.get_parameter(child)
-            tensor.data = tensor.data[self._held((section,))]
+            tensor.data = tensor.data[self._own_indices((section,))]
         for child, section in group.norms.items():
             module.set_submodule(
                 child, ParallelNorm(module.get_submodule(child), section, self._peers)
             )
         if group.layer:
-            _tell_of_heads(module, layer_on_rank(group.layer, self._peers.count))
+            _set_heads(module, layer_on_rank(group.layer, self._peers.count))
 
     def _linear(
         self,
         module: nn.Module,
         name: str,
-        formats: "_Formats",
+        formats: WeightFormats,
         rows: list[int] | slice = WHOLE,
         columns: slice = WHOLE,
     ) -> nn.Module:
@@ -205,12 +206,12 @@ class Sharder:
         wanted = self._quantization if weight.scales is None and formats.quantizes(name) else "none"
         if wanted == "int8":  # a row's scale depends on all its columns
             weight = _columns(
-                bitsandbytes_layers.quantized(self._own(weight, dtype), wanted), columns
+                bitsandbytes.quantize_weight(self._own(weight, dtype), wanted), columns
             )
         else:
             weight = self._own(_columns(weight, columns), dtype)
-            weight = bitsandbytes_layers.quantized(weight, wanted) if wanted == "nf4" else weight
-        part = _plain(weight) if weight.scales is None else bitsandbytes_layers.holding(weight)
+            weight = bitsandbytes.quantize_weight(weight, wanted) if wanted == "nf4" else weight
+        part = _make_linear(weight) if weight.scales is None else bitsandbytes.make_layer(weight)
         discard(module.get_parameter("weight").data)
         self._placed.add(part)
         return part
@@ -218,17 +219,20 @@ class Sharder:
     def _own(self, weight: Weight, dtype: torch.dtype) -> Weight:
         """A copy on the device."""
 
-        def copied(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        def copy_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
             dense = torch.contiguous_format
             return tensor.to(self._peers.device, dtype, copy=True, memory_format=dense)
 
         return Weight(
-            copied(weight.values, dtype if weight.scales is None else None),
-            None if weight.bias is None else copied(weight.bias, dtype),
-            *(None if each is None else copied(each) for each in (weight.scales, weight.levels)),
+            copy_tensor(weight.values, dtype if weight.scales is None else None),
+            None if weight.bias is None else copy_tensor(weight.bias, dtype),
+            *(
+                None if each is None else copy_tensor(each)
+                for each in (weight.scales, weight.levels)
+            ),
         )
 
-    def _place(self, root: nn.Module, prefix: str, formats: "_Formats") -> None:
+    def _place(self, root: nn.Module, prefix: str, formats: WeightFormats) -> None:
         """Brings what stays whole to the device."""
         for own, module in list(root.named_modules()):
             name = f"{prefix}.{own}".strip(".")
@@ -244,24 +248,6 @@ class Sharder:
             _move_buffers(module, self._peers.device)
 
 
-class _Formats:
-    """The exceptions that `from_pretrained` would have made, by the name of a module."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.stored = model.dtype
-        self._fragile = compat.float32_modules(model)
-        self._unquantized = compat.unquantized_modules(model)
-
-    def _is_fragile(self, name: str) -> bool:
-        return bool(self._fragile & set(name.split(".")))
-
-    def quantizes(self, name: str) -> bool:
-        return name not in self._unquantized and not self._is_fragile(name)
-
-    def dtype(self, name: str, usual: torch.dtype) -> torch.dtype:
-        return torch.float32 if usual == torch.float16 and self._is_fragile(name) else usual
-
-
 def _rows(weight: Weight, rows: list[int] | slice) -> Weight:
     bias, scales = (None if part is None else part[rows] for part in (weight.bias, weight.scales))
     return Weight(weight.values[rows], bias, scales, weight.levels)
@@ -274,15 +260,15 @@ def _columns(weight: Weight, columns: slice) -> Weight:
     return replace(weight, values=weight.values[:, values], scales=weight.scales[:, scales])
 
 
-def _frozen(tensor: Tensor) -> nn.Parameter:
+def _freeze(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
-def _plain(weight: Weight) -> nn.Linear:
+def _make_linear(weight: Weight) -> nn.Linear:
     linear = nn.Linear(weight.inputs, weight.outputs, bias=False, device="meta")
-    linear.weight = _frozen(weight.values)
+    linear.weight = _freeze(weight.values)
     if weight.bias is not None:
-        linear.bias = _frozen(weight.bias)
+        linear.bias = _freeze(weight.bias)
     return linear
 
 
@@ -292,11 +278,11 @@ def _move_buffers(module: nn.Module, device: torch.device) -> None:
 
 
 def layer_on_rank(layer: LayerSpec, ranks: int) -> LayerSpec:
-    key_heads = len(Section(layer.key_heads).held(0, ranks))
+    key_heads = len(Section(layer.key_heads).shard(0, ranks))
     return replace(layer, heads=layer.heads // ranks, key_heads=key_heads)
 
 
-def _tell_of_heads(attention: nn.Module, own: LayerSpec) -> None:
+def _set_heads(attention: nn.Module, own: LayerSpec) -> None:
     if own.latent:  # the stock layer expands it for every head
         own = replace(own, key_heads=own.heads)
     heads = dict.fromkeys(_HEADS, own.heads) | dict.fromkeys(_KEY_HEADS, own.key_heads)

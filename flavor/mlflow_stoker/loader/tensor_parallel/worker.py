@@ -21,7 +21,7 @@ from ...logs import logger
 from ...model_info.engine_config import EngineConfig
 from ...model_info.meta_model import build_meta_model
 from ...model_info.tensor_parallel import groups_of
-from ...planning.footprint import Sharing
+from ...planning.footprint import Sharding
 from ..load import run_passes
 from ..packing import pack_weights
 from ..passes import Finding, Load, Replica
@@ -67,7 +67,7 @@ def start_rank(config: EngineConfig, peers: Peers) -> Replica | Finding:
     if found.footprint == own.footprint:
         return replace(outcome, spec=replace(found, layers=spec.layers, footprint=spec.footprint))
     cause = found.obstacle or "its cache is not of the size that its config implies"
-    footprint = replace(spec.footprint, sharing=Sharing(obstacle=f"once sharded, {cause}"))
+    footprint = replace(spec.footprint, sharding=Sharding(obstacle=f"once sharded, {cause}"))
     return Finding("tensor parallelism", cause, replace(spec, footprint=footprint))
 
 

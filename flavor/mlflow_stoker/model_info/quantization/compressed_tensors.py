@@ -89,7 +89,7 @@ class CompressedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
-    def expanded(self) -> nn.Linear:
+    def to_linear(self) -> nn.Linear:
         linear = nn.Linear(1, 1, device="meta")
         linear.weight, linear.bias = nn.Parameter(self.weight), self.bias  # type: ignore[assignment]
         linear.out_features, linear.in_features = linear.weight.shape
@@ -107,6 +107,6 @@ def take_over(model: PreTrainedModel, *, expand: bool) -> None:
     ]:
         if isinstance(module := model.get_submodule(name), nn.Linear):
             linear = CompressedLinear(module, dtype)
-            model.set_submodule(name, linear.expanded() if expand else linear)
+            model.set_submodule(name, linear.to_linear() if expand else linear)
         else:  # a table of tokens
             decompress_module(module)

@@ -61,7 +61,7 @@ def packed_bytes(
         bits = _bits(method, config)
         sizes = {
             name: int(matrices[name].numel() * bits / 8)
-            for name in _described(method, config, model, matrices)
+            for name in _find_described(method, config, model, matrices)
         }
     experts = {name for name, matrix in matrices.items() if matrix.dim() == 3}
     if method == compressed_tensors.METHOD and experts & sizes.keys():
@@ -93,7 +93,7 @@ def _from_headers(
     return dict(found)
 
 
-def _described(
+def _find_described(
     method: str, config: Mapping[str, Any], model: PreTrainedModel, matrices: Mapping[str, Tensor]
 ) -> list[str]:
     listed = [entry for key in _EXCLUDING for entry in config.get(key) or ()]
