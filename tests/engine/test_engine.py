@@ -8,10 +8,11 @@ import pytest
 
 from mlflow_stoker import ClosedError, DeadlineError, DoesNotFitError, EngineError, OverloadedError
 from mlflow_stoker.cancellation import Deadline
-from mlflow_stoker.engine.engine import Engine
+from mlflow_stoker.engine.engine import GenerateEngine
 from mlflow_stoker.engine.events import Channel, Failed, Finished
 from mlflow_stoker.engine.job import Job
-from mlflow_stoker.engine.kv_cache.manager import CacheManager, CacheSize
+from mlflow_stoker.engine.kv_cache.groups import CacheConfig
+from mlflow_stoker.engine.kv_cache.manager import CacheManager
 from mlflow_stoker.engine.replicas import Replicas, Stream
 from mlflow_stoker.engine.request import Request
 from mlflow_stoker.engine.scheduler import TokenScheduler
@@ -47,7 +48,9 @@ class Gate:
 
 
 def make_engine(runner, rows=8):
-    return Engine(TokenScheduler(CacheManager(CacheSize(256, 4)), 4096), runner, rows, 64)
+    return GenerateEngine(
+        TokenScheduler(CacheManager(CacheConfig.of(256, 4)), 4096), runner, rows, 64
+    )
 
 
 def job(key, length=4, limit=3):

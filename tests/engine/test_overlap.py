@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlflow_stoker.engine.engine import Engine
+from mlflow_stoker.engine.engine import GenerateEngine
 from mlflow_stoker.engine.events import Channel, Delta, Failed
 from mlflow_stoker.engine.job import Job
-from mlflow_stoker.engine.kv_cache.manager import CacheManager, CacheSize
+from mlflow_stoker.engine.kv_cache.groups import CacheConfig
+from mlflow_stoker.engine.kv_cache.manager import CacheManager
 from mlflow_stoker.engine.request import Request, Sampling
 from mlflow_stoker.engine.scheduler import TokenScheduler
 from mlflow_stoker.engine.step import SampledTokens
@@ -23,10 +24,10 @@ RULES = {
     "forced": Sampling(forced=(1, 0, 1)),
 }
 SIZES = [
-    CacheSize(64, 2),
-    CacheSize(14, 2),
-    CacheSize(40, 2, window_blocks=12, window=3),
-    CacheSize(40, 2, states=5),
+    CacheConfig.of(64, 2),
+    CacheConfig.of(14, 2),
+    CacheConfig.of(40, 2, window_blocks=12, window=3),
+    CacheConfig.of(40, 2, states=5),
 ]
 
 
@@ -68,17 +69,19 @@ class Device:
 
     def slot(self, step, pool, span, position):
         block, within = divmod(position, self.size.block_size)
-        return pool, getattr(step, pool)[span, block], within
+        return pool, step.block_tables[pool][span, block], within
 
     def compute(self, step, spoil):
-        pools, contexts, fed = ["block_table", *["window_table"] * bool(self.size.window)], [], []
+        pools, contexts, fed = [*self.size.paged], [], []
         for span, tokens in enumerate(np.split(step.tokens, step.query_start_loc[1:-1])):
             start = step.seq_lens[span] - len(tokens)
             context = self.slots[self.slot(step, pools[0], span, start - 1)] if start else []
             for position, token in enumerate(tokens.tolist(), start):
                 fed.append((context, context := [*context, token]))
                 self.slots |= {self.slot(step, pool, span, position): context for pool in pools}
-            for pool, reach in zip(pools, (len(context), self.size.window), strict=False):
+            for pool, reach in zip(
+                pools, (len(context), self.size.groups[-1].window), strict=False
+            ):
                 for at in range(max(0, start + 1 - reach), len(context)):
                     assert self.slots[self.slot(step, pool, span, at)] == context[: at + 1]
             contexts.append(context)
@@ -106,7 +109,7 @@ class Device:
 def overlapping(size=SIZES[0], faults=None, rows=4, tokens=8, drafts=0):
     device = Device(size, faults or {})
     scheduler = TokenScheduler(CacheManager(size), 4096, drafts)
-    return Engine(scheduler, device, rows, tokens, overlaps=True), device
+    return GenerateEngine(scheduler, device, rows, tokens, overlaps=True), device
 
 
 def submit(engine, request, deliver):
@@ -142,7 +145,7 @@ requests = st.builds(
 def test_answers_survive_stops_preemption_cancellation_and_faults(size, arrivals, faults):
     (engine, device), calls, failures = overlapping(size, faults), [], []
     recover = engine._recover
-    engine._recover = lambda batch, error: (failures.append(error), recover(batch, error))
+    engine._recover = lambda error, *lost: failures.append(error) or recover(error, *lost)
     for request, steps, cancels in arrivals:
         calls.append((request, events := [], submit(engine, request, events.extend)))
         for _ in range(steps):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from mlflow_stoker.engine.batch import Token
 from mlflow_stoker.engine.flatten import FlatBatch
-from mlflow_stoker.engine.kv_cache.manager import CacheManager, CacheSize
+from mlflow_stoker.engine.kv_cache.groups import CacheConfig
+from mlflow_stoker.engine.kv_cache.manager import CacheManager
 from mlflow_stoker.engine.request import Request, Sampling, Sequence
 from mlflow_stoker.engine.scheduler import TokenScheduler
 from mlflow_stoker.engine.spec_decode.proposals import confirmed
@@ -29,7 +30,8 @@ class Simulation:
     """A slot holds the whole prefix that produced it, as real keys depend on theirs."""
 
     def __init__(self, blocks=64, size=4, rows=8, tokens=32, prefix_cache=True, drafts=0, **kinds):
-        self.pool = CacheManager(CacheSize(blocks, size, **kinds), prefix_cache=prefix_cache)
+        self.config = CacheConfig.of(blocks, size, **kinds)
+        self.pool = CacheManager(self.config, prefix_cache=prefix_cache)
         self.scheduler = TokenScheduler(self.pool, 4 * blocks * size, drafts)
         self.limits, self.model = (rows, tokens), next_token
         self.slots, self.live, self.finished = {}, {}, []
@@ -49,21 +51,21 @@ class Simulation:
     def remove(self, id):
         self.scheduler.remove(self.live.pop(id))
 
-    def slot(self, span, position, table="blocks"):
-        block, within = divmod(position, self.pool.size.block_size)
-        return getattr(span, table)[block], within
+    def slot(self, span, position, group="full"):
+        block, within = divmod(position, self.pool.block_size)
+        return span.block_tables[group][block], within
 
     def slide(self, batch):
         writes = {
-            self.slot(s, p, "window_blocks"): s.history[: p + 1]
+            self.slot(s, p, "sliding"): s.history[: p + 1]
             for s in batch
             for p in range(s.start, s.end)
         }
         assert len(writes) == sum(span.size for span in batch)
         self.window_slots |= writes
         for span in batch:
-            for at in range(max(0, span.start + 1 - self.pool.size.window), span.end):
-                found = self.window_slots[self.slot(span, at, "window_blocks")]
+            for at in range(max(0, span.start + 1 - self.config.groups[1].window), span.end):
+                found = self.window_slots[self.slot(span, at, "sliding")]
                 assert found == span.history[: at + 1]
 
     def recur(self, batch):
@@ -94,9 +96,9 @@ class Simulation:
             return batch
         self.slots |= dict(writes)
         self.computed += len(writes)
-        if self.pool.windows.count:
+        if self.config.blocks("sliding"):
             self.slide(batch)
-        if batch and self.pool.states.count:
+        if batch and self.config.blocks("state"):
             self.recur(batch)
         for span in batch:
             assert span.size > 0
@@ -120,7 +122,7 @@ class Simulation:
         for sequence in turning:
             begun, prompt = tuple(self.turns[sequence.id].pop(0)), sequence.request.tokens
             self.scheduler.restart(sequence, Request(prompt, len(begun) + 2, begun=begun))
-        held = {block for sequence in self.live.values() for block in sequence.blocks}
+        held = {block for id in self.live for block in self.pool.groups[0].tables.get(id, ())}
         assert len(held) + self.pool.blocks.available == self.pool.blocks.count, (
             "blocks are not conserved"
         )
@@ -181,7 +183,7 @@ def test_every_request_ends_once_with_its_own_answer(
     run.drain()
     assert len({sequence.id for sequence in run.finished}) == run.count - cancelled
     assert all(sequence.tokens == expected(sequence.request) for sequence in run.finished)
-    assert all(p.available == p.count for p in (run.pool.blocks, run.pool.windows, run.pool.states))
+    assert all(g.pool.available == g.pool.count and not g.tables for g in run.pool.groups)
     assert run.scheduler.usage()["waiting"] == run.scheduler.usage()["running"] == 0
 
 
@@ -268,7 +270,7 @@ def test_nothing_is_guessed_for_a_grammar_or_while_rows_wait():
 
 @pytest.mark.parametrize("kinds", KINDS)
 def test_rows_share_blocks_only_under_one_salt(kinds):
-    scheduler = TokenScheduler(CacheManager(CacheSize(64, 4, **kinds)), 1024)
+    scheduler = TokenScheduler(CacheManager(CacheConfig.of(64, 4, **kinds)), 1024)
     for id, salt in enumerate([b"", b"adapter", b"adapter", b""]):
         scheduler.add(Sequence(id, 0, Request((1,) * 9, 1, cache_salt=salt)))
     assert [span.start for span in scheduler.next_batch(8, 64)] == [0, 0, 8, 8]

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from mlflow_stoker.engine.flatten import FlatBatch
-from mlflow_stoker.engine.kv_cache.manager import CacheManager, CacheSize
+from mlflow_stoker.engine.kv_cache.groups import CacheConfig
+from mlflow_stoker.engine.kv_cache.manager import CacheManager
 from mlflow_stoker.engine.request import Request, Sequence
 from mlflow_stoker.engine.scheduler import TokenScheduler
 from mlflow_stoker.engine.step import SampledTokens
 from mlflow_stoker.runners.draft_model import DraftModelProposer
 
-SIZE, VOCABULARY = CacheSize(2048, 4), 50_000
+SIZE, VOCABULARY = CacheConfig.of(2048, 4), 50_000
 
 
 class Counting:
@@ -46,7 +47,7 @@ class World:
             starts = (1 + 10 * call + 3000 * row for row in range(rows))
             requests = (Request(tuple(range(at, at + prompt)), output) for at in starts)
             self.serve({id: Sequence(id, 0, request) for id, request in enumerate(requests)})
-        assert self.cache.blocks.available == SIZE.blocks
+        assert self.cache.blocks.available == SIZE.blocks()
         return self.now - began
 
     def serve(self, running):

@@ -11,7 +11,7 @@ from mlflow_stoker.backends import kv_cache
 from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.backends.operands import AttentionOptions
 from mlflow_stoker.backends.reference import ReferenceBackend
-from mlflow_stoker.engine.kv_cache.manager import CacheSize
+from mlflow_stoker.engine.kv_cache.groups import CacheConfig
 from mlflow_stoker.layers.attention import ForwardContext
 from mlflow_stoker.loader import weights
 from tests.support.engine import Reference, engines_of, greedy, random_prompts, runner_of, running
@@ -69,7 +69,7 @@ def test_each_layers_cache_and_indices_follow_its_device():
     with FakeTensorMode(allow_non_fake_inputs=True):
         shapes = [kv_cache.CacheShape(2, 8, 8, torch.float32, torch.device(d)) for d in devices]
         cache, ids = (
-            kv_cache.PagedCache(shapes, CacheSize(3, 4)),
+            kv_cache.PagedCache(shapes, CacheConfig.of(3, 4)),
             {m: [id] for id, m in enumerate(modules)},
         )
         step = ForwardContext(ReferenceBackend(), cache, metadata, ids)

@@ -21,7 +21,7 @@ def draw(history=(0,), prompt_length=1, **rules):
 
 def sample(logits, draws):
     """Each row's result, by way of the flat arrays that a runner is given."""
-    flat = FlatBatch([Span(id, r, h, len(h) - 1, len(h), []) for id, (r, h) in enumerate(draws)])
+    flat = FlatBatch([Span(id, r, h, len(h) - 1, len(h)) for id, (r, h) in enumerate(draws)])
     (results,) = flat.results(sampler.sample(logits, flat.input.sampling))
     return list(results.values())
 
@@ -127,7 +127,7 @@ def test_rows_with_every_kind_of_rule_draw_together_as_they_do_alone(spread):
 def test_a_large_bias_enters_a_step_once_for_all_the_choices_that_share_it():
     shared, other = draw(logit_bias=dict.fromkeys(range(1, 49_000), -1.0)), draw(logit_bias={7: 9})
     draws = [shared] * 64 + [other, draw()]
-    flat = FlatBatch([Span(id, r, h, 0, 1, []) for id, (r, h) in enumerate(draws)])
+    flat = FlatBatch([Span(id, r, h, 0, 1) for id, (r, h) in enumerate(draws)])
     assert len(flat.input.sampling.bias_values) == 49_000
     logits = torch.zeros(66, 49_000)
     logits[:, 3] = 0.5

@@ -24,7 +24,7 @@ from mlflow_stoker.backends.cuda.backend import CudaBackend
 from mlflow_stoker.backends.cuda.capture import OnTheDevice
 from mlflow_stoker.backends.operands import Weight
 from mlflow_stoker.engine.batch import Span
-from mlflow_stoker.engine.kv_cache.manager import CacheSize
+from mlflow_stoker.engine.kv_cache.groups import CacheConfig
 from mlflow_stoker.engine.request import Request
 from mlflow_stoker.layers import fusing
 from mlflow_stoker.layers.linear import Linear
@@ -46,7 +46,7 @@ _QWEN_14B = transformers.Qwen2Config(**QWEN_14B_SHAPE)
 def decoding(rows, sampling):
     """A batch of rows that have read 500 tokens and written 100."""
     request, history = Request((5,) * 500, 200, sampling), [5] * 600
-    return [Span(row, request, history, 599, 600, [row] * 38) for row in range(rows)]
+    return [Span(row, request, history, 599, 600, {"full": [row] * 38}) for row in range(rows)]
 
 
 class Counts(TorchDispatchMode):
@@ -162,7 +162,7 @@ class FakeGpu:
             with patch.multiple(fusing, norm_of=norms.get, activation_of=lambda _: activation):
                 fusing.fuse_norms(model, backend)
                 assert fusing.fuse_decoder(model, spec, found.layers, calls_layers=True)
-            return DecoderRunner(model, found, backend, CacheSize(10_000, 16))
+            return DecoderRunner(model, found, backend, CacheConfig.of(10_000, 16))
 
 
 def _fake(shape, dtype=torch.float16):

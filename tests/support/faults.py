@@ -12,7 +12,7 @@ from functools import cache, partial
 from safetensors.torch import load_file, save_file
 
 from mlflow_stoker.engine import engine
-from mlflow_stoker.engine.flatten import FlatBatch
+from mlflow_stoker.engine.flatten import FlatBatch, FlatRows
 from mlflow_stoker.runners.decoder import DecoderRunner
 from mlflow_stoker.runners.encoder import EncoderRunner
 from mlflow_stoker.runners.hf_generate import GenerateRunner
@@ -42,13 +42,15 @@ def inject(set_attribute=setattr):
 
     local = threading.local()
 
-    class Noting(FlatBatch):
+    def noting(flatten, prompt_of):
         """A runner sees only a step's own tokens, and a marker may be in an earlier step."""
 
-        def __init__(self, batch):
-            super().__init__(batch)
-            prompts = [_searchable(span.request.tokens) for span in batch]
+        def note(batch):
+            prompts = [_searchable(prompt_of(row)) for row in batch]
             local.errors = [e for marker, e in errors.items() if any(marker in p for p in prompts)]
+            return flatten(batch)
+
+        return note
 
     def faulty(execute):
         def faulty_execute(self, step):
@@ -59,7 +61,8 @@ def inject(set_attribute=setattr):
 
         return faulty_execute
 
-    set_attribute(engine, "FlatBatch", Noting)
+    set_attribute(engine, "FlatBatch", noting(FlatBatch, lambda span: span.request.tokens))
+    set_attribute(engine, "FlatRows", noting(FlatRows, lambda row: row.tokens))
     for runner in (DecoderRunner, EncoderRunner, GenerateRunner):
         set_attribute(runner, "execute", faulty(runner.execute))
 

@@ -16,7 +16,11 @@ def as_bytes(value):
     """Only steps with images or adapters set the fields that are left out."""
     fields = dataclasses.asdict(value)
     fields = {k: v for k, v in fields.items() if v is not None and not (k == "media" and v == ())}
-    nested = {f"sampling.{name}": array for name, array in fields.pop("sampling", {}).items()}
+    nested = {
+        f"{part}.{name}": array
+        for part in ("sampling", "block_tables")
+        for name, array in fields.pop(part, {}).items()
+    }
     assert all(type(array) is np.ndarray for array in (fields | nested).values())
     np.savez(buffer := io.BytesIO(), allow_pickle=False, **fields, **nested)
     return buffer.getvalue()
@@ -26,8 +30,13 @@ def from_bytes(data):
     fields = dict(np.load(io.BytesIO(data)))
     if "query_start_loc" not in fields:
         return (seam.Vectors if "values" in fields else seam.SampledTokens)(**fields)
-    nested = {name.partition(".")[2]: fields.pop(name) for name in list(fields) if "." in name}
-    return seam.StepInput(**fields, sampling=seam.SamplingInput(**nested))
+    if "unpooled" in fields:
+        return seam.EncodeBatch(**fields)
+    nested = {"sampling": {}, "block_tables": {}}
+    for part, name in [key.split(".") for key in fields if "." in key]:
+        nested[part][name] = fields.pop(f"{part}.{name}")
+    sampling = seam.SamplingInput(**nested["sampling"])
+    return seam.StepInput(**fields, sampling=sampling, block_tables=nested["block_tables"])
 
 
 class Remote:

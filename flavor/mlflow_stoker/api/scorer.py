@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Self
 from ..cancellation import Deadline
 from ..devices.memory import release_unused
 from ..devices.threads import respect_cpu_limit
-from ..engine.engine import Engine
+from ..engine.engine import create_engine
 from ..engine.events import Delta, Failed
-from ..engine.job import Job
+from ..engine.job import AnyJob, Job
 from ..engine.replicas import Replicas, Stream
 from ..errors import (
     ClosedError,
@@ -66,7 +66,8 @@ class Scorer:
         self.plan, self.report = self.engine_config.plan, replicas[0].report
         tokens = self.plan.max_batch_tokens
         engines = [
-            Engine(r.scheduler, r.runner, r.max_rows, tokens, overlaps=r.overlaps) for r in replicas
+            create_engine(r.scheduler, r.runner, r.max_rows, tokens, overlaps=r.overlaps)
+            for r in replicas
         ]
         self.replicas = Replicas(engines, self.settings.max_queue, respect_cpu_limit)
         self.close = weakref.finalize(self, _shut_down, self.replicas, self._cleanup, os.getpid())
@@ -174,9 +175,9 @@ class _Window:
     """The rows of one call that are with the engine."""
 
     def __init__(self, max_tokens: int) -> None:
-        self.jobs: dict[int, tuple[int, OutputProcessor, Job]] = {}  # by key in the stream
+        self.jobs: dict[int, tuple[int, OutputProcessor, AnyJob]] = {}  # by key in the stream
         self._failed: weakref.WeakSet[OutputProcessor] = weakref.WeakSet()
-        self._new: list[Job] = []
+        self._new: list[AnyJob] = []
         self._keys = count()
         self._tokens = 0
         self._max_tokens = max_tokens
@@ -195,8 +196,8 @@ class _Window:
             self._new.append(replace(job, key=key))
             self._count(job, 1)
 
-    def _count(self, job: Job, change: int) -> None:
-        self._tokens += change * len(job.request.tokens)
+    def _count(self, job: AnyJob, change: int) -> None:
+        self._tokens += change * job.request.size
         for media in job.request.media:
             arrays = id(media.arrays)
             before, self._uses[arrays] = self._uses[arrays], self._uses[arrays] + change
@@ -205,10 +206,10 @@ class _Window:
             if not self._uses[arrays]:
                 del self._uses[arrays]
 
-    def take_new_jobs(self) -> list[Job]:
+    def take_new_jobs(self) -> list[AnyJob]:
         """Long outputs go first, so that a frame does not end on a few rows decoding alone."""
         jobs, self._new = self._new, []
-        return sorted(jobs, key=lambda job: -job.request.max_tokens)
+        return sorted(jobs, key=lambda job: -job.request.max_tokens if isinstance(job, Job) else 0)
 
     def receive(self, stream: Stream) -> Outcome | None:
         """Wait for one event, and return the outcome of the row that it ends, if it ends one."""

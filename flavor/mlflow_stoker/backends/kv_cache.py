@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..engine.kv_cache.manager import CacheSize
+from ..engine.kv_cache.groups import CacheConfig
 from .metadata import AttentionMetadata
 
 
@@ -68,16 +68,14 @@ def _allocate_states(state: StateShape, slots: int) -> Tensor:
 
 class PagedCache:
     def __init__(
-        self, shapes: Sequence[CacheShape], size: CacheSize, states: Sequence[StateShape] = ()
+        self, shapes: Sequence[CacheShape], config: CacheConfig, states: Sequence[StateShape] = ()
     ) -> None:
-        self.size, self.blocks, self.block_size = size, size.blocks, size.block_size
-        # Never scheduled: rows that pad a CUDA graph write here.
-        self.spare_block, self.spare_window_block = size.blocks, size.window_blocks
+        self.config, self.block_size = config, config.block_size
         layers: list[LayerCache] = []
         for shape in shapes:
-            blocks = size.window_blocks if shape.sliding and size.window_blocks else size.blocks
-            slots = (blocks + 1) * size.block_size
-            owner = shape.owner
+            blocks = config.blocks("sliding" if shape.sliding else "full") or config.blocks()
+            # The last block is never scheduled: rows that pad a CUDA graph write there.
+            slots, owner = (blocks + 1) * config.block_size, shape.owner
             layers.append(LayerCache.allocate(shape, slots) if owner is None else layers[owner])
         self.layers = tuple(layers)
-        self.states = tuple(_allocate_states(state, size.states) for state in states)
+        self.states = tuple(_allocate_states(state, config.blocks("state")) for state in states)

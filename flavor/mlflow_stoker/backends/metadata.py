@@ -1,12 +1,14 @@
 """Where each token of a step sits: in its sequence, and in the paged cache."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..engine.batch import Kind
 
 Derived = TypeVar("Derived")
 
@@ -27,13 +29,15 @@ class AttentionMetadata:
         block_table: np.ndarray | None = None,  # [spans, blocks]
         block_size: int = 1,
         *,
-        window_table: np.ndarray | None = None,  # if sliding layers have blocks of their own
+        block_tables: Mapping[Kind, np.ndarray] | None = None,  # of all the cache's paged groups
         state_segments: np.ndarray = _NO_SEGMENTS,  # as in StepInput; slot -1 holds zeros
     ) -> None:
         self.state_segments = state_segments
-        self.windowed: AttentionMetadata | None = None
-        if window_table is not None and window_table.size:
-            self.windowed = AttentionMetadata(query_start_loc, seq_lens, window_table, block_size)
+        self.groups = {  # those other than the full one, which this describes
+            kind: AttentionMetadata(query_start_loc, seq_lens, table, block_size)
+            for kind, table in (block_tables or {}).items()
+            if kind != "full"
+        }
         self.query_start_loc, self.seq_lens, self.block_size = query_start_loc, seq_lens, block_size
         self.paged = block_table is not None
         self.block_table = query_start_loc[:-1, None][:, :0] if block_table is None else block_table
@@ -41,7 +45,7 @@ class AttentionMetadata:
 
     def of_layer(self, window: int | None) -> "AttentionMetadata":
         """The metadata of a layer that has this window. Blocks behind it may be another row's."""
-        return self.windowed if window and self.windowed else self
+        return self.groups.get("sliding", self) if window else self
 
     @cached_property
     def sizes(self) -> np.ndarray:

@@ -2,12 +2,12 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
-
-import numpy as np
+from typing import Literal, NamedTuple, Protocol
 
 from ..errors import StokerError
-from .request import Request, Sequence
+from .request import Media, Request, Sequence
+
+Kind = Literal["full", "sliding", "state"]  # of a group of layers in the cache
 
 
 class StateSegment(NamedTuple):
@@ -18,7 +18,7 @@ class StateSegment(NamedTuple):
     target: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
     """One sequence's part in a step: compute `history[start:end]`."""
 
@@ -27,23 +27,17 @@ class Span:
     history: list[int]
     start: int
     end: int
-    blocks: list[int]
-    draft: bool = False  # it follows a span with the same id, and its last token is a draft token
-    window_blocks: list[int] = field(default_factory=list)  # those behind the window are not read
+    # Its blocks in each paged group of the cache. Those behind a window are not read.
+    block_tables: dict[Kind, list[int]] = field(default_factory=dict)
     state_segments: tuple[StateSegment, ...] = ()  # more than one where a snapshot is taken
+    draft: bool = False  # it follows a span with the same id, and its last token is a draft token
     token_array: array = field(default_factory=lambda: array("i"))  # its sequence's
 
     @classmethod
     def of(cls, sequence: Sequence, count: int) -> "Span":
+        id, request, start = sequence.id, sequence.request, sequence.computed
         return cls(
-            sequence.id,
-            sequence.request,
-            sequence.tokens,
-            sequence.computed,
-            sequence.computed + count,
-            sequence.blocks,
-            window_blocks=sequence.window_blocks,
-            token_array=sequence.token_array,
+            id, request, sequence.tokens, start, start + count, token_array=sequence.token_array
         )
 
     @property
@@ -53,7 +47,7 @@ class Span:
     @property
     def samples(self) -> bool:
         """Whether the span reaches the last known token, so that a new one follows it."""
-        return self.end == len(self.history) and self.request.max_tokens > 0
+        return self.end == len(self.history)
 
     @property
     def generated(self) -> list[int]:
@@ -77,10 +71,24 @@ class Token:
     watched: tuple[float, ...] = ()  # the log-probabilities of those that its request watches
 
 
-Result = Token | np.ndarray | StokerError  # a row's next token, an encoder's vector, or its failure
+Result = Token | StokerError
+
+
+class EncodeRow(NamedTuple):
+    """Rows sort by length, and equal ones lie together, so that they can be computed once."""
+
+    size: int
+    tokens: tuple[int, ...]
+    id: int  # of its slice
+    place: int  # in its slice
+    token_types: tuple[int, ...] = ()
+    unpooled: int = 0
+    media: Media | None = None
 
 
 class Scheduler(Protocol):
+    """Of sequences that generate."""
+
     def add(self, sequence: Sequence) -> None: ...
 
     def remove(self, sequence: Sequence) -> None:

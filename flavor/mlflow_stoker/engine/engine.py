@@ -2,100 +2,30 @@
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import count
-from typing import NamedTuple, Protocol, cast, runtime_checkable
+from typing import Generic, Protocol, TypeVar, cast, runtime_checkable
 
 from ..errors import ClosedError, DoesNotFitError, EngineError, StokerError, describe
 from ..logs import logger
-from .batch import Batch, Result, Scheduler
+from .batch import Batch, EncodeRow, Result, Scheduler
 from .events import Channel, Delta, Event, Failed, Finished
-from .flatten import FlatBatch
-from .job import Job
+from .flatten import FlatBatch, FlatRows
+from .job import AnyJob, EncodeJob, Job
+from .micro_batcher import EncodeBatcher
 from .request import Sequence
 from .scheduler import TokenScheduler
-from .step import QueuingRunner, Runner, StepInput, StepOutput
-
-_STEPS_TO_RECOVER = 32
-
-
-class Throttle:
-    def __init__(self, rows: int, tokens: int) -> None:
-        self.rows = self._full_rows = rows
-        self.tokens = self._full_tokens = tokens
-        self._good_steps = 0
-
-    def succeeded(self) -> None:
-        self._good_steps += 1
-        if self._good_steps % _STEPS_TO_RECOVER == 0:
-            self.rows = min(self._full_rows, self.rows * 2)
-            self.tokens = min(self._full_tokens, self.tokens * 2)
-
-    def shrink(self, batch: Batch, *, out_of_memory: bool) -> bool:
-        """Ask for half of the batch that failed. False if there is nothing smaller to try.
-
-        Halving the rows corners a row that raises; halving the tokens eases memory as well.
-        """
-        self._good_steps = 0
-        tokens = sum(span.size for span in batch)
-        # A row that exceeds the budget is one that its scheduler cannot cut into chunks.
-        divisible = 1 < tokens <= self.tokens
-        if len(batch) == 1 and not (out_of_memory and divisible):
-            return False
-        self.rows = max(1, len(batch) // 2) if len(batch) > 1 else self.rows
-        if out_of_memory:
-            self.tokens = max(1, tokens // 2)
-        return True
-
-    def reset(self) -> None:
-        """The row at fault is gone, so the others need not be held back."""
-        self.rows, self.tokens = self._full_rows, self._full_tokens
-
-
-Wait = Callable[[], StepOutput]
-
-
-class PendingStep:
-    """Whatever goes wrong is raised by `wait`, by when the batch before it has been reported."""
-
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self._errors: list[Exception] = []
-        with self._until_wait():
-            self.flat = FlatBatch(batch)
-
-    def follow(self, earlier: "PendingStep", output: StepOutput) -> None:
-        if not self._errors:
-            self.flat.follow(earlier.flat, output)
-
-    def start(self, begin: Callable[[StepInput], Wait]) -> None:
-        if not self._errors:
-            with self._until_wait():
-                self._wait = begin(self.flat.input)
-
-    def wait(self) -> StepOutput:
-        if self._errors:
-            raise self._errors.pop()  # not kept, as its traceback holds the step's tensors
-        return self._wait()
-
-    @contextmanager
-    def _until_wait(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._errors.append(error)
-
+from .step import EncodeResult, EncodeRunner, QueuingRunner, Runner, SampledTokens, StepInput
 
 _TOTALS = ("steps", "step_rows", "retries", "prompt_tokens", "completion_tokens", "failed_rows")
+_STEPS_TO_RECOVER = 32
 
-
-class _Row(NamedTuple):
-    job: Job
-    channel: Channel
-    sequence: Sequence
+J = TypeVar("J", Job, EncodeJob)
+Step = TypeVar("Step")
+Output = TypeVar("Output")
 
 
 class Observer(Protocol):
@@ -118,31 +48,55 @@ class Interruptible(Protocol):
     def interrupt_when(self, abandoned: Callable[[], bool]) -> None: ...
 
 
-class Engine:
-    """Any thread may call `submit`, `stop` and `usage`. One thread calls `step`, or `serve`.
+class Throttle:
+    """The size of a step, cut after a failure and restored after steady success."""
 
-    One that `overlaps` has a TokenScheduler and a QueuingRunner. While a step runs, it reports the
-    one before and schedules the one after, so the device waits only for tokens to be filled in.
-    """
+    def __init__(self, rows: int, tokens: int) -> None:
+        self.rows = self._full_rows = rows
+        self.tokens = self._full_tokens = tokens
+        self._good_steps = 0
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        runner: Runner,
-        max_rows: int,
-        max_tokens: int,
-        *,
-        overlaps: bool = False,
-    ) -> None:
-        self._overlaps = overlaps
-        self._pending: PendingStep | None = None  # started, and not yet waited for
-        self._scheduler = scheduler
-        self._runner: Runner | None = runner
+    def record_success(self) -> None:
+        self._good_steps += 1
+        if self._good_steps % _STEPS_TO_RECOVER == 0:
+            self.rows = min(self._full_rows, self.rows * 2)
+            self.tokens = min(self._full_tokens, self.tokens * 2)
+
+    def shrink(self, sizes: list[int], *, out_of_memory: bool) -> bool:
+        """Ask for half of the batch that failed. False if there is nothing smaller to try.
+
+        Halving the rows corners a row that raises; halving the tokens eases memory as well.
+        """
+        self._good_steps = 0
+        tokens = sum(sizes)
+        # A row that exceeds the budget is one that its scheduler cannot cut into chunks.
+        divisible = 1 < tokens <= self.tokens
+        if len(sizes) == 1 and not (out_of_memory and divisible):
+            return False
+        self.rows = max(1, len(sizes) // 2) if len(sizes) > 1 else self.rows
+        if out_of_memory:
+            self.tokens = max(1, tokens // 2)
+        return True
+
+    def reset(self) -> None:
+        """The row at fault is gone, so the others need not be held back."""
+        self.rows, self.tokens = self._full_rows, self._full_tokens
+
+
+class Engine(ABC, Generic[J, Step, Output]):
+    """Any thread may call `submit`, `stop` and `usage`. One thread calls `step`, or `serve`."""
+
+    _scheduler: Scheduler | EncodeBatcher
+
+    def __init__(self, runner: Runner | EncodeRunner, max_rows: int, max_tokens: int) -> None:
+        self._runner: Runner | EncodeRunner | None = runner
+        self._pending: Step | None = None  # started, and not yet waited for
         self._throttle = Throttle(max_rows, max_tokens)
         self._wake = threading.Condition()
-        self._inbox: list[tuple[Channel, Job]] = []  # under _wake
-        self._rows: dict[int, _Row] = {}
-        self._channels: dict[Channel, dict[int, None]] = {}  # the ids of each call's rows
+        self._inbox: list[tuple[Channel, J]] = []  # under _wake
+        self._jobs: dict[int, tuple[Channel, J]] = {}
+        self._channels: dict[Channel, dict[int, None]] = {}  # the ids of each call's jobs
+        self._stepping: set[Channel] = set()  # the calls that have rows in the latest step
         self._ids = count()
         self._totals: Counter[str] = Counter(dict.fromkeys(_TOTALS, 0))
         self.observer: Observer | None = None
@@ -150,25 +104,24 @@ class Engine:
         self.last_progress = time.monotonic()
         if isinstance(runner, Remote):
             runner.on_loss(self.stop)
-        self._stepping: set[Channel] = set()  # the calls that have rows in the latest step
         if isinstance(runner, Interruptible):
             runner.interrupt_when(self._abandoned)
 
     @property
     def load(self) -> int:
-        return len(self._inbox) + len(self._rows)
+        return len(self._inbox) + len(self._jobs)
 
     @property
     def free_rows(self) -> int:
         return max(0, self._throttle.rows - self._scheduler.usage()["running"])
 
-    def submit(self, channel: Channel, jobs: Iterable[Job]) -> None:
+    def submit(self, channel: Channel, jobs: Iterable[AnyJob]) -> None:
         with self._wake:
             if self.stopped:
                 raise type(self.stopped)(*self.stopped.args)
             if not self.load:
                 self.last_progress = time.monotonic()
-            self._inbox.extend((channel, job) for job in jobs)
+            self._inbox.extend((channel, cast(J, job)) for job in jobs)
             self._wake.notify()
 
     def stop(self, reason: StokerError | None = None) -> None:
@@ -195,146 +148,291 @@ class Engine:
             )
         finally:
             self._runner = self._pending = None  # frees the weights
-            for channel, job in [*self._inbox, *((r.channel, r.job) for r in self._rows.values())]:
+            for channel, job in [*self._inbox, *self._jobs.values()]:
                 if self.stopped and not channel.cancelled:
                     channel.deliver([Failed(job.key, self.stopped)])
-            self._inbox, self._rows, self._channels = [], {}, {}
+            self._inbox, self._jobs, self._channels = [], {}, {}
 
     def step(self) -> bool:
         """Admit what has arrived, and run one batch. False if there was nothing to run."""
         self._admit()
         self._sweep()
-        pending, self._pending = self._pending, None
-        if pending is None:
-            batch = self._scheduler.next_batch(self._throttle.rows, self._throttle.tokens)
-            if not batch or self._runner is None:
-                if self._rows:
-                    raise EngineError("rows are waiting that the scheduler can never run")
-                return False
-            pending = self._start(PendingStep(batch))
-        following = self._ahead_of(pending.batch) if self._overlaps else None
-        try:
-            output = pending.wait()
-        except Exception as error:
-            self._recover(self._scheduler.abort(pending.batch), error)
-            return True
-        if following:
-            following.follow(pending, output)
-            self._pending = self._start(following)
-        turning = [id for results in pending.flat.results(output) for id in self._report(results)]
-        self._scheduler.commit(pending.batch)
-        for row in (self._rows[id] for id in turning if id in self._rows):
-            self._scheduler.restart(row.sequence, row.job.running)
-        self._throttle.succeeded()
+        if (step := self._schedule()) is None:
+            if self._jobs:
+                raise EngineError("rows are waiting that the scheduler can never run")
+            return False
+        if (output := self._run(step)) is not None:
+            self._postprocess(step, output)
+            self._throttle.record_success()
         return True
 
-    def _start(self, pending: PendingStep) -> PendingStep:
-        self._stepping = {self._rows[span.id].channel for span in pending.batch}
-        for channel in self._stepping:
-            channel.started = True
-        rows = len({span.id for span in pending.batch})
-        self._totals["steps"] += 1
-        self._totals["step_rows"] += rows
-        if self.observer:
-            self.observer.step(rows, sum(span.size for span in pending.batch))
-        runner = cast(QueuingRunner, self._runner)
-        pending.start(
-            runner.start if self._overlaps else lambda step: partial(runner.execute, step)
-        )
-        return pending
+    @abstractmethod
+    def _add(self, id: int, caller: int, job: J) -> None: ...
+
+    @abstractmethod
+    def _remove(self, id: int) -> None: ...
+
+    @abstractmethod
+    def _schedule(self) -> Step | None: ...
+
+    @abstractmethod
+    def _run(self, step: Step) -> Output | None:
+        """None if it failed, which has then been dealt with."""
+
+    @abstractmethod
+    def _postprocess(self, step: Step, output: Output) -> None: ...
 
     def _abandoned(self) -> bool:
         return bool(self.stopped) or all(channel.over for channel in self._stepping)
 
-    def _ahead_of(self, batch: Batch) -> PendingStep | None:
+    def _admit(self) -> None:
+        with self._wake:
+            for channel, job in self._inbox:
+                self._jobs[id := next(self._ids)] = channel, job
+                self._channels.setdefault(channel, {})[id] = None
+                self._add(id, channel.id, job)
+            self._inbox = []
+
+    def _sweep(self) -> None:
+        """Drop the jobs of calls that were cancelled or have run out of time."""
+        for channel in [channel for channel in self._channels if channel.over]:
+            jobs = [self._retire(id) for id in list(self._channels[channel])]
+            if not channel.cancelled:
+                self._totals["failed_rows"] += sum(job.rows for job in jobs)
+                channel.deliver([Failed(job.key, channel.deadline.error()) for job in jobs])
+
+    def _count_step(self, ids: set[int], rows: int, tokens: int) -> None:
+        self._stepping = {self._jobs[id][0] for id in ids}
+        for channel in self._stepping:
+            channel.started = True
+        self._totals["steps"] += 1
+        self._totals["step_rows"] += rows
+        if self.observer:
+            self.observer.step(rows, tokens)
+
+    def _deliver(self, by_job: Mapping[int, list[Event]]) -> None:
+        """Each of these jobs has had an output, which may have made no event yet."""
+        self.last_progress = time.monotonic()
+        outbox: dict[Channel, list[Event]] = defaultdict(list)
+        for id, events in by_job.items():
+            channel, job = self._jobs[id]
+            if self.observer and not channel.answered:
+                self.observer.first_output(time.monotonic() - channel.deadline.opened)
+            channel.answered = True
+            if not events:
+                continue
+            outbox[channel] += events
+            if isinstance(end := events[-1], Finished):
+                self._totals["prompt_tokens"] += end.prompt_tokens
+                self._totals["completion_tokens"] += end.completion_tokens
+                self._totals["failed_rows"] += sum(isinstance(o, StokerError) for o in end.outputs)
+            elif isinstance(end, Failed):
+                self._totals["failed_rows"] += job.rows
+            if not isinstance(end, Delta):
+                self._retire(id)
+        for channel, events in outbox.items():
+            channel.deliver(events)
+        self._sweep()
+
+    def _retire(self, id: int) -> J:
+        self._remove(id)
+        channel, job = self._jobs.pop(id)
+        del self._channels[channel][id]
+        if not self._channels[channel]:
+            del self._channels[channel]
+        return job
+
+    def _recover(self, error: Exception, sizes: list[int], length: int) -> StokerError | None:
+        """Retry with smaller steps. Returns the failure of a row that cannot run alone, which has
+        `length` tokens. `sizes` are the tokens of each row in the work that was lost."""
+        if isinstance(error, ClosedError):  # the runner has been lost
+            self.stop(error)
+            return None
+        if isinstance(error, InterruptedError):  # the next step sweeps its rows away
+            return None
+        out_of_memory = isinstance(error, MemoryError)
+        if self._throttle.shrink(sizes, out_of_memory=out_of_memory):
+            self._totals["retries"] += 1
+            logger.warning("A step failed (%s); retrying with a smaller one.", describe(error))
+            return None
+        self._throttle.reset()
+        if out_of_memory:
+            return DoesNotFitError(
+                f"This row of {length} tokens ran out of memory even on its own. "
+                "Shorten it, free the device, or load with a smaller `kv_cache_memory`."
+            )
+        logger.error("A row failed on its own.", exc_info=error)
+        return EngineError(f"The model failed on this row: {describe(error)}")
+
+
+class PendingStep:
+    """One batch, from when it is scheduled until its results are read. Whatever goes wrong is
+    raised by `wait`, by when the batch before it has been reported."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self._errors = batch, list[Exception]()
+        try:
+            self.flat = FlatBatch(batch)
+        except Exception as error:
+            self._errors.append(error)
+
+    def follow(self, earlier: "PendingStep", output: SampledTokens) -> None:
+        if not self._errors:
+            self.flat.follow(earlier.flat, output)
+
+    def start(self, begin: Callable[[StepInput], Callable[[], SampledTokens]]) -> None:
+        try:
+            if not self._errors:
+                self._wait = begin(self.flat.input)
+        except Exception as error:
+            self._errors.append(error)
+
+    def wait(self) -> SampledTokens:
+        if self._errors:
+            raise self._errors.pop()  # not kept, as its traceback holds the step's tensors
+        return self._wait()
+
+
+class GenerateEngine(Engine[Job, PendingStep, SampledTokens]):
+    """One that `overlaps` has a TokenScheduler and a QueuingRunner. While a step runs, it reports
+    the one before and schedules the one after, so the device waits only for tokens to be filled in.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, rows: int, tokens: int, overlaps: bool = False
+    ) -> None:
+        self._scheduler: Scheduler = scheduler
+        self._overlaps = overlaps
+        self._sequences: dict[int, Sequence] = {}
+        super().__init__(runner, rows, tokens)
+
+    def _add(self, id: int, caller: int, job: Job) -> None:
+        self._sequences[id] = Sequence(id, caller, job.running)
+        self._scheduler.add(self._sequences[id])
+
+    def _remove(self, id: int) -> None:
+        self._scheduler.remove(self._sequences.pop(id))
+
+    def _schedule(self) -> PendingStep | None:
+        step, self._pending = self._pending, None
+        if step:
+            return step
+        batch = self._scheduler.next_batch(self._throttle.rows, self._throttle.tokens)
+        return self._start(PendingStep(batch)) if batch else None
+
+    def _run(self, step: PendingStep) -> SampledTokens | None:
+        following = self._schedule_ahead(step.batch) if self._overlaps else None
+        try:
+            output = step.wait()
+        except Exception as error:
+            lost = self._scheduler.abort(step.batch)
+            if failure := self._recover(error, [span.size for span in lost], len(lost[0].history)):
+                self._report({lost[0].id: failure})
+            return None
+        if following:
+            following.follow(step, output)
+            self._pending = self._start(following)
+        return output
+
+    def _postprocess(self, step: PendingStep, output: SampledTokens) -> None:
+        turning = [id for results in step.flat.results(output) for id in self._report(results)]
+        self._scheduler.commit(step.batch)
+        for id in filter(self._jobs.__contains__, turning):
+            self._scheduler.restart(self._sequences[id], self._jobs[id][1].running)
+
+    def _start(self, step: PendingStep) -> PendingStep:
+        ids, runner = {span.id for span in step.batch}, cast(QueuingRunner, self._runner)
+        self._count_step(ids, len(ids), sum(span.size for span in step.batch))
+        step.start(runner.start if self._overlaps else lambda flat: partial(runner.execute, flat))
+        return step
+
+    def _schedule_ahead(self, batch: Batch) -> PendingStep | None:
         """A search decides by each token what its row computes next."""
-        if any(span.id in self._rows and self._rows[span.id].job.search for span in batch):
+        if any(span.id in self._jobs and self._jobs[span.id][1].search for span in batch):
             return None
         scheduler, limits = cast(TokenScheduler, self._scheduler), self._throttle
         with scheduler.ahead_of(batch, limits.rows, limits.tokens) as following:
             return PendingStep(following) if following else None
 
-    def _admit(self) -> None:
-        with self._wake:
-            for channel, job in self._inbox:
-                sequence = Sequence(next(self._ids), channel.id, job.running)
-                self._rows[sequence.id] = _Row(job, channel, sequence)
-                self._channels.setdefault(channel, {})[sequence.id] = None
-                self._scheduler.add(sequence)
-            self._inbox = []
-
-    def _sweep(self) -> None:
-        """Drop the rows of calls that were cancelled or have run out of time."""
-        for channel in [channel for channel in self._channels if channel.over]:
-            rows = [self._retire(id) for id in list(self._channels[channel])]
-            if not channel.cancelled:
-                self._totals["failed_rows"] += len(rows)
-                channel.deliver([Failed(row.job.key, channel.deadline.error()) for row in rows])
-
-    def _report(self, outputs: Mapping[int, Result]) -> list[int]:
+    def _report(self, results: Mapping[int, Result]) -> list[int]:
         """Returns the rows whose search has turned to another probe."""
-        self.last_progress, turning = time.monotonic(), []
-        outbox: dict[Channel, list[Event]] = defaultdict(list)
-        for id, output in outputs.items():
-            if (row := self._rows.get(id)) is None:
+        by_job, turning = {}, []
+        for id, result in results.items():
+            if (sequence := self._sequences.get(id)) is None:
                 continue
-            if isinstance(output, EngineError) and self._scheduler.isolate(row.sequence):
+            if isinstance(result, EngineError) and self._scheduler.isolate(sequence):
                 continue
+            job = self._jobs[id][1]
             try:
-                events = row.job.advance(row.sequence, output)
+                events = job.advance(sequence, result)
             except Exception as error:
-                events = [Failed(row.job.key, EngineError(f"Decoding failed: {describe(error)}"))]
+                events = [_decoding_failed(job, error)]
             if events is None:
                 turning.append(id)
-                continue
-            self._count(row.channel, events)
-            if events:
-                outbox[row.channel] += events
-                if not isinstance(events[-1], Delta):
-                    self._retire(id)
-        for channel, events in outbox.items():
-            channel.deliver(events)
-        self._sweep()
+            else:
+                by_job[id] = events
+        self._deliver(by_job)
         return turning
 
-    def _count(self, channel: Channel, events: list[Event]) -> None:
-        if self.observer and not channel.answered:
-            self.observer.first_output(time.monotonic() - channel.deadline.opened)
-        channel.answered = True
-        for event in events:
-            if isinstance(event, Finished):
-                self._totals["prompt_tokens"] += event.prompt_tokens
-                self._totals["completion_tokens"] += event.completion_tokens
-            self._totals["failed_rows"] += isinstance(event, Failed)
 
-    def _retire(self, id: int) -> _Row:
-        row = self._rows[id]
-        self._scheduler.remove(row.sequence)
-        del self._rows[id], self._channels[row.channel][id]
-        if not self._channels[row.channel]:
-            del self._channels[row.channel]
-        return row
+class EncodeEngine(Engine[EncodeJob, list[EncodeRow], list[EncodeResult]]):
+    def __init__(
+        self, scheduler: EncodeBatcher, runner: EncodeRunner, rows: int, tokens: int
+    ) -> None:
+        self._scheduler: EncodeBatcher = scheduler
+        super().__init__(runner, rows, tokens)
 
-    def _recover(self, batch: Batch, error: Exception) -> None:
-        """Retry with smaller steps, and fail only a row that cannot run alone."""
-        if isinstance(error, ClosedError):  # the runner has been lost
-            self.stop(error)
-            return
-        if isinstance(error, InterruptedError):  # the next step sweeps its rows away
-            return
-        out_of_memory = isinstance(error, MemoryError)
-        if self._throttle.shrink(batch, out_of_memory=out_of_memory):
-            self._totals["retries"] += 1
-            logger.warning("A step failed (%s); retrying with a smaller one.", describe(error))
-            return
-        self._throttle.reset()
-        failure: StokerError
-        if out_of_memory:
-            failure = DoesNotFitError(
-                f"This row of {len(batch[0].history)} tokens ran out of memory even on its own. "
-                "Shorten it, free the device, or load with a smaller `kv_cache_memory`."
-            )
-        else:
-            logger.error("A row failed on its own.", exc_info=error)
-            failure = EngineError(f"The model failed on this row: {describe(error)}")
-        self._report({batch[0].id: failure})
+    def _add(self, id: int, caller: int, job: EncodeJob) -> None:
+        self._scheduler.add(id, caller, job.running)
+
+    def _remove(self, id: int) -> None:
+        self._scheduler.remove(id)
+
+    def _schedule(self) -> list[EncodeRow] | None:
+        return self._scheduler.next_batch(self._throttle.rows, self._throttle.tokens) or None
+
+    def _run(self, step: list[EncodeRow]) -> list[EncodeResult] | None:
+        sizes = [row.size for row in step]
+        self._count_step({row.id for row in step}, len(step), sum(sizes))
+        try:
+            flat = FlatRows(step)
+            return flat.results(cast(EncodeRunner, self._runner).execute(flat.input))
+        except Exception as error:
+            if failure := self._recover(error, sizes, sizes[0]):
+                self._postprocess(step, [failure])
+            return None
+
+    def _postprocess(self, step: list[EncodeRow], output: list[EncodeResult]) -> None:
+        by_job: dict[int, list[Event]] = {}
+        for id, results in self._scheduler.commit(step, output).items():
+            channel, job = self._jobs[id]
+            try:
+                event = job.finish(results)
+            except Exception as error:
+                event = _decoding_failed(job, error)
+            if event:
+                by_job[id] = [event]
+            else:
+                self._remove(id)
+                self._add(id, channel.id, job)
+        self._deliver(by_job)
+
+
+AnyEngine = GenerateEngine | EncodeEngine
+
+
+def create_engine(
+    scheduler: Scheduler | EncodeBatcher,
+    runner: Runner | EncodeRunner,
+    rows: int,
+    tokens: int,
+    *,
+    overlaps: bool = False,
+) -> AnyEngine:
+    if isinstance(scheduler, EncodeBatcher):
+        return EncodeEngine(scheduler, cast(EncodeRunner, runner), rows, tokens)
+    return GenerateEngine(scheduler, cast(Runner, runner), rows, tokens, overlaps)
+
+
+def _decoding_failed(job: AnyJob, error: Exception) -> Failed:
+    return Failed(job.key, EngineError(f"Decoding failed: {describe(error)}"))

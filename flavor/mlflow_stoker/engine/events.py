@@ -1,14 +1,14 @@
 """What the engine tells a caller, and how. Each job ends with exactly one Finished or Failed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
 
 from ..cancellation import Deadline
 from ..errors import StokerError
 from .batch import Token
+from .step import EncodeResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +24,12 @@ class Delta:
 @dataclass(frozen=True, slots=True)
 class Finished:
     key: int
-    value: Any  # the whole text, or an encoder's array
+    value: str  # the whole text, if the job generates
     prompt_tokens: int
     completion_tokens: int = 0
     reason: str = "stop"
     cached_tokens: int = 0  # of the prompt, which the prefix cache spared computing
+    outputs: Sequence[EncodeResult] = ()  # if it encodes, one for each row; not all have failed
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +39,16 @@ class Failed:
 
 
 Event = Delta | Finished | Failed
-
+Deliver = Callable[[list[Event]], None]
 
 _ids = count()
 
 
 @dataclass(eq=False)
 class Channel:
-    deliver: Callable[[list[Event]], None]  # called on an engine thread, so it must not block
+    """The state that one call shares with the engine threads."""
+
+    deliver: Deliver  # called on an engine thread, so it must not block
     deadline: Deadline = field(default_factory=Deadline)
     cancelled: bool = False  # written by the caller
     started: bool = False  # written by an engine, once a row has been in a step
@@ -60,13 +63,12 @@ class Channel:
         self.cancelled = True
 
 
-Deliver = Callable[[list[Event]], None]
-
 # Prompt and completion tokens of each row that has finished. Engines append on their own threads.
 current_usage: ContextVar[list[tuple[int, int]] | None] = ContextVar("stoker_usage", default=None)
 
 
 def count_usage(deliver: Deliver) -> Deliver:
+    """Lets a server count the tokens of calls that are made deep inside a request."""
     if (usage := current_usage.get()) is None:
         return deliver
 

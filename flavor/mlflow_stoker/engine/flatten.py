@@ -7,35 +7,40 @@ from itertools import accumulate, chain
 import numpy as np
 
 from ..errors import EngineError, StokerError
-from .batch import Batch, Result, Span, Token
+from .batch import Batch, EncodeRow, Result, Token
 from .request import AWAITED, Bias
 from .spec_decode.proposals import confirmed
-from .step import SampledTokens, SamplingInput, StepInput, StepOutput, TokenVectors, Vectors
+from .step import (
+    EncodeBatch,
+    EncodeOutput,
+    EncodeResult,
+    SampledTokens,
+    SamplingInput,
+    StepInput,
+    Vectors,
+    integers,
+)
 
 _NO_PAIRS = np.empty((2, 0), np.int64)
 
 
 class FlatBatch:
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
-        self._sampled = [span for span in batch if span.samples]
+    def __init__(self, spans: Batch) -> None:
+        self._sampled = [span for span in spans if span.samples]
         self._refusals: dict[int, StokerError] = {}  # by row, from its grammar
         self._void: set[int] = set()  # the ids of rows that follow a token which never came
-        places: dict[object, int] = {}
-        self._places = [places.setdefault(_work(span), len(places)) for span in batch]
-        spans = list(dict(zip(self._places, batch, strict=True)).values())
         self.input = StepInput(
-            tokens=_integers(chain.from_iterable(s.history[s.start : s.end] for s in spans)),
-            segments=_integers(chain.from_iterable(span.request.segments for span in spans)),
-            query_start_loc=_integers(accumulate((span.size for span in spans), initial=0)),
-            sequences=_integers(span.id for span in spans),
-            seq_lens=_integers(span.end for span in spans),
-            max_tokens=_integers(span.request.max_tokens for span in spans),
-            unpooled=_integers(span.request.unpooled for span in spans),
-            block_table=_table([span.blocks for span in spans]),
-            window_table=_table([span.window_blocks for span in spans]),
+            tokens=integers(chain.from_iterable(s.history[s.start : s.end] for s in spans)),
+            query_start_loc=integers(accumulate((span.size for span in spans), initial=0)),
+            sequences=integers(span.id for span in spans),
+            seq_lens=integers(span.end for span in spans),
+            max_tokens=integers(span.request.max_tokens for span in spans),
+            block_tables={
+                kind: _table([span.block_tables[kind] for span in spans])
+                for kind in spans[0].block_tables
+            },
             state_segments=_state_segments(spans),
-            sampled=_integers(at for at, span in enumerate(spans) if span.samples),
+            sampled=integers(at for at, span in enumerate(spans) if span.samples),
             sampling=self._sampling(),
             media=tuple(
                 (at, media)
@@ -47,33 +52,24 @@ class FlatBatch:
             adapters=_adapters(spans),
         )
 
-    def follow(self, earlier: "FlatBatch", output: StepOutput) -> None:
+    def follow(self, earlier: "FlatBatch", output: SampledTokens) -> None:
         """Put the tokens that the batch before has yielded where they were AWAITED."""
-        assert isinstance(output, SampledTokens)
         yielded = dict(zip((s.id for s in earlier._sampled), output.tokens.tolist(), strict=True))
         step, rules = self.input, self.input.sampling
         lasts = step.query_start_loc[step.sampled + 1] - 1
         rows = np.flatnonzero(step.tokens[lasts] == AWAITED)
         ids = step.sequences[step.sampled[rows]]
-        tokens = _integers(map(yielded.__getitem__, ids.tolist()))
+        tokens = integers(map(yielded.__getitem__, ids.tolist()))
         self._void, tokens = set(ids[tokens < 0].tolist()), tokens.clip(0)
         step.tokens[lasts[rows]] = tokens
         penalized = rules.output_sizes[rows] > 0
         rules.output_tokens[rules.output_sizes.cumsum()[rows[penalized]] - 1] = tokens[penalized]
 
-    def results(self, output: StepOutput) -> Iterator[dict[int, Result]]:
+    def results(self, output: SampledTokens) -> Iterator[dict[int, Result]]:
         """By sequence id. A row whose draft tokens were right has a result in several rounds."""
-        if isinstance(output, Vectors | TokenVectors):
-            whole, cuts = isinstance(output, Vectors), self.input.query_start_loc[1:-1]
-            rows = output.values if whole else np.split(output.values, cuts)
-            yield {
-                span.id: rows[place].copy() if np.isfinite(rows[place]).all() else _not_finite()
-                for span, place in zip(self._batch, self._places, strict=True)
-            }
-        else:
-            tokens = [self._token(row, output) for row in range(len(self._sampled))]
-            for results in confirmed(self._sampled, tokens):
-                yield {id: result for id, result in results.items() if id not in self._void}
+        tokens = [self._token(row, output) for row in range(len(self._sampled))]
+        for results in confirmed(self._sampled, tokens):
+            yield {id: result for id, result in results.items() if id not in self._void}
 
     def _token(self, row: int, output: SampledTokens) -> Result:
         token, count = int(output.tokens[row]), self._sampled[row].request.sampling.logprobs
@@ -100,7 +96,7 @@ class FlatBatch:
                     prompts += history[:prompt]
                     prompt_sizes[row] = prompt
             if generated[row] < len(rule.watched):
-                watched[row] = _integers(rule.watched[generated[row]])
+                watched[row] = integers(rule.watched[generated[row]])
             if rule.constraint is not None:
                 try:
                     masks[row] = rule.constraint(span.generated).copy()
@@ -111,39 +107,53 @@ class FlatBatch:
         return SamplingInput(
             temperature=_floats(rule.temperature for rule in rules),
             top_p=_floats(rule.top_p for rule in rules),
-            top_k=_integers(min(rule.top_k, 2**62) for rule in rules),
+            top_k=integers(min(rule.top_k, 2**62) for rule in rules),
             min_p=_floats(rule.min_p for rule in rules),
             seed=np.fromiter((rule.seed % 2**64 for rule in rules), np.uint64),
-            generated=_integers(generated),
-            forced=_integers(
+            generated=integers(generated),
+            forced=integers(
                 rule.forced[at] if at < len(rule.forced) else -1
                 for rule, at in zip(rules, generated, strict=True)
             ),
-            logprobs=_integers(-1 if rule.logprobs is None else rule.logprobs for rule in rules),
+            logprobs=integers(-1 if rule.logprobs is None else rule.logprobs for rule in rules),
             repetition_penalty=_floats(rule.repetition_penalty for rule in rules),
             frequency_penalty=_floats(rule.frequency_penalty for rule in rules),
             presence_penalty=_floats(rule.presence_penalty for rule in rules),
-            bias=_integers(biases.get(rule.logit_bias, -1) for rule in rules),
-            beams=_integers(rule.beams for rule in rules),
-            prompt_sizes=_integers(prompt_sizes),
-            output_sizes=_integers(output_sizes),
+            bias=integers(biases.get(rule.logit_bias, -1) for rule in rules),
+            beams=integers(rule.beams for rule in rules),
+            prompt_sizes=integers(prompt_sizes),
+            output_sizes=integers(output_sizes),
             watched=_pairs(watched),
             prompt_tokens=np.asarray(prompts),
             output_tokens=np.asarray(outputs),
             bias_tokens=_pairs({at: bias.tokens for at, bias in enumerate(distinct)}),
             bias_values=np.concatenate([np.empty(0, np.float32), *(b.values for b in distinct)]),
-            masked_rows=_integers(masks),
+            masked_rows=integers(masks),
             masks=np.array(list(masks.values()), np.uint8),
         )
 
 
-def _work(span: Span) -> object:
-    """Equal for spans that are computed only once: an encoder's rows with the same input."""
-    request = span.request
-    if request.max_tokens:
-        return id(span)
-    media = tuple(each.digest for each in request.media)
-    return request.tokens, request.segments, request.unpooled, request.cache_salt, media
+class FlatRows:
+    """An encoder's batch, in which rows with the same input are computed once."""
+
+    def __init__(self, rows: list[EncodeRow]) -> None:
+        inputs = ((r.tokens, r.token_types, r.unpooled, r.media and r.media.digest) for r in rows)
+        places: dict[object, int] = {}
+        self._places = [places.setdefault(each, len(places)) for each in inputs]
+        distinct = dict(zip(self._places, rows, strict=True)).values()
+        _, tokens, _, _, token_types, unpooled, media = zip(*distinct, strict=True)
+        self.input = EncodeBatch.of(tokens, token_types, unpooled, filter(None, media))
+
+    def results(self, output: EncodeOutput) -> list[EncodeResult]:
+        if isinstance(output, list):
+            finite = [all(np.isfinite(part).all() for part in row) for row in output]
+            return [output[at] if finite[at] else _not_finite() for at in self._places]
+        good, starts = np.isfinite(output.values).all(1), self.input.query_start_loc[:-1]
+        if isinstance(output, Vectors):
+            rows = list(output.values)
+        else:
+            rows, good = np.split(output.values, starts[1:]), np.logical_and.reduceat(good, starts)
+        return [rows[at].copy() if good[at] else _not_finite() for at in self._places]
 
 
 def _positions(spans: Batch) -> np.ndarray | None:
@@ -163,7 +173,7 @@ def _positions(spans: Batch) -> np.ndarray | None:
 
 def _table(rows: list[list[int]]) -> np.ndarray:
     table = np.zeros((len(rows), max(map(len, rows))), np.int64)
-    for row, blocks in zip(table, rows, strict=True) if table.size else ():
+    for row, blocks in zip(table, rows, strict=True):
         row[: len(blocks)] = blocks
     return table
 
@@ -184,10 +194,6 @@ def _adapters(spans: Batch) -> np.ndarray | None:
     return np.repeat(adapters, [span.size for span in spans]) if max(adapters) >= 0 else None
 
 
-def _integers(values: Iterable[int]) -> np.ndarray:
-    return np.fromiter(values, np.int64)
-
-
 def _floats(values: Iterable[float]) -> np.ndarray:
     return np.fromiter(values, np.float64)
 
@@ -196,7 +202,7 @@ def _pairs(tokens: dict[int, np.ndarray]) -> np.ndarray:
     """[2, n]: each token under its key."""
     if not tokens:
         return _NO_PAIRS
-    keys = _integers(tokens).repeat([len(own) for own in tokens.values()])
+    keys = integers(tokens).repeat([len(own) for own in tokens.values()])
     return np.stack([keys, np.concatenate(list(tokens.values()))])
 
 

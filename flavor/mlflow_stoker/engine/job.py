@@ -1,13 +1,14 @@
-"""One row on its way through the engine, and the search that may find its reply."""
+"""A request on its way through the engine, which turns the runner's results into events."""
 
 from collections.abc import Generator
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from ..errors import StokerError
 from .batch import Result, Token
 from .events import Delta, Event, Failed, Finished
-from .request import Request, Sampling, Sequence
+from .request import EncodeRequest, Request, Sampling, Sequence
+from .step import EncodeResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +25,8 @@ Strategy = Generator[Probe, list[Token], list[Token]]
 
 
 class Search:
-    """A row's probes run one after another in the row's own place, so that each finds in the
-    cache what it has in common with the last."""
+    """A reply that is found by trying several, as for choices and beams. A row's probes run in
+    turn in its own place, so that each finds in the cache what it has in common with the last."""
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
@@ -72,13 +73,14 @@ class TextDecoder(Protocol):
 class Job:
     key: int  # the caller's name for the row, repeated in its events
     request: Request
-    detokenizer: TextDecoder | None = None
+    detokenizer: TextDecoder
     deltas: bool = False
     # For a row that only scores a given text: the prompt tokens that it stands for. What it is
     # made to write is no completion.
     scored: int | None = None
     search: Search | None = None  # finds the reply, which is then written out all at once
     forced_end: bool = False  # the checkpoint forces an end token at `max_tokens`
+    rows: ClassVar[int] = 1
 
     @property
     def running(self) -> Request:
@@ -88,7 +90,9 @@ class Job:
     def advance(self, sequence: Sequence, output: Result) -> list[Event] | None:
         """Take in what the runner reported for this row, and return the events that follow, or
         None if its search has turned to another probe."""
-        if self.search is None or not isinstance(output, Token):
+        if isinstance(output, StokerError):
+            return [Failed(self.key, output)]
+        if self.search is None:
             return self._write(sequence, output)
         sequence.tokens.append(output.id)
         if not self.search.take(output):
@@ -104,12 +108,8 @@ class Job:
                 break
         return events
 
-    def _write(self, sequence: Sequence, output: Result) -> list[Event]:
+    def _write(self, sequence: Sequence, output: Token) -> list[Event]:
         request = self.request
-        if isinstance(output, StokerError):
-            return [Failed(self.key, output)]
-        if self.detokenizer is None or not isinstance(output, Token):
-            return [Finished(self.key, output, len(request.tokens))]
         sequence.tokens.append(output.id)
         end_of_text = output.id in request.stop_tokens
         text = "" if end_of_text else self.detokenizer.push(output.id)
@@ -135,3 +135,31 @@ class Job:
                 )
             )
         return events
+
+
+@dataclass(frozen=True, slots=True)
+class EncodeJob:
+    key: int
+    request: EncodeRequest
+
+    @property
+    def rows(self) -> int:
+        return len(self.request.tokens or self.request.media)
+
+    @property
+    def running(self) -> EncodeRequest:
+        return self.request
+
+    def finish(self, results: list[EncodeResult]) -> Finished | Failed | None:
+        """The job's one event, or None if it has more to compute."""
+        tokens, errors = self.request.size, []
+        for place, result in enumerate(results):
+            if isinstance(result, StokerError):
+                errors.append(result)
+                tokens -= self.request.positions or len(self.request.tokens[place])
+        if len(errors) == len(results):
+            return Failed(self.key, errors[0])
+        return Finished(self.key, "", tokens, outputs=results)
+
+
+AnyJob = Job | EncodeJob

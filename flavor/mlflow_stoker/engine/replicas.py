@@ -5,14 +5,14 @@ import queue
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from ..cancellation import Deadline, current_scope
 from ..errors import ClosedError, OverloadedError
-from .engine import Engine, Observer
+from .engine import AnyEngine, Observer
 from .events import Channel, Event, count_usage
-from .job import Job
+from .job import AnyJob
 
 _LONGEST_WAIT = 1.0  # seconds
 
@@ -20,7 +20,7 @@ _LONGEST_WAIT = 1.0  # seconds
 class Replicas:
     def __init__(
         self,
-        engines: list[Engine],
+        engines: list[AnyEngine],
         max_queue: int,
         prepare_thread: Callable[[], None] = lambda: None,
     ) -> None:
@@ -31,7 +31,7 @@ class Replicas:
         self._refused_rows = 0
         self._queued: list[Channel] = []  # calls that had not started when last looked at
 
-        def serve(engine: Engine) -> None:
+        def serve(engine: AnyEngine) -> None:
             prepare_thread()
             engine.serve()
 
@@ -64,11 +64,11 @@ class Replicas:
             self._queued.append(channel)
         return channel
 
-    def submit(self, channel: Channel, jobs: list[Job]) -> None:
+    def submit(self, channel: Channel, jobs: Iterable[AnyJob]) -> None:
         """Hand each job to the engine that has the least to do."""
         engines = self._live()
         loads = {engine: engine.load for engine in engines}
-        shares: dict[Engine, list[Job]] = {}
+        shares: dict[AnyEngine, list[AnyJob]] = {}
         for job in jobs:
             engine = min(loads, key=loads.__getitem__)
             shares.setdefault(engine, []).append(job)
@@ -106,7 +106,7 @@ class Replicas:
             if thread is not threading.current_thread():  # the collector may run on any thread
                 thread.join()
 
-    def _live(self) -> list[Engine]:
+    def _live(self) -> list[AnyEngine]:
         if live := [engine for engine in self._engines if not engine.stopped]:
             return live
         raise ClosedError(str(self._engines[0].stopped))
@@ -136,7 +136,7 @@ class Stream:
         self._channel.cancel()
         self._arrivals.put([])
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, jobs: Iterable[AnyJob]) -> None:
         self._replicas.submit(self._channel, jobs)
 
     def next_event(self) -> Event:

@@ -1,18 +1,25 @@
 """What a caller asks for, and the state of a request while it is served."""
 
 from array import array
+from collections import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-NO_TOKEN = -1  # in the ids that go to, or come from, a model of speech
+AWAITED = -1  # stands for a token that the step in flight will yield
+DETECT = -1  # stands in a prompt for the token of the language that is detected
+
+# Given the tokens generated so far, a bit mask of the tokens that may come next.
+Constraint = Callable[[list[int]], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Media:
+    """An image or audio, as the model's processor has prepared it."""
+
     digest: bytes  # cryptographic: a collision would answer one caller about another's picture
     arrays: Mapping[str, np.ndarray]  # the model's arguments
     # The tokens of the prompt that stand for it, in order.
@@ -21,11 +28,7 @@ class Media:
 
     @classmethod
     def of(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        digest = blake2b(digest_size=16)
-        for values in arrays.values():
-            digest.update(repr(values.shape).encode())
-            digest.update(values.data)
-        return cls(digest.digest(), arrays)
+        return cls(hash_arrays(arrays), arrays)
 
     @property
     def start(self) -> int:
@@ -40,15 +43,34 @@ class Media:
         return sum(array.nbytes for array in self.arrays.values())
 
 
+class WindowOptions(NamedTuple):
+    """Windows are searched together only if these are the same."""
+
+    beams: int
+    timestamps: bool
+    scored: bool
+    context: int = 0  # tokens of earlier text at the start of the prompt
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class AudioWindow(Media):
+    """Audio for a model like Whisper, which writes its tokens after a prompt."""
+
+    prompt: tuple[int, ...]
+    options: WindowOptions
+
+
+def hash_arrays(arrays: Mapping[str, np.ndarray], *more: object) -> bytes:
+    digest = blake2b(repr(more).encode(), digest_size=16)
+    for values in arrays.values():
+        digest.update(repr(values.shape).encode())
+        digest.update(values.data)
+    return digest.digest()
+
+
 def runs_of(places: np.ndarray) -> list[np.ndarray]:
     """Those that follow one another, such as the tokens of one tile."""
     return np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
-
-
-AWAITED = -1  # stands for a token that the step in flight will yield
-
-# Given the tokens generated so far, a bit mask of the tokens that may come next.
-Constraint = Callable[[list[int]], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -91,21 +113,25 @@ GREEDY = Sampling()
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One row for a model that generates."""
+
     tokens: tuple[int, ...]
-    max_tokens: int = 0  # 0 for an encoder, which answers in one pass
+    max_tokens: int
     sampling: Sampling = GREEDY
     stop_tokens: frozenset[int] = frozenset()
-    segments: tuple[int, ...] = ()  # an encoder's token type ids
-    unpooled: int = 0  # leading tokens that an embedding leaves out, or that precede a mask
     media: tuple[Media, ...] = ()
     # [axes, tokens], if the prompt's rotary positions are not its indices. The output's follow on
     # from the greatest.
     positions: np.ndarray | None = field(default=None, compare=False)
     adapter: int = -1  # its place among the model's, or -1 for the base
-    # Stands for whatever else decides the result, such as an adapter. Rows share
-    # cached blocks, or one pass of an encoder, only if theirs are equal.
+    # Stands for whatever else decides the result, such as an adapter. Rows share cached
+    # blocks only if theirs are equal.
     cache_salt: bytes = b""
     begun: tuple[int, ...] = ()  # output that is written already, and counts towards `max_tokens`
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens)
 
     def uncut(self, place: int) -> range:
         """The tokens that attend both ways across this place, where no step may end. If there are
@@ -118,6 +144,21 @@ class Request:
         return range(place, place)
 
 
+@dataclass(frozen=True, slots=True)
+class EncodeRequest:
+    """A slice of rows for a model that answers each in one pass. They have tokens, or media."""
+
+    tokens: abc.Sequence[tuple[int, ...]] = ()
+    token_types: abc.Sequence[tuple[int, ...]] = ()
+    unpooled: int = 0  # leading tokens that an embedding leaves out, or that precede a mask
+    media: abc.Sequence[Media] = ()
+    positions: int = 0  # that each of the media takes, which a step counts as tokens
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.tokens)) + self.positions * len(self.media)
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     """The engine appends to `tokens`; a scheduler owns the fields after it."""
@@ -128,14 +169,6 @@ class Sequence:
     tokens: list[int] = field(init=False)
     computed: int = 0  # tokens whose keys and values are in the cache
     prefix_hit: int | None = None  # tokens that were found there when it first began
-    blocks: list[int] = field(default_factory=list)
-    window_blocks: list[int] = field(default_factory=list)
-    behind: int = 0  # the first of those, which its window has passed and it no longer holds
-    state: int = -1  # its slot in recurrent layers
-    source: int = -1  # the slot that its next token continues: its own, a snapshot, or none
-    snapshot_positions: list[int] = field(
-        default_factory=list
-    )  # where to take snapshots of its state
     hashes: list[bytes] = field(default_factory=list)  # of the full blocks hashed so far
     searchable: str = ""  # the tokens so far, a character each, in which drafts are looked up
     token_array: array = field(default_factory=lambda: array("i"))  # see Span.history_array

@@ -117,9 +117,7 @@ class TokenScheduler:
         for span in batch:
             sequence = self._running.get(span.id)
             if sequence and span.end < len(sequence.tokens):  # not so after a wrong draft token
-                if (
-                    span.size == 1
-                ):  # a right draft token, or an awaited token, may have filled a block
+                if span.size == 1:  # an accepted or an awaited token may have filled a block
                     self._published += self._cache.publish(sequence, span.end)
                 self._cache.advance(sequence, span.end)
         if self.proposer:
@@ -140,7 +138,7 @@ class TokenScheduler:
         return True
 
     def usage(self) -> dict[str, int]:
-        blocks, size, running = self._cache.blocks, self._cache.size.block_size, len(self._running)
+        blocks, size, running = self._cache.blocks, self._cache.block_size, len(self._running)
         return {
             "running": running,
             "waiting": self._rows - running,
@@ -170,7 +168,7 @@ class TokenScheduler:
                 room,
                 request.max_tokens - done - 1,
                 (self._max_attended - attended) // (len(sequence.tokens) + wanted),
-                (self._cache.available - len(running)) * self._cache.size.block_size,
+                (self._cache.available - len(running)) * self._cache.block_size,
             )
             if most > 0:
                 known = forced or proposed.get(span.id)

@@ -1,12 +1,19 @@
 """The Runner seam. A step's input and output are flat arrays, which can go to another process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from itertools import accumulate, chain
+from typing import NamedTuple, Protocol, Self, TypeVar
 
-from numpy import empty, ndarray
+from numpy import empty, fromiter, int64, ndarray
 
+from ..errors import StokerError
+from .batch import Kind
 from .request import Media
+
+
+def integers(values: Iterable[int]) -> ndarray:
+    return fromiter(values, int64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,17 +50,12 @@ class StepInput:
     """Tokens in one row with no padding, in spans that each continue one sequence."""
 
     tokens: ndarray  # [tokens]
-    segments: ndarray  # [tokens], an encoder's token types; empty if there are none
     query_start_loc: ndarray  # [spans + 1], where each span starts
     sequences: ndarray  # [spans], their ids
     seq_lens: ndarray  # [spans], of each sequence at the end of its span
     max_tokens: ndarray  # [spans]
-    unpooled: ndarray  # [spans], leading tokens that an embedding leaves out, or before a mask
-    block_table: ndarray  # [spans, blocks]
-    window_table: ndarray  # the same for sliding layers; no blocks unless they have their own
-    state_segments: (
-        ndarray  # [n, 3]: all the tokens in order, each `StateSegment` as size, source and target
-    )
+    block_tables: dict[Kind, ndarray]  # [spans, blocks], for each paged group of the cache
+    state_segments: ndarray  # [n, 3]: all the tokens in order, as `StateSegment`s
     sampled: ndarray  # [rows], the spans that a new token follows
     sampling: SamplingInput
     media: tuple[tuple[int, Media], ...] = ()  # each with the span that covers some of it
@@ -71,8 +73,35 @@ class SampledTokens:
 
 
 @dataclass(frozen=True, slots=True)
+class EncodeBatch:
+    """Whole rows, end to end with no padding."""
+
+    tokens: ndarray  # [tokens]
+    token_types: ndarray  # [tokens]; empty if there are none
+    query_start_loc: ndarray  # [rows + 1], where each row starts
+    unpooled: ndarray  # [rows], leading tokens that an embedding leaves out, or before a mask
+    media: tuple[Media, ...] = ()  # one for each row, in place of tokens
+
+    @classmethod
+    def of(
+        cls,
+        tokens: Sequence[Sequence[int]],
+        token_types: Iterable[Sequence[int]] = (),
+        unpooled: Iterable[int] | None = None,
+        media: Iterable[Media] = (),
+    ) -> Self:
+        return cls(
+            integers(chain.from_iterable(tokens)),
+            integers(chain.from_iterable(token_types)),
+            integers(accumulate(map(len, tokens), initial=0)),
+            integers(unpooled or [0] * len(tokens)),
+            tuple(media),
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Vectors:
-    values: ndarray  # [spans, width]: embeddings, or a classifier's logits
+    values: ndarray  # [rows, width]: embeddings, or a classifier's logits
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,19 +109,35 @@ class TokenVectors:
     values: ndarray  # [tokens, width]: each token's logits, or its state
 
 
-StepOutput = SampledTokens | Vectors | TokenVectors
+class AudioTokens(NamedTuple):
+    """What one row of audio says. Its log-probabilities are NaN if its logits were not finite."""
+
+    tokens: ndarray  # the label of each frame, or a window's prompt and what was written after it
+    logprobs: ndarray  # of each label, or [1]: the mean of what was written
+    no_speech: ndarray  # each frame's log-probability of the blank, or [1]: a window's probability
 
 
-class Runner(Protocol):
-    def execute(self, step: StepInput) -> StepOutput:
+EncodeOutput = Vectors | TokenVectors | list[AudioTokens]
+EncodeResult = ndarray | AudioTokens | StokerError  # of one row
+
+Input = TypeVar("Input", contravariant=True)
+Output = TypeVar("Output", covariant=True)
+
+
+class ModelRunner(Protocol[Input, Output]):
+    def execute(self, step: Input, /) -> Output:
         """Raises MemoryError if a smaller step might succeed."""
 
     def close(self) -> None:
         """Called once, after the last step."""
 
 
+Runner = ModelRunner[StepInput, SampledTokens]
+EncodeRunner = ModelRunner[EncodeBatch, EncodeOutput]
+
+
 class QueuingRunner(Runner, Protocol):
     """Its device works while the host goes on."""
 
-    def start(self, step: StepInput) -> Callable[[], StepOutput]:
+    def start(self, step: StepInput) -> Callable[[], SampledTokens]:
         """As `execute`, but the result waits for the output. It is called before the next start."""

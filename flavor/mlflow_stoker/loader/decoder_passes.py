@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..backends.cuda.capture import NeedsTheHost
 from ..engine.batch import Span, StateSegment
-from ..engine.kv_cache.manager import CacheManager, CacheSize
+from ..engine.kv_cache.groups import CacheConfig
+from ..engine.kv_cache.manager import CacheManager
 from ..engine.request import Request
 from ..engine.scheduler import TokenScheduler
 from ..engine.step import StepInput
@@ -184,7 +185,7 @@ def call_directly(load: DecoderLoad) -> None:
 def allocate_cache(load: DecoderLoad) -> None:
     plan, settings, block = load.plan, load.config.settings, load.runner.cache.block_size
     window = load.runner.survey.window
-    size = CacheSize(
+    size = CacheConfig.of(
         plan.kv_tokens // block, block, plan.window_tokens // block, window, plan.states
     )
     load.runner.allocate(size)
@@ -223,16 +224,16 @@ def warm_up(load: DecoderLoad) -> None:
     """A full step of decoding beside the end of the longest prompt, then decoding alone, so that a
     shortage of memory shows now. A CPU runs a small step: there the largest takes many seconds
     and proves nothing, since the system grants memory first and kills later."""
-    plan, size, on_gpu = load.plan, load.runner.cache.size, load.on_gpu
+    plan, size, on_gpu = load.plan, load.runner.cache.config, load.on_gpu
     tokens = plan.max_batch_tokens if on_gpu else 2
     rows, longest = min(plan.max_sequences, tokens), plan.max_context if on_gpu else 2
-    blocks = list(range(-(-longest // size.block_size)))
-    windows = [block % size.window_blocks for block in blocks] if size.window_blocks else []
+    blocks, states = range(-(-longest // size.block_size)), size.blocks("state")
+    tables = {kind: [block % count for block in blocks] for kind, count in size.paged.items()}
 
     def span(row: int, start: int, end: int) -> Span:
-        own = (StateSegment(end - start, -1, row % size.states),) if size.states else ()
+        own = (StateSegment(end - start, -1, row % states),) if states else ()
         request = Request((ANY_TOKEN,) * end, 1, WARM_UP_SAMPLING)
-        return Span(row, request, [ANY_TOKEN] * end, start, end, blocks, False, windows, own)
+        return Span(row, request, [ANY_TOKEN] * end, start, end, tables, own)
 
     each = max(1, min(longest, plan.kv_tokens // rows)) if on_gpu else 1
     decoding = [span(row, each - 1, each) for row in range(rows)]
@@ -251,9 +252,9 @@ def _or_micro_batches(load: DecoderLoad, check: Check) -> Finding | None:
     return Finding("continuous batching", cause, load.spec.in_micro_batches(cause))
 
 
-def _probe_cache(load: DecoderLoad, length: int = 0) -> CacheSize:
+def _probe_cache(load: DecoderLoad, length: int = 0) -> CacheConfig:
     block, rows = BACKENDS[load.plan.backend].block_size, len(_LENGTHS)
-    return CacheSize(rows * -(-max(length, *_LENGTHS) // block), block, states=rows)
+    return CacheConfig.of(rows * -(-max(length, *_LENGTHS) // block), block, states=rows)
 
 
 def _probe_step(
@@ -263,9 +264,9 @@ def _probe_step(
     are interleaved, as they are in use, and each has its state in the slot of its number."""
 
     def span(row: int, request: Request, tokens: list[int], start: int) -> Span:
-        blocks = [*range(row, runner.cache.blocks, len(_LENGTHS))]
+        blocks = [*range(row, runner.cache.config.blocks(), len(_LENGTHS))]
         state = StateSegment(len(tokens) - start, row if start else -1, row)
-        return Span(row, request, tokens, start, len(tokens), blocks, state_segments=(state,))
+        return Span(row, request, tokens, start, len(tokens), {"full": blocks}, (state,))
 
     return step_of(span(*each) for each in spans)
 

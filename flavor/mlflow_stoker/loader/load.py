@@ -6,7 +6,7 @@ A pass that rules out the planned backend or path returns that finding, and the 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import PreTrainedModel
@@ -14,8 +14,10 @@ from transformers import PreTrainedModel
 from ..backends.backend import OptionalPass
 from ..devices.memory import memory_errors, release_unused
 from ..devices.threads import retire_openmp_threads
-from ..engine.kv_cache.manager import CacheManager, CacheSize
+from ..engine.kv_cache.groups import CacheConfig
+from ..engine.kv_cache.manager import CacheManager
 from ..engine.scheduler import TokenScheduler
+from ..engine.step import Runner
 from ..errors import DoesNotFitError, EngineError, SettingsError, StokerError, describe
 from ..logs import logger, phase
 from ..model_info.checkpoint import Kind
@@ -180,12 +182,13 @@ def _add_draft_model(config: EngineConfig, replicas: list[Replica]) -> Finding |
             raise SettingsError(f"The `draft_model` cannot be used: {copies.cause}.")
         return replace(copies, spec=config.spec.with_draft(copies.spec))
     block = BACKENDS[draft.plan.backend].block_size
-    size = CacheSize(draft.plan.kv_tokens // block, block)
+    size = CacheConfig.of(draft.plan.kv_tokens // block, block)
     vocabulary = min(each.spec.inputs.vocabulary for each in (config, draft))
     for replica, copy in zip(replicas, copies, strict=True):
         assert isinstance(replica.scheduler, TokenScheduler)
         cache = CacheManager(size, prefix_cache=config.settings.prefix_cache)
-        replica.scheduler.proposer = DraftModelProposer(copy.runner, cache, draft.plan, vocabulary)
+        runner = cast(Runner, copy.runner)
+        replica.scheduler.proposer = DraftModelProposer(runner, cache, draft.plan, vocabulary)
     return None
 
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..engine.batch import Span
-from ..engine.micro_batcher import MicroBatcher, Padding
+from ..engine.micro_batcher import EncodeBatcher, MicroBatcher, Padding
 from ..engine.request import Request, Sampling
+from ..engine.step import EncodeBatch
 from ..layers import fusing
 from ..layers.cross_attention import attending_to, cross_attention_layers
 from ..layers.pooling import Pooler
@@ -122,7 +123,7 @@ def probe_encoder(load: Load[EncoderRunner]) -> None:
         """The results, and the states of the real tokens. A head that is sure of itself hides a
         difference that the states show."""
         own = [rows[id] for id in chosen]
-        step = step_of(Span(id, Request(tuple(r)), r, 0, len(r), []) for id, r in enumerate(own))
+        step = EncodeBatch.of(own)
         seen: list[Tensor] = []
         with model.base_model.register_forward_hook(lambda _, __, output: seen.append(output[0])):
             results = torch.from_numpy(runner.execute(step).values).flatten()
@@ -147,13 +148,10 @@ def fuse_encoder(load: Load[EncoderRunner]) -> None:
 def warm_up_encoder(load: Load[EncoderRunner]) -> None:
     equal = load.report.batching is Batching.ONE_LENGTH
     padding = Padding(share=1.0) if load.report.fused else Padding(equal_prompts=equal)
-    load.scheduler = MicroBatcher(padding)
+    load.scheduler = EncodeBatcher(padding)
     for count, length in _largest_steps(load):
         row = _add_special_tokens(load.config.checkpoint.tokenizer, [ANY_TOKEN] * length, length)
-        # Each has its own salt, or they would be computed once.
-        requests = (Request(tuple(row), cache_salt=b"%d" % id) for id in range(count))
-        spans = (Span(id, request, row, 0, len(row), []) for id, request in enumerate(requests))
-        load.runner.execute(step_of(spans))
+        load.runner.execute(EncodeBatch.of([row] * count))
 
 
 def _add_special_tokens(
@@ -178,7 +176,7 @@ def probe_image_encoder(load: Load[ImageRunner]) -> None:
         return [runner.forward([images[id] for id in chosen])]
 
     load.runner, load.check_rows = runner, _probe_rows(run, _within_rounding(load, 1e-4), 2)
-    load.scheduler = MicroBatcher(Padding())
+    load.scheduler = EncodeBatcher(Padding())
 
 
 def fuse_image_encoder(load: Load[ImageRunner]) -> None:
@@ -199,13 +197,13 @@ def warm_up_image_encoder(load: Load[ImageRunner]) -> None:
 
 
 def start_ctc(load: Load[FrameRunner]) -> None:
-    load.runner, load.scheduler = FrameRunner(load.model, load.dtype), MicroBatcher(Padding())
+    load.runner, load.scheduler = FrameRunner(load.model, load.dtype), EncodeBatcher(Padding())
     load.note(batching=Batching.ALONE)
 
 
 def start_whisper(load: Load[WindowRunner]) -> None:
     load.runner = WindowRunner(load.model, load.config.checkpoint.generation_config, load.dtype)
-    load.scheduler = MicroBatcher(Padding())
+    load.scheduler = EncodeBatcher(Padding())
 
 
 def fuse_audio_encoder(load: Load[WindowRunner]) -> None:
@@ -265,7 +263,7 @@ def probe_generate(load: Load[GenerateRunner]) -> None:
         for step in range(_STEPS):
             ends = {id: _PROMPTS[id] + step for id in chosen}
             spans = (
-                Span(id, requests[id], rows[id][:end], end - 1 if step else 0, end, [])
+                Span(id, requests[id], rows[id][:end], end - 1 if step else 0, end)
                 for id, end in ends.items()
             )
             output = runner.execute(step_of(spans))
@@ -294,4 +292,4 @@ def warm_up_generate(load: Load[GenerateRunner]) -> None:
     for count, length in _largest_steps(load):
         row = [ANY_TOKEN] * length
         request = Request(tuple(row), 1, WARM_UP_SAMPLING)
-        load.runner.execute(step_of(Span(id, request, row, 0, length, []) for id in range(count)))
+        load.runner.execute(step_of(Span(id, request, row, 0, length) for id in range(count)))

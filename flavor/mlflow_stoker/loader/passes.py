@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 
 from ..backends.backend import Backend
 from ..engine.batch import Scheduler
-from ..engine.step import Runner
+from ..engine.micro_batcher import EncodeBatcher
+from ..engine.step import EncodeRunner, Runner
 from ..logs import logger
 from ..model_info.engine_config import EngineConfig
 from ..model_info.spec import ModelSpec
@@ -33,8 +34,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Replica:
-    scheduler: Scheduler
-    runner: Runner
+    scheduler: Scheduler | EncodeBatcher
+    runner: Runner | EncodeRunner
     max_rows: int
     report: LoadReport
     overlaps: bool = False  # the engine may schedule a step while the one before runs
@@ -48,7 +49,7 @@ class Load(Generic[_Runner]):
     model: PreTrainedModel
     runner: _Runner
     check_rows: Callable[[Batching], None]  # so batched, made-up rows give what each gave alone
-    scheduler: Scheduler
+    scheduler: Scheduler | EncodeBatcher
 
     def __init__(self, config: EngineConfig, device_map: dict[str, str]) -> None:
         self.config, self.plan, self.spec = config, config.plan, config.spec

@@ -4,8 +4,6 @@ One writes the text of a fixed window of audio, a token at a time, as Whisper do
 every frame of a clip in one pass, as those trained with CTC do.
 """
 
-from typing import NamedTuple
-
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ..errors import CheckpointError
@@ -16,15 +14,6 @@ from .vision import encoder_footprint
 
 USUAL_BEAMS = 5  # as in transformers' pipeline
 CHUNK_SECONDS = 30  # the most that a CTC model is given at once
-
-
-class WindowOptions(NamedTuple):
-    """Windows are searched together only if these are the same."""
-
-    beams: int
-    timestamps: bool
-    scored: bool
-    context: int = 0  # tokens of earlier text at the start of the prompt
 
 
 def end_tokens(config: GenerationConfig) -> list[int]:

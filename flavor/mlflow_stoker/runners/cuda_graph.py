@@ -43,8 +43,7 @@ class DecodeGraphs:
 
     def probe(self, runner: DecoderRunner) -> Iterator[tuple[Tensor, Tensor]]:
         """Each graph's logits for made-up rows, with those of the ordinary forward pass."""
-        size = runner.cache.size
-        checked = min(self._sizes[-1], size.blocks, size.window_blocks or size.blocks)
+        checked = min(self._sizes[-1], *runner.cache.config.paged.values())
         _make_up_history(runner.cache, checked)
         for rows in self._graphs:
             lengths = np.arange(min(rows, checked)) * 7 + 20
@@ -55,7 +54,7 @@ class DecodeGraphs:
         count = len(step.tokens)
         if len(step.sampled) != count or count > self._sizes[-1]:
             return None
-        if max(step.block_table.shape[1], step.window_table.shape[1]) > self._widest:
+        if max(table.shape[1] for table in step.block_tables.values()) > self._widest:
             return None
         return self._replay(runner, step, next(size for size in self._sizes if size >= count))
 
@@ -77,13 +76,13 @@ class DecodeGraphs:
 
 def _decoding(runner: DecoderRunner, lengths: list[int], width: int = 0) -> StepInput:
     """Made-up rows, each of which keeps to one block of each pool."""
-    size, spans = runner.cache.size, []
+    size, spans = runner.cache.config, []
     width = width or -(-max(lengths) // size.block_size)
     for row, length in enumerate(lengths):
-        windows = [len(lengths) - 1 - row] * width if size.window_blocks else []
-        history, blocks = [3 + length % 7] * length, [row] * width
+        tables = {k: [row if k == "full" else len(lengths) - 1 - row] * width for k in size.paged}
+        history = [3 + length % 7] * length
         request = Request((), 1, adapter=(row + 1) % (runner.lora.adapters + 1) - 1)
-        spans.append(Span(row, request, history, length - 1, length, blocks, False, windows))
+        spans.append(Span(row, request, history, length - 1, length, tables))
     return FlatBatch(spans).input
 
 
@@ -104,14 +103,11 @@ def _padded(
     if step.adapters is not None:
         inputs[2, :count] = step.adapters
 
-    def table(own: np.ndarray, spare: int) -> np.ndarray:
-        return np.concatenate([own, np.full((rows - count, own.shape[1]), spare)])
-
+    tables = {
+        kind: np.pad(step.block_tables[kind], ((0, rows - count), (0, 0)), constant_values=spare)
+        for kind, spare in cache.config.paged.items()
+    }
     metadata = AttentionMetadata(
-        np.arange(rows + 1),
-        inputs[1] + 1,
-        table(step.block_table, cache.spare_block),
-        cache.block_size,
-        window_table=table(step.window_table, cache.spare_window_block),
+        np.arange(rows + 1), inputs[1] + 1, tables["full"], cache.block_size, block_tables=tables
     )
     return metadata, {"inputs": inputs, **arrays_of(metadata)}

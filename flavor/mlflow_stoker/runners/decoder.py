@@ -16,7 +16,7 @@ from ..backends.lora import LoraMapping
 from ..backends.metadata import AttentionMetadata
 from ..backends.operands import DecoderModel
 from ..devices.memory import memory_errors
-from ..engine.kv_cache.manager import CacheSize
+from ..engine.kv_cache.groups import CacheConfig
 from ..engine.step import SampledTokens, StepInput
 from ..layers.attention import (
     IMPLEMENTATION,
@@ -61,7 +61,7 @@ class Graphs(Protocol):
 
 class DecoderRunner:
     def __init__(
-        self, model: PreTrainedModel, found: Survey, backend: Backend, size: CacheSize
+        self, model: PreTrainedModel, found: Survey, backend: Backend, size: CacheConfig
     ) -> None:
         self.model, self.backend, self.device = model, backend, input_device(model)
         self.survey = found
@@ -72,7 +72,7 @@ class DecoderRunner:
         self.lora = LoraMapping()
         self._layer_ids = layer_ids(found.layers, found.states)
 
-    def allocate(self, size: CacheSize) -> None:
+    def allocate(self, size: CacheConfig) -> None:
         """A new cache, in place of the one that it has."""
         shapes = [layer.shape for layer in self.survey.layers]
         self.cache = PagedCache(shapes, size, [layer.shape for layer in self.survey.states])
@@ -97,9 +97,9 @@ class DecoderRunner:
         metadata = AttentionMetadata(
             step.query_start_loc,
             step.seq_lens,
-            step.block_table,
+            step.block_tables["full"],
             self.cache.block_size,
-            window_table=step.window_table,
+            block_tables=step.block_tables,
             state_segments=step.state_segments,
         )
         if (whole := self.whole) and not shift and _is_text_within(step, len(whole.angles)):

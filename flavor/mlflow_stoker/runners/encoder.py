@@ -8,7 +8,7 @@ from transformers.utils import ModelOutput
 
 from ..backends.metadata import AttentionMetadata
 from ..devices.memory import memory_errors
-from ..engine.step import StepInput, TokenVectors, Vectors
+from ..engine.step import EncodeBatch, TokenVectors, Vectors
 from ..layers.pooling import Pooler
 from ..model_info.checkpoint import Head
 from ..model_info.spec import Inputs
@@ -33,7 +33,7 @@ class EncoderRunner:
         self._inputs = inputs
         self._pooler, self._answers = pooler, list(answers)
 
-    def execute(self, step: StepInput) -> Vectors | TokenVectors:
+    def execute(self, step: EncodeBatch) -> Vectors | TokenVectors:
         with torch.inference_mode(), memory_errors():
             if self._head is Head.FILL_MASK:
                 return Vectors(_array(self._logits_at(step, step.unpooled)))
@@ -59,20 +59,20 @@ class EncoderRunner:
     def close(self) -> None:
         pass
 
-    def forward(self, step: StepInput) -> tuple[ModelOutput, Tensor]:
+    def forward(self, step: EncodeBatch) -> tuple[ModelOutput, Tensor]:
         """The model's output for the padded rows, and the mask of their real tokens."""
         device, sizes = input_device(self.model), np.diff(step.query_start_loc)
         tokens, mask = pad(step.tokens, sizes, self._inputs.pad_token or 0, device)
         arguments: dict[str, object] = {"input_ids": tokens, "attention_mask": mask}
         if "use_cache" in self._inputs.arguments:
             arguments["use_cache"] = False
-        if "token_type_ids" in self._inputs.arguments and len(step.segments):
-            arguments["token_type_ids"] = pad(step.segments, sizes, 0, device)[0]
+        if "token_type_ids" in self._inputs.arguments and len(step.token_types):
+            arguments["token_type_ids"] = pad(step.token_types, sizes, 0, device)[0]
         if self.fused:
             arguments["stoker_metadata"] = AttentionMetadata(step.query_start_loc, sizes)
         return self.model(**arguments), mask.bool()
 
-    def _logits_at(self, step: StepInput, places: np.ndarray) -> Tensor:
+    def _logits_at(self, step: EncodeBatch, places: np.ndarray) -> Tensor:
         """[rows, vocabulary]. The head is costly, so it is given only one token of each row."""
         chosen = torch.arange(len(places)), torch.from_numpy(places)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..devices.memory import memory_errors
-from ..engine.step import StepInput, Vectors
+from ..engine.step import EncodeBatch, Vectors
 from ..errors import CheckpointError
 from .padded import input_device
 
@@ -33,9 +33,9 @@ class ImageRunner:
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, *, embeds: bool) -> None:
         self.model, self._dtype, self._embeds = model, dtype, embeds
 
-    def execute(self, step: StepInput) -> Vectors:
+    def execute(self, step: EncodeBatch) -> Vectors:
         alike = defaultdict(list)  # a processor may keep each image's own proportions
-        for span, image in step.media:
+        for span, image in enumerate(step.media):
             alike[tuple(array.shape for array in image.arrays.values())].append(
                 (span, image.arrays)
             )

@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,10 +13,10 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..devices.memory import memory_errors
-from ..engine.request import NO_TOKEN
-from ..engine.step import StepInput, Vectors
+from ..engine.request import DETECT, AudioWindow, Media, WindowOptions
+from ..engine.step import AudioTokens, EncodeBatch
 from ..layers.cross_attention import attending_to
-from ..model_info.speech import WindowOptions, end_tokens
+from ..model_info.speech import end_tokens
 from .image_encoder import Arrays, as_tensors
 from .padded import input_device
 
@@ -24,31 +24,25 @@ _USUAL_NEW_TOKENS = 256  # as in transformers' pipeline
 _LEAST_LOGPROB = -9999.0  # a result must be finite
 
 
-def _as_vectors(rows: Sequence[Tensor]) -> Vectors:
-    """In float32, which holds any id, so that a row whose logits were NaN can say so."""
-    padded = torch.nn.utils.rnn.pad_sequence([r.float().cpu() for r in rows], True, NO_TOKEN)
-    return Vectors(padded.numpy())
-
-
 class FrameRunner:
-    """Gives each frame its likeliest label, that label's log-probability and the blank's. Clips run
-    alone, since padding would change them."""
+    """Gives each frame its likeliest label. Clips run alone, since padding would change them."""
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
         self.model, self._dtype = model, dtype
 
-    def execute(self, step: StepInput) -> Vectors:
+    def execute(self, step: EncodeBatch) -> list[AudioTokens]:
         with torch.inference_mode(), memory_errors():
-            return _as_vectors([self._labels(clip.arrays) for _, clip in step.media])
+            return [self._label_frames(clip.arrays) for clip in step.media]
 
     def close(self) -> None:
         pass
 
-    def _labels(self, clip: Arrays) -> Tensor:
+    def _label_frames(self, clip: Arrays) -> AudioTokens:
         logits = self.model(**as_tensors([clip], input_device(self.model), self._dtype)).logits[0]
-        labels = logits.argmax(-1).float().masked_fill(~logits.isfinite().all(-1), torch.nan)
         logprobs, blank = logits.float().log_softmax(-1), self.model.config.pad_token_id or 0
-        return torch.stack([labels, logprobs.amax(-1), logprobs[:, blank]], 1).flatten()
+        best = logprobs.amax(-1).masked_fill(~logits.isfinite().all(-1), torch.nan)
+        parts = logits.argmax(-1), best, logprobs[:, blank].clone()
+        return AudioTokens(*(part.cpu().numpy() for part in parts))
 
 
 class _Likelihoods:
@@ -79,12 +73,8 @@ class _Likelihoods:
 
 
 class WindowRunner:
-    """Writes each window's tokens after its prompt, by transformers' own search and rules.
-
-    A window has `input_features`, `prompt`, and the `WindowOptions`. Where its prompt has NO_TOKEN,
-    the language that is detected goes. Its result is the mean log-probability and the probability
-    of no speech, or zeros if it is not `scored`, and then all its tokens.
-    """
+    """Writes each window's tokens after its prompt, by transformers' own search and rules. A
+    window that is not `scored` has zeros for its log-probability and its chance of no speech."""
 
     def __init__(
         self, model: PreTrainedModel, declared: GenerationConfig, dtype: torch.dtype
@@ -95,18 +85,14 @@ class WindowRunner:
         self._languages = sorted(getattr(declared, "lang_to_id", {}).values())
         self.shared = list[torch.nn.Module]()  # layers of cross attention that all beams share
 
-    def execute(self, step: StepInput) -> Vectors:
-        alike = defaultdict(list)
-        for span, media in step.media:
-            own = media.arrays
-            options = WindowOptions(*own["options"].tolist())
-            alike[own["prompt"].size, options].append((span, own))
-        rows: dict[int, Tensor] = {}
+    def execute(self, step: EncodeBatch) -> list[AudioTokens]:
+        alike, written = defaultdict(list), dict[Media, AudioTokens]()
+        for window in cast(tuple[AudioWindow, ...], step.media):
+            alike[len(window.prompt), window.options].append(window)
         with torch.inference_mode(), memory_errors():
-            for (_, options), group in alike.items():
-                spans, windows = zip(*group, strict=True)
-                rows.update(zip(spans, self._written(windows, options), strict=True))
-            return _as_vectors([rows[span] for span in sorted(rows)])
+            for (_, options), windows in alike.items():
+                written.update(zip(windows, self._write(windows, options), strict=True))
+        return [written[window] for window in step.media]
 
     def close(self) -> None:
         pass
@@ -122,10 +108,10 @@ class WindowRunner:
         output = self.model(encoder_outputs=given, decoder_input_ids=tokens, use_cache=False)
         return output.logits[:, -1]
 
-    def _written(self, windows: Sequence[Arrays], options: WindowOptions) -> Tensor:
-        encoded = self.encode(np.concatenate([window["input_features"] for window in windows]))
+    def _write(self, windows: list[AudioWindow], options: WindowOptions) -> list[AudioTokens]:
+        encoded = self.encode(np.concatenate([each.arrays["input_features"] for each in windows]))
         device = input_device(self.model)
-        prompts = torch.from_numpy(np.stack([window["prompt"] for window in windows])).to(device)
+        prompts = torch.tensor([window.prompt for window in windows], device=device)
         spoiled = torch.zeros(len(prompts), dtype=torch.bool, device=device)
 
         def watch(_: Tensor, scores: Tensor) -> Tensor:
@@ -142,11 +128,10 @@ class WindowRunner:
             rules.append(likelihoods := _Likelihoods(len(prompts), (1 + len(ends)) * options.beams))
         scores = torch.zeros(len(prompts), 2)
         with attending_to(encoded, self.shared):
-            passed = (
-                encoded[:, :1] if self.shared else encoded
-            )  # `generate` copies it for each beam
-            if (unknown := prompts == NO_TOKEN).any():
-                prompts = prompts.where(~unknown, self._detected(passed))
+            # `generate` copies what it is passed for each beam.
+            passed = encoded[:, :1] if self.shared else encoded
+            if (unknown := prompts == DETECT).any():
+                prompts = prompts.where(~unknown, self._detect_language(passed))
             # The model's own `generate` would go on to further windows, which are further steps.
             tokens = transformers.GenerationMixin.generate(
                 self.model,
@@ -160,10 +145,10 @@ class WindowRunner:
                 scores[:, 1] = after[:, config.no_timestamps_token_id - 1].cpu()
                 for row in np.flatnonzero(~spoiled.cpu().numpy()).tolist():
                     scores[row, 0] = likelihoods.mean(row, tokens[row].cpu().numpy(), start, ends)
-        results = torch.cat([scores.clamp(min=_LEAST_LOGPROB), tokens.float().cpu()], 1)
-        return results.masked_fill(spoiled[:, None].cpu(), torch.nan)
+        found = scores.clamp(min=_LEAST_LOGPROB).masked_fill(spoiled[:, None].cpu(), torch.nan)
+        return list(map(AudioTokens, tokens.cpu().numpy(), *found.numpy().T[..., None]))
 
-    def _detected(self, encoded: Tensor) -> Tensor:
+    def _detect_language(self, encoded: Tensor) -> Tensor:
         """[rows, 1]: the token of each window's language."""
         languages = torch.tensor(self._languages, device=input_device(self.model))
         start = languages.new_full((len(encoded), 1), self._declared.decoder_start_token_id)

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from ..api.tracing import Call
 from ..cancellation import Deadline, current_scope
 from ..engine.events import Delta, Event, Failed, Finished
-from ..engine.job import Job
+from ..engine.job import AnyJob, Job
 from ..protocols.route import PLAIN_TEXT, Route
 from ..services.output_processor import OutputProcessor
 from . import large_json
@@ -123,9 +123,9 @@ def _begin(
     return target, processor, deadline, streaming
 
 
-def _echoes(job: Job) -> bool:
+def _echoes(job: AnyJob) -> bool:
     """Its end brings the log-probabilities of a whole prompt at once."""
-    return bool(job.request.sampling.forced)
+    return isinstance(job, Job) and bool(job.request.sampling.forced)
 
 
 def _submit(

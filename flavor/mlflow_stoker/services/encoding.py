@@ -5,8 +5,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..engine.job import Job
-from ..engine.request import Request
+from ..engine.job import EncodeJob
+from ..engine.request import EncodeRequest
 from ..errors import CheckpointError, InputError
 from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.engine_config import EngineConfig
@@ -32,8 +32,8 @@ class Encoding(Collector):
         self, inputs: list[Encoded], finish: Callable[[list[Any]], Result], unpooled: int = 0
     ) -> None:
         """`finish` makes the answer from each input's array."""
-        requests = (Request(e.tokens, segments=e.segments, unpooled=unpooled) for e in inputs)
-        jobs = [Job(key, request) for key, request in enumerate(requests)]
+        requests = (EncodeRequest([e.tokens], [e.segments], unpooled) for e in inputs)
+        jobs = [EncodeJob(key, request) for key, request in enumerate(requests)]
         super().__init__(jobs, finish, truncated=sum(encoded.truncated for encoded in inputs))
 
 

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 import transformers
 
-from ..engine.job import Job
-from ..engine.request import Media, Request
+from ..engine.job import EncodeJob
+from ..engine.request import EncodeRequest, Media
 from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import LabelParams, Params
 from ..preprocess.image import EXAMPLE, SUFFIXES, ImageInputs, read_image
-from ..services.output_processor import OutputProcessor, Result, Row
+from ..services.output_processor import Collector, OutputProcessor, Result, Row
 from .classify import pick_labels
 from .columns import VECTOR
 from .encoding import top_schema
@@ -42,20 +42,12 @@ class _ImageTask(Task[P]):
         self._inputs = ImageInputs(engine_config.checkpoint)
         self._config = engine_config.checkpoint.config
         self._max_pixels = engine_config.settings.max_image_pixels
-        self._patches = (0,) * engine_config.footprint.context  # by which a step's size is counted
+        self._patches = engine_config.footprint.context
 
     def _begin(self, row: Row, finish: Callable[[np.ndarray], Result]) -> OutputProcessor:
         media = Media.of(read_image(row.get("image"), "image", self._max_pixels, self._inputs))
-        return _OneVector(Request(self._patches, media=(media,)), finish)
-
-
-class _OneVector(OutputProcessor):
-    def __init__(self, request: Request, finish: Callable[[np.ndarray], Result]) -> None:
-        super().__init__([Job(0, request)])
-        self._finish = finish
-
-    def result(self) -> Result:
-        return self._finish(self.finished[0].value)
+        request = EncodeRequest(media=[media], positions=self._patches)
+        return Collector([EncodeJob(0, request)], lambda vectors: finish(vectors[0]))
 
 
 class ImageClassification(_ImageTask[LabelParams]):

@@ -102,7 +102,7 @@ def _fit_to_context(
 
 
 def _length(processor: OutputProcessor) -> int:
-    return max(len(job.request.tokens) for job in processor.jobs)
+    return max(job.request.size for job in processor.jobs)
 
 
 class _Marked(OutputProcessor):

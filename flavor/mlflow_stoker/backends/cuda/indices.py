@@ -64,4 +64,4 @@ def indices_on(metadata: AttentionMetadata, device: torch.device) -> Indices:
 
 
 def _pools(metadata: AttentionMetadata) -> list[AttentionMetadata]:
-    return [metadata, metadata.windowed] if metadata.windowed else [metadata]
+    return [metadata, *metadata.groups.values()]

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ...devices.threads import usable_threads
-from ...engine.step import StepInput, StepOutput
+from ...engine.step import SampledTokens, StepInput
 from ...errors import ClosedError, describe
 from ...logs import VERBATIM, logger, phase
 from ...model_info.checkpoint import Checkpoint
@@ -146,16 +146,16 @@ class RankGroup:
         self._started = True
         return replace(outcome, runner=self, report=replace(outcome.report, ranks=len(self._ranks)))
 
-    def execute(self, step: StepInput) -> StepOutput:
+    def execute(self, step: StepInput) -> SampledTokens:
         return self.start(step)()
 
-    def start(self, step: StepInput) -> Callable[[], StepOutput]:
+    def start(self, step: StepInput) -> Callable[[], SampledTokens]:
         self._steps, self._stepping = self._steps + 1, True
         for rank in self._ranks:
             self._send(rank, step)
         return self._output
 
-    def _output(self) -> StepOutput:
+    def _output(self) -> SampledTokens:
         replies = self._replies()
         self._stepping = False
         if len(replies) < len(self._ranks) or len({r.collectives for r in replies.values()}) > 1:

@@ -120,7 +120,7 @@ class _Completion(OpenAiOutputProcessor):
     def _reason(self, key: int, end: Finished) -> str:
         """A constrained output that a stop string ended is not whole."""
         job = self.jobs[key]
-        cut = job.request.sampling.constraint and job.detokenizer and job.detokenizer.stopped
+        cut = isinstance(job, Job) and job.request.sampling.constraint and job.detokenizer.stopped
         return "length" if cut else end.reason
 
     def logprobs(self, deltas: list[Delta]) -> dict[str, list[Any]] | None:

@@ -66,8 +66,9 @@ class Echo(OutputProcessor):
         *,
         generates: bool,
     ) -> None:
-        first = inner.jobs[0].request
-        own = inner.jobs if generates else []
+        jobs = [job for job in inner.jobs if isinstance(job, Job)]
+        first = jobs[0].request
+        own = jobs if generates else []
         # With nothing to generate, a prompt needs a row even so: only events move a reply on.
         to_score = [] if generates and first.sampling.logprobs is None else prompts
         scoring = [

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...cancellation import raise_if_stopped
-from ...engine.job import Job
-from ...engine.request import NO_TOKEN, Media, Request
+from ...engine.job import EncodeJob
+from ...engine.request import EncodeRequest, Media
+from ...engine.step import AudioTokens
 from ...errors import InputError
 from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import CHUNK_SECONDS
@@ -27,9 +28,7 @@ class FrameTranscriber:
         self._processor, self._tokenizer = processor, engine_config.checkpoint.tokenizer
         self._rate = processor.sampling_rate
         self._frame = engine_config.checkpoint.config.inputs_to_logits_ratio  # samples
-        self._positions = (
-            0,
-        ) * engine_config.footprint.context  # by which a step's size is counted
+        self._positions = engine_config.footprint.context
 
     def check_params(self, params: SpeechParams) -> None:
         for name in (n for n, value in params.given().items() if value and n != "timestamps"):
@@ -45,24 +44,22 @@ class FrameTranscriber:
             raise InputError(
                 f"The clip has {seconds:.3f} s, and needs {_SHORTEST_SECONDS} or more."
             )
-        jobs: list[Job] = []
+        jobs: list[EncodeJob] = []
         middles = []
         for chunk, middle in self._chunks(samples):
             raise_if_stopped()
             prepared = self._processor(chunk, sampling_rate=self._rate, return_attention_mask=True)
-            media = Media.of(to_arrays(prepared))
-            jobs.append(Job(len(jobs), Request(self._positions, media=(media,))))
+            media = [Media.of(to_arrays(prepared))]
+            jobs.append(EncodeJob(len(jobs), EncodeRequest(media=media, positions=self._positions)))
             middles.append(middle)
 
-        def answer(chunks: list[np.ndarray]) -> dict[str, Any]:
-            # The runner gives three numbers for each frame, and pads them to the longest row.
-            whole = (own.reshape(-1, 3) for own in chunks)
-            kept = [own[own[:, 0] != NO_TOKEN][at] for own, at in zip(whole, middles, strict=True)]
-            frames = np.concatenate(kept)
-            labels, words = frames[:, 0].astype(int), []
+        def answer(chunks: list[AudioTokens]) -> dict[str, Any]:
+            kept = [[part[at] for part in own] for own, at in zip(chunks, middles, strict=True)]
+            frames = AudioTokens(*map(np.concatenate, zip(*kept, strict=True)))
+            labels, words = frames.tokens, []
             if params.timestamps:
                 words = self._tokenizer.decode(labels, output_word_offsets=True).word_offsets
-            ends = np.cumsum([len(own) for own in kept])
+            ends = np.cumsum([len(own[0]) for own in kept])
             proof = [self._evidence(word, frames, ends) for word in words if scored]
             text = self._tokenizer.decode(labels)
             return finish(Transcript(text, list(map(self._segment, words)), proof, seconds))
@@ -86,9 +83,11 @@ class FrameTranscriber:
         )
         return Segment(start=start, end=end, text=word["word"])
 
-    def _evidence(self, word: dict[str, Any], frames: np.ndarray, ends: np.ndarray) -> Evidence:
+    def _evidence(self, word: dict[str, Any], frames: AudioTokens, ends: np.ndarray) -> Evidence:
         """There is no speech if every frame is blank. `ends` are those of the chunks' middles."""
-        labels, logprobs, blanks = frames[word["start_offset"] : word["end_offset"]].T
+        labels, logprobs, blanks = (
+            part[word["start_offset"] : word["end_offset"]] for part in frames
+        )
         blank = self._tokenizer.pad_token_id
         tokens = [int(label) for label, _ in groupby(labels) if label != blank]
         chunk = int(np.searchsorted(ends, word["start_offset"], "right"))

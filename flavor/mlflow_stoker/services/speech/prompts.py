@@ -3,7 +3,7 @@ taken for silence."""
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from ...engine.request import NO_TOKEN
+from ...engine.request import DETECT
 from ...errors import CheckpointError, InputError
 from ...model_info.checkpoint import Checkpoint
 from ...model_info.speech import USUAL_BEAMS, end_tokens, planned_beams
@@ -57,20 +57,20 @@ class Prompts:
         return params.num_beams or self._declared.get("num_beams", USUAL_BEAMS)
 
     def tokens(self, params: SpeechParams, *, timestamps: bool) -> list[int]:
-        """With NO_TOKEN for a language that is to be detected."""
+        """With DETECT for a language that is to be detected."""
         declared, untimed = self._declared, self.first_timestamp - 1
         language, task = params.language or declared.get("language"), declared.get("task")
         chosen = self._language_token(language) if language else []
         if self._languages and (language or task):
             ids = declared.get("task_to_id", {})
-            tokens = (chosen or [NO_TOKEN]) + ([ids[task or "transcribe"]] if ids else [])
+            tokens = (chosen or [DETECT]) + ([ids[task or "transcribe"]] if ids else [])
         else:
             forced = declared.get("forced_decoder_ids") or getattr(
                 self._checkpoint.config, "forced_decoder_ids", None
             )
             tokens = [token for _, token in forced or () if token not in (None, untimed)]
             if self._languages and not (forced and forced[0][1] is not None):
-                tokens.insert(0, NO_TOKEN)
+                tokens.insert(0, DETECT)
         return [declared["decoder_start_token_id"], *tokens, *[untimed] * (not timestamps)]
 
     def language_of(self, prompt: list[int]) -> str:

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from ...cancellation import raise_if_stopped
-from ...engine.batch import Result
-from ...engine.events import Event, Finished
-from ...engine.job import Job
-from ...engine.request import NO_TOKEN, Media, Request, Sequence
+from ...engine.events import Failed, Finished
+from ...engine.job import EncodeJob
+from ...engine.request import AudioWindow, EncodeRequest, Media, WindowOptions, hash_arrays
+from ...engine.step import AudioTokens, EncodeResult
 from ...model_info import compat
 from ...model_info.engine_config import EngineConfig
-from ...model_info.speech import WindowOptions
 from ...params import SpeechParams
 from ..output_processor import Collector, OutputProcessor
 from .prompts import Prompts
@@ -51,26 +50,27 @@ class _Progress:
     def context(self) -> list[int]:
         return self.prompts.context_after(self.given, self.earlier)
 
-    def next_window(self) -> Media:
+    def next_window(self) -> AudioWindow:
         features = np.zeros((*self.features.shape[:2], self.window), np.float32)
         rest = self.features[..., self.seek : self.seek + self.window]
         features[..., : rest.shape[-1]] = rest
-        prompt = np.array(self.context + self.start)
-        options = np.array(self.options._replace(context=len(self.context)))
-        return Media.of({"input_features": features, "prompt": prompt, "options": options})
+        arrays, prompt = {"input_features": features}, (*self.context, *self.start)
+        options = self.options._replace(context=len(self.context))
+        digest = hash_arrays(arrays, prompt, options)
+        return AudioWindow(digest, arrays, prompt=prompt, options=options)
 
-    def take(self, output: np.ndarray) -> bool:
+    def take(self, output: AudioTokens) -> bool:
         """Whether the clip has ended."""
-        (logprob, no_speech), tokens = output[:2], output[2 + len(self.context) :].astype(np.int64)
+        (logprob,), (no_speech,) = output.logprobs, output.no_speech
+        tokens = output.tokens[len(self.context) :]
         self.start, written = tokens[: len(self.start)].tolist(), tokens[len(self.start) :]
-        ended = np.isin(written, (*self.prompts.ends, NO_TOKEN))
+        ended = np.isin(written, self.prompts.ends)
         written = written[: ended.argmax() if ended.any() else None]
         timed, decoded, told = written >= self.prompts.first_timestamp, self.window, None
         if self.prompts.is_silent(logprob, no_speech):
             self.runs.append([])
         else:
-            # Two timestamps end a segment and begin the next, which is transcribed again unless it
-            # ended.
+            # Two timestamps end a segment and begin the next, which is redone unless it ended.
             turns = np.flatnonzero(timed[:-1] & timed[1:])
             if len(turns) and (timed[-2] or not timed[-1]):
                 written, told = written[: turns[-1] + 2], -1
@@ -82,30 +82,28 @@ class _Progress:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WindowsJob(Job):
+class _WindowsJob(EncodeJob):
     progress: _Progress
 
     @property
-    def running(self) -> Request:
-        return replace(self.request, media=(self.progress.next_window(),))
+    def running(self) -> EncodeRequest:
+        return replace(self.request, media=[self.progress.next_window()])
 
-    def advance(self, sequence: Sequence, output: Result) -> list[Event] | None:
-        if not isinstance(output, np.ndarray):
-            return super().advance(sequence, output)
-        progress = self.progress
+    def finish(self, results: list[EncodeResult]) -> Finished | Failed | None:
+        (output,), progress = results, self.progress
+        if not isinstance(output, AudioTokens):
+            return super().finish(results)
         if not progress.take(output):
             return None
         written = sum(len(window.tokens) for run in progress.runs for window in run)
-        return [Finished(self.key, progress, len(progress.given + progress.start), written)]
+        return Finished(self.key, "", len(progress.given + progress.start), written)
 
 
 class WindowTranscriber:
     def __init__(self, engine_config: EngineConfig, processor: Any) -> None:
         self._processor, self._tokenizer = processor, engine_config.checkpoint.tokenizer
         self._prompts = Prompts(engine_config.checkpoint)
-        self._positions = (
-            0,
-        ) * engine_config.footprint.context  # by which a step's size is counted
+        self._positions = engine_config.footprint.context
 
     def check_params(self, params: SpeechParams) -> None:
         self._prompts.beams(params)
@@ -121,7 +119,7 @@ class WindowTranscriber:
         progress = _Progress(
             features,
             window,
-            window // len(self._positions),
+            window // self._positions,
             prompts,
             prompts.context(params.prompt),
             prompts.tokens(params, timestamps=timed),
@@ -129,7 +127,7 @@ class WindowTranscriber:
         )
 
         def answer(_: object) -> dict[str, Any]:
-            precision = processor.chunk_length / len(self._positions)
+            precision = processor.chunk_length / self._positions
             text, segments, proof = "", list[Segment](), list[Evidence]()
             for run in filter(None, progress.runs):  # timestamps do not count a silent window
                 tokens = [token for window in run for token in window.tokens]
@@ -142,26 +140,22 @@ class WindowTranscriber:
             return finish(Transcript(text, segments, proof, seconds, language))
 
         # The request holds the whole clip, by which a call bounds what it has in flight.
-        request = Request(self._positions, media=(Media(b"", {"input_features": features}),))
+        clip = Media(b"", {"input_features": features})
+        request = EncodeRequest(media=[clip], positions=self._positions)
         return Collector([_WindowsJob(0, request, progress=progress)], answer)
 
     def _evidence(self, run: list[_Window], chunks: list[dict[str, Any]]) -> Iterator[Evidence]:
         """A chunk's text is that of the next few segments between timestamps. As in OpenAI's own
         code, its figures are those of its window."""
         decode, special = self._tokenizer.decode, set(self._tokenizer.all_special_ids)
-        state_segments, is_time = (
-            deque[tuple[_Window, list[int]]](),
-            self._prompts.first_timestamp.__le__,
-        )
+        texts, is_time = deque[tuple[_Window, list[int]]](), self._prompts.first_timestamp.__le__
         for window in run:
             tokens = [token for token in window.tokens if token not in special]
-            state_segments += [
-                (window, [*own]) for time, own in groupby(tokens, is_time) if not time
-            ]
+            texts += [(window, [*own]) for time, own in groupby(tokens, is_time) if not time]
         for chunk in chunks:
-            window, tokens = state_segments[0][0] if state_segments else run[-1], []
-            while state_segments and decode(tokens) != chunk["text"]:
-                tokens += state_segments.popleft()[1]
+            window, tokens = texts[0][0] if texts else run[-1], []
+            while texts and decode(tokens) != chunk["text"]:
+                tokens += texts.popleft()[1]
             text = decode([t for t in window.tokens if not is_time(t)], skip_special_tokens=True)
             yield evidence(window.seek, tokens, text, window.logprob, window.no_speech)
 
