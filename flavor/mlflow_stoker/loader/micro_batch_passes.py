@@ -24,10 +24,9 @@ from ..model_info.checkpoint import Head, Kind
 from ..model_info.processors import audio_processor
 from ..model_info.speech import USUAL_BEAMS
 from ..preprocess.image import ImageInputs, dummy_image
-from ..runners.encoder import EncoderRunner
+from ..runners.encoder import EncoderRunner, ImageRunner
 from ..runners.hf_generate import GenerateRunner
-from ..runners.image_encoder import ImageRunner
-from ..runners.padded import input_device
+from ..runners.inputs import input_device
 from ..runners.speech import FrameRunner, WindowRunner
 from .packing import pack_linears
 from .passes import Load, Undo, assign

@@ -36,7 +36,7 @@ class DecodeGraphs:
         self._sizes = sorted({most, *sizes})
         self._widest = -(-plan.max_context // runner.cache.block_size)
         self._graphs: dict[int, _Graph] = {}
-        idle = runner.logits(_decoding(runner, [1]))
+        idle = runner.logits(_make_decode_step(runner, [1]))
         self._output = idle.new_empty(most, idle.shape[1])  # or each would keep logits of its own
         for rows in reversed(self._sizes):  # so that the smaller fit in the memory of the first
             self._graphs[rows] = self._capture(runner, record, rows)
@@ -47,7 +47,7 @@ class DecodeGraphs:
         _make_up_history(runner.cache, checked)
         for rows in self._graphs:
             lengths = np.arange(min(rows, checked)) * 7 + 20
-            step = _decoding(runner, (lengths % min(self._context, 70) + 1).tolist())
+            step = _make_decode_step(runner, (lengths % min(self._context, 70) + 1).tolist())
             yield self._replay(runner, step, rows), runner.logits(step)
 
     def logits(self, runner: DecoderRunner, step: StepInput) -> Tensor | None:
@@ -59,13 +59,13 @@ class DecodeGraphs:
         return self._replay(runner, step, next(size for size in self._sizes if size >= count))
 
     def _replay(self, runner: DecoderRunner, step: StepInput, rows: int) -> Tensor:
-        graph, data = self._graphs[rows], staged(_padded(runner, step, rows)[1], runner.device)
+        graph, data = self._graphs[rows], staged(_pad_step(runner, step, rows)[1], runner.device)
         graph.arrays.narrow(0, 0, len(data)).copy_(data, non_blocking=True)
         graph.replay()
         return self._output.narrow(0, 0, len(step.tokens))
 
     def _capture(self, runner: DecoderRunner, record: Callable[[Work], Work], rows: int) -> _Graph:
-        metadata, arrays = _padded(runner, _decoding(runner, [1], self._widest), rows)
+        metadata, arrays = _pad_step(runner, _make_decode_step(runner, [1], self._widest), rows)
         data = staged(arrays, runner.device).to(runner.device)
         tensors, output = views(data, arrays), self._output.narrow(0, 0, rows)
         bind(metadata, tensors)
@@ -74,7 +74,7 @@ class DecodeGraphs:
         )
 
 
-def _decoding(runner: DecoderRunner, lengths: list[int], width: int = 0) -> StepInput:
+def _make_decode_step(runner: DecoderRunner, lengths: list[int], width: int = 0) -> StepInput:
     """Made-up rows, each of which keeps to one block of each pool."""
     size, spans = runner.cache.config, []
     width = width or -(-max(lengths) // size.block_size)
@@ -93,7 +93,7 @@ def _make_up_history(cache: PagedCache, blocks: int) -> None:
         own.normal_(generator=torch.Generator(own.device).manual_seed(0))
 
 
-def _padded(
+def _pad_step(
     runner: DecoderRunner, step: StepInput, rows: int
 ) -> tuple[AttentionMetadata, dict[str, np.ndarray]]:
     """The added rows have one token each, in the spare blocks."""

@@ -31,7 +31,7 @@ from ..layers.mla import absorb_expansions
 from ..model_info import compat
 from ..model_info.cached_layers import mixers_of
 from .image_features import ImageFeatures, backend_for
-from .padded import input_device
+from .inputs import input_device
 from .sampler import is_plain, start_sampling
 
 

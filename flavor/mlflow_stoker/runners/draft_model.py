@@ -105,7 +105,7 @@ class DraftModelProposer:
             and (draft_row := self._follow(row, round.budget))
             and self._cache.grow(draft_row.sequence, limit - 1)
         }
-        spans, chances = self._unread(list(limits)), dict.fromkeys(limits, 1.0)
+        spans, chances = self._schedule_unread(list(limits)), dict.fromkeys(limits, 1.0)
         round.proposed = bool(spans)
         while spans:
             began = self._clock()
@@ -169,7 +169,7 @@ class DraftModelProposer:
         self._cache.admit(own, prefix, ())
         return self._draft_rows.setdefault(row.id, _DraftRow(own))
 
-    def _unread(self, draft_rows: list[_DraftRow]) -> dict[_DraftRow, Span]:
+    def _schedule_unread(self, draft_rows: list[_DraftRow]) -> dict[_DraftRow, Span]:
         """The tokens that the model has yet to see, the shortest runs first. A long prompt takes
         several rounds, so that no stream waits for all of it."""
         spans, budget = {}, self._plan.max_batch_tokens

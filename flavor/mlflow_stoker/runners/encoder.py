@@ -1,4 +1,7 @@
-"""One pass of a model that does not generate."""
+"""One pass of a model of text or images that does not generate."""
+
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,10 +12,11 @@ from transformers.utils import ModelOutput
 from ..backends.metadata import AttentionMetadata
 from ..devices.memory import memory_errors
 from ..engine.step import EncodeBatch, TokenVectors, Vectors
+from ..errors import CheckpointError
 from ..layers.pooling import Pooler
 from ..model_info.checkpoint import Head
 from ..model_info.spec import Inputs
-from .padded import input_device, pad
+from .inputs import Arrays, as_tensors, input_device, pad
 
 
 class EncoderRunner:
@@ -38,9 +42,8 @@ class EncoderRunner:
             if self._head is Head.FILL_MASK:
                 return Vectors(_array(self._logits_at(step, step.unpooled)))
             if self._head is Head.CLASSIFY and self._answers:
-                logits = self._logits_at(step, np.diff(step.query_start_loc) - 1)[
-                    :, self._answers
-                ].float()
+                last = np.diff(step.query_start_loc) - 1
+                logits = self._logits_at(step, last)[:, self._answers].float()
                 return Vectors(_array(logits[:, :1] - logits[:, 1:].sum(1, keepdim=True)))
             output, real = self.forward(step)
             if self._head is Head.CLASSIFY:
@@ -48,9 +51,7 @@ class EncoderRunner:
             if self._head is Head.ANSWER:
                 padded = torch.stack([output.start_logits, output.end_logits], dim=-1)
             else:
-                padded = (
-                    output.logits if self._head is Head.TOKEN_CLASSIFY else output.last_hidden_state
-                )
+                padded = output.last_hidden_state if self._head.body_only else output.logits
             tokens = padded[real.to(padded.device)]
             if self._pooler is None:
                 return TokenVectors(_array(tokens))
@@ -87,3 +88,43 @@ class EncoderRunner:
 
 def _array(values: Tensor) -> np.ndarray:
     return values.float().cpu().numpy()
+
+
+class ImageRunner:
+    """Gives each image its logits or, if it `embeds`, the model's pooled output."""
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, *, embeds: bool) -> None:
+        self.model, self._dtype, self._embeds = model, dtype, embeds
+
+    def execute(self, step: EncodeBatch) -> Vectors:
+        alike = defaultdict(list)  # a processor may keep each image's own proportions
+        for row, image in enumerate(step.media):
+            alike[tuple(array.shape for array in image.arrays.values())].append(row)
+        results: dict[int, Tensor] = {}
+        with torch.inference_mode(), memory_errors():
+            for rows in alike.values():
+                images = [step.media[row].arrays for row in rows]
+                results.update(zip(rows, self.forward(images), strict=True))
+            return Vectors(torch.stack([results[row] for row in sorted(results)]).numpy())
+
+    def close(self) -> None:
+        pass
+
+    def forward(self, images: Sequence[Arrays]) -> Tensor:
+        """[images, width]."""
+        model = self.model
+        arguments = as_tensors(images, input_device(model), self._dtype)
+        if not self._embeds:
+            return model(**arguments).logits.float().cpu()
+        output = getattr(model, "get_image_features", model)(**arguments)  # CLIP also reads text
+        if (pooled := getattr(output, "pooler_output", None)) is None:
+            pooled = self._class_token(output[0])
+        return pooled.flatten(1).float().cpu()
+
+    def _class_token(self, hidden_states: Tensor) -> Tensor:
+        if not any("cls_token" in name for name, _ in self.model.named_parameters()):
+            raise CheckpointError(
+                f"{type(self.model).__name__} has neither a pooled output nor a class token, so "
+                "it gives no one embedding of an image. Log it with `mlflow.transformers`."
+            )
+        return hidden_states[:, 0]

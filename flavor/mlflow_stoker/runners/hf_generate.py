@@ -19,7 +19,7 @@ from ..engine.step import SampledTokens, SamplingInput, StepInput
 from ..errors import EngineError
 from ..model_info import generation_defaults
 from ..model_info.checkpoint import Checkpoint
-from .padded import input_device, pad
+from .inputs import input_device, pad
 from .sampler import sample
 
 

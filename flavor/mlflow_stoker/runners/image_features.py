@@ -16,8 +16,7 @@ from ..engine.step import StepInput
 from ..layers.bidirectional import WithBidirectionalRuns
 from ..model_info.spec import VisionSpec
 from ..model_info.vision import KEPT_FEATURES
-from .image_encoder import as_tensors
-from .padded import input_device
+from .inputs import as_tensors, input_device
 
 
 class ImageFeatures:
@@ -35,12 +34,14 @@ class ImageFeatures:
 
     def arguments(self, step: StepInput) -> dict[str, Any]:
         """The model's, for a step that has `media`."""
-        found = [_covered(step, span, media) for span, media in step.media]
+        found = [_find_tokens(step, span, media) for span, media in step.media]
         tokens = np.concatenate([tokens for tokens, _ in found])
         if not len(tokens):  # the spans hold only separators between an image's tiles
             return {}
         parts = zip(step.media, found, strict=True)
-        features = torch.cat([self._of(media)[:, own] for (_, media), (_, own) in parts], 1)
+        features = torch.cat(
+            [self._get_features(media)[:, own] for (_, media), (_, own) in parts], 1
+        )
         self._evict(spared=len({media.digest for _, media in step.media}))
         slots = np.flatnonzero(step.tokens == self._token)
         if len(slots) > len(tokens):
@@ -64,7 +65,7 @@ class ImageFeatures:
         self._kept[media.digest] = features
         return output
 
-    def _of(self, media: Media) -> Tensor:
+    def _get_features(self, media: Media) -> Tensor:
         if media.digest not in self._kept:
             self.encode(media)
         self._kept.move_to_end(media.digest)
@@ -85,13 +86,15 @@ class ImageFeatures:
 
 
 def backend_for(step: StepInput, backend: Backend) -> Backend:
-    images = [_covered(step, span, media)[0] for span, media in step.media if media.bidirectional]
+    images = [
+        _find_tokens(step, span, media)[0] for span, media in step.media if media.bidirectional
+    ]
     return (
         cast(Backend, WithBidirectionalRuns(backend, images)) if sum(map(len, images)) else backend
     )
 
 
-def _covered(step: StepInput, span: int, media: Media) -> tuple[np.ndarray, slice]:
+def _find_tokens(step: StepInput, span: int, media: Media) -> tuple[np.ndarray, slice]:
     """The step's tokens that stand for this image in this span, and which features are theirs."""
     end, offset = step.seq_lens[span], step.query_start_loc[span + 1]
     own = slice(

@@ -17,8 +17,7 @@ from ..engine.request import DETECT, AudioWindow, Media, WindowOptions
 from ..engine.step import AudioTokens, EncodeBatch
 from ..layers.cross_attention import attending_to
 from ..model_info.speech import end_tokens
-from .image_encoder import Arrays, as_tensors
-from .padded import input_device
+from .inputs import Arrays, as_tensors, input_device
 
 _USUAL_NEW_TOKENS = 256  # as in transformers' pipeline
 _LEAST_LOGPROB = -9999.0  # a result must be finite

@@ -1,4 +1,6 @@
-"""Token ids on their way into a stock model."""
+"""Token ids, images and audio on their way into a stock model."""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -7,12 +9,25 @@ from transformers import PreTrainedModel
 
 from ..model_info.units import token_table
 
+Arrays = Mapping[str, np.ndarray]
+
 
 def input_device(model: PreTrainedModel) -> torch.device:
     """Where token ids go. In an offloaded model, accelerate's hooks move them on."""
     table = token_table(model)
     device = (next(model.parameters()) if table is None else table).device
     return torch.device("cpu") if device.type == "meta" else device
+
+
+def as_tensors(
+    items: Sequence[Arrays], device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Prepared images or clips of one shape, as a model's arguments."""
+    joined = {name: np.concatenate([item[name] for item in items]) for name in items[0]}
+    return {
+        name: torch.from_numpy(array).to(device, dtype if array.dtype.kind == "f" else None)
+        for name, array in joined.items()
+    }
 
 
 def pad(
