@@ -145,6 +145,12 @@ def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
 
+def namespace(name, count):
+    tools = [FUNCTION | {"name": f"add{n}"} for n in range(count)]
+    return {"type": "namespace", "name": name, "tools": tools}
+
+
+RESULT = {"type": "tool_result", "tool_use_id": "x"}
 CALL = {"function": {"name": "add", "arguments": "{}"}}
 LONG = {"parameters": {"description": "a" * 99_000}}
 
@@ -154,6 +160,9 @@ LONG = {"parameters": {"description": "a" * 99_000}}
     [
         (CHAT, {"verbosity": "low"}, "`verbosity`"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [CALL] * 4097}]}, "4,096"),
+        (MESSAGES, {"messages": [{"role": "user", "content": [RESULT] * 4097}]}, "4,096"),
+        (RESPONSES, {"tools": [namespace("a" * 125, 1)]}, "128 characters"),
+        (RESPONSES, {"tools": [namespace("a", 128), FUNCTION]}, "128 functions"),
         (RESPONSES, {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
         (
@@ -196,7 +205,9 @@ def test_checking_a_strict_call_has_a_bounded_cost():
     def misfit(value, **definitions):
         schema = {"properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": definitions}
         function = Function(name="f", parameters=schema, strict=True)
-        return str(Toolbox({"f": function}, forced=False, parallel=True).misfit("f", {"a": value}))
+        return str(
+            Toolbox({"f": function}, forced=False, parallel=True).check_call("f", {"a": value})
+        )
 
     assert "does not match" in misfit("a" * 99 + "!", d0={"pattern": "^(a+)+$"})
     chain = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)}

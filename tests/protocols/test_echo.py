@@ -6,7 +6,7 @@ import torch
 import mlflow_stoker as stoker
 from mlflow_stoker.cancellation import CancelScope, current_scope
 from mlflow_stoker.preprocess.prompts import Prompt
-from mlflow_stoker.protocols.openai.echo import EchoedPrompt
+from mlflow_stoker.protocols.openai.completions import EchoedPrompt
 from tests.support.engine import running, usage_of
 from tests.support.tiny import byte_tokenizer, tiny_model
 

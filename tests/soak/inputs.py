@@ -240,6 +240,6 @@ def table_tasks():
 def distinct_routes():
     """Of two whose requests have the same fields, the first."""
     found = {}
-    for route in ROUTES():
+    for route in ROUTES:
         found.setdefault(frozenset(route.request.model_fields), route)
     return list(found.values())

@@ -6,7 +6,7 @@ of the caller's own, that is the caller's error.
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -48,7 +48,7 @@ class ChatForms:
 
     def forms(self, turns: list[Message]) -> Iterator[list[Message]]:
         """Ways to give the template these turns, the most faithful first."""
-        turns = [_with_parsed_arguments(turn) for turn in turns]
+        turns = [_map_arguments(_parse_arguments, turn) for turn in turns]
         later_system = any(turn["role"] == "system" for turn in turns[1:])
         if later_system and not keeps_later_system(self._tokenizer):
             turns = _with_one_system_turn(turns)
@@ -71,12 +71,12 @@ class ChatForms:
         else:
             if has_calls and not self._tools and _PROBE in self._render_call():
                 yield turns
-            yield self._instructed(_as_text(turns))
+            yield self._describe_tools(_as_text(turns))
 
     def new_call_id(self) -> str:
         """An id that the template will accept when the call comes back in the next request."""
         usual = f"call_{uuid.uuid4().hex[-24:]}"
-        return _short(usual) if self._needs_short_ids else usual
+        return _shorten_id(usual) if self._needs_short_ids else usual
 
     @cached_property
     def _needs_short_ids(self) -> bool:
@@ -98,7 +98,7 @@ class ChatForms:
         if format.ids_name_calls:
             native = _with_named_ids(native)
         if format.arguments_as_text:
-            native = list(map(_with_written_arguments, native))
+            native = [_map_arguments(dumps, turn) for turn in native]
         yield native
         if any("content" not in turn for turn in turns):
             rendered = self._render_call(content="")
@@ -115,40 +115,36 @@ class ChatForms:
         ]
         return try_rendering(self._tokenizer, turns, **self.options)
 
-    def _instructed(self, turns: list[Message]) -> list[Message]:
+    def _describe_tools(self, turns: list[Message]) -> list[Message]:
         """The turns with the tools described: in the system turn, or else in the first question."""
         if not self._tools:
             return turns
-        text = _around(_INSTRUCTIONS, dumps(self._tools))
+        text = _wrap(_INSTRUCTIONS, dumps(self._tools))
         first, *rest = turns
         if has_system_turn(self._tokenizer):
             if first["role"] == "system":
-                return [first | {"content": _joined("\n\n", first["content"], text)}, *rest]
+                return [first | {"content": _join("\n\n", first["content"], text)}, *rest]
             return [{"role": "system", "content": text}, *turns]
         for at, turn in enumerate(turns):
             if turn["role"] == "user":
-                asked = turn | {"content": _joined("\n\n", text, turn["content"])}
+                asked = turn | {"content": _join("\n\n", text, turn["content"])}
                 return [*turns[:at], asked, *turns[at + 1 :]]
         return [*turns, {"role": "user", "content": text}]
 
 
-def _with_parsed_arguments(turn: Message) -> Message:
-    """OpenAI sends arguments as JSON text, and templates expect an object."""
-    calls = []
-    for call in turn.get("tool_calls", []):
-        arguments = parse_json(call["function"]["arguments"] or "{}")
-        if not isinstance(arguments, dict):
-            raise InputError("The `arguments` of each of the `tool_calls` must be a JSON object.")
-        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
-    return {**turn, "tool_calls": calls} if calls else turn
-
-
-def _with_written_arguments(turn: Message) -> Message:
+def _map_arguments(change: Callable[[Any], object], turn: Message) -> Message:
     calls = [
-        call | {"function": call["function"] | {"arguments": dumps(call["function"]["arguments"])}}
+        call | {"function": call["function"] | {"arguments": change(call["function"]["arguments"])}}
         for call in turn.get("tool_calls", [])
     ]
     return turn | {"tool_calls": calls} if calls else turn
+
+
+def _parse_arguments(text: str) -> dict[str, Any]:
+    """OpenAI sends arguments as JSON text, and templates expect an object."""
+    if not isinstance(arguments := parse_json(text or "{}"), dict):
+        raise InputError("The `arguments` of each of the `tool_calls` must be a JSON object.")
+    return arguments
 
 
 def _with_one_system_turn(turns: list[Message]) -> list[Message]:
@@ -204,33 +200,35 @@ def _with_named_ids(turns: list[Message]) -> list[Message]:
     return written
 
 
-def _short(id: Any) -> Any:
+def _shorten_id(id: Any) -> Any:
     return id[-_SHORT_ID:] if _USUAL_ID.fullmatch(str(id)) else id
 
 
 def _with_short_ids(turn: Message) -> Message:
     """A conversation may have begun with another model, for which we made ids of the usual kind."""
     if "tool_call_id" in turn:
-        return turn | {"tool_call_id": _short(turn["tool_call_id"])}
-    calls = [c | {"id": _short(c["id"])} if "id" in c else c for c in turn.get("tool_calls", [])]
+        return turn | {"tool_call_id": _shorten_id(turn["tool_call_id"])}
+    calls = [
+        c | {"id": _shorten_id(c["id"])} if "id" in c else c for c in turn.get("tool_calls", [])
+    ]
     return turn | {"tool_calls": calls} if calls else turn
 
 
-def _around(markup: str, text: str) -> Composed:
+def _wrap(markup: str, text: str) -> Composed:
     """Only our own tags may become control tokens."""
     before, after = markup.split("%s")
     return Composed([(before, False), (text, True), (after, False)])
 
 
-def _joined(gap: str, *texts: str) -> Composed:
+def _join(gap: str, *texts: str) -> Composed:
     """Each text still knows which of its parts are ours."""
     return Composed([(part, True) for text in texts for part in (gap, text)][1:])
 
 
 def _with_calls_as_text(turn: Message) -> Message:
     calls = (dumps(call["function"]) for call in turn.get("tool_calls", []))
-    tagged = (_around("<tool_call>%s</tool_call>", call) for call in calls)
-    text = _joined("", turn.get("content") or "", *tagged)
+    tagged = (_wrap("<tool_call>%s</tool_call>", call) for call in calls)
+    text = _join("", turn.get("content") or "", *tagged)
     return {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": text}
 
 
@@ -242,9 +240,9 @@ def _as_text(turns: list[Message]) -> list[Message]:
     for turn in map(_with_calls_as_text, turns):
         text, is_result = turn["content"], turn["role"] == "tool"
         if is_result:
-            text = _around("<tool_response>%s</tool_response>", text)
+            text = _wrap("<tool_response>%s</tool_response>", text)
         if not (after_result and turn["role"] in ("user", "tool")):
             written.append(({"role": "user"} if is_result else turn, []))
         written[-1][1].append(text)
         after_result = is_result
-    return [turn | {"content": _joined("\n", *texts)} for turn, texts in written]
+    return [turn | {"content": _join("\n", *texts)} for turn, texts in written]

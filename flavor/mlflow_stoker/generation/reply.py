@@ -156,7 +156,7 @@ class Reply:
         whole = [(name, arguments) for name, arguments in calls if arguments is not None]
         if (toolbox := self._reading.toolbox) and not self._reading.constrained:
             for name, arguments in whole:
-                self._error = self._error or toolbox.misfit(name, arguments)
+                self._error = self._error or toolbox.check_call(name, arguments)
         if cut == "length" or whole != calls or (cut and self._reading.constrained and not calls):
             self.reason = "length"
         else:

@@ -123,7 +123,7 @@ class Toolbox:
         grammar = generator.call_grammar(self.schemas).from_name(forms, strict)
         try:
             start = grammars.constraint(grammar)
-        except InputError:  # llguidance lacks one of its keywords, so `misfit` alone checks it
+        except InputError:  # llguidance lacks one of its keywords, so `check_call` alone checks it
             if any('"pattern' in json.dumps(self.schemas[name]) for name in strict):
                 raise
             return None
@@ -135,7 +135,7 @@ class Toolbox:
 
         return make
 
-    def misfit(self, name: str, arguments: dict[str, Any]) -> EngineError | None:
+    def check_call(self, name: str, arguments: dict[str, Any]) -> EngineError | None:
         """The error that these arguments are, if they are a strict tool's and do not fit it."""
         function = self.functions[name]
         if not function.strict:

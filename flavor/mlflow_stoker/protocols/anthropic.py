@@ -10,17 +10,10 @@ from pydantic_core import from_json
 
 from ..engine.events import Delta, Finished
 from ..errors import InputError, StokerError
-from ..generation.conversation import (
-    Conversation,
-    Effort,
-    PendingChat,
-    require_chat_model,
-    tokenize_chat,
-)
+from ..generation.conversation import Conversation, Effort, PendingChat, tokenize_chat
 from ..generation.reply import Part, Piece
 from ..generation.tool_parsers.scanner import parse_json
 from ..generation.tools import Function, Mode, Name, Parameters, Toolbox
-from ..model_info.checkpoint import Head
 from ..params import ChatParams, JsonObject, SmallSchema, StopStrings
 from ..preprocess.chat_template import Message
 from ..preprocess.multimodal import ImagePart
@@ -35,11 +28,12 @@ from .generating import (
     PartStream,
     ToolList,
     Turns,
+    chat_route,
     image_part,
     or_text,
     refuse_editing,
 )
-from .route import Context, Route
+from .route import Context
 
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -353,29 +347,22 @@ def error_body(error: StokerError) -> Result:
     return {"type": "error", "error": details | coded}
 
 
-MESSAGES = Route(
+MESSAGES = chat_route(
     path="/v1/messages",
     request=MessagesRequest,
     begin=begin_message,
     keys=("id", "type", "role", "content", "stop_reason", "usage"),
-    head=Head.GENERATE,
-    check=require_chat_model,
-    Params=ChatParams,
-    streams=True,
     named_events=True,
     error_body=error_body,
     name="messages",
-    span_type="CHAT_MODEL",
 )
-COUNT_TOKENS = Route(
+COUNT_TOKENS = chat_route(
     path="/v1/messages/count_tokens",
     request=CountTokensRequest,
     begin=count_tokens,
     keys=("input_tokens",),
-    head=Head.GENERATE,
-    check=require_chat_model,
-    Params=ChatParams,
     computes=False,
+    streams=False,
     error_body=error_body,
 )
 

@@ -3,6 +3,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from functools import partial
 from itertools import groupby
 from typing import Annotated, Any, TypeVar
 
@@ -10,11 +11,18 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from ..engine.events import Delta, Finished
 from ..errors import InputError
-from ..generation.conversation import MAX_MESSAGES, Conversation, PendingChat, start_chat
+from ..generation.conversation import (
+    MAX_MESSAGES,
+    Conversation,
+    PendingChat,
+    require_chat_model,
+    start_chat,
+)
 from ..generation.generator import JobOptions
 from ..generation.grammar import schema_grammar
 from ..generation.reply import Part, Piece
 from ..generation.tools import MAX_TOOLS
+from ..model_info.checkpoint import Head
 from ..params import ChatParams, CompletionParams, SamplingParams
 from ..preprocess.chat_template import Message
 from ..preprocess.multimodal import ImagePart
@@ -22,7 +30,7 @@ from ..preprocess.prompts import Content
 from ..preprocess.tokenizer import require_text
 from ..services.output_processor import OutputProcessor, Result
 from ..validation import NOT_BOOLEAN
-from .route import Context, RequestBody
+from .route import Context, RequestBody, Route
 
 T = TypeVar("T")
 P = TypeVar("P", bound=CompletionParams)
@@ -89,6 +97,16 @@ class ConversationRequest(SamplingRequest):
         return start_chat(generator, conversation, params, options, stream=context.stream)
 
 
+chat_route = partial(
+    Route,
+    head=Head.GENERATE,
+    check=require_chat_model,
+    Params=ChatParams,
+    streams=True,
+    span_type="CHAT_MODEL",
+)
+
+
 class Echoed(BaseModel):
     """Part of a conversation. Clients send replies back whole, so other keys may come along."""
 
@@ -128,7 +146,7 @@ def image_part(url: object, detail: object = None) -> ImagePart:
     if detail not in (None, "auto", "high", "original"):
         raise InputError(
             "an `image_url`'s `detail` can be only 'auto', 'high' or 'original'. For less, shrink "
-            "the image, or load the model with `image_options`"
+            "the image, or load the model with `image_options`."
         )
     return ImagePart(url, "image_url")
 

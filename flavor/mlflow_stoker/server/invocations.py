@@ -97,7 +97,7 @@ def _predict_stream(target: Target, body: bytes, content_type: str) -> Iterator[
     if target.model.scorer.compatible:
         raise InputError("A model that was converted with compatible=True does not stream here.")
     data, params, _ = _parse(target.model.scorer, body, content_type)
-    return map(target.stamped, Model(target.model.scorer).predict_stream(data, params))
+    return map(target.stamp, Model(target.model.scorer).predict_stream(data, params))
 
 
 def _parse(scorer: Scorer, body: bytes, content_type: str) -> tuple[Any, Any, bool]:

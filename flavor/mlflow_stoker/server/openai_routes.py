@@ -79,7 +79,7 @@ def openai_routes(service: Service) -> APIRouter:
         def reply(*, large: bool) -> Response:
             if PLAIN_TEXT in (result := processor.result()):
                 return Response(result[PLAIN_TEXT], media_type=PLAIN_TEXT)
-            content = target.stamped(result)
+            content = target.stamp(result)
             written = large_json.in_pieces(content, dumps) if large else dumps(content)
             return Response(written, media_type="application/json")
 
@@ -147,7 +147,7 @@ def _submit(
     scorer.replicas.submit(channel, processor.jobs)
 
     def feed(event: Delta | Finished) -> list[Chunk]:
-        return [*map(target.stamped, processor.feed(event.key, event))]
+        return [*map(target.stamp, processor.feed(event.key, event))]
 
     async def chunks() -> AsyncIterator[list[Chunk]]:
         while not processor.done:

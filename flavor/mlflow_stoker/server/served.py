@@ -57,11 +57,11 @@ class Target:
     model: Served
     identity: Identity
 
-    def stamped(self, reply: dict[str, Any]) -> dict[str, Any]:
+    def stamp(self, reply: dict[str, Any]) -> dict[str, Any]:
         """A reply or a stream's chunk, with the version beside the name of its model."""
         if not (known := self.identity.known()):
             return reply
         if "model" in reply:
             return reply | {"served": known}
         inner = (key for key in ("response", "message") if isinstance(reply.get(key), dict))
-        return reply | {key: self.stamped(reply[key]) for key in inner}
+        return reply | {key: self.stamp(reply[key]) for key in inner}

@@ -9,24 +9,24 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchem
 from ...engine.batch import Token
 from ...engine.events import Delta, Finished
 from ...errors import InputError
-from ...generation.conversation import (
-    Conversation,
-    Effort,
-    PendingChat,
-    effort_options,
-    require_chat_model,
-)
+from ...generation.conversation import Conversation, Effort, PendingChat, effort_options
 from ...generation.grammar import regex_grammar, schema_grammar
 from ...generation.reply import Part, Piece, Reply
 from ...generation.tools import Function, Mode, Toolbox
-from ...model_info.checkpoint import Head
 from ...params import ChatParams, JsonObject, LongText, SmallSchema
 from ...preprocess.multimodal import ImagePart
 from ...preprocess.tokenizer import require_text
 from ...services.output_processor import OutputProcessor, Result
 from ...validation import Count, Nested, Strict
-from ..generating import ANY_OBJECT, ConversationRequest, MessageList, ToolList, image_part
-from ..route import Context, RequestBody, Route
+from ..generating import (
+    ANY_OBJECT,
+    ConversationRequest,
+    MessageList,
+    ToolList,
+    chat_route,
+    image_part,
+)
+from ..route import Context, RequestBody
 from .common import (
     LEAST_LOGPROB,
     RESPONSE_KEYS,
@@ -261,17 +261,12 @@ def begin_chat(request: ChatRequest, context: Context[ChatParams]) -> OutputProc
     return _Chat(request, context, request.start(context))
 
 
-CHAT = Route(
+CHAT = chat_route(
     path="/v1/chat/completions",
     request=ChatRequest,
     begin=begin_chat,
     keys=RESPONSE_KEYS,
-    head=Head.GENERATE,
-    check=require_chat_model,
-    Params=ChatParams,
-    streams=True,
     name="llm/v1/chat",
-    span_type="CHAT_MODEL",
     span_attributes={"mlflow.message.format": "openai"},
 )
 

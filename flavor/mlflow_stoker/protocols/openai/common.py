@@ -135,6 +135,7 @@ class OpenAiOutputProcessor(OutputProcessor):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    jobs: list[Job]
 
     def __init__(
         self, request: GenerationRequest, context: Context, prompts: list[Prompt], jobs: list[Job]

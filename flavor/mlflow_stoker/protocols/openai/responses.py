@@ -11,14 +11,13 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field
 
 from ...engine.events import Delta, Finished
 from ...errors import InputError, StokerError
-from ...generation.conversation import Conversation, Effort, PendingChat, require_chat_model
+from ...generation.conversation import Conversation, Effort, PendingChat
 from ...generation.grammar import schema_grammar
 from ...generation.reply import Part, Piece
 from ...generation.tools import MAX_NAME, Function, Mode, Name, Toolbox
-from ...model_info.checkpoint import Head
 from ...params import ChatParams, JsonObject
+from ...preprocess import multimodal
 from ...preprocess.chat_template import Message
-from ...preprocess.multimodal import ImagePart
 from ...preprocess.tokenizer import require_text
 from ...services.output_processor import OutputProcessor, Result
 from ...validation import Count, Nested
@@ -31,11 +30,12 @@ from ..generating import (
     PartStream,
     ToolList,
     Turns,
+    chat_route,
     image_part,
     or_text,
     refuse_editing,
 )
-from ..route import Context, RequestBody, Route
+from ..route import Context, RequestBody
 from .common import SERVICE_FIELDS, NamedSchema, StreamOptions
 
 _ITEM_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
@@ -49,21 +49,21 @@ _ECHOED |= {"temperature", "top_p", "text", "tool_choice", "tools", "truncation"
 _HISTORY = "Nothing is stored here: send the earlier items in `input`."
 
 
-class InputText(Echoed):
+class TextPart(Echoed):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-Content = Annotated[list[InputText], or_text(InputText)]
+Content = Annotated[list[TextPart], or_text(TextPart)]
 
 
-class InputImage(Echoed):
+class ImagePart(Echoed):
     type: Literal["input_image"]
     image_url: str  # no file is stored here, so a `file_id` would not do
     detail: str | None = None
 
 
-_Part = Annotated[InputText | InputImage, Field(discriminator="type")]
+_Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 Parts = Annotated[list[_Part], or_text(_Part)]
 
 
@@ -308,12 +308,12 @@ class ResponsesRequest(ConversationRequest):
         return turns
 
 
-def _part(part: InputText | InputImage) -> str | ImagePart:
-    return part.text if isinstance(part, InputText) else image_part(part.image_url, part.detail)
+def _part(part: TextPart | ImagePart) -> str | multimodal.ImagePart:
+    return part.text if isinstance(part, TextPart) else image_part(part.image_url, part.detail)
 
 
-def _join_texts(parts: Sequence[InputText | InputImage]) -> str:
-    texts = [part.text for part in parts if isinstance(part, InputText)]
+def _join_texts(parts: Sequence[TextPart | ImagePart]) -> str:
+    texts = [part.text for part in parts if isinstance(part, TextPart)]
     if len(texts) < len(parts):
         raise InputError("An `input_image` can be only in a user's message or a function's output.")
     return "\n".join(texts)
@@ -327,18 +327,13 @@ def begin_response(request: ResponsesRequest, context: Context[ChatParams]) -> O
     return _Response(request, chat, context.model_name)
 
 
-RESPONSES = Route(
+RESPONSES = chat_route(
     path="/v1/responses",
     request=ResponsesRequest,
     begin=begin_response,
     keys=("id", "object", "status", "output", "usage"),
-    head=Head.GENERATE,
-    check=require_chat_model,
-    Params=ChatParams,
-    streams=True,
     named_events=True,
     name="responses",
-    span_type="CHAT_MODEL",
 )
 
 
