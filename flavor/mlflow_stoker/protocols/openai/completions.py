@@ -128,7 +128,7 @@ class _Completion(OpenAiOutputProcessor):
     def _reason(self, key: int, end: Finished) -> str:
         """A constrained output that a stop string ended is not whole."""
         job = self.jobs[key]
-        cut = isinstance(job, Job) and job.request.sampling.constraint and job.detokenizer.stopped
+        cut = job.request.sampling.constraint and job.detokenizer.stopped
         return "length" if cut else end.reason
 
     def logprobs(self, deltas: list[Delta]) -> Logprobs | None:
