@@ -22,7 +22,8 @@ def test_the_check_passes_here_and_catches_wrong_tokens(monkeypatch):
 
     def forgetful(runner, step, *others, logits=DecoderRunner.logits, **options):
         """Wrong only for rows that are too long for the check at load."""
-        step.block_table[step.lengths > 512, 1:] = step.block_table[step.lengths > 512, :1]
+        table, long = step.block_tables["full"], step.seq_lens > 512
+        table[long, 1:] = table[long, :1]
         return logits(runner, step, *others, **options)
 
     monkeypatch.setattr(DecoderRunner, "logits", forgetful)

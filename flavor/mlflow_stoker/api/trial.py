@@ -123,7 +123,8 @@ def _check_answers(folder: Path, stock: transformers.PreTrainedModel, **settings
         "CUDA graphs": scorer.report.cuda_graphs or not measured,
     }.items():
         if not is_used:
-            raise Disagreement(f"the model ran without {name}")
+            cause = scorer.report.rejected.get(name, "it does not apply")
+            raise Disagreement(f"the model ran without {name}: {cause}")
     tie = _INT8_TIE if "quantization" in settings else _TIE[settings["dtype"]]
     for row, prompt in enumerate(prompts):
         if isinstance(result := results[row], StokerError):
