@@ -8,15 +8,16 @@ import pytest
 
 from mlflow_stoker import ClosedError, DeadlineError, DoesNotFitError, EngineError, OverloadedError
 from mlflow_stoker.cancellation import Deadline
-from mlflow_stoker.engine.engine import GenerateEngine
+from mlflow_stoker.engine.engine import EncodeEngine, GenerateEngine
 from mlflow_stoker.engine.events import Channel, Failed, Finished
-from mlflow_stoker.engine.job import Job
+from mlflow_stoker.engine.job import EncodeJob, Job
 from mlflow_stoker.engine.kv_cache.groups import CacheConfig
 from mlflow_stoker.engine.kv_cache.manager import CacheManager
+from mlflow_stoker.engine.micro_batcher import EncodeBatcher, Padding
 from mlflow_stoker.engine.replicas import Replicas, Stream
-from mlflow_stoker.engine.request import Request
+from mlflow_stoker.engine.request import EncodeRequest, Request
 from mlflow_stoker.engine.scheduler import TokenScheduler
-from mlflow_stoker.engine.step import SampledTokens
+from mlflow_stoker.engine.step import SampledTokens, Vectors
 from tests.support.engine import SilentDetokenizer
 
 
@@ -113,6 +114,43 @@ def test_out_of_memory_shrinks_the_step_and_fails_only_what_cannot_run_alone():
     events = run_to_end(make_engine(FakeRunner(run_out)), jobs)
     assert isinstance(events.pop(0).error, DoesNotFitError)
     assert all(event.completion_tokens == 3 for event in events.values())
+
+
+class FirstTokens:
+    """An encoder that raises at token 5, and computes NaN for token 6."""
+
+    def __init__(self):
+        self.computed = []
+
+    def execute(self, step):
+        if 5 in step.tokens:
+            raise ValueError("poison")
+        firsts = step.tokens[step.query_start_loc[:-1]]
+        self.computed += firsts.tolist()
+        return Vectors(np.where(firsts == 6, np.nan, firsts)[:, None])
+
+
+def encode(*slices):
+    engine, events = EncodeEngine(EncodeBatcher(Padding()), runner := FirstTokens(), 16, 64), []
+    requests = (EncodeRequest([(token,) * 2 for token in tokens]) for tokens in slices)
+    engine.submit(Channel(events.extend), [EncodeJob(*each) for each in enumerate(requests)])
+    while engine.step():
+        pass
+    return sorted(events, key=lambda event: event.key), runner.computed, engine.usage()
+
+
+def test_equal_rows_are_encoded_once_across_slices():
+    events, computed, _ = encode([2, 1, 2], [1, 3])
+    assert [np.concatenate(event.outputs).tolist() for event in events] == [[2, 1, 2], [1, 3]]
+    assert computed == [1, 2, 3]
+
+
+def test_a_bad_row_of_a_slice_fails_alone():
+    (mixed, lone), _, usage = encode([7, 5, 6, 4], [5])
+    first, raised, spoiled, last = mixed.outputs
+    assert (first.tolist(), last.tolist()) == ([7], [4])
+    assert "poison" in str(raised) and "NaN" in str(spoiled) and "poison" in str(lone.error)
+    assert (usage["failed_rows"], usage["prompt_tokens"], usage["waiting"]) == (3, 4, 0)
 
 
 def test_a_dying_engine_tells_every_caller():

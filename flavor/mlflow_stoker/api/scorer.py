@@ -8,15 +8,15 @@ from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import count
-from typing import TYPE_CHECKING, Any, Self
+from itertools import count, islice
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from ..cancellation import Deadline
 from ..devices.memory import release_unused
 from ..devices.threads import respect_cpu_limit
 from ..engine.engine import create_engine
-from ..engine.events import Delta, Failed
-from ..engine.job import AnyJob, Job
+from ..engine.events import Delta, Failed, Finished
+from ..engine.job import AnyJob, EncodeJob, Job
 from ..engine.replicas import Replicas, Stream
 from ..errors import (
     ClosedError,
@@ -31,6 +31,7 @@ from ..logs import VERBATIM, logger, phase
 from ..model_info.engine_config import EngineConfig
 from ..params import Params
 from ..services.output_processor import OutputProcessor, Row
+from ..tasks.encoding import NumberedRow, RowSlice, SlicedTask
 from ..tasks.task import Task
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 _WINDOW_ROWS = 4096
 _WINDOW_TOKENS = 2**18
 _WINDOW_MEDIA = 2**28  # bytes of prepared images
+_CHUNK_ROWS = 512  # that are tokenized at once, for a task that takes slices
 
 Outcome = tuple[int, dict[str, Any] | StokerError]
 
@@ -108,33 +110,47 @@ class Scorer:
         `on_truncation` is told at the end how many rows were cut, in place of a warning.
         """
         window = _Window(max(_WINDOW_TOKENS, 2 * self.plan.kv_tokens * len(self.plan.replicas)))
-        pending, truncated = enumerate(rows), 0
         deadline = Deadline(self.settings.timeout)
+        pending, truncated = self._slice_rows(enumerate(rows), params, deadline), 0
         with Stream(self.replicas, deadline) as stream:
             while True:
                 if window.fullness <= 0.5:
-                    for index, row in pending:
-                        try:
-                            if isinstance(row, InputError):
-                                raise row
-                            processor = deadline.run(partial(self.task.start, row, params))
-                        except InputError as error:
+                    for item in pending:
+                        if isinstance(item, RowSlice):
+                            window.add_slice(item)
+                        elif isinstance(row := self._start(item[1], params, deadline), InputError):
                             self.replicas.count_refused_row()
-                            yield index, error.with_traceback(None)
-                            continue
-                        truncated += processor.truncated
-                        window.add(index, processor)
-                        if any(job.request.media for job in processor.jobs):  # slow to prepare
-                            stream.submit(window.take_new_jobs())
+                            yield item[0], row
+                        else:
+                            truncated += row.truncated
+                            window.add(item[0], row)
+                            if any(job.request.media for job in row.jobs):  # slow to prepare
+                                stream.submit(window.take_new_jobs())
                         if window.fullness >= 1:
                             break
                     if jobs := window.take_new_jobs():
                         stream.submit(jobs)
-                if not window.jobs:
+                if not window.rows:
                     break
-                if outcome := window.receive(stream):
-                    yield outcome
+                yield from window.receive(stream)
         (on_truncation or self.warn_of_truncation)(truncated)
+
+    def _slice_rows(
+        self, rows: Iterator[NumberedRow], params: Params, deadline: Deadline
+    ) -> Iterator[RowSlice | NumberedRow]:
+        while isinstance(self.task, SlicedTask) and (chunk := list(islice(rows, _CHUNK_ROWS))):
+            yield from deadline.run(partial(self.task.slice_rows, chunk, params))
+        yield from rows
+
+    def _start(
+        self, row: Row | InputError, params: Params, deadline: Deadline
+    ) -> OutputProcessor | InputError:
+        try:
+            if isinstance(row, InputError):
+                raise row
+            return deadline.run(partial(self.task.start, row, params))
+        except InputError as error:
+            return error.with_traceback(None)
 
     def stream(self, row: Row, params: Params) -> Iterator[dict[str, Any]]:
         """The chunks of one row. Closing the iterator stops the work."""
@@ -175,7 +191,9 @@ class _Window:
     """The rows of one call that are with the engine."""
 
     def __init__(self, max_tokens: int) -> None:
-        self.jobs: dict[int, tuple[int, OutputProcessor, AnyJob]] = {}  # by key in the stream
+        self.rows = 0
+        self._jobs: dict[int, tuple[int, OutputProcessor, AnyJob]] = {}  # by key in the stream
+        self._slices: dict[int, RowSlice] = {}
         self._failed: weakref.WeakSet[OutputProcessor] = weakref.WeakSet()
         self._new: list[AnyJob] = []
         self._keys = count()
@@ -186,17 +204,23 @@ class _Window:
 
     @property
     def fullness(self) -> float:
-        rows, media = len(self.jobs) / _WINDOW_ROWS, self._media_bytes / _WINDOW_MEDIA
+        rows, media = self.rows / _WINDOW_ROWS, self._media_bytes / _WINDOW_MEDIA
         return max(rows, self._tokens / self._max_tokens, media)
 
     def add(self, index: int, processor: OutputProcessor) -> None:
         for job in processor.jobs:
             key = next(self._keys)
-            self.jobs[key] = index, processor, job
+            self._jobs[key] = index, processor, job
             self._new.append(replace(job, key=key))
             self._count(job, 1)
 
+    def add_slice(self, rows: RowSlice) -> None:
+        self._new.append(job := EncodeJob(next(self._keys), rows.request))
+        self._slices[job.key] = rows
+        self._count(job, 1)
+
     def _count(self, job: AnyJob, change: int) -> None:
+        self.rows += change * job.rows
         self._tokens += change * job.request.size
         for media in job.request.media:
             arrays = id(media.arrays)
@@ -211,24 +235,34 @@ class _Window:
         jobs, self._new = self._new, []
         return sorted(jobs, key=lambda job: -job.request.max_tokens if isinstance(job, Job) else 0)
 
-    def receive(self, stream: Stream) -> Outcome | None:
-        """Wait for one event, and return the outcome of the row that it ends, if it ends one."""
+    def receive(self, stream: Stream) -> Iterator[Outcome]:
+        """Wait for one event, and give the outcomes of the rows that it ends."""
         event = stream.next_event()
-        index, processor, job = self.jobs[event.key]
+        if isinstance(event, Failed) and isinstance(event.error, ClosedError | DeadlineError):
+            raise event.error  # the call's failure, not the row's
+        if rows := self._slices.pop(event.key, None):
+            self._count(EncodeJob(event.key, rows.request), -1)
+            yield from rows.outcomes(cast(Finished | Failed, event))
+            return
+        index, processor, job = self._jobs[event.key]
         if not isinstance(event, Delta):
-            del self.jobs[event.key]
+            del self._jobs[event.key]
             self._count(job, -1)
         if processor in self._failed:
-            return None
+            return
         if isinstance(event, Failed):
-            if isinstance(event.error, ClosedError | DeadlineError):
-                raise event.error  # the call's failure, not the row's
             self._failed.add(processor)
-            return index, event.error
+            yield index, event.error
+            return
         processor.feed(job.key, event)
-        try:
-            return (index, processor.result()) if processor.done else None
-        except (ClosedError, DeadlineError):
-            raise
-        except StokerError as error:
-            return index, error
+        if processor.done:
+            yield index, _result_of(processor)
+
+
+def _result_of(processor: OutputProcessor) -> dict[str, Any] | StokerError:
+    try:
+        return processor.result()
+    except (ClosedError, DeadlineError):
+        raise
+    except StokerError as error:
+        return error

@@ -29,7 +29,7 @@ class Finished:
     completion_tokens: int = 0
     reason: str = "stop"
     cached_tokens: int = 0  # of the prompt, which the prefix cache spared computing
-    outputs: Sequence[EncodeResult] = ()  # if it encodes, one for each row; not all have failed
+    outputs: Sequence[EncodeResult] = ()  # if it encodes, one for each row
 
 
 @dataclass(frozen=True, slots=True)

@@ -157,7 +157,7 @@ class EncodeJob:
             if isinstance(result, StokerError):
                 errors.append(result)
                 tokens -= self.request.positions or len(self.request.tokens[place])
-        if len(errors) == len(results):
+        if len(errors) == len(results) and len(set(map(str, errors))) == 1:
             return Failed(self.key, errors[0])
         return Finished(self.key, "", tokens, outputs=results)
 

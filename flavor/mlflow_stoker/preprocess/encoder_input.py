@@ -1,6 +1,6 @@
 """Tokens for an encoder: one text or a pair, cut to the model's length."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import TypeVar
@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from ..errors import InputError, TooLongError
 from .chat_template import EncoderChat
 from .prompts import Prompt
-from .tokenizer import copy_backend, encode_text
+from .tokenizer import copy_backend, encode_text, encode_texts
 from .truncation import (
     CHARACTERS_PER_TOKEN,
     TOO_LONG,
@@ -21,6 +21,7 @@ from .truncation import (
     shorten,
 )
 
+_SHORT = 1024  # characters of an input that is tokenized together with others
 MOST_IN_REQUEST = 2**20  # tokens, over all of its inputs
 
 
@@ -109,6 +110,25 @@ class EncoderInput:
             tokens[len(tokens) - len(suffix) :] = suffix
         require_readable(tokens, self._vocabulary)
         return Encoded(tuple(tokens), tuple(segments), overlong or texts != given)
+
+    def encode_short(
+        self, inputs: Mapping[int, tuple[str, str | None]], prompt: str
+    ) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
+        """In one call of the tokenizer, the key, tokens and token types of the inputs that `encode`
+        would neither truncate nor refuse. Long ones, and all under a chat template, are left
+        out."""
+        room = min(_SHORT, self._max_length * CHARACTERS_PER_TOKEN) - len(prompt)
+        short = {
+            key: prompt + text if pair is None else (prompt + text, pair)
+            for key, (text, pair) in inputs.items()
+            if len(text) + len(pair or "") <= room and not self._chat
+        }
+        encodings = encode_texts(self._backend, [*short.values()], special=True)
+        return [
+            (key, tuple(ids), tuple(encoding.type_ids) if self._has_segments else ())
+            for key, encoding in zip(short, encodings, strict=True)
+            if 0 < len(ids := encoding.ids) <= self._max_length and max(ids) < self._vocabulary
+        ]
 
     def head(self, text: str, count: int) -> str:
         """The text of the first `count` tokens."""

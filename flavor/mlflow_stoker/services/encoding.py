@@ -86,13 +86,16 @@ class Embedder:
         params: EmbeddingParams,
         finish: Callable[[list[np.ndarray]], Result],
     ) -> Encoding:
-        whole = self._spec.include_prompt
-        unpooled = 0 if whole else self.input.prefix_length(self.prompt(params))
         return Encoding(
-            inputs, lambda rows: finish([self._shorten(v, params) for v in rows]), unpooled
+            inputs,
+            lambda rows: finish([self.shorten(vector, params) for vector in rows]),
+            self.count_unpooled(params),
         )
 
-    def _shorten(self, vector: np.ndarray, params: EmbeddingParams) -> np.ndarray:
+    def count_unpooled(self, params: EmbeddingParams) -> int:
+        return 0 if self._spec.include_prompt else self.input.prefix_length(self.prompt(params))
+
+    def shorten(self, vector: np.ndarray, params: EmbeddingParams) -> np.ndarray:
         """`dimensions` normalises again, as OpenAI's does. The checkpoint's `truncate_dim` does
         not, as in sentence-transformers."""
         head = vector[: params.dimensions or self._declared.truncate_dim]

@@ -11,24 +11,31 @@ from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import ranking_activation, saved_as
 from ..params import ClassificationParams, TextParams
-from ..services.encoding import Encoding, require_classifier, require_ranker
-from ..services.output_processor import OutputProcessor, Result, Row
-from .encoding import EncoderTask, pick_top, top_schema
+from ..services.encoding import require_classifier, require_ranker
+from ..services.output_processor import Result, Row
+from .encoding import SlicedTask, pick_top, top_schema
+from .text import P
 
 
 def _classifies(checkpoint: Checkpoint) -> bool:
     return tuned_head(checkpoint.architecture) is Head.CLASSIFY
 
 
-class TextClassification(EncoderTask[ClassificationParams]):
-    name = "text-classification"
+class _Classifying(SlicedTask[P]):
     head = Head.CLASSIFY
-    Params = ClassificationParams
-    optional = ("text_pair",)
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
-        self._classifier, self._config = self.services.classifier, engine_config.checkpoint.config
+        self._input, self._config = self.services.classifier.input, engine_config.checkpoint.config
+
+    def _prompt(self, params: P) -> tuple[str, int]:
+        return self.services.classifier.prompt, 0
+
+
+class TextClassification(_Classifying[ClassificationParams]):
+    name = "text-classification"
+    Params = ClassificationParams
+    optional = ("text_pair",)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -42,15 +49,12 @@ class TextClassification(EncoderTask[ClassificationParams]):
     def outputs(cls, params: ClassificationParams) -> pa.Schema:
         return top_schema("label", params.top_k)
 
-    def begin(
-        self, row: Row, params: ClassificationParams, *, stream: bool = False
-    ) -> OutputProcessor:
+    def _read_texts(self, row: Row) -> tuple[str, str | None]:
         text, pair = self._text(row, "text"), row.get("text_pair")
-        pair = None if pair in (None, "") else self._text(row, "text_pair")
-        encoded = self._classifier.encode(text, pair)
-        return Encoding(
-            [encoded], lambda logits: pick_labels(logits[0], self._config, params.top_k)
-        )
+        return text, None if pair in (None, "") else self._text(row, "text_pair")
+
+    def _answer(self, params: ClassificationParams, output: np.ndarray) -> Result:
+        return pick_labels(output, self._config, params.top_k)
 
 
 def pick_labels(logits: np.ndarray, config: PreTrainedConfig, top_k: int | None) -> Result:
@@ -62,9 +66,8 @@ def pick_labels(logits: np.ndarray, config: PreTrainedConfig, top_k: int | None)
     return pick_top("label", scores, top_k, config.id2label.__getitem__)
 
 
-class TextRanking(EncoderTask[TextParams]):
+class TextRanking(_Classifying[TextParams]):
     name = "text-ranking"
-    head = Head.CLASSIFY
     Params = TextParams
     required = ("query", "text")
     example: ClassVar[Row] = {"query": "Hi", "text": "Hi"}
@@ -72,7 +75,6 @@ class TextRanking(EncoderTask[TextParams]):
 
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
-        self._classifier = self.services.classifier
         self._activation = ranking_activation(engine_config.checkpoint)
 
     @classmethod
@@ -97,9 +99,8 @@ class TextRanking(EncoderTask[TextParams]):
     def outputs(cls, params: TextParams) -> pa.Schema:
         return pa.schema({"score": pa.float64()})
 
-    def begin(self, row: Row, params: TextParams, *, stream: bool = False) -> OutputProcessor:
-        encoded = self._classifier.encode(*(self._text(row, name) for name in self.required))
-        return Encoding([encoded], lambda logits: {"score": self._score(logits[0])})
+    def _read_texts(self, row: Row) -> tuple[str, str | None]:
+        return self._text(row, "query"), self._text(row, "text")
 
-    def _score(self, logit: np.ndarray) -> float:
-        return float(self._activation(torch.from_numpy(logit)))
+    def _answer(self, params: TextParams, output: np.ndarray) -> Result:
+        return {"score": float(self._activation(torch.from_numpy(output)))}

@@ -1,18 +1,19 @@
 """The `feature-extraction` and `token-embedding` tasks."""
 
+import numpy as np
 import pyarrow as pa
 
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import SentenceConfig, read_pooling_spec, saved_as
 from ..params import EmbeddingParams, FeatureParams, TextParams
-from ..services.encoding import Encoding, encoder_input
-from ..services.output_processor import OutputProcessor, Row
+from ..services.encoding import encoder_input
+from ..services.output_processor import Result
 from .columns import VECTOR
-from .encoding import EncoderTask
+from .encoding import SlicedTask
 
 
-class FeatureExtraction(EncoderTask[FeatureParams]):
+class FeatureExtraction(SlicedTask[FeatureParams]):
     name = "feature-extraction"
     head = Head.EMBED
     Params = FeatureParams
@@ -21,6 +22,7 @@ class FeatureExtraction(EncoderTask[FeatureParams]):
     def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
         super().__init__(engine_config, model_name)
         self._embedder = self.services.embedder
+        self._input = self._embedder.input
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -38,12 +40,14 @@ class FeatureExtraction(EncoderTask[FeatureParams]):
     def check_params(self, params: EmbeddingParams) -> None:
         self._embedder.check_params(params)
 
-    def begin(self, row: Row, params: FeatureParams, *, stream: bool = False) -> OutputProcessor:
-        encoded = self._embedder.encode(self._text(row, "text"), params)
-        return self._embedder.embed([encoded], params, lambda vectors: {"embedding": vectors[0]})
+    def _prompt(self, params: FeatureParams) -> tuple[str, int]:
+        return self._embedder.prompt(params), self._embedder.count_unpooled(params)
+
+    def _answer(self, params: FeatureParams, output: np.ndarray) -> Result:
+        return {"embedding": self._embedder.shorten(output, params)}
 
 
-class TokenEmbedding(EncoderTask[TextParams]):
+class TokenEmbedding(SlicedTask[TextParams]):
     """The last layer's state for each token, with no pooling."""
 
     name = "token-embedding"
@@ -59,6 +63,8 @@ class TokenEmbedding(EncoderTask[TextParams]):
     def outputs(cls, params: TextParams) -> pa.Schema:
         return pa.schema({"embeddings": pa.list_(VECTOR)})
 
-    def begin(self, row: Row, params: TextParams, *, stream: bool = False) -> OutputProcessor:
-        encoded = self._input.encode(self._text(row, "text"))
-        return Encoding([encoded], lambda states: {"embeddings": list(states[0])})
+    def _prompt(self, params: TextParams) -> tuple[str, int]:
+        return "", 0
+
+    def _answer(self, params: TextParams, output: np.ndarray) -> Result:
+        return {"embeddings": list(output)}

@@ -1,23 +1,50 @@
 """What the tasks that run an encoder share."""
 
-from collections.abc import Callable
-from typing import Annotated, ClassVar, TypeVar
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import repeat
+from typing import Annotated, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 import torch
 from pydantic import Field
 
-from ..errors import InputError
+from ..engine.events import Failed, Finished
+from ..engine.request import EncodeRequest
+from ..errors import InputError, StokerError
 from ..model_info.checkpoint import Checkpoint, tuned_head
 from ..model_info.engine_config import EngineConfig
 from ..params import TextParams
+from ..preprocess.encoder_input import EncoderInput
 from ..preprocess.tokenizer import require_text
 from ..preprocess.windows import WindowSplitter
-from ..services.encoding import require_head
-from ..services.output_processor import Result, Row
+from ..services.encoding import Encoding, require_head
+from ..services.output_processor import OutputProcessor, Result, Row
 from ..validation import NOT_BOOLEAN
+from .columns import TRUNCATED
 from .text import P, TextTask
+
+_SLICE_ROWS = 64
+
+NumberedRow = tuple[int, Row | InputError]
+
+
+class RowSlice(NamedTuple):
+    """Rows of a table that go through the engine as one job."""
+
+    positions: tuple[int, ...]
+    request: EncodeRequest
+    answer: Callable[[np.ndarray], Result]  # of each row, from its output
+
+    def outcomes(self, end: Finished | Failed) -> Iterator[tuple[int, Result | StokerError]]:
+        outputs = repeat(end.error) if isinstance(end, Failed) else end.outputs
+        for position, own in zip(self.positions, outputs, strict=False):
+            if isinstance(own, StokerError):
+                yield position, own
+            else:
+                yield position, self.answer(cast(np.ndarray, own))
 
 
 class EncoderTask(TextTask[P]):
@@ -28,6 +55,49 @@ class EncoderTask(TextTask[P]):
 
     def _text(self, row: Row, name: str) -> str:
         return require_text(row.get(name), name, allow_blank=self.takes_blanks)
+
+
+class SlicedTask(EncoderTask[P]):
+    """Each row is one input, a text or a pair, so many can be tokenized and submitted together."""
+
+    _input: EncoderInput
+
+    def _read_texts(self, row: Row) -> tuple[str, str | None]:
+        return self._text(row, "text"), None
+
+    @abstractmethod
+    def _prompt(self, params: P) -> tuple[str, int]:
+        """With the number of leading tokens that pooling leaves out."""
+
+    @abstractmethod
+    def _answer(self, params: P, output: np.ndarray) -> Result: ...
+
+    def begin(self, row: Row, params: P, *, stream: bool = False) -> OutputProcessor:
+        prompt, unpooled = self._prompt(params)
+        encoded = self._input.encode(*self._read_texts(row), prompt=prompt)
+        return Encoding([encoded], lambda outputs: self._answer(params, outputs[0]), unpooled)
+
+    def slice_rows(self, rows: list[NumberedRow], params: P) -> list[RowSlice | NumberedRow]:
+        """A row that has a template, or may be truncated or refused, is left as it is, for `start`.
+        The rest are sorted as the batcher sorts them, so that slices finish one after another."""
+        texts = {}
+        for position, row in rows if params.template is None else ():
+            if not isinstance(row, InputError):
+                with suppress(InputError):
+                    texts[position] = self._read_texts(row)
+        prompt, unpooled = self._prompt(params)
+        encoded = self._input.encode_short(texts, prompt)
+        encoded.sort(key=lambda row: (len(row[1]), row[1]))
+        taken = {row[0] for row in encoded}
+        started: list[RowSlice | NumberedRow] = [row for row in rows if row[0] not in taken]
+
+        def answer(output: np.ndarray) -> Result:
+            return self._answer(params, output) | {TRUNCATED: False}
+
+        for start in range(0, len(encoded), _SLICE_ROWS):
+            positions, tokens, types = zip(*encoded[start : start + _SLICE_ROWS], strict=True)
+            started.append(RowSlice(positions, EncodeRequest(tokens, types, unpooled), answer))
+        return started
 
 
 class WindowParams(TextParams):
