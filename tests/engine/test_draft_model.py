@@ -180,7 +180,7 @@ def test_it_can_be_given_at_load_as_a_logged_model_or_a_pickle(model, near, save
         ("llama", "llama", {"tensor_parallel": 2}, "tensor_parallel"),
     ],
 )
-def test_it_is_refused_where_it_could_never_guess(tiny, kind, draft, settings, message):
+def test_it_is_refused_where_it_could_never_draft(tiny, kind, draft, settings, message):
     with pytest.raises(stoker.SettingsError, match=message) as refusal:
         stoker.plan(tiny(kind), draft_model=tiny(draft), **settings)
     assert "draft_model" in str(refusal.value)

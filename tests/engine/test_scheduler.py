@@ -12,7 +12,7 @@ from mlflow_stoker.engine.kv_cache.groups import CacheConfig
 from mlflow_stoker.engine.kv_cache.manager import CacheManager
 from mlflow_stoker.engine.request import Request, Sampling, Sequence
 from mlflow_stoker.engine.scheduler import TokenScheduler
-from mlflow_stoker.engine.spec_decode.proposals import confirmed
+from mlflow_stoker.engine.spec_decode.proposals import verify_drafts
 
 
 def next_token(context):
@@ -107,7 +107,7 @@ class Simulation:
         sampled = [span for span in batch if span.samples]
         tokens = [Token(self.model(self.slots[self.slot(s, s.end - 1)])) for s in sampled]
         turning = []
-        for outputs in confirmed(sampled, tokens):
+        for outputs in verify_drafts(sampled, tokens):
             for id, token in outputs.items():
                 sequence = self.live[id]
                 sequence.tokens.append(token.id)
@@ -243,7 +243,7 @@ def counting_to_five(run):
     return run
 
 
-def test_right_guesses_spare_steps_and_their_blocks_are_reused():
+def test_accepted_draft_tokens_spare_steps_and_their_blocks_are_reused():
     run = counting_to_five(Simulation(rows=12, drafts=11))
     sequence = run.add([0, 1, 2, 3, 4, 0], 60)
     steps = sum(1 for _ in iter(run.step, []))
@@ -254,7 +254,7 @@ def test_right_guesses_spare_steps_and_their_blocks_are_reused():
     assert run.step()[0].start >= 52
 
 
-def test_nothing_is_guessed_for_a_grammar_or_while_rows_wait():
+def test_nothing_is_drafted_for_a_grammar_or_while_rows_wait():
     run = counting_to_five(Simulation(rows=12, drafts=11))
     constrained = run.add([0, 1, 2, 3, 4] * 3, 20)
     constrained.request = replace(constrained.request, sampling=Sampling(constraint=list))
@@ -276,7 +276,7 @@ def test_rows_share_blocks_only_under_one_salt(kinds):
     assert [span.start for span in scheduler.next_batch(8, 64)] == [0, 0, 8, 8]
 
 
-def test_a_row_with_a_state_takes_forced_tokens_together_and_no_guesses():
+def test_a_row_with_a_state_takes_forced_tokens_together_and_no_draft_tokens():
     run = counting_to_five(Simulation(rows=12, drafts=11, states=12))
     run.add([0, 1, 2, 3, 4] * 3, 20)
     run.drain()

@@ -9,7 +9,7 @@ from mlflow_stoker import EngineError
 from mlflow_stoker.engine.batch import Span
 from mlflow_stoker.engine.flatten import FlatBatch
 from mlflow_stoker.engine.request import Bias, Request, Sampling, Sequence
-from mlflow_stoker.engine.spec_decode.proposals import spans_of
+from mlflow_stoker.engine.spec_decode.proposals import make_draft_spans
 from mlflow_stoker.runners import gumbel, sampler
 
 
@@ -155,7 +155,7 @@ def test_penalties_equal_transformers_and_openais_on_long_histories():
 def test_a_rows_history_is_read_once_and_a_wrong_guess_leaves_no_trace():
     sequence = Sequence(0, 0, Request((5, 6), 9, Sampling(repetition_penalty=2.0), begun=(7,)))
     span = Span.of(sequence, 3)
-    rules = FlatBatch([span, *spans_of(span, [8, 9])]).input.sampling
+    rules = FlatBatch([span, *make_draft_spans(span, [8, 9])]).input.sampling
     assert rules.prompt_tokens.tolist() == [5, 6] * 3
     assert rules.output_tokens.tolist() == [7, 7, 8, 7, 8, 9]
     sequence.tokens[:] = [None, None, 7, 1]  # which could not be read again

@@ -351,7 +351,7 @@ class GenerateEngine(Engine[Job, PendingStep, SampledTokens]):
         if any(span.id in self._jobs and self._jobs[span.id][1].search for span in batch):
             return None
         scheduler, limits = cast(TokenScheduler, self._scheduler), self._throttle
-        with scheduler.ahead_of(batch, limits.rows, limits.tokens) as following:
+        with scheduler.schedule_ahead(batch, limits.rows, limits.tokens) as following:
             return PendingStep(following) if following else None
 
     def _report(self, results: Mapping[int, Result]) -> list[int]:

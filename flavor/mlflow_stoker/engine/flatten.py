@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import EngineError, StokerError
 from .batch import Batch, EncodeRow, Result, Token
 from .request import AWAITED, Bias
-from .spec_decode.proposals import confirmed
+from .spec_decode.proposals import verify_drafts
 from .step import (
     EncodeBatch,
     EncodeOutput,
@@ -68,7 +68,7 @@ class FlatBatch:
     def results(self, output: SampledTokens) -> Iterator[dict[int, Result]]:
         """By sequence id. A row whose draft tokens were right has a result in several rounds."""
         tokens = [self._token(row, output) for row in range(len(self._sampled))]
-        for results in confirmed(self._sampled, tokens):
+        for results in verify_drafts(self._sampled, tokens):
             yield {id: result for id, result in results.items() if id not in self._void}
 
     def _token(self, row: int, output: SampledTokens) -> Result:

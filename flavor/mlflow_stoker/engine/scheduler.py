@@ -8,7 +8,7 @@ from itertools import count, islice
 from .batch import Batch, Span
 from .kv_cache.manager import CacheManager
 from .request import AWAITED, Request, Sequence
-from .spec_decode.proposals import Proposer, draft, spans_of
+from .spec_decode.proposals import Proposer, lookup_draft, make_draft_spans
 
 _LOOKAHEAD = 64  # waiting rows that are searched for a prefix to share
 
@@ -60,7 +60,7 @@ class TokenScheduler:
     def next_batch(self, max_rows: int, max_tokens: int) -> Batch:
         self._published, self._published_before = [], []
         max_rows = min(max_rows, max_tokens)
-        for victim in self._in_the_way(max_rows):
+        for victim in self._find_victims(max_rows):
             self._preempt(victim)
         running = self._running.values()
         decoding = [sequence for sequence in running if sequence.pending == 1]
@@ -82,11 +82,11 @@ class TokenScheduler:
             batch.append(self._schedule(sequence, min(sequence.pending, budget)))
             budget -= batch[-1].size
         room = max(0, min(budget, max_rows - len(batch)))
-        drafts = self._drafts(batch[: len(decoding)], room, draft_tokens)
+        drafts = self._schedule_drafts(batch[: len(decoding)], room, draft_tokens)
         return [each for span in batch for each in (span, *drafts.get(span.id, ()))]
 
     @contextmanager
-    def ahead_of(self, batch: Batch, max_rows: int, max_tokens: int) -> Iterator[Batch]:
+    def schedule_ahead(self, batch: Batch, max_rows: int, max_tokens: int) -> Iterator[Batch]:
         """The batch to follow one that is still in flight. Within the block, each token that the
         earlier will yield is AWAITED. It is empty if those tokens would decide what it holds, or
         if a row would have to give way. The earlier is still to be committed, or aborted."""
@@ -106,7 +106,7 @@ class TokenScheduler:
             if row.generated == row.request.max_tokens:  # so it has nothing pending
                 row.tokens.pop()
         following, published = [], self._published
-        if next(self._in_the_way(min(max_rows, max_tokens)), None) is None:
+        if next(self._find_victims(min(max_rows, max_tokens)), None) is None:
             following, self._published_before = self.next_batch(max_rows, max_tokens), published
         yield following
         for row in rows:
@@ -116,12 +116,12 @@ class TokenScheduler:
     def commit(self, batch: Batch) -> None:
         for span in batch:
             sequence = self._running.get(span.id)
-            if sequence and span.end < len(sequence.tokens):  # not so after a wrong draft token
+            if sequence and span.end < len(sequence.tokens):  # not so after a rejected token
                 if span.size == 1:  # an accepted or an awaited token may have filled a block
                     self._published += self._cache.publish(sequence, span.end)
                 self._cache.advance(sequence, span.end)
         if self.proposer:
-            self.proposer.checked()
+            self.proposer.record_step()
 
     def abort(self, batch: Batch) -> Batch:
         self._cache.forget(self._published_before + self._published)
@@ -149,7 +149,9 @@ class TokenScheduler:
             "draft_tokens": self._drafted,
         }
 
-    def _drafts(self, decoding: Batch, room: int, max_draft_tokens: int) -> dict[int, Batch]:
+    def _schedule_drafts(
+        self, decoding: Batch, room: int, max_draft_tokens: int
+    ) -> dict[int, Batch]:
         """A row's next tokens, forced or drafted. They take only rows, blocks and attention that
         nothing else needs."""
         running = self._running.values()
@@ -172,15 +174,17 @@ class TokenScheduler:
             )
             if most > 0:
                 known = forced or proposed.get(span.id)
-                tokens = draft(sequence, most, len(running)) if known is None else [*known[:most]]
+                if known is None:
+                    known = lookup_draft(sequence, most, len(running))
+                tokens = [*known[:most]]
                 self._cache.grow(sequence, len(tokens))
-                spans[span.id] = spans_of(span, tokens)
+                spans[span.id] = make_draft_spans(span, tokens)
                 room -= len(tokens)
                 attended += len(tokens) * (len(sequence.tokens) + len(tokens))
                 self._drafted += 0 if forced else len(tokens)
         return spans
 
-    def _in_the_way(self, max_rows: int) -> Iterator[Sequence]:
+    def _find_victims(self, max_rows: int) -> Iterator[Sequence]:
         """Rows to preempt, one by one, until each running row has its next slot, and the neediest
         caller its share."""
         while len(self._running) > max_rows:

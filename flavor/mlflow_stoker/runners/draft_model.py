@@ -1,4 +1,4 @@
-"""Draft tokens from a draft model, which follows a few rows in a cache of its own.
+"""Speculative decoding with a draft model, which follows a few rows in a cache of its own.
 
 It samples by each row's own rules and with the row's own noise, so the two models tend to choose
 alike. Nothing here can change an answer: a draft token is kept only if it is the row's next token.
@@ -15,7 +15,7 @@ from ..engine.flatten import FlatBatch
 from ..engine.kv_cache.manager import CacheManager
 from ..engine.request import Sequence
 from ..engine.spec_decode.budget import DraftBudget
-from ..engine.spec_decode.proposals import repeats_itself, worthwhile
+from ..engine.spec_decode.proposals import break_even_chance, repeats_itself
 from ..engine.step import Runner, SampledTokens
 from ..errors import describe
 from ..logs import logger
@@ -81,17 +81,17 @@ class DraftModelProposer:
             logger.warning("The draft model failed, and is no longer used: %s", describe(error))
             return {}
 
-    def checked(self) -> None:
+    def record_step(self) -> None:
         if (round := self._round) is None:
             return
         seconds = self._clock() - round.began
         if round.plain:
-            round.budget.timed(seconds)
+            round.budget.record_plain_step(seconds)
         elif round.proposed:
             tokens = (sum(len(row.tokens) for row in round.rows) - round.known) / len(round.rows)
-            round.budget.stepped(tokens, seconds - round.reading, round.reading)
+            round.budget.record_step(tokens, seconds - round.reading, round.reading)
         else:
-            round.budget.stepped()
+            round.budget.record_step()
 
     def forget(self, row: Sequence) -> None:
         if draft_row := self._draft_rows.pop(row.id, None):
@@ -114,9 +114,9 @@ class DraftModelProposer:
             seconds = self._clock() - began
             if any(span.size > _CATCHING_UP for span in spans.values()):
                 round.reading = seconds
-            # Another draft token costs a step here, and a row there. About half of them are right.
-            least = 2 * (seconds / round.budget.plain_seconds + worthwhile(len(round.rows)))
-            sampled, spans = [(f, span) for f, span in spans.items() if span.samples], {}
+            # One more costs the draft model a step, and the target a row. About half are accepted.
+            least = 2 * (seconds / round.budget.plain_seconds + break_even_chance(len(round.rows)))
+            sampled, spans = [(row, span) for row, span in spans.items() if span.samples], {}
             for (draft_row, span), token, logprob in zip(
                 sampled, output.tokens.tolist(), output.logprobs.tolist(), strict=True
             ):
@@ -129,7 +129,7 @@ class DraftModelProposer:
                     spans[draft_row] = replace(
                         span, history=history, start=span.end, end=len(history), draft=True
                     )
-        return {f.sequence.id: list(f.draft_tokens) for f in limits if f.draft_tokens}
+        return {row.sequence.id: list(row.draft_tokens) for row in limits if row.draft_tokens}
 
     def _limit(self, row: Sequence, most: int) -> int:
         """How many draft tokens the model may make for the row."""
@@ -142,8 +142,7 @@ class DraftModelProposer:
         return min(most, left, self._plan.max_context - len(row.tokens))
 
     def _follow(self, row: Sequence, budget: DraftBudget) -> _DraftRow | None:
-        """With its right draft tokens counted as computed. None if the model cannot take the
-        row."""
+        """With its accepted tokens counted as computed. None if the model cannot take the row."""
         draft_row = self._draft_rows.get(row.id) or (self._admit(row) if budget.may_read else None)
         if draft_row is None:
             return None

@@ -11,7 +11,7 @@ _TIMING_INTERVAL = 48  # steps
 
 
 class DraftBudget:
-    """For steps of one number of rows. Draft tokens spend credit, and right ones earn it."""
+    """For steps of one number of rows. Drafting spends credit, and accepted tokens earn it."""
 
     def __init__(self) -> None:
         self._plain: deque[float] = deque(maxlen=3)
@@ -37,12 +37,12 @@ class DraftBudget:
         """Whether the draft model may begin on a prompt, or on many tokens that it missed."""
         return self._after_reading >= 0
 
-    def timed(self, seconds: float) -> None:
+    def record_plain_step(self, seconds: float) -> None:
         self._plain.append(seconds)
         self._untimed = 0
 
-    def stepped(self, tokens: float = 0, seconds: float = 0, reading: float = 0) -> None:
-        """A step with the model's draft tokens gave each row so many `tokens` in so many `seconds`,
+    def record_step(self, tokens: float = 0, seconds: float = 0, reading: float = 0) -> None:
+        """A step that the model drafted for gave each row so many `tokens` in so many `seconds`,
         and took some more for `reading`. Any other step has none of these."""
         gain = _ALLOWANCE + tokens - seconds / self.plain_seconds
         self._credit = min(self._credit + gain, _MOST_CREDIT)

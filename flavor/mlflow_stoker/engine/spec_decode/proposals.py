@@ -1,8 +1,7 @@
-"""Draft tokens at a row's next tokens: from where its latest tokens occurred before, or from a
-model.
+"""Proposing a row's next tokens, by prompt lookup or by a draft model, and verifying them.
 
-A step with few rows costs much the same with a few more, so it can check draft tokens as it goes.
-Each token is still the sampler's own choice: a good draft token only spares a step.
+A step with few rows costs much the same with a few more, so it can verify draft tokens as it goes.
+Each token is still the sampler's own choice: an accepted draft token only spares a step.
 """
 
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from ..request import Sequence
 
 _MATCH_LENGTHS = (32, 16, 8, 5, 3, 2, 1)
 _STEP_COST = 8  # what a step costs beyond its tokens, in tokens; reading the weights dominates
-_TELLING_MATCH = 3  # tokens; from here on a lookup draft tokens about as well as a draft model
+_TELLING_MATCH = 3  # tokens; from here on prompt lookup predicts about as well as a draft model
 
 
 class Proposer(Protocol):
@@ -22,15 +21,15 @@ class Proposer(Protocol):
         """Called for every step, with its decoding rows. Returns up to `most` tokens by id. A row
         that it leaves out is left to prompt lookup."""
 
-    def checked(self) -> None:
+    def record_step(self) -> None:
         """The step was computed, and its rows have their new tokens."""
 
     def forget(self, row: Sequence) -> None: ...
 
 
-def worthwhile(rows: int) -> float:
-    """The least chance at which a draft token is worth checking in a step of so many rows. A wrong
-    one wastes a token's work, and a right one saves its row's share of a step."""
+def break_even_chance(rows: int) -> float:
+    """The least chance at which a draft token is worth verifying in a step of so many rows.
+    Rejected, it wastes a token's work. Accepted, it saves its row's share of a step."""
     return rows / (rows + _STEP_COST)
 
 
@@ -38,46 +37,35 @@ def repeats_itself(sequence: Sequence) -> bool:
     return _longest_match(sequence)[0] >= _TELLING_MATCH
 
 
-def draft(sequence: Sequence, most: int, rows: int) -> list[int]:
-    """Up to `most` tokens that are worth checking in a step of `rows` rows.
-
-    After a match of n tokens the next is right about n times in n + 2.
-    """
+def lookup_draft(sequence: Sequence, most: int, rows: int) -> list[int]:
+    """Prompt lookup: up to `most` of the tokens that followed the sequence's ending before, for a
+    step of `rows` rows. After a match of n tokens the next is right about n times in n + 2."""
     matched, start = _longest_match(sequence)
     earlier = sequence.tokens[start : start + most]
     draft_tokens: list[int] = []
     chance = 1.0
     for length in range(matched, matched + most):
         chance *= length / (length + 2)
-        if chance < worthwhile(rows):
+        if chance < break_even_chance(rows):
             break
-        draft_tokens.append(
-            earlier[len(draft_tokens) % len(earlier)]
-        )  # a short loop goes round again
+        draft_tokens.append(earlier[len(draft_tokens) % len(earlier)])  # a short loop repeats
     return draft_tokens
 
 
-def spans_of(span: Span, draft_tokens: list[int]) -> Batch:
+def make_draft_spans(span: Span, draft_tokens: list[int]) -> Batch:
     """Each draft token is computed as a decoding row of its own, on the blocks of the span that it
     follows. Only tokens that are certain may follow a span that has a state."""
     histories = (span.history + draft_tokens[: count + 1] for count in range(len(draft_tokens)))
     own = tuple(StateSegment(1, last.target, last.target) for last in span.state_segments[-1:])
     return [
-        replace(
-            span,
-            history=known,
-            start=len(known) - 1,
-            end=len(known),
-            draft=True,
-            state_segments=own,
-        )
-        for known in histories
+        replace(span, history=known, start=end - 1, end=end, draft=True, state_segments=own)
+        for end, known in enumerate(histories, len(span.history) + 1)
     ]
 
 
-def confirmed(spans: Batch, outputs: list[Result]) -> Iterator[dict[int, Result]]:
-    """Each row's first output, then the second of the rows whose first draft token was right, and
-    so on. There is always a first round."""
+def verify_drafts(spans: Batch, outputs: list[Result]) -> Iterator[dict[int, Result]]:
+    """Each row's first output, then the second of the rows whose first draft token was accepted,
+    and so on. There is always a first round."""
     chains: dict[int, list[Result]] = {}
     broken = set()
     for span, output in zip(spans, outputs, strict=True):

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from transformers import SequenceFeatureExtractor
 
 from ...cancellation import raise_if_stopped
 from ...engine.job import EncodeJob
@@ -16,7 +17,7 @@ from ...model_info.engine_config import EngineConfig
 from ...model_info.speech import CHUNK_SECONDS
 from ...params import SpeechParams
 from ...preprocess.image import to_arrays
-from ..output_processor import Collector, OutputProcessor
+from ..output_processor import Collector, OutputProcessor, Result
 from .transcript import Evidence, Finish, Segment, Transcript, evidence
 
 _CONTEXT_SECONDS = CHUNK_SECONDS / 6  # at each end of a chunk
@@ -24,11 +25,11 @@ _SHORTEST_SECONDS = 0.1  # a few frames
 
 
 class FrameTranscriber:
-    def __init__(self, engine_config: EngineConfig, processor: Any) -> None:
-        self._processor, self._tokenizer = processor, engine_config.checkpoint.tokenizer
+    def __init__(self, config: EngineConfig, processor: SequenceFeatureExtractor) -> None:
+        self._processor, self._tokenizer = processor, config.checkpoint.tokenizer
         self._rate = processor.sampling_rate
-        self._frame = engine_config.checkpoint.config.inputs_to_logits_ratio  # samples
-        self._positions = engine_config.footprint.context
+        self._frame = config.checkpoint.config.inputs_to_logits_ratio  # samples
+        self._positions = config.footprint.context
 
     def check_params(self, params: SpeechParams) -> None:
         for name in (n for n, value in params.given().items() if value and n != "timestamps"):
@@ -53,7 +54,7 @@ class FrameTranscriber:
             jobs.append(EncodeJob(len(jobs), EncodeRequest(media=media, positions=self._positions)))
             middles.append(middle)
 
-        def answer(chunks: list[AudioTokens]) -> dict[str, Any]:
+        def answer(chunks: list[AudioTokens]) -> Result:
             kept = [[part[at] for part in own] for own, at in zip(chunks, middles, strict=True)]
             frames = AudioTokens(*map(np.concatenate, zip(*kept, strict=True)))
             labels, words = frames.tokens, []

@@ -3,7 +3,9 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import TypedDict
+
+from ..output_processor import Result
 
 
 class Segment(TypedDict):
@@ -44,4 +46,4 @@ class Transcript:
     language: str = ""  # its name, if the model tells
 
 
-Finish = Callable[[Transcript], dict[str, Any]]
+Finish = Callable[[Transcript], Result]

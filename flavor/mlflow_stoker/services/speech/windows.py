@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from transformers import SequenceFeatureExtractor
 
 from ...cancellation import raise_if_stopped
 from ...engine.events import Failed, Finished
@@ -17,7 +18,7 @@ from ...engine.step import AudioTokens, EncodeResult
 from ...model_info import compat
 from ...model_info.engine_config import EngineConfig
 from ...params import SpeechParams
-from ..output_processor import Collector, OutputProcessor
+from ..output_processor import Collector, OutputProcessor, Result
 from .prompts import Prompts
 from .transcript import Evidence, Finish, Segment, Transcript, evidence
 
@@ -100,10 +101,10 @@ class _WindowsJob(EncodeJob):
 
 
 class WindowTranscriber:
-    def __init__(self, engine_config: EngineConfig, processor: Any) -> None:
-        self._processor, self._tokenizer = processor, engine_config.checkpoint.tokenizer
-        self._prompts = Prompts(engine_config.checkpoint)
-        self._positions = engine_config.footprint.context
+    def __init__(self, config: EngineConfig, processor: SequenceFeatureExtractor) -> None:
+        self._processor, self._tokenizer = processor, config.checkpoint.tokenizer
+        self._prompts = Prompts(config.checkpoint)
+        self._positions = config.footprint.context
 
     def check_params(self, params: SpeechParams) -> None:
         self._prompts.beams(params)
@@ -126,7 +127,7 @@ class WindowTranscriber:
             WindowOptions(prompts.beams(params), timed, scored or prompts.skips_silence),
         )
 
-        def answer(_: object) -> dict[str, Any]:
+        def answer(_: object) -> Result:
             precision = processor.chunk_length / self._positions
             text, segments, proof = "", list[Segment](), list[Evidence]()
             for run in filter(None, progress.runs):  # timestamps do not count a silent window
@@ -163,18 +164,18 @@ class WindowTranscriber:
         """The processor's own for the whole clip. It would take 2 GB for an hour at once."""
         processor, hop = self._processor, self._processor.hop_length
 
-        def prepared(part: np.ndarray, **options: Any) -> np.ndarray:
+        def extract(part: np.ndarray, **options: Any) -> np.ndarray:
             return processor(part, sampling_rate=processor.sampling_rate, **options).input_features
 
         if len(samples) <= processor.n_samples:
-            return prepared(samples)
+            return extract(samples)
         margin, frames = -(-processor.n_fft // hop), len(samples) // hop
         features = np.empty((1, processor.feature_size, frames), np.float32)
         for start in range(0, frames, _PIECE):
             raise_if_stopped()
             before = min(start, margin)
             part = samples[(start - before) * hop : (start + _PIECE + margin) * hop]
-            piece = prepared(part, truncation=False, padding="longest")
+            piece = extract(part, truncation=False, padding="longest")
             features[..., start : start + _PIECE] = piece[..., before:][..., :_PIECE]
         return np.maximum(features, features.max() - _RANGE, out=features)
 
