@@ -9,13 +9,13 @@ import pandas as pd
 from ..errors import InputError, StokerError, error_body
 from ..params import Params
 from ..planning.plan import Plan
-from ..services.output_processor import Row
+from ..services.output_processor import Result, Row
 from ..tasks.columns import Inputs
 from .frames import as_frame, bind_frame, to_frame
 from .prompt_registry import with_prompt_text
 from .scorer import Scorer
 from .table import score_rows, score_table
-from .tracing import Call, plain, trace_call, traced_stream
+from .tracing import Call, list_arrays, trace_call, traced_stream
 
 
 class Model:
@@ -74,7 +74,7 @@ class Model:
 
     def predict_stream(
         self, data: Any, params: Mapping[str, Any] | None = None
-    ) -> Iterator[dict[str, Any]]:
+    ) -> Iterator[Result]:
         """Chunks of the answer to one row, as it is generated. Closing the iterator stops it."""
         frame, inputs, checked = self._read(data, params)
         if len(frame) != 1:
@@ -99,7 +99,7 @@ class Model:
                 frame = as_frame([cells], task, inputs, params)
                 batch, binding = bind_frame(frame, inputs, self._folder)
                 outcome = _answer(call.watching(scorer), binding.read_rows(batch), checked)
-                return outcome[task.main_output] if task.main_output else plain(outcome)
+                return outcome[task.main_output] if task.main_output else list_arrays(outcome)
 
         return predict
 
@@ -117,7 +117,7 @@ class Model:
         return f"<stoker.Model {self._scorer.task.model_name!r}, {self.task}>"
 
 
-def _answer(scorer: Scorer, rows: Iterable[Row | InputError], params: Params) -> dict[str, Any]:
+def _answer(scorer: Scorer, rows: Iterable[Row | InputError], params: Params) -> Result:
     """The result of the only row. It raises if that fails."""
     ((_, outcome),) = scorer.score(rows, params)
     if isinstance(outcome, StokerError):

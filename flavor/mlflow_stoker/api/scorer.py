@@ -30,7 +30,7 @@ from ..loader.load import start_replicas
 from ..logs import VERBATIM, logger, phase
 from ..model_info.engine_config import EngineConfig
 from ..params import Params
-from ..services.output_processor import OutputProcessor, Row
+from ..services.output_processor import OutputProcessor, Result, Row
 from ..tasks.encoding import NumberedRow, RowSlice, SlicedTask
 from ..tasks.task import Task
 
@@ -43,7 +43,7 @@ _WINDOW_TOKENS = 2**18
 _WINDOW_MEDIA = 2**28  # bytes of prepared images
 _CHUNK_ROWS = 512  # that are tokenized at once, for a task that takes slices
 
-Outcome = tuple[int, dict[str, Any] | StokerError]
+Outcome = tuple[int, Result | StokerError]
 
 
 class Scorer:
@@ -91,7 +91,7 @@ class Scorer:
         view.defaults = self.defaults.overridden({"adapter": adapter})
         return view
 
-    def params(self, given: Any) -> Params:
+    def params(self, given: Mapping[str, Any] | None) -> Params:
         """A call's params over the logged ones."""
         params = self.defaults.overridden(self.defaults.of(given).given())
         self.task.require_needs(params)
@@ -107,7 +107,7 @@ class Scorer:
         """Each row's position with its result or its error, in the order in which they finish.
         A row that could not be read is given as its error.
 
-        `on_truncation` is told at the end how many rows were cut, in place of a warning.
+        `on_truncation` is told at the end how many rows were truncated, in place of a warning.
         """
         window = _Window(max(_WINDOW_TOKENS, 2 * self.plan.kv_tokens * len(self.plan.replicas)))
         deadline = Deadline(self.settings.timeout)
@@ -152,7 +152,7 @@ class Scorer:
         except InputError as error:
             return error.with_traceback(None)
 
-    def stream(self, row: Row, params: Params) -> Iterator[dict[str, Any]]:
+    def stream(self, row: Row, params: Params) -> Iterator[Result]:
         """The chunks of one row. Closing the iterator stops the work."""
         if not self.task.streams:
             raise InputError(f"The task {self.task.name} does not stream. Use `predict`.")
@@ -161,7 +161,7 @@ class Scorer:
         self.warn_of_truncation(processor.truncated)
         return self._chunks(processor, deadline)
 
-    def _chunks(self, processor: OutputProcessor, deadline: Deadline) -> Iterator[dict[str, Any]]:
+    def _chunks(self, processor: OutputProcessor, deadline: Deadline) -> Iterator[Result]:
         with Stream(self.replicas, deadline) as stream:
             stream.submit(processor.jobs)
             while not processor.done:
@@ -259,7 +259,7 @@ class _Window:
             yield index, _result_of(processor)
 
 
-def _result_of(processor: OutputProcessor) -> dict[str, Any] | StokerError:
+def _result_of(processor: OutputProcessor) -> Result | StokerError:
     try:
         return processor.result()
     except (ClosedError, DeadlineError):

@@ -15,7 +15,7 @@ from ..errors import StokerError
 from ..params import Params
 from ..preprocess.media_cells import describe_cell
 from ..protocols.route import Route
-from ..services.output_processor import OutputProcessor, Row
+from ..services.output_processor import OutputProcessor, Result, Row
 from .scorer import Scorer
 
 MAX_ROWS = 100  # of a call's inputs and outputs that a span keeps; usage counts them all
@@ -83,14 +83,14 @@ class Call:
                 self._outputs[position] = {"error": str(error)}
             raise
 
-    def answered(self, position: int, result: dict[str, Any], ends: list[Finished]) -> None:
+    def answered(self, position: int, result: Result, ends: list[Finished]) -> None:
         usage = result.get("usage", {})  # which counts a prompt once, however many choices it has
         self._prompt_tokens += usage.get("prompt_tokens", sum(e.prompt_tokens for e in ends))
         written = sum(end.completion_tokens for end in ends)
         self._completion_tokens += usage.get("completion_tokens", written)
         self._answered += 1
         if position < MAX_ROWS:
-            self._outputs[position] = plain(result)
+            self._outputs[position] = list_arrays(result)
 
     def end(self, error: BaseException | None = None) -> None:
         if self._ended:
@@ -133,8 +133,8 @@ def trace_call(scorer: Scorer, params: Mapping[str, Any] | None) -> Iterator[Sco
 
 def traced_stream(
     scorer: Scorer, row: Row, checked: Params, given: Mapping[str, Any] | None
-) -> Iterator[dict[str, Any]]:
-    def chunks() -> Iterator[dict[str, Any]]:
+) -> Iterator[Result]:
+    def chunks() -> Iterator[Result]:
         with Call(scorer, given) as call:
             stream = call.watching(scorer).stream(row, checked)
             yield {}
@@ -145,7 +145,7 @@ def traced_stream(
     return started
 
 
-def plain(result: Mapping[str, Any]) -> dict[str, Any]:
+def list_arrays(result: Mapping[str, Any]) -> Result:
     return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in result.items()}
 
 
@@ -153,9 +153,9 @@ class _Watched(OutputProcessor):
     def __init__(self, inner: OutputProcessor, call: Call, position: int) -> None:
         super().__init__(inner.jobs, truncated=inner.truncated)
         self._inner, self._call, self._position = inner, call, position
-        self._result: dict[str, Any] | None = None
+        self._result: Result | None = None
 
-    def feed(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
+    def feed(self, key: int, event: Delta | Finished) -> list[Result]:
         super().feed(key, event)
         chunks = self._inner.feed(key, event)
         if self.done:
@@ -166,8 +166,8 @@ class _Watched(OutputProcessor):
             self._call.answered(self._position, self._result, self.finished)
         return chunks
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Result:
         return self._result or self._inner.result()
 
-    def failure(self, error: StokerError) -> dict[str, Any]:
+    def failure(self, error: StokerError) -> Result:
         return self._inner.failure(error)
