@@ -26,8 +26,7 @@ if TYPE_CHECKING:
     from .api.model import Model
     from .batch.ray import RayPredictor
     from .batch.spark import spark_udf
-    from .flavor.load import load_model
-    from .flavor.plan import plan
+    from .flavor.load import load_model, plan
     from .flavor.registry import register_model
     from .flavor.save import log_model, save_model
     from .planning.plan import Plan
@@ -60,7 +59,7 @@ _HOMES = {
     "RayPredictor": ".batch.ray",
     "load_model": ".flavor.load",
     "log_model": ".flavor.save",
-    "plan": ".flavor.plan",
+    "plan": ".flavor.load",
     "register_model": ".flavor.registry",
     "save_model": ".flavor.save",
     "spark_udf": ".batch.spark",

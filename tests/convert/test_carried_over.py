@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from mlflow_stoker.api.prompt_registry import with_prompt_text
 from mlflow_stoker.cli import main
 from mlflow_stoker.flavor import save
 from mlflow_stoker.flavor.environment import default_requirements
-from mlflow_stoker.flavor.save_spec import prepare
+from mlflow_stoker.flavor.save_spec import SourceOptions, prepare
 from tests.support.sources import TEXTS, vectors, write_embedder
 
 CLASSIFIER = {"auto": "AutoModelForSequenceClassification", "num_labels": 3}
@@ -28,13 +29,14 @@ TAGGER = {"auto": "AutoModelForTokenClassification", "num_labels": 3}
 
 
 @pytest.fixture
-def save_spec(tmp_path_factory):
+def save_spec():
     """What would be logged, with nothing written."""
 
     def make(source, params=None, **options):
-        return prepare(source, tmp_path_factory.mktemp("s"), None, None, params or {}, **options)
+        return stack.enter_context(prepare(source, SourceOptions(**options), params or {}))
 
-    return make
+    with ExitStack() as stack:
+        yield make
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def test_an_adapters_labels_are_given_or_missed(adapter, save_spec, tracking, lo
 
 def test_labels_rename_any_classifier_and_leave_its_folder_alone(tiny, save_spec):
     before = (config := tiny("bert", **CLASSIFIER) / "config.json").read_text()
-    found = save_spec(config.parent, labels={2: "c", 0: "a", 1: "b"}).checkpoint.config
+    found = save_spec(config.parent, labels={2: "c", 0: "a", 1: "b"}).model.checkpoint.config
     assert (found.id2label, found.label2id) == (dict(enumerate("abc")), {"a": 0, "b": 1, "c": 2})
     assert config.read_text() == before
     unordered, from_one = {"a", "b", "c"}, {1: "a", 2: "b", 3: "c"}
@@ -72,7 +74,7 @@ def test_an_embedder_whose_origin_is_gone_needs_its_pooling(tiny, save_spec, tmp
     origin = write_embedder(tiny("bert", template=None), tmp_path / "origin")
     model = transformers.AutoModel.from_pretrained(origin)
     pair = model, transformers.AutoTokenizer.from_pretrained(origin)
-    kept = save_spec(origin, pooling="max").checkpoint
+    kept = save_spec(origin, pooling="max").model.checkpoint
     assert kept.json("pool/config.json")["pooling_mode"] == "max"
     assert len(kept.json("modules.json")) == 4
     shutil.rmtree(origin)

@@ -19,10 +19,10 @@ import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.local import control
 from mlflow_stoker.deploy.local.state import Folder, lock
-from mlflow_stoker.flavor.load import start
+from mlflow_stoker.flavor.load import open_any
 from mlflow_stoker.packaging import entry
 from mlflow_stoker.resolve.manifest import CHECKPOINT, Manifest
-from mlflow_stoker.resolve.source import stored_source
+from mlflow_stoker.resolve.source import Source
 from mlflow_stoker.server.listener import listen
 from tests.support.adapters import write_adapter
 from tests.support.deployments import command, processes_in
@@ -75,7 +75,7 @@ def test_a_signature_from_before_adapters_keeps_its_csv_reader_and_refuses_them(
     schema = mlflow.pyfunc.load_model(uri).metadata.get_input_schema()
     assert scoring_server.parse_csv_input(io.StringIO("prompt\nNA\n"), schema).prompt[0] == "NA"
     checkpoint = shutil.copytree(
-        uri / CHECKPOINT, tmp_path / Manifest.read(uri / CHECKPOINT).source["name"]
+        uri / CHECKPOINT, tmp_path / Manifest.read(uri / CHECKPOINT).source.name
     )
     monkeypatch.setenv("STOKER_ADAPTERS", f"one={write_adapter(tmp_path / 'one', checkpoint)}")
     with pytest.raises(stoker.SettingsError, match="older than the column `adapter`"):
@@ -111,7 +111,7 @@ def test_a_deployment_stored_in_format_1_keeps_both_releases_and_its_key(deploye
     old_log = folder.log.read_text()
     current = folder.read().current
     with stoker.Model(
-        start(stored_source(folder.releases / current.models[0].id), current.settings)
+        open_any(Source.stored(folder.releases / current.models[0].id), current.settings)
     ) as model:
         records = model.predict(expected["request"]["inputs"]).to_dict("records")
         assert unmarked(records) == expected["current"]

@@ -9,8 +9,7 @@ import torch
 import transformers
 
 import mlflow_stoker as stoker
-from mlflow_stoker.resolve.resolver import open_source
-from mlflow_stoker.settings import Settings
+from mlflow_stoker.resolve.resolver import Resolver
 from tests.support.adapters import trained
 from tests.support.sources import TEXTS, vectors, write_embedder
 from tests.support.tiny import VOCABULARY, byte_tokenizer
@@ -31,7 +30,8 @@ def tuned(folder, *, added=False, auto=transformers.AutoModelForCausalLM, **conf
 
 def merged(source, scratch, auto=transformers.AutoModelForCausalLM):
     scratch.mkdir()
-    folder = open_source(source, scratch, revision=None, config_only=False, given=Settings()).folder
+    resolver = Resolver(parent=scratch)
+    folder = resolver.resolve(source).base.folder
     model, report = auto.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     return model, transformers.AutoTokenizer.from_pretrained(folder)

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 
 from ..cancellation import Deadline
 from ..devices.memory import release_unused
@@ -34,9 +34,6 @@ from ..services.output_processor import OutputProcessor, Result, Row
 from ..tasks.encoding import NumberedRow, RowSlice, SlicedTask
 from ..tasks.task import Task
 
-if TYPE_CHECKING:
-    from ..convert.interface import OldInterface
-
 # Rows are tokenized a window at a time, so that a frame of any length takes bounded memory.
 _WINDOW_ROWS = 4096
 _WINDOW_TOKENS = 2**18
@@ -49,7 +46,6 @@ Outcome = tuple[int, Result | StokerError]
 class Scorer:
     identity = Identity()
     adapters: Mapping[str, Identity] = {}  # those that a server offers by name
-    compatible: "OldInterface | None" = None  # how MLflow's callers know a converted model
 
     def __init__(
         self, engine_config: EngineConfig, task: type[Task], defaults: Params, model_name: str

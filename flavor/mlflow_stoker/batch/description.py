@@ -1,11 +1,9 @@
 """What a job needs to know of its model, so as to refuse a mistake before any weight is read."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import mlflow
@@ -16,9 +14,9 @@ from ..api.table import stored_schema
 from ..catalog import task_named
 from ..errors import CheckpointError, SettingsError
 from ..params import Params
-from ..resolve.adapters import pinned
 from ..resolve.logged import LoggedModel, is_logged
-from ..resolve.manifest import CHECKPOINT, FLAVOR, MANIFEST, Manifest, require_consent
+from ..resolve.manifest import FLAVOR, require_consent
+from ..resolve.resolver import Resolver
 from ..settings import Settings
 from ..tasks.task import Task
 from ..template import REGISTRY
@@ -62,15 +60,15 @@ def describe_job(
     remedy = "Log it with `stoker log` or `log_model`, and pass the URI that gives."
     if not is_logged(uri):
         raise CheckpointError(f"{uri} is not a logged model. {remedy}")
-    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        logged = LoggedModel(uri, Path(scratch))
+    with Resolver() as resolver:
+        logged = LoggedModel(uri, resolver.new_folder())
         if FLAVOR not in logged.flavors:
             raise CheckpointError(f"{uri} does not have the flavor {FLAVOR}. {remedy}")
-        manifest = Manifest.read(logged.fetch(f"{CHECKPOINT}/{MANIFEST}").parent)
+        manifest = logged.fetch_manifest()
         resolved = Settings.resolve(manifest.settings, settings)
         require_consent(manifest.remote_code, resolved.trust_remote_code)
         sources = resolved.adapters or {}
-        adapters = pinned({n: pins.get(s, s) for n, s in sources.items()}, Path(scratch))
+        adapters = {name: resolver.pin(pins.get(each, each)) for name, each in sources.items()}
     for source, version in ((named, logged.uri), *((sources[n], v) for n, v in adapters.items())):
         if source.startswith("models:/") and source.rstrip("/") != version:
             pins[source] = version

@@ -79,9 +79,9 @@ def plan(source: str, as_json: bool, **options: Any) -> None:
     """
     from rich.console import Console
 
-    from ..flavor import plan as preview
+    from ..flavor import load
 
-    result = preview.plan(source, **options)
+    result = load.plan(source, **options)
     if as_json:
         click.echo(json.dumps(result.to_dict(), indent=2))
     else:

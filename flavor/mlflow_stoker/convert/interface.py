@@ -3,24 +3,31 @@ arguments of its pipeline, or of `encode`, are as our params."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, Self
 
+import transformers
 from mlflow.models import ModelSignature
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
+from ..errors import CheckpointError, describe
+from ..model_info import compat
 from ..model_info.checkpoint import Checkpoint, Head
+from ..resolve.manifest import MANIFEST
 from ..tasks.task import Task
+from ..tasks.unsupported import our_name
 
 SENTENCES = "sentence-embedding"  # stands for the pipeline of `mlflow.sentence_transformers`
 Options = Mapping[str, Any]
 
-SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p")
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p")
 # A conversion writes these into the checkpoint's generation config, from where they are obeyed.
 GENERATION_RULES = (
     *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "no_repeat_ngram_size"),
     *("eos_token_id", "forced_bos_token_id", "forced_eos_token_id"),
     *("min_length", "min_new_tokens", "length_penalty", "early_stopping"),
 )
-INPUT_LENGTHS = ("max_length", "max_seq_len")  # of an encoder, which become `max_context`
+_INPUT_LENGTHS = ("max_length", "max_seq_len")  # of an encoder, which become `max_context`
 _RENAMED = {
     "max_new_tokens": "max_tokens",
     "stop_strings": "stop",
@@ -45,10 +52,21 @@ _NEUTRAL = {
     "task": "transcribe",
     "top_k": 1,
 }
+# The defaults of transformers' pipelines, which yield to the checkpoint's.
+_DECODER = {"do_sample": True, "temperature": 0.7, "top_k": 50}
+_SEQ2SEQ = {"do_sample": False, "temperature": 1.0, "top_k": 50, "num_beams": 4}
+_DECLARED = (*_DECODER, "num_beams", "max_new_tokens", "max_length")
+_GROUPS = ("generate_kwargs", "generation_config", "tokenizer_kwargs", "tokenizer_params")
+# What a pipeline derives from its other arguments, and what only shapes its result.
+_DERIVED = (
+    *("tokenizer", "prefix_length", "return_overflowing_tokens", "transformers_version"),
+    "return_tensors",
+)
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
-class OldInterface:
+class PipelineInterface:
     """It is stored with a model that was converted with `compatible=True`."""
 
     pipeline: str  # its task, as transformers names it
@@ -58,6 +76,21 @@ class OldInterface:
     prompt_template: str | None = None
     config: dict[str, Any] = field(default_factory=dict)  # its `model_config`
     defaults: dict[str, Any] = field(default_factory=dict)  # the pipeline's own, beneath those
+
+    @classmethod
+    def from_stored(cls, stored: Options) -> Self:
+        try:
+            return TypeAdapter(cls).validate_python(stored)
+        except ValidationError as error:
+            raise CheckpointError(
+                f"Cannot read the checkpoint's {MANIFEST}: {describe(error)}"
+            ) from error
+
+    @property
+    def task(self) -> str:
+        """The one of ours that gives its answers."""
+        renamed = {SENTENCES: "feature-extraction", "feature-extraction": "token-embedding"}
+        return self.inference_task or renamed.get(self.pipeline) or our_name(self.pipeline)
 
     @property
     def model_signature(self) -> ModelSignature | None:
@@ -70,34 +103,112 @@ class OldInterface:
         return self.config | {param.name: param.default for param in params}
 
 
-def translated(
+def translate_options(
     options: Options, task: type[Task], checkpoint: Checkpoint, max_context: int | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The task's params, and the options that it has no way to obey."""
     given = {name: value for name, value in options.items() if value is not None}
-    obeyed = dict.fromkeys(INPUT_LENGTHS, max_context)
+    obeyed = dict.fromkeys(_INPUT_LENGTHS, max_context)
     params: dict[str, Any] = {}
     others: dict[str, Any] = {}
     if task.head is Head.GENERATE:
         obeyed = {n: getattr(checkpoint.generation_config, n, None) for n in GENERATION_RULES}
         if given.pop("do_sample", True) is False:
-            given = {n: value for n, value in given.items() if n not in SAMPLING}
+            given = {n: value for n, value in given.items() if n not in _SAMPLING}
             given["temperature"] = 0.0
         elif given.get("temperature") and given.get("num_beams", 1) > 1:  # our beams never sample
             others["num_beams"] = given.pop("num_beams")
     for name, value in given.items():
         if (ours := _RENAMED.get(name, name)) in task.Params.model_fields:
-            params[ours] = _respelt(name, value)
+            params[ours] = _translate_value(name, value)
         elif name not in _IDLE and value not in (_NEUTRAL.get(name), obeyed.get(name)):
             others[name] = value
     return params, others
 
 
-def _respelt(name: str, value: Any) -> Any:
+def _translate_value(name: str, value: Any) -> Any:
     if name == "candidate_labels" and isinstance(value, str):
         return [label.strip() for label in value.split(",") if label.strip()]
     return value.lower() if name == "aggregation_strategy" else value
 
 
-def listed(options: Options) -> str:
+def format_options(options: Options) -> str:
     return ", ".join(f"{name}={value!r:.200}" for name, value in options.items())
+
+
+def pipeline_arguments(source: object) -> dict[str, Any]:
+    """Those that a pipeline in memory was made with, as its caller would spell them."""
+    if not isinstance(source, transformers.Pipeline):
+        return {}
+    found: dict[str, Any] = compat.pipeline_arguments(source)
+    for group in [found.pop(name) or {} for name in _GROUPS if name in found]:
+        found = (group if isinstance(group, dict) else group.to_diff_dict()) | found
+    found = {n: v.name.lower() if isinstance(v, Enum) else v for n, v in found.items()}
+    if found.get("return_type") in ("new_text", "full_text"):
+        del found["return_type"]  # a table has the prompt in its own column
+    if (ids := found.pop("target_ids", None)) is not None:
+        found["targets"] = source.tokenizer.convert_ids_to_tokens(ids.tolist())
+    if found.get("top_k", 0) is None and not source.model.can_generate():
+        found["top_k"] = source.model.config.num_labels
+    return {name: value for name, value in found.items() if name not in _DERIVED}
+
+
+def pipeline_defaults(checkpoint: Checkpoint, interface: PipelineInterface) -> dict[str, Any]:
+    """Those of a pipeline that generates."""
+    declared = checkpoint.generation_config.to_diff_dict()
+    defaults = {name: declared[name] for name in _DECLARED if declared.get(name) is not None}
+    config = checkpoint.json("config.json")
+    if prefix := config.get("prefix"):
+        defaults["prefix"] = prefix
+    if not checkpoint.config.is_encoder_decoder:
+        return _DECODER | defaults
+    specific = (config.get("task_specific_params") or {}).get(interface.pipeline, {})
+    return _SEQ2SEQ | defaults | specific
+
+
+def translate_settings(options: Options, kind: type[Task]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    windows = options.get("stride") is not None or kind.head is Head.ANSWER
+    if options.get("truncation") not in (None, False, "do_not_truncate") and not windows:
+        settings["truncation"] = "right"
+    for name in _INPUT_LENGTHS:
+        if options.get(name) and kind.head is not Head.GENERATE:
+            settings["max_context"] = options[name]
+    return settings
+
+
+def translate_defaults(
+    options: Options,
+    interface: PipelineInterface,
+    kind: type[Task],
+    checkpoint: Checkpoint,
+    max_context: int | None,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The new model's default params, and the options that have no place among them."""
+    options = {name: value for name, value in options.items() if value is not None}
+    if options.keys() & _SAMPLING:
+        sampling = (n for n in ("do_sample", "temperature") if n in interface.defaults)
+        options = {name: interface.defaults[name] for name in sampling} | options
+    for name in ("return_full_text", "include_prompt"):  # a table has the prompt in its own column
+        options.pop(name, None)
+    generates = kind.head is Head.GENERATE
+    if generates and checkpoint.config.is_encoder_decoder and "max_length" in options:
+        options.setdefault("max_new_tokens", options.pop("max_length") - 1)  # less the start token
+    if generates and "max_new_tokens" in options:
+        options.pop("max_length", None)  # which yields to it
+    prefix, prompt = options.pop("prefix", ""), interface.prompt_template
+    params, others = translate_options(options, kind, checkpoint, max_context)
+    if prefix or prompt:
+        template = _translate_template(prefix, prompt or "{prompt}", kind.required[-1])
+        if "template" not in kind.Params.model_fields or not template:
+            lost = {"prefix": prefix, "prompt_template": prompt}
+            return params, others | {name: text for name, text in lost.items() if text}
+        # The pipeline applied no chat template, so any markup of turns is in this one.
+        params |= {"template": template} | ({"raw": True} if generates else {})
+    return params, others
+
+
+def _translate_template(prefix: str, template: str, column: str) -> str | None:
+    before, found, after = (prefix + template.format(prompt="\0")).partition("\0")
+    before, after = (text.replace("{", "{{").replace("}", "}}") for text in (before, after))
+    return f"{before}{{{column}}}{after}" if found else None

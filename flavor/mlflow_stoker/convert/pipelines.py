@@ -29,7 +29,7 @@ from ..tasks.task import Task
 from ..tasks.unsupported import our_name
 from ..tasks.zero_shot import ZeroShotClassification
 from .continuation import Continuation
-from .interface import SENTENCES, OldInterface, Options, listed, translated
+from .interface import SENTENCES, Options, PipelineInterface, format_options, translate_options
 
 Texts = str | list[Any]
 _WRAPPERS_OWN = ("include_prompt", "collapse_whitespace")  # options that no pipeline sees
@@ -38,12 +38,14 @@ _tasks: WeakKeyDictionary[Scorer, Task] = WeakKeyDictionary()  # each copies a t
 
 class EnginePipeline:
     kind: ClassVar[type[Task]]
-    cuts: ClassVar[bool] = False  # its pipeline cut a long text, where our task reads windows
+    truncates: ClassVar[bool] = (
+        False  # its pipeline truncated a long text, where our task reads windows
+    )
     _answer: ClassVar[Callable[..., Any]]  # it names the options that it applies itself
 
-    def __init__(self, scorer: Scorer, old: OldInterface) -> None:
-        self.task, self._defaults = old.pipeline, old.defaults
-        self.tokenizer: Any = scorer.engine_config.checkpoint.tokenizer
+    def __init__(self, scorer: Scorer, interface: PipelineInterface) -> None:
+        self.task, self._defaults = interface.pipeline, interface.defaults
+        self.tokenizer = scorer.engine_config.checkpoint.tokenizer
         if scorer not in _tasks:
             _tasks[scorer] = task = self.kind(scorer.engine_config, scorer.task.model_name)
             if isinstance(task, EncoderTask):
@@ -53,37 +55,45 @@ class EnginePipeline:
         self._view.settings = scorer.settings.model_copy(update={"on_error": "raise"})
 
     @classmethod
-    def refused(cls, old: OldInterface, checkpoint: Checkpoint, context: int | None) -> Options:
+    def refused_options(
+        cls, interface: PipelineInterface, checkpoint: Checkpoint, context: int | None
+    ) -> Options:
         """Those of the model's logged options that would fail every call."""
         applied = {*inspect.signature(cls._answer).parameters, *_WRAPPERS_OWN}
-        options = {n: v for n, v in _over(old.defaults, old.options).items() if n not in applied}
-        return translated(options, cls.kind, checkpoint, context)[1]
+        options = {
+            n: v
+            for n, v in _apply_defaults(interface.defaults, interface.options).items()
+            if n not in applied
+        }
+        return translate_options(options, cls.kind, checkpoint, context)[1]
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        return self._answer(*inputs, **_over(self._defaults, options))
+        return self._answer(*inputs, **_apply_defaults(self._defaults, options))
 
     def _params(self, options: Options) -> dict[str, Any]:
         checkpoint, context = self._scorer.engine_config.checkpoint, self._scorer.plan.max_context
-        params, others = translated(options, self.kind, checkpoint, context)
+        params, others = translate_options(options, self.kind, checkpoint, context)
         if others:
-            raise InputError(f"A converted model cannot obey {listed(others)}. Leave that out.")
+            raise InputError(
+                f"A converted model cannot obey {format_options(others)}. Leave that out."
+            )
         return params
 
     def _score(self, rows: Texts, options: Options) -> pd.DataFrame:
         """As in a pipeline, one bad row fails the call."""
-        return Model(self._view).predict(_listed(rows), self._params(options))
+        return Model(self._view).predict(_as_list(rows), self._params(options))
 
 
-def _over(defaults: Options, options: Options) -> dict[str, Any]:
+def _apply_defaults(defaults: Options, options: Options) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     return {**options, **defaults, **given}
 
 
-def _listed(texts: Any) -> list[Any]:
+def _as_list(texts: Any) -> list[Any]:
     return [texts] if isinstance(texts, str | dict) else list(texts)
 
 
-def _shaped(texts: Texts, results: list[Any]) -> Any:
+def _match_shape(texts: Texts, results: list[Any]) -> Any:
     return results[0] if isinstance(texts, str) else results
 
 
@@ -104,11 +114,11 @@ class _Generator(EnginePipeline, transformers.TextGenerationPipeline):
         **options: Any,
     ) -> Any:
         limit = None if options.get("max_new_tokens") else max_length
-        rows = [{"prompt": (prefix or "") + text, "max_length": limit} for text in _listed(texts)]
+        rows = [{"prompt": (prefix or "") + text, "max_length": limit} for text in _as_list(texts)]
         found = self._score(rows, options)
         echoes = return_full_text is not False and self.task == "text-generation"
         results = []
-        for text, prompt, reply in zip(_listed(texts), found.prompt_ids, found.ids, strict=True):
+        for text, prompt, reply in zip(_as_list(texts), found.prompt_ids, found.ids, strict=True):
             written = self.tokenizer.decode(
                 reply,
                 skip_special_tokens=skip_special_tokens,
@@ -118,7 +128,7 @@ class _Generator(EnginePipeline, transformers.TextGenerationPipeline):
             results.append(
                 [whole if return_tensors else {"generated_text": text * echoes + written}]
             )
-        return _shaped(texts, results)
+        return _match_shape(texts, results)
 
 
 class _Classifier(EnginePipeline, transformers.TextClassificationPipeline):
@@ -133,29 +143,29 @@ class _Classifier(EnginePipeline, transformers.TextClassificationPipeline):
             [{"label": a, "score": b} for a, b in zip(row.labels, row.scores, strict=True)]
             for row in self._score(texts, options | {"top_k": count}).itertuples()
         ]
-        return _shaped(texts, results)
+        return _match_shape(texts, results)
 
 
 class _Tagger(EnginePipeline, transformers.TokenClassificationPipeline):
     kind = TokenClassification
-    cuts = True
+    truncates = True
 
     def _answer(self, texts: Texts, **options: Any) -> Any:
         strategy = options.get("aggregation_strategy") or "none"
         found = self._score(texts, options | {"aggregation_strategy": strategy}).entities
         # MLflow fails on a row with no entities. This makes an empty reply of it.
         labels = ([entity["label"] for entity in entities] or [""] for entities in found)
-        return _shaped(texts, [[{"entity": label} for label in own] for own in labels])
+        return _match_shape(texts, [[{"entity": label} for label in own] for own in labels])
 
 
 class _ZeroShot(EnginePipeline, transformers.ZeroShotClassificationPipeline):
     kind = ZeroShotClassification
-    cuts = True
+    truncates = True
 
     def _answer(self, sequences: Texts, **options: Any) -> Any:
         found, results = self._score(sequences, options), []
         choices = self._params(options)["choices"]
-        for text, scores in zip(_listed(sequences), found.scores, strict=True):
+        for text, scores in zip(_as_list(sequences), found.scores, strict=True):
             order = np.argsort(scores)[::-1]
             ranked = {"labels": [choices[i] for i in order], "scores": [scores[i] for i in order]}
             results.append({"sequence": text, **ranked})
@@ -168,7 +178,7 @@ class _Answerer(EnginePipeline):
     kind = QuestionAnswering
 
     def _answer(self, question: Texts, context: Texts, **options: Any) -> Any:
-        pairs = zip(_listed(question), _listed(context), strict=True)
+        pairs = zip(_as_list(question), _as_list(context), strict=True)
         rows = [{"question": asked, "context": text} for asked, text in pairs]
         return [{"answer": answer} for answer in self._score(rows, options).answer]
 
@@ -185,14 +195,14 @@ class _Extractor(EnginePipeline, transformers.FeatureExtractionPipeline):
     kind: ClassVar[type[Task]] = TokenEmbedding
 
     def _answer(self, texts: Texts, **options: Any) -> Any:
-        if len(rows := _listed(texts)) > 1:
+        if len(rows := _as_list(texts)) > 1:
             logger.warning(
                 "As in `mlflow.transformers`, only the first of these %d rows is answered. Convert "
                 "the model without `compatible` to get an embedding for each.",
                 len(rows),
             )
         states = self._score(rows[:1], options).embeddings[0]
-        return _shaped(texts, [[np.array(states, np.float64)]])
+        return _match_shape(texts, [[np.array(states, np.float64)]])
 
 
 class _FirstTokens(EnginePipeline, transformers.FeatureExtractionPipeline):
@@ -217,7 +227,7 @@ class _Sentences(EnginePipeline):
         vectors = [vector[:truncate_dim] for vector in self._score(texts, options).embedding]
         if normalize_embeddings:
             vectors = [vector / max(np.linalg.norm(vector), 1e-12) for vector in vectors]
-        return np.array(_shaped(texts, vectors))
+        return np.array(_match_shape(texts, vectors))
 
     encode = _answer
 
@@ -234,8 +244,8 @@ _PIPELINES: dict[str, type[EnginePipeline]] = {
 }
 
 
-def pipeline_for(old: OldInterface) -> type[EnginePipeline] | None:
-    if old.pipeline == "conversational":  # it kept one conversation for all its callers
+def pipeline_for(interface: PipelineInterface) -> type[EnginePipeline] | None:
+    if interface.pipeline == "conversational":  # it kept one conversation for all its callers
         return None
-    found = _PIPELINES.get(our_name(old.pipeline))
-    return _FirstTokens if found is _Extractor and old.inference_task else found
+    found = _PIPELINES.get(our_name(interface.pipeline))
+    return _FirstTokens if found is _Extractor and interface.inference_task else found

@@ -1,4 +1,4 @@
-"""A converted model, as the callers of the old flavor know it."""
+"""A converted model, as the callers of its first flavor know it."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -11,68 +11,76 @@ from ..errors import InputError, StokerError
 from ..mlflow_compat import patches
 from ..mlflow_compat.errors import as_mlflow_errors
 from ..settings import Settings
-from .interface import SENTENCES, OldInterface
+from .interface import SENTENCES, Options, PipelineInterface
 
 # MLflow would fetch a tokenizer from the Hub to match `stop`. The pipeline gets it by this name.
 _STOP = {"stop": "stop_strings"}
 
 
-def model_config(old: OldInterface | None) -> dict[str, Any]:
+class CompatibleScorer(Scorer):
+    """That of a model which was converted with `compatible=True`."""
+
+    def __init__(self, stored: Options, *arguments: Any) -> None:
+        self.interface = PipelineInterface.from_stored(stored)
+        super().__init__(*arguments)
+
+
+def model_config(interface: PipelineInterface | None) -> dict[str, Any]:
     """MLflow lets a load override only the keys that are here. None is "not overridden"."""
-    return {**(old.config if old else {}), **dict.fromkeys(Settings.model_fields)}
+    return {**(interface.config if interface else {}), **dict.fromkeys(Settings.model_fields)}
 
 
 def settings_in(config: Mapping[str, Any] | None) -> dict[str, Any]:
     return {name: value for name, value in (config or {}).items() if name in Settings.model_fields}
 
 
-class OldModel:
-    def __init__(
-        self, scorer: Scorer, old: OldInterface, config: Mapping[str, Any] | None = None
-    ) -> None:
+class CompatibleModel:
+    def __init__(self, scorer: CompatibleScorer, config: Options | None = None) -> None:
         """`config` is the `model_config` of this load."""
         from .pipelines import pipeline_for  # transformers' pipelines are slow to import
 
-        if (kind := pipeline_for(old)) is None:
-            raise InputError(f"This release cannot answer as a {old.pipeline} pipeline did.")
-        self._old = old
-        if old.pipeline == SENTENCES:
-            self._wrapper = patches.sentence_wrapper(kind(scorer, old), old.inference_task)
+        self._interface = interface = scorer.interface
+        if (kind := pipeline_for(interface)) is None:
+            raise InputError(f"This release cannot answer as a {interface.pipeline} pipeline did.")
+        if interface.pipeline == SENTENCES:
+            self._wrapper = patches.sentence_wrapper(
+                kind(scorer, interface), interface.inference_task
+            )
             return
-        own = old.config | {
+        own = interface.config | {
             n: v for n, v in (config or {}).items() if n not in Settings.model_fields
         }
         flavor = {
-            "inference_task": old.inference_task,
+            "inference_task": interface.inference_task,
             "instance_type": kind.__name__,
-            "source_model_name": old.model_name,
+            "source_model_name": interface.model_name,
         }
         self._wrapper = patches.pipeline_wrapper(
-            kind(scorer, old), flavor, _renamed(own), old.prompt_template
+            kind(scorer, interface), flavor, _rename_stop(own), interface.prompt_template
         )
 
     @classmethod
     def of(cls, scorer: Scorer, config: Mapping[str, Any] | None = None) -> Self | None:
         """None, unless the model was converted with `compatible=True`."""
-        return cls(scorer, scorer.compatible, config) if scorer.compatible else None
+        return cls(scorer, config) if isinstance(scorer, CompatibleScorer) else None
 
     def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
         with as_mlflow_errors():
-            if self._old.inference_task:
-                data = _renamed(data)
-            return self._wrapper.predict(data, _renamed(params))
+            if self._interface.inference_task:
+                data = _rename_stop(data)
+            return self._wrapper.predict(data, _rename_stop(params))
 
     def invoke(self, body: bytes, content_type: str) -> str:
         """The JSON with which MLflow's server would answer."""
         try:
-            return patches.invoke(self.predict, self._old.model_signature, body, content_type)
+            return patches.invoke(self.predict, self._interface.model_signature, body, content_type)
         except MlflowException as error:
             if isinstance(error.__cause__, StokerError):
                 raise error.__cause__ from None
             raise InputError(error.message[-1000:]) from None
 
 
-def _renamed(fields: Any) -> Any:
+def _rename_stop(fields: Any) -> Any:
     if isinstance(fields, pd.DataFrame):
         return fields.rename(columns=_STOP)
     return {_STOP.get(n, n): v for n, v in fields.items()} if isinstance(fields, dict) else fields

@@ -1,9 +1,7 @@
-"""Loading a logged model."""
+"""Planning and loading one model."""
 
 import os
-import shutil
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,23 +13,44 @@ import mlflow
 from ..api.model import Model
 from ..api.scorer import Scorer
 from ..catalog import choose_task, task_named
+from ..convert.pyfunc_model import CompatibleScorer
+from ..convert.resolver import ConvertingResolver
+from ..devices.host import inspect_host
 from ..errors import CheckpointError
 from ..logs import phase
 from ..model_info.engine_config import EngineConfig, create_engine_config
-from ..resolve import files
-from ..resolve.adapters import attach_adapters
+from ..planning.plan import Plan
+from ..resolve.adapters import OWN
 from ..resolve.checksums import checking
-from ..resolve.logged import LoggedModel
-from ..resolve.manifest import CHECKPOINT, CONSENT, Manifest, require_consent
-from ..resolve.resolver import open_source
-from ..resolve.source import Source, stored_source
-from ..resolve.store import store_checkpoint
+from ..resolve.manifest import CONSENT, Manifest
+from ..resolve.resolver import Resolver
+from ..resolve.source import Resolved, Source
 from ..settings import Settings
 from ..tasks.task import Task
-from .draft import with_draft
 from .signature import param_names
 
 Values = Mapping[str, Any]
+
+
+def plan(
+    source: Any,
+    *,
+    gpus: str | None = None,
+    task: str | None = None,
+    revision: str | None = None,
+    **settings: Any,
+) -> Plan:
+    """Plan `source` on this host, or on the hardware that `gpus` or `max_memory` describes.
+
+    `source` is anything that `log_model` takes, a config.json, or a transformers config. No
+    weights are fetched or read. `gpus` is written like "4x15GiB".
+    """
+    with ConvertingResolver(Settings.resolve({}, settings), task, config_only=True) as resolver:
+        model = resolver.resolve(source, revision=revision)
+        head = choose_task(model.defaults.task, model.checkpoint).head
+        host = inspect_host(with_gpus=gpus is None and model.settings.device_map != "cpu")
+        host = host.described_by(gpus, model.settings)
+        return create_engine_config(model.checkpoint, head, model.settings, host).plan
 
 
 def load_model(model_uri: str | os.PathLike[str], **settings: Any) -> Model:
@@ -39,100 +58,27 @@ def load_model(model_uri: str | os.PathLike[str], **settings: Any) -> Model:
 
     `settings` beat the `STOKER_<NAME>` variables, which beat the settings that were logged.
     """
-
-    def fetch(scratch: Path) -> Source:
-        logged = LoggedModel.of_this_flavor(os.path.expanduser(model_uri), scratch)
-        return replace(stored_source(logged.fetch(CHECKPOINT)), identity=logged.identity)
-
-    Settings.resolve({}, settings)  # before a long download
-    return Model(_start_in_scratch(fetch, settings), reads_paths=True)
+    return Model(open_any(os.fspath(model_uri), settings, logged_only=True), reads_paths=True)
 
 
 def open_any(
-    source: str,
+    source: str | Source,
     arguments: Values,
     *,
     task: str | None = None,
-    revision: str | None = None,
     defaults: Values | None = None,
+    logged_only: bool = False,
 ) -> Scorer:
-    """Run a logged model, a Hub id or a folder as it lies."""
-    fetch = partial(fetch_any, source, Settings.resolve({}, arguments), task, revision)
-    return _start_in_scratch(fetch, arguments, task=task, defaults=defaults)
-
-
-def fetch_any(
-    source: str, given: Settings, task: str | None, revision: str | None, scratch: Path
-) -> Source:
-    """Only a pickle is converted."""
-    opened = open_source(
-        source, scratch, revision=revision, config_only=False, given=given, task=task
-    )
-    checkpoint = opened.checkpoint(given.trust_remote_code)
-    weights = (*files.model_weights(checkpoint), *files.companions(checkpoint))
-    if not any(files.PICKLED in name for name in weights):
-        return opened
-    head = choose_task(task or opened.task, checkpoint).head
-    store_checkpoint(checkpoint, head, "none", scratch / "safetensors")
-    return replace(opened, folder=scratch / "safetensors")
-
-
-@dataclass(frozen=True)
-class Planned:
-    """A model that has a plan, and of which no weight has been read. A server of several models
-    holds one for each, and divides the memory among their engine configs, before it loads any."""
-
-    source: Source
-    kind: type[Task]
-    engine_config: EngineConfig
-    downloads: tempfile.TemporaryDirectory[str] | None = None  # of a base, adapters or a draft
-
-    def load(self, name: str | None = None) -> Scorer:
-        """`name` is what replies call it, in place of its source's."""
-        source, params = self.source, self.kind.Params.picked_from(self.source.params)
-        name = name or source.origin.get("name") or "model"
-        with ExitStack() as on_failure:
-            with checking(source.folder, source.unchecked):
-                scorer = Scorer(self.engine_config, self.kind, params, name)
-                on_failure.callback(scorer.close)
-            on_failure.pop_all()
-        scorer.identity, scorer.compatible = source.identity, source.compatible
-        scorer.adapters = {name: adapter.identity for name, adapter in source.adapters.items()}
-        if self.downloads:
-            scorer.on_close(self.downloads.cleanup)
-        return scorer
-
-
-def plan_source(
-    source: Source,
-    arguments: Values,
-    *,
-    task: str | None = None,
-    defaults: Values | None = None,
-) -> Planned:
-    """`defaults` are settings that yield to all others."""
-
-    def resolve(logged: Values) -> Settings:
-        return Settings.resolve({**(defaults or {}), **logged}, arguments)
-
-    settings, downloads = resolve(source.settings), None
-    require_consent(source.remote_code, settings.trust_remote_code)
-    if source.unmerged or source.adapters or settings.adapters or settings.draft_model != "none":
-        downloads = tempfile.TemporaryDirectory(prefix="stoker-", ignore_cleanup_errors=True)
-        with phase("Fetching any base, adapters and draft model"):
-            source, settings = attach_adapters(source, resolve, Path(downloads.name))
-            source, settings = with_draft(source, settings, Path(downloads.name))
-    with phase("Planning"):
-        checkpoint = source.checkpoint(settings.trust_remote_code)
-        kind = choose_task(task or source.task, checkpoint)
-        kind.check(checkpoint)
-        return Planned(
-            source, kind, create_engine_config(checkpoint, kind.head, settings), downloads
-        )
-
-
-def start(source: Source, arguments: Values, **options: Any) -> Scorer:
-    return plan_source(source, arguments, **options).load()
+    """Run a logged model, a Hub id or a folder as it lies. `defaults` are settings that yield to
+    all others."""
+    resolver = ConvertingResolver(Settings.resolve({}, arguments), task, defaults=defaults)
+    with ExitStack() as on_failure:
+        on_failure.callback(resolver.close)
+        with phase("Fetching the model"):
+            model = resolver.resolve(resolver.locate(str(source)) if logged_only else source)
+        scorer = plan_model(model, resolver).load()
+        on_failure.pop_all()
+    return scorer
 
 
 def start_pyfunc(folder: Path, arguments: Values, defaults: Values) -> Scorer:
@@ -149,19 +95,50 @@ def start_pyfunc(folder: Path, arguments: Values, defaults: Values) -> Scorer:
                     f"The model's MLmodel is damaged or altered: its default for `{spec.name}` is "
                     f"not the logged one. To change it, run `stoker log --param {spec.name}=VALUE`."
                 )
-    consent = {CONSENT: manifest.remote_code}
-    return start(stored_source(folder), arguments, defaults={**defaults, **consent})
+    defaults = {**defaults, CONSENT: manifest.remote_code}
+    return open_any(Source.stored(folder), arguments, defaults=defaults)
 
 
-def _start_in_scratch(fetch: Callable[[Path], Source], arguments: Values, **options: Any) -> Scorer:
-    """What was downloaded lasts as long as the model, since disk offload reads it."""
-    scratch = Path(tempfile.mkdtemp(prefix="stoker-"))
-    try:
-        with phase("Fetching the model"):
-            source = fetch(scratch)
-        scorer = start(source, arguments, **options)
-    except BaseException:
-        shutil.rmtree(scratch)
-        raise
-    scorer.on_close(lambda: shutil.rmtree(scratch, ignore_errors=True))
-    return scorer
+@dataclass(frozen=True)
+class Planned:
+    """A model that has a plan, and of which no weight has been read. A server of several models
+    holds one for each, and divides the memory among their engine configs, before it loads any."""
+
+    model: Resolved
+    resolver: (
+        Resolver  # it stays open as long as the model does, since disk offload reads its files
+    )
+    kind: type[Task]
+    engine_config: EngineConfig
+
+    @property
+    def adapters(self) -> dict[str, Source]:
+        """Those that a server offers by name."""
+        own = OWN if self.model.is_unmerged else None
+        return {name: each for name, each in self.model.adapters.items() if name != own}
+
+    def load(self, name: str | None = None) -> Scorer:
+        """`name` is what replies call it, in place of its source's."""
+        source, base, defaults = self.model.source, self.model.base, self.model.defaults
+        params, name = self.kind.Params.picked_from(defaults.params), name or source.origin.name
+        build = partial(CompatibleScorer, defaults.compatible) if defaults.compatible else Scorer
+        with ExitStack() as on_failure:
+            with checking(base.folder, base.unchecked):
+                scorer = build(self.engine_config, self.kind, params, name or "model")
+                on_failure.callback(scorer.close)
+            on_failure.pop_all()
+        scorer.identity = source.identity
+        scorer.adapters = {name: adapter.identity for name, adapter in self.adapters.items()}
+        scorer.on_close(self.resolver.close)
+        return scorer
+
+
+def plan_model(model: Resolved, resolver: Resolver) -> Planned:
+    with phase("Planning"):
+        head = choose_task(model.defaults.task, model.checkpoint).head
+        if (base := resolver.convert_pickles(model.base, head)) is not model.base:
+            model = replace(model, base=base)
+        kind = choose_task(model.defaults.task, model.checkpoint)
+        kind.check(model.checkpoint)
+        config = create_engine_config(model.checkpoint, kind.head, model.settings)
+        return Planned(model, resolver, kind, config)

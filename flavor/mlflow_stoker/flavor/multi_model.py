@@ -1,15 +1,13 @@
 """Planning and loading the models of one server."""
 
-import shutil
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from typing import TypeVar
 
 from ..api.scorer import Scorer
 from ..catalog import choose_task
+from ..convert.resolver import ConvertingResolver
 from ..devices.host import inspect_host
 from ..errors import SettingsError
 from ..logs import VERBATIM, logger, phase
@@ -17,12 +15,12 @@ from ..model_info.checkpoint import Head
 from ..planning import multi_model
 from ..planning.hardware import Hardware
 from ..planning.plan import Plan
-from ..resolve.adapters import fetch_adapter
-from ..resolve.source import Source
+from ..resolve.source import Resolved, Source
 from ..settings import Settings
-from .load import Planned, Values, fetch_any, plan_source
+from .load import Planned, Values, plan_model
 
 Lineup = dict[str, Planned]  # by the name that requests use
+Reference = TypeVar("Reference")
 
 
 @dataclass(frozen=True)
@@ -30,10 +28,11 @@ class Wanted:
     """A model to serve. The only one of a server may have no name."""
 
     name: str | None
-    source: str
+    source: str | Source
     settings: Values
     task: str | None = None
     revision: str | None = None
+    base: Source | None = None  # a copy of it, if the model is an unmerged adapter
 
 
 def open_models(
@@ -43,37 +42,58 @@ def open_models(
     adapters: Mapping[str, str] | None = None,
 ) -> list[Scorer]:
     """`shared` are the settings that were given for all, of which `max_memory` caps their sum."""
+    lineup = plan_models(models, defaults, adapters or {})
     with ExitStack() as on_failure:
-        scratches, sources = [], []
-        for model in models:
-            scratches.append(Path(tempfile.mkdtemp(prefix="stoker-")))
-            on_failure.callback(shutil.rmtree, scratches[-1])
-            with phase(f"Fetching {model.name or 'the model'}"):
-                given = Settings.resolve({}, model.settings)
-                fetched = fetch_any(model.source, given, model.task, model.revision, scratches[-1])
-            sources.append(fetched)
-        names = [model.name for model in models]
-        generators = [m.name for m, s in zip(models, sources, strict=True) if _generates(m, s)]
-        for name, (base, uri) in placed(adapters or {}, generators).items():
-            source = sources[at := names.index(base)]
-            with phase(f"Fetching {name}"):
-                adapter = fetch_adapter(name, uri, scratches[at])
-            sources[at] = replace(source, adapters=source.adapters | {name: adapter})
-        lineup = line_up(models, sources, defaults)
+        for planned in lineup.values():
+            on_failure.callback(planned.resolver.close)
         if len(lineup) > 1:
             lineup = divide_memory(lineup, host_of(lineup).capped(caps(lineup, shared)))
         scorers = load_all(lineup)
         on_failure.pop_all()
-    for scorer, scratch in zip(scorers, scratches, strict=True):
-        scorer.on_close(partial(shutil.rmtree, scratch, ignore_errors=True))
     return scorers
 
 
-def placed(
-    adapters: Mapping[str, str], generators: Collection[str | None]
-) -> dict[str, tuple[str | None, str]]:
+def plan_models(
+    models: Sequence[Wanted], defaults: Values, adapters: Mapping[str, str | Source]
+) -> Lineup:
+    """Each with the plan that it would have alone. `defaults` yield to all other settings."""
+
+    def naming(name: str | None) -> AbstractContextManager[None]:
+        return multi_model.naming(name) if name and len(models) > 1 else nullcontext()
+
+    with ExitStack() as on_failure:
+        resolvers, resolved, lineup = {}, {}, {}
+        for wanted in models:
+            with naming(name := wanted.name), phase(f"Fetching {name or 'the model'}"):
+                given = Settings.resolve({}, wanted.settings)
+                resolver = ConvertingResolver(given, wanted.task, defaults=defaults)
+                resolvers[name] = on_failure.enter_context(resolver)
+                resolved[name] = resolver.resolve(
+                    wanted.source, revision=wanted.revision, base=wanted.base
+                )
+        generators = [name for name, model in resolved.items() if adapters and _generates(model)]
+        for adapter, (name, source) in assign_adapters(adapters, generators).items():
+            with naming(name), phase(f"Fetching {adapter}"):
+                resolved[name] = resolvers[name].add_adapters(resolved[name], {adapter: source})
+        for name, model in resolved.items():
+            called = name or model.source.identity.registered_name or model.source.origin.name
+            with naming(name):
+                lineup[called or "model"] = plan_model(model, resolvers[name])
+        names = [*lineup, *(adapter for planned in lineup.values() for adapter in planned.adapters)]
+        for name in {name for name in names if names.count(name) > 1}:
+            raise SettingsError(
+                f"Two of the models and adapters are called {name!r}, so a request could not "
+                "choose between them. Give one another name."
+            )
+        on_failure.pop_all()
+    return lineup
+
+
+def assign_adapters(
+    adapters: Mapping[str, Reference], generators: Collection[str | None]
+) -> dict[str, tuple[str | None, Reference]]:
     """By name, each adapter's model and source. Of several `generators`, `MODEL/NAME` names one."""
-    found: dict[str, tuple[str | None, str]] = {}
+    found: dict[str, tuple[str | None, Reference]] = {}
     for key, source in adapters.items():
         base, _, name = key.rpartition("/")
         if not generators:
@@ -87,34 +107,14 @@ def placed(
     return found
 
 
-def _generates(model: Wanted, source: Source) -> bool:
-    code = Settings.resolve(source.settings, model.settings).trust_remote_code
-    checkpoint = source.checkpoint(code)
-    return (
-        source.unmerged or choose_task(model.task or source.task, checkpoint).head is Head.GENERATE
-    )
-
-
-def line_up(models: Sequence[Wanted], sources: Sequence[Source], defaults: Values) -> Lineup:
-    """Each with the plan that it would have alone."""
-    lineup = {}
-    for model, source in zip(models, sources, strict=True):
-        name = model.name or source.identity.registered_name or source.origin.get("name") or "model"
-        with multi_model.naming(name) if len(models) > 1 else nullcontext():
-            lineup[name] = plan_source(source, model.settings, task=model.task, defaults=defaults)
-    names = [*lineup, *(name for planned in lineup.values() for name in planned.source.adapters)]
-    for name in {name for name in names if names.count(name) > 1}:
-        raise SettingsError(
-            f"Two of the models and adapters are called {name!r}, so a request could not choose "
-            "between them. Give one another name."
-        )
-    return lineup
+def _generates(model: Resolved) -> bool:
+    return choose_task(model.defaults.task, model.checkpoint).head is Head.GENERATE
 
 
 def host_of(lineup: Lineup) -> Hardware:
-    engine_configs = [planned.engine_config for planned in lineup.values()]
-    host = inspect_host(with_gpus=any(each.settings.device_map != "cpu" for each in engine_configs))
-    obstacles = {k: v for each in engine_configs for k, v in each.hardware.obstacles.items()}
+    configs = [planned.engine_config for planned in lineup.values()]
+    host = inspect_host(with_gpus=any(each.settings.device_map != "cpu" for each in configs))
+    obstacles = {k: v for each in configs for k, v in each.hardware.obstacles.items()}
     return replace(host, obstacles=obstacles)
 
 
@@ -133,14 +133,14 @@ def caps(lineup: Lineup, shared: Values) -> Settings:
 
 def divide_memory(lineup: Lineup, host: Hardware) -> Lineup:
     """With plans that fit `host` together. Raises if there are several and they cannot."""
-    engine_configs = {name: planned.engine_config for name, planned in lineup.items()}
+    configs = {name: planned.engine_config for name, planned in lineup.items()}
     if len(lineup) == 1:
-        engine_configs = {name: each.replan(hardware=host) for name, each in engine_configs.items()}
+        configs = {name: each.replan(hardware=host) for name, each in configs.items()}
     else:
-        needs = {name: (each.footprint, each.settings) for name, each in engine_configs.items()}
+        needs = {name: (each.footprint, each.settings) for name, each in configs.items()}
         for name, (plan, share) in multi_model.divide(needs, host).items():
-            engine_configs[name] = replace(engine_configs[name], plan=plan, hardware=share)
-    return {name: replace(lineup[name], engine_config=engine_configs[name]) for name in lineup}
+            configs[name] = replace(configs[name], plan=plan, hardware=share)
+    return {name: replace(lineup[name], engine_config=configs[name]) for name in lineup}
 
 
 def load_all(lineup: Lineup) -> list[Scorer]:

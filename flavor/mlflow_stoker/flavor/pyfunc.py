@@ -11,7 +11,7 @@ from mlflow.types import Schema
 from ..api.frames import read_csv_frame
 from ..api.model import Model, scorer_of
 from ..catalog import task_named
-from ..convert.pyfunc_model import OldModel, settings_in
+from ..convert.pyfunc_model import CompatibleModel, settings_in
 from ..errors import InputError, SettingsError
 from ..mlflow_compat import patches
 from ..mlflow_compat.errors import ScoringError, as_mlflow_errors
@@ -32,8 +32,8 @@ class StokerModel(patches.UnhintedModel):
         folder, config = Path(context.artifacts[ARTIFACT]), context.model_config
         self.model = self._open_model(folder, settings_in(config))
         scorer = scorer_of(self.model)
-        self._old = OldModel.of(scorer, config)
-        if self._old:
+        self._compatible = CompatibleModel.of(scorer, config)
+        if self._compatible:
             return
         self._task, defaults = task_named(self.model.task), scorer.defaults
         self._inputs = self._task.inputs(defaults)
@@ -47,8 +47,8 @@ class StokerModel(patches.UnhintedModel):
         mend_stock_server(self._task, defaults, declared)
 
     def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
-        if self._old:
-            return self._old.predict(model_input, params)
+        if self._compatible:
+            return self._compatible.predict(model_input, params)
         with as_mlflow_errors():
             return self.model.predict(self._restore(model_input), params)
 

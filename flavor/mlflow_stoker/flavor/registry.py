@@ -3,9 +3,7 @@
 import json
 import os
 import re
-import tempfile
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import mlflow
@@ -13,9 +11,9 @@ from mlflow.entities.model_registry import ModelVersion
 
 from ..errors import SettingsError, describe
 from ..logs import logger
-from ..resolve.logged import LoggedModel
 from ..resolve.manifest import CONSENT, FLAVOR
-from .plan import plan
+from ..resolve.resolver import Resolver
+from .load import plan
 
 
 def register_model(
@@ -103,8 +101,8 @@ def _facts(
     model_uri: str, gpus: str | None, consent: bool | None
 ) -> tuple[str, dict[str, str], str]:
     """A fixed URI, the tags and the description. Unity Catalog allows no dots in a tag's key."""
-    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        logged = LoggedModel.of_this_flavor(model_uri, Path(scratch))
+    with Resolver() as resolver:
+        logged = resolver.locate(model_uri)
     flavor = logged.flavors[FLAVOR]
     facts: dict[str, Any] = {
         "source": flavor["source"]["name"],

@@ -1,10 +1,13 @@
 """Saving and logging."""
 
+import json
 import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +17,39 @@ from mlflow.models.model import ModelInfo
 from safetensors import SafetensorError
 
 from ..api.frames import as_frame
+from ..catalog import task_named
+from ..convert.interface import PipelineInterface
 from ..convert.pyfunc_model import model_config
 from ..errors import CheckpointError, SettingsError
+from ..layers.pooling import Pooler
+from ..loader.weights import from_pretrained
 from ..logs import logger, phase
 from ..mlflow_compat import patches
-from ..model_info.checkpoint import Checkpoint
+from ..model_info import lora
+from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.engine_config import draft_checkpoint, naming_the_draft
+from ..model_info.sentence_config import read_pooling_spec
 from ..preprocess.media_cells import serialize_cell
 from ..resolve import checksums, files
-from ..resolve.adapters import store_adapters
+from ..resolve.adapters import OWN
 from ..resolve.logged import require_client
-from ..resolve.manifest import CHECKPOINT, CONSENT, FLAVOR, FORMAT_VERSION, Manifest, code_in
+from ..resolve.manifest import CHECKPOINT, CONSENT, DRAFT, FLAVOR, FORMAT_VERSION, Manifest, code_in
+from ..resolve.source import Resolved
 from ..resolve.store import store_checkpoint
+from ..tasks.task import Task
 from ..version import __version__
-from .draft import store_draft
 from .environment import carry_code, checkpoint_requirements, default_requirements
 from .pyfunc import ARTIFACT
 from .registry import annotate, check_alias, check_name
-from .save_spec import SaveSpec, prepare
+from .save_spec import SaveSpec, SourceOptions, Tokenizer, prepare
 from .signature import signature_of
-from .validate_saved import validate_saved
 
 
 def save_model(
     source: Any,
     path: str | os.PathLike[str],
     *,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer | None = None,
     task: str | None = None,
     revision: str | None = None,
     base: Any = None,
@@ -77,40 +87,23 @@ def save_model(
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise SettingsError(f"{target} already exists and is not empty. Choose another path.")
     environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
-    with _writing(target), tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        save_spec = prepare(
-            source,
-            Path(scratch),
-            task,
-            revision,
-            settings,
-            tokenizer=tokenizer,
-            base=base,
-            merge=merge,
-            compatible=compatible,
-            labels=labels,
-            pooling=pooling,
-            drop=drop,
-            include=include,
-        )
+    options = SourceOptions(
+        tokenizer, task, revision, base, merge, compatible, labels, pooling, drop, include
+    )
+    with _writing(target), prepare(source, options, settings) as spec:
         target.parent.mkdir(parents=True, exist_ok=True)
         # Built beside its place and then renamed, so that a half-written model never looks whole.
         with tempfile.TemporaryDirectory(prefix=".stoker-", dir=target.parent) as staging:
-            _write(
-                Path(staging, "model"),
-                Model(metadata=metadata),
-                save_spec,
-                input_example,
-                environment,
-            )
-            Path(staging, "model").replace(target)
+            folder = Path(staging, "model")
+            _write(spec, input_example, environment, folder, Model(metadata=metadata))
+            folder.replace(target)
 
 
 def log_model(
     source: Any,
     *,
     name: str = "model",
-    tokenizer: Any = None,
+    tokenizer: Tokenizer | None = None,
     task: str | None = None,
     revision: str | None = None,
     base: Any = None,
@@ -145,38 +138,20 @@ def log_model(
         raise SettingsError("`alias` names a registered version. Give `registered_model_name` too.")
     environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
     require_client(patches.artifact_location())
-    with _writing("the artifact store"), tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        save_spec = prepare(
-            source,
-            Path(scratch),
-            task,
-            revision,
-            settings,
-            tokenizer=tokenizer,
-            base=base,
-            merge=merge,
-            compatible=compatible,
-            labels=labels,
-            pooling=pooling,
-            drop=drop,
-            include=include,
-        )
-        if mistaken := sorted(
-            {*(params or ())} & {*save_spec.task.Params.model_fields} - {*settings}
-        ):
+    options = SourceOptions(
+        tokenizer, task, revision, base, merge, compatible, labels, pooling, drop, include
+    )
+    with _writing("the artifact store"), prepare(source, options, settings) as spec:
+        if mistaken := sorted({*(params or ())} & {*spec.task.Params.model_fields} - {*settings}):
             logger.warning(
                 "`params` are only recorded in MLflow, and change no answer. To make %s the "
                 "model's defaults, give each as an argument of its own.",
                 ", ".join(mistaken),
             )
-
-        def save(path: Path, model: Model) -> None:
-            _write(path, model, save_spec, input_example, environment)
-
         with phase("Logging to the tracking store"):
             info = patches.log(
                 FLAVOR,
-                save,
+                partial(_write, spec, input_example, environment),
                 name=name,
                 registered_model_name=registered_model_name,
                 metadata=metadata,
@@ -186,7 +161,7 @@ def log_model(
                 prompts=prompts,
             )
     if registered_model_name is not None:
-        version, consent = info.registered_model_version, save_spec.settings.trust_remote_code
+        version, consent = info.registered_model_version, spec.model.settings.trust_remote_code
         annotate(info.model_uri, registered_model_name, version, alias, consent)
     return info
 
@@ -233,9 +208,15 @@ def _add_requirements(path: Path, needed: list[str], extras: list[str] | None) -
 
 
 def _write(
-    path: Path, model: Model, save_spec: SaveSpec, input_example: Any, environment: dict[str, Any]
+    spec: SaveSpec, example: object, environment: dict[str, Any], path: Path, model: Model
 ) -> None:
-    task, old, arguments = save_spec.task, save_spec.compatible, dict(environment)
+    task, compatible, arguments = spec.task, spec.model.defaults.compatible, dict(environment)
+    interface = PipelineInterface.from_stored(compatible) if compatible else None
+    if interface:
+        signature = interface.model_signature
+    else:
+        signature = signature_of(task, spec.params, spec.model.settings.truncation)
+        example = _prepare_example(example, spec)
     extras = arguments.pop("extras", None)
     if not task.tabular:  # how MLflow and Databricks recognise an OpenAI-shaped model
         model.metadata = {"task": task.name, **(model.metadata or {})}
@@ -251,47 +232,36 @@ def _write(
             python_model=str(loader),
             code_paths=[str(code)],
             artifacts={ARTIFACT: str(placeholder)},
-            signature=(old.model_signature or False)
-            if old
-            else signature_of(task, save_spec.params, save_spec.settings.truncation),
-            input_example=input_example if old else _example(input_example, save_spec),
-            model_config=model_config(old),
-            streamable=task.streams and not old,
+            signature=signature or False,
+            input_example=example,
+            model_config=model_config(interface),
+            streamable=task.streams and not interface,
             **arguments,
         )
 
     folder = path / CHECKPOINT
     with phase("Writing the checkpoint"):
-        stored = save_spec.checkpoint
-        if save_spec.adapter:
-            (folder / "config.json").unlink()  # the placeholder
-        else:
-            files.copy_files(stored, list(save_spec.included), folder)
-            store_checkpoint(stored, task.head, save_spec.quantization, folder)
-            stored = Checkpoint(folder, trust_remote_code=stored.trust_remote_code)
-        validate_saved(stored, task)
-        settings = store_adapters(save_spec.settings, save_spec.adapter, folder)
-        base = save_spec.checkpoint.folder if save_spec.adapter else None
-        settings, draft = store_draft(settings, folder, base)
-        settings.pop(CONSENT, None)
-        sizes = {
-            n: size for n, size in checksums.sizes_in(folder).items() if not checksums.is_litter(n)
-        }
+        checkpoints, settings = _write_checkpoint(spec, folder)
+        sizes = checksums.sizes_in(folder)
+        sizes = {name: size for name, size in sizes.items() if not checksums.is_litter(name)}
         sums = checksums.compute(folder, sizes)
-    checkpoints = [stored, draft] if draft else [stored]
+    draft = spec.model.draft
+    origin = replace(
+        spec.model.source.origin, draft_model=(draft.origin.label or None) if draft else None
+    )
     needed = {line for each in checkpoints for line in checkpoint_requirements(each)}
     _add_requirements(path, sorted(needed), extras)
     remote_code = any(each.trust_remote_code and files.own_code(each) for each in checkpoints)
     Manifest(
         task.name,
         settings,
-        save_spec.params.given(),
-        save_spec.origin,
+        spec.params.given(),
+        origin,
         sizes,
         sums,
-        old,
+        compatible,
         remote_code=remote_code,
-        included=list(save_spec.included),
+        included=list(spec.included),
         carried=checksums.compute(path, [loader.name, *code_in(path)]),
     ).write(folder)
     patches.forget_temporary_paths(model, loader.name, {ARTIFACT: CHECKPOINT})
@@ -300,25 +270,75 @@ def _write(
         format_version=FORMAT_VERSION,
         stoker_version=__version__,
         task=task.name,
-        source=save_spec.origin,
-        unmerged=save_spec.adapter is not None,
-        quantization=save_spec.quantization,
+        source=origin.to_dict(),
+        unmerged=spec.model.is_unmerged,
+        quantization=spec.quantization,
         settings=settings,
-        compatible=bool(old),
+        compatible=bool(compatible),
         remote_code=remote_code,
     )
     model.model_size_bytes = sum(sizes.values())
     model.save(path / "MLmodel")
 
 
-def _example(example: Any, save_spec: SaveSpec) -> Any:
+def _write_checkpoint(spec: SaveSpec, folder: Path) -> tuple[list[Checkpoint], dict[str, Any]]:
+    """Returns the checkpoints that a load will read, and the settings to store."""
+    model, stored = spec.model, spec.model.checkpoint
+    if model.is_unmerged:
+        (folder / "config.json").unlink()  # the placeholder
+    else:
+        files.copy_files(stored, spec.included, folder)
+        stored = store_checkpoint(stored, spec.task.head, spec.quantization, folder)
+    validate_saved(stored, spec.task)
+    settings = {k: v for k, v in model.chosen.given().items() if k not in ("adapters", CONSENT)}
+    if places := _write_adapters(model, folder):
+        settings["adapters"] = places
+    if (draft := draft_checkpoint(model.settings)) is None:
+        return [stored], settings
+    if model.is_unmerged and draft.folder == model.base.folder.absolute() / DRAFT:
+        del settings["draft_model"]  # it stays with the base
+        return [stored, draft], settings
+    with naming_the_draft():
+        draft = store_checkpoint(draft, Head.GENERATE, "none", folder / DRAFT)
+        validate_saved(draft, task_named("text-generation"))
+    return [stored, draft], settings | {"draft_model": DRAFT}
+
+
+def _write_adapters(model: Resolved, folder: Path) -> dict[str, str]:
+    """Returns their places. One that is logged alone takes the checkpoint's own, and is not among
+    them."""
+    places: dict[str, str] = {}
+    for index, (name, adapter) in enumerate(model.adapters.items()):
+        alone, own = model.is_unmerged and name == OWN, Checkpoint(adapter.folder)
+        place = "." if alone else places.setdefault(name, f"adapters/{index}")
+        configs = files.present(own, [lora.CONFIG, lora.GENERATION])
+        files.copy_files(own, [*configs, lora.WEIGHTS], folder / place)
+    if model.is_unmerged and model.base.address:
+        own = Checkpoint(model.source.folder)
+        files.copy_files(own, files.matching(files.listing(own.folder), files.CARD), folder)
+        uri, commit = model.base.address
+        config = own.json(lora.CONFIG) | {"base_model_name_or_path": uri, "revision": commit}
+        (folder / lora.CONFIG).write_text(json.dumps(config, indent=2), "utf-8")
+    return places
+
+
+def validate_saved(stored: Checkpoint, task: type[Task]) -> None:
+    """Opens it as a load would, so that whatever saves, loads. On the meta device, the weights'
+    names and shapes are matched and no memory is taken."""
+    task.check(stored)
+    stored.tensors()
+    if task.head is Head.EMBED:
+        Pooler(stored, read_pooling_spec(stored))
+    if not stored.quantization_config:  # a quantizer needs real tensors, and often a GPU
+        from_pretrained(stored, task.head, {"": "meta"}, "auto", "none")
+
+
+def _prepare_example(example: Any, spec: SaveSpec) -> Any:
     """In a form that MLflow can check against the signature. It may come as (data, params)."""
     if isinstance(example, tuple):
-        return _example(example[0], save_spec), example[1]
-    if example is None or (isinstance(example, dict) and not save_spec.task.tabular):
+        return _prepare_example(example[0], spec), example[1]
+    if example is None or (isinstance(example, dict) and not spec.task.tabular):
         return example
-    frame = as_frame(
-        example, save_spec.task, save_spec.task.inputs(save_spec.params)
-    ).infer_objects()
-    media = (name for name in save_spec.task.media if name in frame)
+    frame = as_frame(example, spec.task, spec.task.inputs(spec.params)).infer_objects()
+    media = (name for name in spec.task.media if name in frame)
     return frame.assign(**{name: frame[name].map(serialize_cell) for name in media})

@@ -14,7 +14,7 @@ from ..api.model import Model
 from ..api.scorer import Scorer
 from ..api.table import score_table, stored_schema
 from ..api.tracing import trace_call
-from ..convert.pyfunc_model import OldModel, settings_in
+from ..convert.pyfunc_model import CompatibleModel, CompatibleScorer, settings_in
 from ..mlflow_compat.errors import as_mlflow_errors
 from ..mlflow_compat.patches import Nullable, Verbatim, hide_last_column, pass_verbatim_cells
 from ..tasks.columns import TRUNCATED, Inputs
@@ -37,7 +37,7 @@ class SparkTaskModel(StokerModel):
         mlflow.models.set_model(SparkTaskModel(self._lender))
         folder, self._config = Path(context.artifacts[ARTIFACT]), context.model_config
         self._borrow = self._lender(folder, settings_in(self._config))
-        if self._borrow().compatible:
+        if isinstance(self._borrow(), CompatibleScorer):
             return
         schema = declared_inputs(folder)
         if schema.inputs[-1].name == PLACEHOLDER:  # MLflow would fill it with NaN, and refuse that
@@ -48,8 +48,8 @@ class SparkTaskModel(StokerModel):
         """Always a row for each row, even for one request in OpenAI's shape."""
         with as_mlflow_errors():
             scorer = self._borrow()
-            if old := OldModel.of(scorer, self._config):
-                return old.predict(model_input, params)
+            if compatible := CompatibleModel.of(scorer, self._config):
+                return compatible.predict(model_input, params)
             task = type(scorer.task)
             with trace_call(scorer, params) as scorer:
                 inputs = task.inputs(checked := scorer.params(params))

@@ -88,6 +88,10 @@ def small_files(names: Iterable[str], *, config_only: bool, code: bool) -> list[
     return [name for name in matching(names, patterns) if name not in unwanted]
 
 
+def has_vocabulary(checkpoint: Checkpoint) -> bool:
+    return bool(matching(listing(checkpoint.folder), VOCABULARIES))
+
+
 def spare_vocabularies(names: Iterable[str]) -> list[str]:
     """Stored only if the tokenizer cannot do without: they need a library, or may be data."""
     found = matching(names, VOCABULARIES)
@@ -123,8 +127,8 @@ def weights_from(entry: str, checkpoint: Checkpoint) -> list[str]:
 
 def model_weights(checkpoint: Checkpoint) -> list[str]:
     """One format of the model's own weights. Empty if it has none."""
-    entries = _present(checkpoint, weight_entries(checkpoint))
-    return _present(checkpoint, weights_from(entries[0], checkpoint)) if entries else []
+    entries = present(checkpoint, weight_entries(checkpoint))
+    return present(checkpoint, weights_from(entries[0], checkpoint)) if entries else []
 
 
 def modules(checkpoint: Checkpoint) -> dict[str, str]:
@@ -138,8 +142,8 @@ def companions(checkpoint: Checkpoint) -> list[str]:
     """The files that sentence-transformers adds to a model, with its modules' weights."""
     names = matching(listing(checkpoint.folder), SENTENCE_TRANSFORMERS)
     for folder in modules(checkpoint):
-        names += _present(checkpoint, [f"{folder}/config.json"])
-        names += _present(checkpoint, [f"{folder}/{WEIGHTS}", f"{folder}/{PICKLED}"])[:1]
+        names += present(checkpoint, [f"{folder}/config.json"])
+        names += present(checkpoint, [f"{folder}/{WEIGHTS}", f"{folder}/{PICKLED}"])[:1]
     return names
 
 
@@ -230,7 +234,7 @@ def mentioned_data(checkpoint: Checkpoint) -> list[str]:
     return [n for n in matching(names, _DATA) if n in spelt and not matching([n], stored)]
 
 
-def _present(checkpoint: Checkpoint, names: list[str]) -> list[str]:
+def present(checkpoint: Checkpoint, names: list[str]) -> list[str]:
     return [name for name in names if checkpoint.path(name).is_file()]
 
 
@@ -251,13 +255,6 @@ def require_inside(root: Path, path: Path) -> None:
             )
 
 
-def link_files(source: Path, target: Path, without: Iterable[str]) -> None:
-    """Gives `target` a link to each file of `source` that it lacks."""
-    for name in {*listing(source)} - {*without, *listing(target)}:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (target / name).symlink_to((source / name).absolute())
-
-
 def overlay(
     source: Path, target: Path, written: Mapping[str, Any], without: Iterable[str] = ()
 ) -> None:
@@ -265,10 +262,12 @@ def overlay(
     for name, content in written.items():
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (target / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
-    link_files(source, target, without)
+    for name in {*listing(source)} - {*without, *listing(target)}:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).symlink_to((source / name).absolute())
 
 
-def copy_files(source: Checkpoint, names: list[str], target: Path) -> None:
+def copy_files(source: Checkpoint, names: Iterable[str], target: Path) -> None:
     """Copies contents, so that the links in a Hub cache become files."""
     sizes = {name: source.path(name).stat().st_size for name in names}
     with progress(sum(sizes.values()), "Copying", "B", unit_scale=True, leave=False) as bar:

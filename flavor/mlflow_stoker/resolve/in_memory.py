@@ -2,56 +2,41 @@
 
 import copy
 import os
-from dataclasses import replace
-from enum import Enum
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from ..catalog import TASKS
-from ..convert.interface import OldInterface
 from ..errors import CheckpointError, SettingsError
 from ..logs import logger
 from ..model_info import compat
 from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.lora import CONFIG, GENERATION
 from ..model_info.meta_model import building
-from ..tasks.unsupported import our_name
 from . import files, hub
 from .hub import UnknownFileError
 from .lora_merge import has_adapter, without_wrapper, write_merged
-from .source import Source, origin_of
+from .manifest import Origin
+from .source import Source
 
 # What may prepare a pipeline's inputs. A processor holds the others.
 PREPARERS = ("processor", "tokenizer", "image_processor", "feature_extractor")
-_GROUPS = ("generate_kwargs", "generation_config", "tokenizer_kwargs", "tokenizer_params")
-# What a pipeline derives from its other arguments, and what only shapes its result.
-_DERIVED = (
-    *("tokenizer", "prefix_length", "return_overflowing_tokens", "transformers_version"),
-    "return_tensors",
-)
 
 
-def from_memory(source: Any, scratch: Path, head: Head | None, *, config_only: bool) -> Source:
+def write_model(source: Any, target: Path, head: Head | None, *, config_only: bool) -> Source:
+    """Any adapter is merged."""
     if config_only and isinstance(source, transformers.PreTrainedConfig):
-        source.save_pretrained(scratch)
-        return Source(scratch, {})
+        source.save_pretrained(target)
+        return Source(target)
     if _is_sentence_model(source):
-        return _from_sentence_model(source, scratch / "checkpoint")
-    if isinstance(source, transformers.Pipeline):
-        given, task = source.model, our_name(source.task)
-        preparers: list[Any] = [own for part in PREPARERS if (own := getattr(source, part, None))]
-        preparers = preparers[: 1 if source.processor else None]
-    elif isinstance(source, tuple | list) and len(source) == 2:
-        (given, *preparers), task = source, None
-    elif is_bare_model(source):
+        return _write_sentence_model(source, target)
+    if is_bare_model(source):
         raise SettingsError(
             f"A {type(source).__name__} is not a source without its tokenizer. Give `tokenizer`, "
             "or pass a (model, tokenizer) pair."
         )
-    else:
-        given, preparers, task = None, [], None
+    given, *preparers = _split_parts(source)
     model = without_wrapper(given)
     savable = preparers and all(hasattr(each, "save_pretrained") for each in preparers)
     if not (isinstance(model, transformers.PreTrainedModel) and savable):
@@ -60,7 +45,6 @@ def from_memory(source: Any, scratch: Path, head: Head | None, *, config_only: b
             "pipeline, a SentenceTransformer, a CrossEncoder, or a pair of a model and its "
             "tokenizer or processor."
         )
-    (target := scratch / "checkpoint").mkdir()
     if config_only:
         described = {**model.config.to_dict(), "architectures": [type(model).__name__]}
         type(model.config).from_dict({**described, "dtype": model.dtype}).save_pretrained(target)
@@ -68,30 +52,41 @@ def from_memory(source: Any, scratch: Path, head: Head | None, *, config_only: b
         for each in preparers:  # first, since a merge is tried on what they prepare
             each.save_pretrained(target)
         _write_with_adapter(given, target) if has_adapter(given) else model.save_pretrained(target)
-    opened = _with_origin(model, target, task, head or head_of(task))
-    if options := arguments_of(source):
-        return replace(opened, old=OldInterface(source.task, None, "", None, config=options))
-    return opened
+    return _add_origin(model, target, head)
 
 
-def arguments_of(source: Any) -> dict[str, Any]:
-    """Those that a pipeline was made with, as its caller would spell them."""
-    if not isinstance(source, transformers.Pipeline):
-        return {}
-    found: dict[str, Any] = compat.pipeline_arguments(source)
-    for group in [found.pop(name) or {} for name in _GROUPS if name in found]:
-        found = (group if isinstance(group, dict) else group.to_diff_dict()) | found
-    found = {n: v.name.lower() if isinstance(v, Enum) else v for n, v in found.items()}
-    if found.get("return_type") in ("new_text", "full_text"):
-        del found["return_type"]  # a table has the prompt in its own column
-    if (ids := found.pop("target_ids", None)) is not None:
-        found["targets"] = source.tokenizer.convert_ids_to_tokens(ids.tolist())
-    if found.get("top_k", 0) is None and not source.model.can_generate():
-        found["top_k"] = source.model.config.num_labels
-    return {name: value for name, value in found.items() if name not in _DERIVED}
+def holds_adapter(source: object) -> bool:
+    return has_adapter(_split_parts(source)[0])
 
 
-def is_bare_model(source: Any) -> bool:
+def write_adapter(source: object, folder: Path) -> Source:
+    """Of a model that has one: alone, with its tokenizer, or in a pipeline."""
+    model, *preparers = _split_parts(source)
+    name, *others = model.peft_config
+    if others:
+        raise SettingsError(
+            f"merge=False stores one adapter, and this model has {[name, *others]}. Save it with "
+            "`save_pretrained`, and log each adapter's folder."
+        )
+    model.save_pretrained(folder)
+    folder = folder if (folder / CONFIG).is_file() else folder / name
+    if (plain := without_wrapper(model)).can_generate():
+        plain.generation_config.to_json_file(folder / GENERATION)
+    for each in [source.tokenizer] if isinstance(source, transformers.Pipeline) else preparers:
+        if each is not None:
+            each.save_pretrained(folder)  # to be compared with the base's
+    return Source(folder, Origin.from_card(folder, type(plain).__name__, None))
+
+
+def _split_parts(source: object) -> list[Any]:
+    """The model, and then whatever prepares its inputs."""
+    if isinstance(source, transformers.Pipeline):
+        preparers = [own for part in PREPARERS if (own := getattr(source, part, None))]
+        return [source.model, *preparers[: 1 if source.processor else None]]
+    return [*source] if isinstance(source, tuple | list) and len(source) == 2 else [source]
+
+
+def is_bare_model(source: object) -> bool:
     return isinstance(without_wrapper(source), transformers.PreTrainedModel)
 
 
@@ -101,24 +96,26 @@ def _is_sentence_model(source: Any) -> bool:
     return "sentence_transformers" in homes and hasattr(source, "save_pretrained")
 
 
-def _from_sentence_model(source: Any, target: Path) -> Source:
+def _write_sentence_model(source: Any, target: Path) -> Source:
     source.save_pretrained(str(target), create_model_card=False)  # a card would run the model
     if not (model := next(filter(is_bare_model, source.modules()), None)):
         raise CheckpointError(f"This {type(source).__name__} has no transformer, and needs one.")
     # It has saved its own modules. As for a model that generates, only the card is added.
-    return _with_origin(without_wrapper(model), target, None, Head.GENERATE)
+    return _add_origin(without_wrapper(model), target, Head.GENERATE)
 
 
-def _with_origin(model: Any, target: Path, task: str | None, head: Head | None) -> Source:
+def _add_origin(model: transformers.PreTrainedModel, target: Path, head: Head | None) -> Source:
     # Newer releases of transformers do not say which commit a model was loaded from.
     name, commit = model.name_or_path, compat.commit_of(model.config)
     unknown = add_companions(name, commit, target, head) if name else None
     name = Path(name).name if Path(name).is_absolute() else name
-    origin = origin_of(name or type(model).__name__, commit, target)
-    return Source(target, origin, task, unknown_pooling=unknown)
+    origin = Origin.from_card(target, name or type(model).__name__, commit)
+    return Source(target, origin, unknown_pooling=unknown)
 
 
-def read_tokenizer(tokenizer: Any, *, code: bool) -> Any:
+def read_tokenizer(
+    tokenizer: transformers.PreTrainedTokenizerBase | str | os.PathLike[str], *, code: bool
+) -> transformers.PreTrainedTokenizerBase:
     """From a tokenizer, its folder or its Hub id."""
     if isinstance(tokenizer, str | os.PathLike):
         with Checkpoint(Path(tokenizer), trust_remote_code=code).reading(f"tokenizer {tokenizer}"):
@@ -130,14 +127,6 @@ def read_tokenizer(tokenizer: Any, *, code: bool) -> Any:
             f"{type(tokenizer).__name__}."
         )
     return tokenizer
-
-
-def with_tokenizer(opened: Source, tokenizer: Any, target: Path) -> Source:
-    """The source's own folder is never written to."""
-    tokenizer.save_pretrained(target)
-    replaced = files.matching(files.listing(opened.folder), files.TOKENIZER)
-    files.link_files(opened.folder, target, replaced)
-    return replace(opened, folder=target)
 
 
 def _write_with_adapter(model: Any, target: Path) -> None:
@@ -158,7 +147,7 @@ def add_companions(name: str, commit: str | None, target: Path, head: Head | Non
     """Copy the card and the pooling modules, which a model in memory does not carry, from where it
     was loaded. If an embedder's pooling stays unknown, returns why."""
     head = head or hub.likely_head(Checkpoint(target))
-    origin = Checkpoint(Path(name) if Path(name).is_dir() else target.with_name("companions"))
+    origin = Checkpoint(Path(name) if Path(name).is_dir() else target.with_suffix(".origin"))
     try:
         if not origin.folder.is_dir():
             hub.fetch_companions(name, commit, origin.folder, head)
@@ -175,7 +164,3 @@ def add_companions(name: str, commit: str | None, target: Path, head: Head | Non
     # A file that is there already may be a link into the old model, which is never written to.
     files.copy_files(origin, [name for name in names if not (target / name).exists()], target)
     return None
-
-
-def head_of(task: str | None) -> Head | None:
-    return next((kind.head for kind in TASKS if kind.name == task), None)

@@ -12,9 +12,10 @@ import mlflow
 
 from ..errors import CheckpointError, describe
 from ..identity import Identity
-from .files import require_inside
-from .manifest import CONSENT, FLAVOR
+from . import files
+from .manifest import CHECKPOINT, CONSENT, DRAFT, FLAVOR, MANIFEST, Manifest
 
+_ALSO_PLANNED_FROM = ("*/config.json", "*/*.py", files.ADAPTER_WEIGHTS[0], "adapters/*/*")
 _CLIENTS = {  # by a store's scheme: the module that MLflow imports to reach it, and what to install
     **dict.fromkeys(("s3", "r2", "b2"), ("boto3", "boto3")),
     "gs": ("google.cloud.storage", "google-cloud-storage"),
@@ -52,13 +53,13 @@ class LoggedModel:
             self._root = location if by_id else self.uri
             parts = urlparse(location)
             local = url2pathname(parts.path) if parts.scheme == "file" else location
-            self._remote = not Path(local, "MLmodel").is_file()
-            if self._remote and ":/" not in self.uri:
+            self.is_remote = not Path(local, "MLmodel").is_file()
+            if self.is_remote and ":/" not in self.uri:
                 raise CheckpointError(
                     f"Cannot read the model {uri}: there is no MLmodel file there. A Hub id or a "
                     "checkpoint must be logged first, with `log_model` or `stoker log`."
                 )
-            self.folder = scratch if self._remote else Path(local)
+            self.folder = scratch if self.is_remote else Path(local)
         with self._reading(Exception):  # what MLflow raises depends on how the file is damaged
             self.model = model = mlflow.models.Model.load(self.fetch("MLmodel"))
             self.flavors: dict[str, Any] = dict(model.flavors)
@@ -83,8 +84,8 @@ class LoggedModel:
 
     def fetch(self, name: str) -> Path:
         """Bring one file or folder of the model to its place under `folder`."""
-        require_inside(self.folder, path := self.folder / name)
-        if self._remote:
+        files.require_inside(self.folder, path := self.folder / name)
+        if self.is_remote:
             path.parent.mkdir(parents=True, exist_ok=True)
             with self._reading():
                 fetched = mlflow.artifacts.download_artifacts(
@@ -92,6 +93,21 @@ class LoggedModel:
                 )
                 Path(fetched).replace(path)
         return path
+
+    def fetch_manifest(self) -> Manifest:
+        return Manifest.read(self.fetch(f"{CHECKPOINT}/{MANIFEST}").parent)
+
+    def fetch_checkpoint(self, config_only: bool = False) -> Path:
+        """With `config_only`, just the files that a plan reads."""
+        if not config_only:
+            return self.fetch(CHECKPOINT)
+        names = (manifest := self.fetch_manifest()).files
+        small = files.small_files(names, config_only=True, code=True)
+        drafts = (name.removeprefix(f"{DRAFT}/") for name in names if name.startswith(f"{DRAFT}/"))
+        small += (f"{DRAFT}/{n}" for n in files.small_files(drafts, config_only=True, code=True))
+        for name in {*small, *manifest.included, *files.matching(names, _ALSO_PLANNED_FROM)}:
+            self.fetch(f"{CHECKPOINT}/{name}")
+        return self.folder / CHECKPOINT
 
     @contextmanager
     def _reading(self, *also: type[Exception]) -> Iterator[None]:

@@ -197,7 +197,7 @@ def _add_tokens(model: Any, adapter: Checkpoint, rows: dict[str, int]) -> None:
     if size := next((rows[key] for key in keys if key in rows), None):
         if size != embeddings.num_embeddings:
             model.resize_token_embeddings(size)
-    elif files.matching(files.listing(adapter.folder), files.VOCABULARIES) and (
+    elif files.has_vocabulary(adapter) and (
         (added := len(adapter.tokenizer) - embeddings.num_embeddings) > 0
     ):
         logger.warning(

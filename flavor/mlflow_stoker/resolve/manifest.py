@@ -5,11 +5,11 @@ import zlib
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import huggingface_hub
 from pydantic import ConfigDict, TypeAdapter, with_config
 
-from ..convert.interface import OldInterface
 from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import Checkpoint
 from . import checksums
@@ -25,22 +25,59 @@ CODE = "code"  # the folder in which MLflow keeps the copy of this package
 CONSENT = "trust_remote_code"  # the setting that only a caller can give
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a model came from."""
+
+    name: str | None = None
+    revision: str | None = None
+    license: str | None = None
+    base: str | None = None  # of an adapter
+    base_name: str | None = None  # these three only if it is not merged
+    base_weights: str | None = None
+    base_files: str | None = None
+    draft_model: str | None = None
+
+    @classmethod
+    def from_card(cls, folder: Path, name: str, revision: str | None) -> Self:
+        card = folder / "README.md"
+        try:
+            declared = (huggingface_hub.metadata_load(card) or {}) if card.is_file() else {}
+        except Exception:  # a card is free text, and may be anything
+            declared = {}
+        license = declared.get("license_name") or declared.get("license")
+        return cls(name, revision, str(license) if license else None)
+
+    @property
+    def label(self) -> str:
+        return "@".join(filter(None, (self.name, self.revision)))
+
+    def to_dict(self) -> dict[str, str | None]:
+        """As it is stored."""
+        always = ["name", "revision", "license", *(["base_weights"] if self.base_name else [])]
+        return {k: v for k, v in asdict(self).items() if v is not None or k in always}
+
+
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Manifest:
     task: str
     settings: dict[str, Any]  # what the user chose, not what the planner made of it
     params: dict[str, Any]
-    source: dict[str, str | None]  # name, revision and license
+    source: Origin
     files: dict[str, int]  # sizes by name
     checksums: Checksums | None  # None in format 1
-    compatible: OldInterface | None = None
+    compatible: dict[str, Any] | None = None  # a converted model's interface, which `convert` reads
     remote_code: bool = False  # it was logged to run a checkpoint's own code
     included: list[str] = field(default_factory=list)  # the files that the user named
     carried: Checksums = field(default_factory=dict)  # of the script and the package's copy
 
     def write(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        content = {
+            "format_version": FORMAT_VERSION,
+            **asdict(self),
+            "source": self.source.to_dict(),
+        }
         if self.compatible is None:
             del content["compatible"]
         content["checksum"] = _checksum(content)
@@ -63,15 +100,13 @@ class Manifest:
             del content["format_version"]
             trusted = content["settings"].pop(CONSENT, False)  # a model cannot vouch for itself
             if version < 4:
-                _upgrade(content, trusted, checkpoint)
-            if version < 2:
-                content["checksums"] = None
-            elif content["checksums"] is None:
+                _upgrade(content, version, trusted, checkpoint)
+            if version >= 2 and content["checksums"] is None:
                 raise ValueError("it has no checksums")
             return TypeAdapter(cls).validate_python(content)
 
-    def verify(self, folder: Path) -> None:
-        """Checks the names and sizes of the files, but not their contents."""
+    def verify(self, folder: Path) -> Checksums:
+        """Checks all but the contents of the weights, whose checksums it returns."""
         checkpoint = Checkpoint(folder)
         logged = folder.match(CHECKPOINT)  # or else a deployment's copy
         require_inside(folder.parents[1] if logged else folder, folder)
@@ -89,6 +124,12 @@ class Manifest:
             declared = checkpoint.json("tokenizer_config.json") or {}
             for name in declared.get("fast_tokenizer_files", ()):
                 checkpoint.path(name)
+        if self.checksums is None:
+            return {}
+        small = {name: self.checksums.get(name, []) for name in self.files}
+        weights = {name: small.pop(name) for name in self.files if name.endswith(".safetensors")}
+        checksums.check(folder, small)  # before a config is believed, or a model's own code is run
+        return weights
 
     def verify_carried(self, root: Path) -> None:
         """What MLflow runs. An installed package needs no copy, so that may be gone as a whole."""
@@ -118,8 +159,10 @@ def require_consent(remote_code: bool | None, consent: bool) -> None:
         )
 
 
-def _upgrade(content: dict[str, Any], trusted: bool, checkpoint: Checkpoint) -> None:
+def _upgrade(content: dict[str, Any], version: int, trusted: bool, checkpoint: Checkpoint) -> None:
     """Spells out what formats 1 to 3 implied, so that such a model keeps its answers."""
+    if version < 2:
+        content["checksums"] = None
     code = matching(content["files"], ("*.py", f"{DRAFT}/*.py", ADAPTER_CONFIG))
     content["remote_code"], params = bool(trusted and code), content["params"]
     if content["task"] in ("text-generation", "image-text-to-text"):

@@ -1,9 +1,14 @@
-"""What a source may not say of itself, and an argument can: its labels and its pooling."""
+"""What a source may not say of itself, and an argument can: labels, pooling and a tokenizer.
+
+The source's own folder is never written to.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import SettingsError
 from ..logs import logger
@@ -11,23 +16,23 @@ from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.sentence_config import MODES
 from ..validation import nearest
 from . import files
-from .source import Source
+from .source import Resolved, Source
 
 Labels = Sequence[str] | Mapping[int, str]
 _LABELLED: tuple[Head, ...] = (Head.CLASSIFY, Head.TOKEN_CLASSIFY, Head.CLASSIFY_IMAGE)
 
 
-def with_labels(
-    opened: Source, checkpoint: Checkpoint, head: Head, labels: Labels | None, target: Path
-) -> Source:
+def set_labels(model: Resolved, head: Head, labels: Labels | None, target: Path) -> Resolved:
+    checkpoint = model.checkpoint
     if labels is None:
-        if opened.lacks_labels and head in _LABELLED and checkpoint.config.num_labels > 1:
+        unnamed = model.merged and not (model.merged.folder / "config.json").is_file()
+        if unnamed and head in _LABELLED and checkpoint.config.num_labels > 1:
             logger.warning(
                 "The adapter holds no label names, so its classes are called %.200s. To name them, "
                 "give `labels` in the order of their ids, or --label for each.",
                 ", ".join(checkpoint.config.id2label.values()),
             )
-        return opened
+        return model
     if head not in _LABELLED:
         raise SettingsError("`labels` applies only to a classifier. Leave it out.")
     count = checkpoint.config.num_labels
@@ -40,22 +45,30 @@ def with_labels(
             f"names, in the order of their ids, and not {labels!r:.200}."
         )
     named = {"id2label": names, "label2id": {name: int(id) for id, name in names.items()}}
-    files.overlay(opened.folder, target, {"config.json": checkpoint.json("config.json") | named})
-    return replace(opened, folder=target)
+    written = {"config.json": checkpoint.json("config.json") | named}
+    files.overlay(checkpoint.folder, target, written)
+    return replace(model, base=replace(model.base, folder=target))
 
 
-def with_pooling(opened: Source, mode: str, target: Path) -> Source:
+def set_tokenizer(source: Source, tokenizer: PreTrainedTokenizerBase, target: Path) -> Source:
+    tokenizer.save_pretrained(target)
+    replaced = files.matching(files.listing(source.folder), files.TOKENIZER)
+    files.overlay(source.folder, target, {}, replaced)
+    return replace(source, folder=target)
+
+
+def set_pooling(source: Source, mode: str, target: Path) -> Source:
     """Any Dense and Normalize modules after the pooling are kept."""
     if mode not in MODES.values():
         raise SettingsError(f"Unknown `pooling` {mode!r}. {nearest(mode, MODES.values())}")
-    checkpoint, written = Checkpoint(opened.folder), pooling_files(mode)
+    checkpoint, written = Checkpoint(source.folder), pooling_files(mode)
     for folder, kind in files.modules(checkpoint).items():
         if kind == "Pooling":
             declared = checkpoint.json(name := f"{folder}/config.json") or {}
             kept = {key: value for key, value in declared.items() if key not in MODES}
             written = {name: kept | {"pooling_mode": mode}}
-    files.overlay(opened.folder, target, written)
-    return replace(opened, folder=target, unknown_pooling=None)
+    files.overlay(source.folder, target, written)
+    return replace(source, folder=target, unknown_pooling=None)
 
 
 def pooling_files(mode: str) -> dict[str, Any]:

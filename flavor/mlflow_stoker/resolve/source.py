@@ -1,43 +1,65 @@
-"""The one form that every kind of source takes: a checkpoint folder, and where it came from."""
+"""What the resolver returns: checkpoint folders, where they came from, and their defaults."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import huggingface_hub
-
-from ..convert.interface import OldInterface
 from ..identity import Identity
 from ..model_info.checkpoint import Checkpoint
+from ..settings import Settings
 from . import checksums
 from .files import ADAPTER_CONFIG, refuse_reaching_out
-from .manifest import DRAFT, Manifest, require_consent
+from .manifest import DRAFT, Manifest, Origin, require_consent
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What a model was logged with."""
+
+    task: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)
+    compatible: dict[str, Any] | None = None  # as in the manifest
+    included: tuple[str, ...] = ()  # the files that the user named
 
 
 @dataclass(frozen=True)
 class Source:
+    """One folder, of a whole model or of an adapter."""
+
     folder: Path
-    origin: dict[str, str | None]  # name, revision and license
-    task: str | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # those it was logged with
-    params: dict[str, Any] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
+    defaults: Defaults = field(default_factory=Defaults)
+    identity: Identity = field(default_factory=Identity)
+    address: tuple[str, str | None] | None = None  # a URI, id or path, and a commit, that stay put
     base: tuple[str, str | None] | None = None  # of an adapter, if not the one that it names
+    remote_code: bool | None = None  # whether it was logged to run its own code; None if unlogged
     # A logged model's weights, which whoever reads them must check: a load does so meanwhile.
     unchecked: checksums.Checksums = field(default_factory=dict)
-    identity: Identity = field(default_factory=Identity)
-    old: OldInterface | None = None  # of a model of an old flavor, until it is carried over
-    compatible: OldInterface | None = None  # the one that a converted model keeps
-    address: tuple[str, str | None] | None = None  # a URI, id or path, and a commit, that stay put
-    unmerged: bool = False  # it is an adapter that was logged with merge=False
-    # Once such an adapter has been given its base, `folder` is the base's.
-    adapter: "Source | None" = None
-    base_name: str | None = None
-    fetched_base: "Source | None" = None  # a copy of such an adapter's base, to be used for it
-    adapters: "dict[str, Source]" = field(default_factory=dict)  # held beside it, by name
-    remote_code: bool | None = None  # whether it was logged to run its own code; None if unlogged
-    included: tuple[str, ...] = ()  # the files that the user named when it was logged
     unknown_pooling: str | None = None  # why an embedder's origin could not be asked for it
-    lacks_labels: bool = False  # it was merged from an adapter that has no config.json
+
+    @classmethod
+    def stored(cls, folder: Path, *, verify: bool = True) -> Self:
+        """The checkpoint folder of a model that was logged with this flavor."""
+        manifest = Manifest.read(folder)
+        settings, included = dict(manifest.settings), tuple(manifest.included)
+        if settings.get("draft_model", "none") != "none":
+            settings["draft_model"] = str(folder.absolute() / DRAFT)
+        defaults = Defaults(manifest.task, settings, manifest.params, manifest.compatible, included)
+        weights = manifest.verify(folder) if verify else {}
+        return cls(
+            folder, manifest.source, defaults, remote_code=manifest.remote_code, unchecked=weights
+        )
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).is_file()
+
+    @property
+    def is_logged(self) -> bool:
+        return self.remote_code is not None
 
     def checkpoint(self, consent: bool) -> Checkpoint:
         """`consent` is the caller's `trust_remote_code`. A logged model runs as it was logged."""
@@ -50,36 +72,32 @@ class Source:
         checksums.check(self.folder, self.unchecked)
 
 
-def stored_source(folder: Path, *, verify: bool = True) -> Source:
-    """The checkpoint folder of a model that was logged with this flavor."""
-    manifest = Manifest.read(folder)
-    settings = dict(manifest.settings)
-    if settings.get("draft_model", "none") != "none":
-        settings["draft_model"] = str(folder.absolute() / DRAFT)
-    source = Source(folder, manifest.source, manifest.task, settings, manifest.params)
-    source = replace(
-        source,
-        unmerged=ADAPTER_CONFIG in manifest.files,
-        compatible=manifest.compatible,
-        remote_code=manifest.remote_code,
-        included=tuple(manifest.included),
-    )
-    if not verify:
-        return source
-    manifest.verify(folder)
-    if manifest.checksums is None:
-        return source
-    small = {name: manifest.checksums.get(name, []) for name in manifest.files}
-    weights = {name: small.pop(name) for name in manifest.files if name.endswith(".safetensors")}
-    checksums.check(folder, small)  # before a config is believed, or a model's own code is run
-    return replace(source, unchecked=weights)
+@dataclass(frozen=True)
+class Resolved:
+    """A model with all that it needs in folders, which last as long as its resolver is open."""
 
+    source: Source  # what the reference named
+    base: Source  # the whole model: `source`, unless that is an adapter which stays unmerged
+    defaults: Defaults  # those of `source`, over those of `base`
+    chosen: Settings  # the caller's, over those of `defaults`
+    adapters: Mapping[str, Source] = field(default_factory=dict)  # an unmerged `source` is first
+    draft: Source | None = None
+    merged: Source | None = None  # the adapter that has just been merged into `base`
 
-def origin_of(name: str, revision: str | None, folder: Path) -> dict[str, str | None]:
-    card = folder / "README.md"
-    try:
-        declared = (huggingface_hub.metadata_load(card) or {}) if card.is_file() else {}
-    except Exception:  # a card is free text, and may be anything
-        declared = {}
-    license = declared.get("license_name") or declared.get("license")
-    return {"name": name, "revision": revision, "license": str(license) if license else None}
+    @property
+    def is_unmerged(self) -> bool:
+        return self.source.is_adapter
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return self.base.checkpoint(self.chosen.trust_remote_code)
+
+    @cached_property
+    def settings(self) -> Settings:
+        """The chosen ones, with a folder for each adapter and for the draft model."""
+        values = self.chosen.given()
+        if self.adapters:
+            values["adapters"] = {name: each.folder for name, each in self.adapters.items()}
+        if self.draft:
+            values["draft_model"] = self.draft.folder
+        return Settings.of(values)

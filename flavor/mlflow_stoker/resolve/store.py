@@ -1,11 +1,11 @@
-"""Writes the checkpoint folder of a logged model."""
+"""Writes a checkpoint as a logged model holds it: in safetensors, and with no spare file."""
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from transformers import PreTrainedTokenizerBase
 
 from ..devices.memory import release_unused
 from ..errors import CheckpointError
@@ -18,7 +18,7 @@ from . import files
 _SAMPLE = " Ünï  côde ﬁ①, it's 12345!\n\t日本語 😀 "  # where tokenizers are most likely to differ
 
 
-def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: Path) -> None:
+def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: Path) -> Checkpoint:
     """Safetensors are copied unread. Only quantizing, or converting a pickle, loads a model."""
     require_reader(source)
     weights = files.model_weights(source)
@@ -44,12 +44,17 @@ def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: 
         files.copy_files(source, weights, target)
     for name in files.companions(source):
         if name.endswith(files.PICKLED):
-            with source.reading(name):
-                tensors = torch.load(source.path(name), map_location="cpu", weights_only=True)
             (target / name).parent.mkdir(exist_ok=True)
+            with source.reading(name):
+                tensors = read_pickle(source.path(name))
             save_file(tensors, (target / name).with_name(WEIGHTS))
         else:
             files.copy_files(source, [name], target)
+    return Checkpoint(target, trust_remote_code=source.trust_remote_code)
+
+
+def read_pickle(path: Path) -> dict[str, torch.Tensor]:
+    return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def _complete_tokenizer(source: Checkpoint, vocabularies: list[str], target: Path) -> None:
@@ -83,7 +88,7 @@ def _complete_tokenizer(source: Checkpoint, vocabularies: list[str], target: Pat
         )
 
 
-def _behaviour(tokenizer: Any) -> tuple[Any, ...]:
+def _behaviour(tokenizer: PreTrainedTokenizerBase) -> tuple[object, ...]:
     ids = []
     with suppress(Exception):  # what `tokenizers` raises if a vocabulary has no unknown token
         ids = tokenizer(_SAMPLE, _SAMPLE, verbose=False)["input_ids"]

@@ -19,7 +19,7 @@ from ..api.frames import read_csv_frame
 from ..api.model import Model
 from ..api.scorer import Scorer
 from ..cancellation import Deadline, raise_if_stopped
-from ..convert.pyfunc_model import OldModel
+from ..convert.pyfunc_model import CompatibleModel, CompatibleScorer
 from ..errors import InputError, error_body
 from ..flavor.signature import param_names
 from ..mlflow_compat import patches
@@ -77,8 +77,10 @@ def invocation_routes(service: Service) -> APIRouter:
 def invoke(scorer: Scorer, body: bytes, content_type: str) -> bytes:
     """The JSON of the response."""
     data, params, bare = _parse(scorer, body, content_type)
-    if old := OldModel.of(scorer):  # the body is within the limits, so MLflow may read it
-        return old.invoke(body, _media_type(content_type)).encode()
+    if compatible := CompatibleModel.of(
+        scorer
+    ):  # the body is within the limits, so MLflow may read it
+        return compatible.invoke(body, _media_type(content_type)).encode()
     deadline, response = Deadline(scorer.settings.timeout), TextIOWrapper(_Reply(), "utf-8")
     result = Model(scorer).predict(data, params)
     deadline.run(partial(patches.predictions_writer(bare=bare), result, response))
@@ -94,7 +96,7 @@ class _Reply(BytesIO):
 
 
 def _predict_stream(target: Target, body: bytes, content_type: str) -> Iterator[Chunk]:
-    if target.model.scorer.compatible:
+    if isinstance(target.model.scorer, CompatibleScorer):
         raise InputError("A model that was converted with compatible=True does not stream here.")
     data, params, _ = _parse(target.model.scorer, body, content_type)
     return map(target.stamp, Model(target.model.scorer).predict_stream(data, params))
@@ -106,7 +108,7 @@ def _parse(scorer: Scorer, body: bytes, content_type: str) -> tuple[Any, Any, bo
     bare, params = False, None
     if kind == PARQUET:
         data = read_parquet(body)
-    elif kind == CSV and scorer.compatible:
+    elif kind == CSV and isinstance(scorer, CompatibleScorer):
         data = read_body(body, limits)
     elif kind == CSV:
         data = read_csv_frame(body, task, task.inputs(scorer.defaults), limits)

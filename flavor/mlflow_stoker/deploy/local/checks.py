@@ -87,7 +87,7 @@ def _unless_damaged(old: Copy) -> Iterator[None]:
 def declared(planned: Planned) -> Interface:
     """The signature as this release would write it, with the labels and the routes."""
     task, checkpoint = planned.kind, planned.engine_config.checkpoint
-    params = task.Params.picked_from(planned.source.params)
+    params = task.Params.picked_from(planned.model.defaults.params)
     fields, served = dict(_fields(pa.struct(task.result_schema(params, None)))), set()
     labels = getattr(params, "choices", None) or ()
     order = {", ".join(labels)} if labels else set()  # `scores` has no names, only this order

@@ -1,7 +1,6 @@
 """A deployment keeps its own copy of each model, so a restart or a rollback needs no registry."""
 
 import shutil
-import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,11 +9,12 @@ from typing import Any
 
 from ...catalog import task_named
 from ...errors import CheckpointError, DeploymentError, SettingsError
-from ...flavor.multi_model import placed
+from ...flavor.multi_model import assign_adapters
 from ...logs import phase
 from ...model_info.checkpoint import Head
 from ...resolve.logged import LoggedModel
 from ...resolve.manifest import CHECKPOINT, FLAVOR, Manifest
+from ...resolve.resolver import Resolver
 from ...server.options import Adapters, Sources, merge_settings, require_owners
 from .staging import contents, is_intact, new_id, stage_adapter, stage_base
 from .state import Copy, Folder, Release
@@ -79,7 +79,9 @@ def _staged(
     generators = [
         name for name, each in models.items() if task_named(each.task).head is Head.GENERATE
     ]
-    for name, (base, uri) in placed({k: v for k, v in asked.items() if v}, generators).items():
+    for name, (base, uri) in assign_adapters(
+        {k: v for k, v in asked.items() if v}, generators
+    ).items():
         held[name] = stage_adapter(folder, models[base], name, uri, held.get(name))
     return tuple(held.values())
 
@@ -87,8 +89,8 @@ def _staged(
 def stage(folder: Folder, name: str | None, uri: str, current: Copy | None) -> Copy:
     """Resolve `uri` and fetch it. If no byte would change, the result has `current`'s id."""
     folder.releases.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.releases) as scratch:
-        logged = LoggedModel.of_this_flavor(uri, Path(scratch))
+    with Resolver(parent=folder.releases) as resolver:
+        logged = resolver.locate(uri)
         task = logged.flavors[FLAVOR]["task"]
         requested = uri if ":/" in uri else logged.uri
         copy = Copy(new_id(), requested, logged.uri, logged.uuid, task, name)
@@ -101,14 +103,14 @@ def stage(folder: Folder, name: str | None, uri: str, current: Copy | None) -> C
             _require_same_interface(folder.releases / current.id, logged, uri)
         same = current if current and current.origin == copy.origin else None
         # A checksum shows that the copy is what was logged, which saves a download.
-        if same and logged.folder == Path(scratch) and is_intact(folder.releases / same.id):
+        if same and logged.is_remote and is_intact(folder.releases / same.id):
             return replace(copy, id=same.id)
         with phase(f"Fetching {logged.uri}"):
             checkpoint, target = logged.fetch(CHECKPOINT), folder.releases / copy.id
             if same and contents(checkpoint) == contents(folder.releases / same.id):
                 return replace(copy, id=same.id)
             try:
-                if checkpoint.is_relative_to(scratch):
+                if logged.is_remote:
                     checkpoint.replace(target)
                 else:
                     shutil.copytree(checkpoint, target)

@@ -1,51 +1,46 @@
 """The copies that a deployment keeps of adapters and of their bases, and opening any copy."""
 
 import shutil
-import tempfile
 import uuid
 from dataclasses import replace
 from pathlib import Path
 
+from ...convert.resolver import ConvertingResolver
 from ...errors import CheckpointError, DeploymentError
-from ...flavor.multi_model import Lineup, Wanted, line_up
+from ...flavor.multi_model import Lineup, Wanted, plan_models
 from ...logs import phase
 from ...model_info.checkpoint import Checkpoint
 from ...resolve import checksums, files
-from ...resolve.adapters import fetch_adapter
-from ...resolve.manifest import CONSENT, MANIFEST, Manifest
-from ...resolve.resolver import open_base
-from ...resolve.source import Source, stored_source
+from ...resolve.manifest import CONSENT, MANIFEST, Manifest, Origin
+from ...resolve.source import Source
 from ...server.options import TIMEOUT, select_settings
+from ...settings import Settings
 from .state import Copy, Folder, Release
 
 
 def plan_release(folder: Folder, release: Release) -> Lineup:
     """Code that this deployment has served already was consented to then."""
-    record, wanted, sources = folder.read(), [], []
+    record, wanted = folder.read(), []
     served = {copy.id for each in (record.current, record.previous) if each for copy in each.models}
     for model in release.models:
-        source, settings = _opened(folder, model), select_settings(model.name, release.settings)
+        source, base = _open_copy(folder.releases / model.id, model), None
+        if (path := _base_of(source.folder)).exists():
+            base = replace(_open_copy(path, model), origin=Origin(source.origin.base_name))
+        settings = select_settings(model.name, release.settings)
         if source.remote_code and model.id in served:
             settings.setdefault(CONSENT, True)
-        wanted.append(Wanted(model.name, model.model_uri, settings))
-        own = {
-            a.name: _opened(folder, a) for a in release.adapters if a.name and a.base == model.name
-        }
-        sources.append(replace(source, adapters=own))
-    return line_up(wanted, sources, {"timeout": TIMEOUT})
+        wanted.append(Wanted(model.name, source, settings, base=base))
+    adapters = {
+        f"{copy.base or ''}/{copy.name}": _open_copy(folder.releases / copy.id, copy)
+        for copy in release.adapters
+    }
+    return plan_models(wanted, {"timeout": TIMEOUT}, adapters)
 
 
-def _opened(folder: Folder, copy: Copy) -> Source:
-    source = replace(_source_in(path := folder.releases / copy.id), identity=copy.identity)
-    if (base := _base_of(path)).exists():
-        named = {"name": source.origin.get("base_name")}
-        return replace(source, fetched_base=replace(_source_in(base), origin=named))
-    return source
-
-
-def _source_in(path: Path) -> Source:
+def _open_copy(path: Path, copy: Copy) -> Source:
     """An adapter, or an adapter's base, need not have been logged."""
-    return stored_source(path) if (path / MANIFEST).exists() else Source(path, {})
+    source = Source.stored(path) if (path / MANIFEST).exists() else Source(path)
+    return replace(source, identity=copy.identity)
 
 
 def _base_of(path: Path) -> Path:
@@ -54,8 +49,8 @@ def _base_of(path: Path) -> Path:
 
 def stage_adapter(folder: Folder, model: Copy, name: str, uri: str, current: Copy | None) -> Copy:
     """If no byte would change, the result has `current`'s id."""
-    with tempfile.TemporaryDirectory(dir=folder.releases) as scratch, phase(f"Fetching {uri}"):
-        adapter = fetch_adapter(name, uri, Path(scratch))
+    with ConvertingResolver(parent=folder.releases) as resolver, phase(f"Fetching {uri}"):
+        adapter = resolver.open_adapter(name, uri)
         resolved = "@".join(filter(None, adapter.address or ()))
         requested = resolved if Path(resolved).is_absolute() else uri
         model_id = adapter.identity.model_id
@@ -79,10 +74,14 @@ def stage_base(folder: Folder, model: Copy) -> None:
         return
     if target.exists() and (is_intact(target) or not (target / MANIFEST).exists()):
         return
-    with tempfile.TemporaryDirectory(dir=folder.releases) as scratch, phase("Fetching its base"):
-        code = bool((source := stored_source(path)).remote_code)  # the worker asks for consent
-        base = open_base(source, None, Path(scratch), False, code)
-        _keep(base.folder, files.listing(base.folder), draft := Path(scratch, "draft"))
+    source = Source.stored(path)
+    settings = Settings.of({CONSENT: source.remote_code})  # the worker asks for consent
+    with (
+        ConvertingResolver(settings, parent=folder.releases) as resolver,
+        phase("Fetching its base"),
+    ):
+        base = resolver.open_base(source)
+        _keep(base.folder, files.listing(base.folder), draft := resolver.new_folder())
         shutil.rmtree(target, ignore_errors=True)
         draft.replace(target)
 
@@ -104,9 +103,8 @@ def new_id() -> str:
 def is_intact(copy: Path) -> bool:
     """False also for a model that was logged without checksums."""
     try:
-        (manifest := Manifest.read(copy)).verify(copy)
-        recorded = manifest.checksums
-        return recorded is not None and recorded == checksums.compute(copy, recorded)
+        checksums.check(copy, (manifest := Manifest.read(copy)).verify(copy))
+        return manifest.checksums is not None
     except (CheckpointError, OSError):
         return False
 

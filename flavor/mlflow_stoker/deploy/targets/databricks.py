@@ -1,9 +1,7 @@
 """A Databricks Model Serving endpoint, sized by the memory plan."""
 
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlflow
@@ -15,6 +13,7 @@ from ...logs import VERBATIM, logger
 from ...planning.hardware import parse_gpus
 from ...planning.plan import Plan
 from ...resolve.logged import LoggedModel
+from ...resolve.resolver import Resolver
 from ...server.options import merge_settings
 from ...settings import Settings, parse_size, variable_for
 from ..local.state import check_name
@@ -61,8 +60,8 @@ def deploy(
     """Create the endpoint, or change what is named and keep the rest. Databricks builds it after
     this returns. A dry run returns the request."""
     check_name(name)
-    with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        logged = LoggedModel.of_this_flavor(model_uri, Path(scratch))
+    with Resolver() as resolver:
+        logged = resolver.locate(model_uri)
     entity, _, version = logged.uri.removeprefix("models:/").partition("/")
     if not logged.uri.startswith("models:/") or not version.isdigit():
         raise SettingsError(
