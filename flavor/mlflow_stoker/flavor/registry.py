@@ -31,28 +31,16 @@ def register_model(
     """
     check_name(name)
     check_alias(alias)
-    uri, tags, description = _facts(os.path.expanduser(model_uri), gpus, trust_remote_code)
+    uri, tags, description = describe_version(model_uri, gpus, trust_remote_code)
     version = mlflow.register_model(uri, name).version
-    _attach(name, version, tags, description)
-    _point(alias, name, version)
+    annotate_version(name, version, tags, description, alias)
     return mlflow.MlflowClient().get_model_version(name, version)
 
 
-def annotate(model_uri: str, name: str, version: str, alias: str | None, consent: bool) -> None:
-    """For a version that MLflow registered as it logged the model."""
-    _, tags, description = _facts(model_uri, None, consent)
-    _attach(name, version, tags, description)
-    _point(alias, name, version)
-
-
-def _point(alias: str | None, name: str, version: str) -> None:
-    """Last of all, since a deployment may follow the alias at once."""
-    if alias:
-        mlflow.MlflowClient().set_registered_model_alias(name, alias, version)
-
-
-def _attach(name: str, version: str, tags: dict[str, str], description: str) -> None:
-    """The version exists and works without these, and a caller who saw an error would make
+def annotate_version(
+    name: str, version: str, tags: dict[str, str], description: str, alias: str | None
+) -> None:
+    """The version exists and works without its tags, and a caller who saw an error would make
     another. In Unity Catalog, tagging is a privilege of its own."""
     client = mlflow.MlflowClient()
     calls = {
@@ -73,6 +61,8 @@ def _attach(name: str, version: str, tags: dict[str, str], description: str) -> 
             ", ".join(refused),
             next(iter(refused.values())),
         )
+    if alias:  # last of all, since a deployment may follow it at once
+        client.set_registered_model_alias(name, alias, version)
 
 
 def check_name(name: str) -> None:
@@ -97,8 +87,8 @@ def check_alias(alias: str | None) -> None:
         )
 
 
-def _facts(
-    model_uri: str, gpus: str | None, consent: bool | None
+def describe_version(
+    model_uri: str | os.PathLike[str], gpus: str | None, consent: bool | None
 ) -> tuple[str, dict[str, str], str]:
     """A fixed URI, the tags and the description. Unity Catalog allows no dots in a tag's key."""
     with Resolver() as resolver:

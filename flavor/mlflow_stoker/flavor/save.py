@@ -40,7 +40,7 @@ from ..tasks.task import Task
 from ..version import __version__
 from .environment import carry_code, checkpoint_requirements, default_requirements
 from .pyfunc import ARTIFACT
-from .registry import annotate, check_alias, check_name
+from .registry import annotate_version, check_alias, check_name, describe_version
 from .save_spec import SaveSpec, SourceOptions, Tokenizer, prepare
 from .signature import signature_of
 
@@ -161,8 +161,9 @@ def log_model(
                 prompts=prompts,
             )
     if registered_model_name is not None:
-        version, consent = info.registered_model_version, spec.model.settings.trust_remote_code
-        annotate(info.model_uri, registered_model_name, version, alias, consent)
+        consent = spec.model.settings.trust_remote_code
+        _, facts, plan = describe_version(info.model_uri, None, consent)
+        annotate_version(registered_model_name, info.registered_model_version, facts, plan, alias)
     return info
 
 

@@ -51,8 +51,10 @@ def lender(folder: Path, arguments: Mapping[str, Any]) -> Callable[[], Scorer]:
         if key in _loaded and _loaded[key][0].close.alive:
             scorer = _loaded[key][0]
         else:
-            _make_room(task.stageId())
-            scorer = start_pyfunc(folder, arguments, _share(settings, task))
+            # A query may use several models, so those of the current stage stay.
+            for idle in [each for each, (_, used) in _loaded.items() if used != task.stageId()]:
+                _loaded.pop(idle)[0].close()
+            scorer = start_pyfunc(folder, arguments, _limit_memory(settings, task))
         _loaded[key] = scorer, task.stageId()
         return scorer
 
@@ -68,13 +70,7 @@ def gpu_ids(addresses: list[str], visible: str | None) -> list[str]:
     return [ids[int(address)] for address in addresses]
 
 
-def _make_room(stage: int) -> None:
-    """A query may use several models, so those of the current stage stay."""
-    for key in [key for key, (_, used) in _loaded.items() if used != stage]:
-        _loaded.pop(key)[0].close()
-
-
-def _share(settings: Settings, task: Any) -> dict[str, Any]:
+def _limit_memory(settings: Settings, task: Any) -> dict[str, Any]:
     if SLOTS_VARIABLE not in os.environ:
         return {}
     slots = json.loads(os.environ[SLOTS_VARIABLE])

@@ -46,9 +46,8 @@ def fetch(
     files.refuse_gguf([repo])
     fetcher = _Fetcher(repo, revision, target)
     files.refuse_gguf(fetcher.repository.listed)
-    names = [*files.USUAL, *sorted(fetcher.repository.listed)]
-    fetcher.get(files.small_files(names, config_only=config_only, code=code))
-    fetcher.get(files.matching(names, ["[0-9]*_*/config.json"]))  # sentence-transformers' modules
+    fetcher.get(files.small_files(fetcher.names, config_only=config_only, code=code))
+    fetcher.get(files.matching(fetcher.names, ["[0-9]*_*/config.json"]))  # an embedder's modules
     if code:  # without a listing, the modules are found from `auto_map` and from their imports
         files.own_code(fetcher.checkpoint, lambda name: fetcher.get_first([name]))
     head = head or likely_head(fetcher.checkpoint)
@@ -65,12 +64,8 @@ def fetch(
 def fetch_companions(repo: str, revision: str | None, target: Path, head: Head) -> None:
     """Only what a model in memory does not carry: its card, and the modules around it."""
     fetcher = _Fetcher(repo, revision, target)
-    wanted = [
-        "config.json",
-        *files.CARD,
-        *(files.SENTENCE_TRANSFORMERS if head is not Head.GENERATE else ()),
-    ]
-    fetcher.get(files.matching([*files.USUAL, *sorted(fetcher.repository.listed)], wanted))
+    modules = () if head is Head.GENERATE else files.SENTENCE_TRANSFORMERS
+    fetcher.get(files.matching(fetcher.names, ["config.json", *files.CARD, *modules]))
     fetcher.get_modules(head, weights=head is Head.EMBED)
 
 
@@ -94,8 +89,8 @@ class _Fetcher:
     file that would change the answers, unless the repository is known not to have it."""
 
     def __init__(self, repo: str, revision: str | None, target: Path) -> None:
-        self.repository = Repository(repo, revision)
-        self.checkpoint = Checkpoint(target)
+        self.repository, self.checkpoint = Repository(repo, revision), Checkpoint(target)
+        self.names = [*files.USUAL, *sorted(self.repository.listed)]  # those that it may have
 
     def get(self, names: Iterable[str]) -> list[str]:
         links = {name: self.checkpoint.path(name) for name in names}
@@ -114,9 +109,8 @@ class _Fetcher:
 
     def get_modules(self, head: Head, *, weights: bool) -> None:
         labels = (self.checkpoint.json("config.json") or {}).get("id2label") or ()
-        if head is Head.EMBED or (
-            head is Head.CLASSIFY and len(labels) == 1
-        ):  # which may be a ranker
+        may_rank = head is Head.CLASSIFY and len(labels) == 1
+        if head is Head.EMBED or may_rank:
             self.repository.require_known(["modules.json"])
         if head is Head.GENERATE or not self.checkpoint.json("modules.json"):
             return

@@ -252,9 +252,8 @@ def write_merged(build: Callable[[], Any], target: Path, dtype: torch.dtype) -> 
     content = kept.read_bytes() if kept.is_file() else None
     if model.can_generate():  # it would be checked more strictly than at load
         model.generation_config = transformers.GenerationConfig()
-    model.to(dtype).save_pretrained(
-        target, save_original_format=False
-    )  # or `key_mapping` is undone
+    # The original format would undo `key_mapping`.
+    model.to(dtype).save_pretrained(target, save_original_format=False)
     kept.unlink(missing_ok=True)
     if content is not None:
         kept.write_bytes(content)
@@ -282,10 +281,8 @@ def _probe(model: Any, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
         and not model.can_generate()
     ):
         tower = getattr(model.config, "vision_config", model.config)
-        side, channels = (
-            largest(getattr(tower, "image_size", 224)),
-            getattr(tower, "num_channels", 3),
-        )
+        side = largest(getattr(tower, "image_size", 224))
+        channels = getattr(tower, "num_channels", 3)
         inputs["pixel_values"] = torch.randn(1, channels, side, side, generator=noise)
     if getattr(model.config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = _tokens(model)
