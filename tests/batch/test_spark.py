@@ -53,7 +53,6 @@ def spark(request, tmp_path_factory):
         "spark.driver.bindAddress": "127.0.0.1",
         "spark.sql.warehouse.dir": str(folder),
         "spark.sql.execution.arrow.maxRecordsPerBatch": "4",
-        "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1",
         "spark.python.daemon.module": "tests.support.spark_daemon",
         "spark.executorEnv.SPARK_TEST_FOLDER": str(folder),
         "spark.scheduler.minRegisteredResourcesRatio": "1",
@@ -70,7 +69,6 @@ def spark(request, tmp_path_factory):
         patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
         patch.setenv("SPARK_HOME", str(spark_home(tmp_path_factory)))
         patch.setenv("SPARK_SCALA_VERSION", "2.13")
-        patch.setenv("SPARK_SUBMIT_OPTS", "-XX:TieredStopAtLevel=1")
         patch.setenv("PYSPARK_PYTHON", sys.executable)
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
         session = SparkSession.builder.master(MASTERS[request.param]).config(map=conf).getOrCreate()

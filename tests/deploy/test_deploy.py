@@ -20,6 +20,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.deploy.local.state import Copy, Folder, Record, Release
 from tests.support.deployments import BODY, answer, command, poisoned, processes_in, under_load
+from tests.support.forked_deployments import run_with_forks
 from tests.support.processes import Forked, python_script
 from tests.support.servers import Server, free_port, server, wait_until
 
@@ -43,7 +44,8 @@ def tracking_server(tmp_path, monkeypatch):
 def script(name, *arguments):
     with tempfile.NamedTemporaryFile("r") as log:
         path = SCRIPTS / f"{name}_model.py"
-        status, said = Forked(python_script, path, *arguments, log=log.name).wait(), log.read()
+        process = Forked(run_with_forks, python_script, path, *arguments, log=log.name)
+        status, said = process.wait(), log.read()
     assert status == 0, said
     return said.splitlines()[-1]
 

@@ -35,6 +35,12 @@ def fork_supervisors(monkeypatch):
     monkeypatch.setattr(subprocess, "run", run)
 
 
+def run_with_forks(function, *arguments):
+    """The same for a `Forked` process that deploys, which its supervisor is then a fork of."""
+    subprocess.Popen = _fork
+    function(*arguments)
+
+
 def _module_call(command):
     """The module and its arguments, if the command is `python -m` with one of a deployment's."""
     if isinstance(command, list) and command[0] == sys.executable and "-m" in command:
@@ -65,17 +71,16 @@ def _supervise(command, folder, numbers, received):
     os.chdir(folder)
     for number, descriptor in zip(numbers, received, strict=True):
         os.dup2(descriptor, number)
-    subprocess.Popen = _fork
-    _become(command, numbers)
+    run_with_forks(_become, command, numbers)
 
 
 def _fork(command, **options):
     if _module_call(command):
-        options["preexec_fn"] = partial(_become, command, options["pass_fds"])
+        options["preexec_fn"] = partial(_become, command, options["pass_fds"], options.get("env"))
     return _Popen(command, **options)
 
 
-def _become(command, inherited):
+def _become(command, inherited, env=None):
     """Does what `exec` would, but keeps the imports. It never returns."""
     # What is left of the parent must not be collected, or it would close files of ours.
     gc.freeze()
@@ -83,6 +88,9 @@ def _become(command, inherited):
     edges = [2, *sorted(inherited), os.sysconf("SC_OPEN_MAX")]
     for below, above in pairwise(edges):
         os.closerange(below + 1, above)
+    if env is not None:
+        os.environ.clear()
+        os.environ.update(env)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     logging.root.handlers.clear()

@@ -3,6 +3,9 @@
 import gc
 
 import bitsandbytes  # noqa: F401
+import mlflow.pyfunc.scoring_server
+import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+from mlflow.utils.requirements_utils import warn_dependency_requirement_mismatches
 from transformers import AutoModel, AutoTokenizer, BertModel, LlamaForCausalLM  # noqa: F401
 
 import mlflow_stoker.batch.files
@@ -10,4 +13,6 @@ import mlflow_stoker.flavor.save
 import mlflow_stoker.packaging.entry
 import mlflow_stoker.server.run  # noqa: F401
 
+# The first load of a pyfunc model would otherwise list the files of every installed package.
+warn_dependency_requirement_mismatches(["torch"])
 gc.freeze()

@@ -11,11 +11,9 @@ from pathlib import Path
 
 import torch
 from pyspark import TaskContext, daemon
-from transformers import BertModel, LlamaForCausalLM  # noqa: F401
 
-import mlflow_stoker.packaging.entry  # noqa: F401
 from mlflow_stoker.api.scorer import Scorer
-from tests.support import faults
+from tests.support import faults, preloaded  # noqa: F401
 
 FOLDER = Path(os.environ["SPARK_TEST_FOLDER"])
 load, score = Scorer.__init__, Scorer.score
