@@ -9,7 +9,7 @@ import transformers
 import mlflow_stoker as stoker
 from mlflow_stoker.model_info import generation_defaults
 from mlflow_stoker.model_info.checkpoint import Checkpoint
-from tests.support.engine import engines_of, running, usage_of
+from tests.support.engine import engines_of, runner_of, running, usage_of
 from tests.support.internals import begin_request, scorer_of
 from tests.support.tiny import TEMPLATE, byte_tokenizer, write_reciting
 
@@ -142,7 +142,7 @@ def test_a_search_inside_generate_ends_with_its_call(tiny):
             for channel in engine._stepping:
                 channel.deadline.timeout = 1e-9
 
-        engine._runner.model.register_forward_hook(expire)
+        runner_of(scorer).model.register_forward_hook(expire)
         with pytest.raises(stoker.DeadlineError):
             stoker.Model(scorer).predict("Hi", {"max_tokens": 500})
         assert passes == [1] and usage_of(scorer)["retries"] == 0

@@ -113,7 +113,8 @@ def test_a_real_model_on_three_ranks(saved, ranks):
 
 
 def check_doors(uri, count):
-    """Through `predict` and the apps of both servers. test_ranks.py starts them as processes."""
+    """Through `predict` and the apps of both servers. test_rank_processes.py starts them as
+    processes."""
     folder = Path(uri, CHECKPOINT)
     tokenizer, reference = transformers.AutoTokenizer.from_pretrained(folder), Reference(folder)
     prompts = [f"Once upon a time, {end}" for end in ("a", "in a far land,", "the king")]

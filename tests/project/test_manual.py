@@ -1,6 +1,6 @@
 """Each page of the manual, followed as it is written from an empty folder.
 
-Tiny models stand in for the real ones, which `make test-slow` uses.
+Tiny models replace the real ones, which `make test-slow` uses.
 """
 
 import json

@@ -36,7 +36,7 @@ def image_formats():
 
 def _audio(suffix, seconds):
     file = io.BytesIO()
-    file.name = f"sound{suffix}"
+    file.name = f"audio{suffix}"
     with av.open(file, "w") as container:
         codec = container.default_audio_codec.replace("vorbis", "opus")
         stream = container.add_stream(codec, _RATE, layout="mono")

@@ -19,7 +19,7 @@ _FULL = 32 * MIB - 100
 
 
 def _many(opening, item, closing, count=None):
-    """As many as a body has room for, by default."""
+    """As many as fit in a body, by default."""
     return f"{opening}{f'{item},' * (count or _FULL // (len(item) + 1))}{item}{closing}"
 
 

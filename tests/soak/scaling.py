@@ -219,7 +219,7 @@ def serving(models):
 
 
 def _form(fields):
-    files = {"file": ("sound", fields.pop("file", audio.recorded(audio.tune(1))))}
+    files = {"file": ("audio", fields.pop("file", audio.recorded(audio.tune(1))))}
     lists = {f"{n}[]" if isinstance(v, list) else n: v for n, v in fields.items()}
     request = requests.Request("POST", "http://127.0.0.1", data=lists, files=files).prepare()
     return request.body, request.headers["Content-Type"]
@@ -247,7 +247,7 @@ def requests_of(meter):
             found = [
                 each.within("", lambda file: {"file": file}) for each in formats.audio_formats()
             ]
-            yield "sound", "file", found, partial(to_route, route, "ctc")
+            yield "audio", "file", found, partial(to_route, route, "ctc")
     for task in inputs.table_tasks():
         row = {
             name: base64.b64encode(cell).decode() if isinstance(cell, bytes) else cell

@@ -44,7 +44,7 @@ TINY_ROWS = {
     "huge": {"prompt": "word " * 10**6},
     "zero": {"prompt": "a", "max_tokens": 0},
     "negative": {"prompt": "a", "max_tokens": -1},
-    "no room": {"prompt": "a" * (508 - TEMPLATED), "max_tokens": 20},
+    "no space": {"prompt": "a" * (508 - TEMPLATED), "max_tokens": 20},
     "after": {"prompt": "tide tide tide"},
 }
 
@@ -147,7 +147,7 @@ class Cases:
             ("huge", ["5,000,000 characters"]),
             ("zero", ["max_tokens=0"]),
             ("negative", ["max_tokens=-1"]),
-            ("no room", ["Lower `max_tokens` to 4"]),
+            ("no space", ["Lower `max_tokens` to 4"]),
             ("nan", ["NaN"]),
             ("raises", ["RuntimeError: injected"]),
             ("exhausts", ["ran out of memory"]),
@@ -159,7 +159,7 @@ class Cases:
         assert [word for word in words if word not in rows[name]["error"]] == []
 
     def test_the_next_call_has_its_own_params_and_the_same_seeded_text(self, rows, score):
-        near_the_limit = {"prompt": TINY_ROWS["no room"]["prompt"]}
+        near_the_limit = {"prompt": TINY_ROWS["no space"]["prompt"]}
         seeded, last = score([SEEDED | {"max_tokens": 6}, near_the_limit])
         assert seeded == rows["seeded"]
         assert (last["completion_tokens"], last["finish_reason"]) == (4, "length")

@@ -17,7 +17,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import mlflow_stoker as stoker
-from tests.support.engine import engines_of, usage_of
+from tests.support.engine import engines_of, runner_of, usage_of
 from tests.support.internals import scorer_of
 from tests.support.names import E5, FLAN_T5, MINILM, MPNET, MS_MARCO, SST2
 from tests.support.servers import wait_until
@@ -201,7 +201,7 @@ def test_32_callers_share_passes_and_get_their_own_vectors(saved):
     with stoker.load_model(saved(MINILM)) as model, ThreadPoolExecutor(32) as pool:
         expected = vectors(model, sentences)
         engine, go = engines_of(model)[0], threading.Event()
-        engine._runner.model.register_forward_pre_hook(lambda *_: go.wait(60) and None)
+        runner_of(model).model.register_forward_pre_hook(lambda *_: go.wait(60) and None)
         before = engine.usage()["steps"]
         results = [pool.submit(vectors, model, [sentence]) for sentence in sentences]
         wait_until(lambda: engine.load >= 32)  # the first pass is held until all have arrived
