@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from mlflow_stoker.cancellation import Deadline
 from mlflow_stoker.errors import DeadlineError, InputError
-from mlflow_stoker.server import large_json, limits, middleware
-from mlflow_stoker.server.invocations import _Reply, json_object
-from mlflow_stoker.server.parquet import read_parquet
+from mlflow_stoker.server import bodies, limits, middleware, responses
+from mlflow_stoker.server.bodies import read_json_object, read_parquet
+from mlflow_stoker.server.invocations import _Reply
 
 TEXT = st.text('\\"[]{},aé\n', max_size=6)
 VALUES = st.recursive(
@@ -42,12 +42,12 @@ def marks(value):
 @given(VALUES, st.integers(1, 7), st.sampled_from(["utf-8", "utf-16"]))
 def test_pieces_of_any_size_give_what_the_whole_does(value, size, encoding):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(large_json, "_AT_ONCE", 0)
-        patch.setattr(large_json, "_ITEMS", size)
+        patch.setattr(bodies, "_AT_ONCE", 0)
+        patch.setattr(responses, "_ITEMS", size)
         patch.setattr(limits, "_SLICE", size)
         body = json.dumps(reply := {"data": value}).encode(encoding)
-        assert large_json.loads(body) == reply
-        assert json.loads(b"".join(large_json.pieces(reply, dumps))) == reply
+        assert read_json_object(body) == reply
+        assert json.loads(b"".join(responses.pieces(reply, dumps))) == reply
         assert b"".join(map(bytes, limits._structure(body))).decode() == marks(reply)
 
 
@@ -56,7 +56,7 @@ def test_other_threads_can_run_between_the_values_of_a_large_body():
     body, returns = dumps({"input": ["a" * 1000] * 2000}), []
     sys.setprofile(lambda _, event, __: returns.append(event == "return"))
     try:
-        json_object(body)
+        read_json_object(body)
     finally:
         sys.setprofile(None)
     assert sum(returns) > 2000
@@ -64,7 +64,7 @@ def test_other_threads_can_run_between_the_values_of_a_large_body():
 
 def test_no_piece_of_a_reply_grows_with_its_choices_or_their_tokens():
     choice = {"logprobs": {"top_logprobs": [{"a": 0.5}] * 5000}}
-    assert max(map(len, large_json.pieces({"choices": [choice] * 3}, dumps))) < 15_000
+    assert max(map(len, responses.pieces({"choices": [choice] * 3}, dumps))) < 15_000
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_no_piece_of_a_reply_grows_with_its_choices_or_their_tokens():
 )
 def test_an_object_with_too_many_keys_is_refused(value, words):
     with pytest.raises(InputError, match=words):
-        json_object(dumps(value))
+        read_json_object(dumps(value))
 
 
 def test_a_large_reply_is_sent_in_slices(monkeypatch):

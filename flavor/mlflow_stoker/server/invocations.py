@@ -24,12 +24,12 @@ from ..errors import InputError, error_body
 from ..flavor.signature import param_names
 from ..mlflow_compat import patches
 from ..tasks.task import Task
-from . import large_json, limits
+from . import limits
+from .bodies import read_json_object, read_parquet
 from .context import RequestContext
-from .events import Chunk, event_stream
 from .limits import HttpError
 from .options import FORMS
-from .parquet import read_parquet
+from .responses import Chunk, event_stream
 from .served import Target
 from .service import Service
 
@@ -112,7 +112,7 @@ def _parse(scorer: Scorer, body: bytes, content_type: str) -> tuple[Any, Any, bo
         data = read_body(body, limits)
     elif kind == CSV:
         data = read_csv_frame(body, task, task.inputs(scorer.defaults), limits)
-    elif bare := patches.is_bare_request(fields := json_object(body)):
+    elif bare := patches.is_bare_request(fields := read_json_object(body)):
         params = {name: fields.pop(name) for name in param_names(task) if name in fields}
         data = _check_size(fields, task)
     else:
@@ -125,19 +125,6 @@ def _media_type(header: str) -> str:
     if kind not in (JSON, CSV, PARQUET) or set(options) - {"charset=utf-8"}:
         raise HttpError(415, f"Send a Content-Type of {JSON} or {CSV}, in UTF-8, or {PARQUET}.")
     return kind
-
-
-def json_object(body: bytes) -> dict[str, Any]:
-    try:
-        fields = large_json.loads(body)
-    except InputError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise InputError("The body should be a JSON object.")
-    limits.check_count(len(fields), limits.MAX_COLUMNS, "fields")
-    return fields
 
 
 def _from_json(fields: dict[str, Any], task: type[Task]) -> Any:

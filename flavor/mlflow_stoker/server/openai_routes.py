@@ -17,12 +17,9 @@ from ..engine.events import Delta, Event, Failed, Finished
 from ..engine.job import AnyJob, Job
 from ..protocols.route import PLAIN_TEXT, Route
 from ..services.output_processor import OutputProcessor
-from . import large_json
+from .bodies import read_form, read_json_object
 from .context import RequestContext
-from .events import Chunk, event_stream
-from .forms import form_fields
-from .invocations import json_object
-from .responses import json_response
+from .responses import Chunk, dump_json, dump_large_json, event_stream, json_response
 from .served import Target
 from .service import Service
 
@@ -68,19 +65,19 @@ def openai_routes(service: Service) -> APIRouter:
         path, body = request.scope["path"], await request.body()
         route = service.routes[path]
         kind = request.headers.get("content-type", "")
-        read = partial(form_fields, kind, body) if route.form else partial(json_object, body)
+        read = partial(read_form, kind, body) if route.form else partial(read_json_object, body)
         begin = partial(_begin, service, RequestContext.of(request.scope), route, path, read)
         inline = route.vectors and len(body) <= _INLINE_BYTES
         begun = begin() if inline else await asyncio.to_thread(begin)
         target, processor, deadline, streaming = begun
         # pydantic writes floats faster than `json` does, but refuses a lone surrogate.
-        dumps = to_json if route.vectors else large_json.dumps
+        dumps = to_json if route.vectors else dump_json
 
         def reply(*, large: bool) -> Response:
             if PLAIN_TEXT in (result := processor.result()):
                 return Response(result[PLAIN_TEXT], media_type=PLAIN_TEXT)
             content = target.stamp(result)
-            written = large_json.in_pieces(content, dumps) if large else dumps(content)
+            written = dump_large_json(content, dumps) if large else dumps(content)
             return Response(written, media_type="application/json")
 
         if not route.computes:

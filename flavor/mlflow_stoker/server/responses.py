@@ -1,20 +1,25 @@
-"""JSON responses, and the one table from an error to its response."""
+"""Writes responses: JSON, errors and server-sent events."""
 
+import asyncio
 import json
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from fastapi import Response
+from fastapi.sse import EventSourceResponse, format_sse_event
 
 from ..errors import StokerError
 from ..mlflow_compat.errors import ScoringError
 from ..protocols.route import Route
 
+_ITEMS = 1024  # of a list, that are written at once
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "5"},
 }
+Chunk = dict[str, Any]
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -27,3 +32,65 @@ def error_response(error: StokerError, route: Route | None = None) -> Response:
     protocol, which is OpenAI's unless it has its own."""
     own = route.error_body(error) if route else {}
     return json_response(ScoringError(error).body | own, error.status)
+
+
+def dump_json(value: Any) -> bytes:
+    """At once, for what is small."""
+    return json.dumps(value).encode()
+
+
+def dump_large_json(value: Any, dumps: Callable[[Any], bytes] = dump_json) -> bytes:
+    """In many calls, since one of a writer in C holds the interpreter's lock to its end."""
+    return b"".join(pieces(value, dumps))
+
+
+def pieces(value: Any, dumps: Callable[[Any], bytes], depth: int = 0) -> Iterator[bytes]:
+    """Joined, they are `value` as JSON. A reply's choices or vectors are written one by one, and
+    the long lists inside them in slices."""
+    if not isinstance(value, dict | list) or not value:
+        yield dumps(value)
+    elif isinstance(value, dict):
+        for at, (key, item) in enumerate(value.items()):
+            yield (b"," if at else b"{") + dumps(str(key)) + b":"
+            yield from pieces(item, dumps, depth + 1)
+        yield b"}"
+    elif depth == 1 and isinstance(value[0], dict):
+        for at, item in enumerate(value):
+            yield b"," if at else b"["
+            yield from pieces(item, dumps, depth + 1)
+        yield b"]"
+    else:
+        for at in range(0, len(value), _ITEMS):
+            yield (b"," if at else b"[") + dumps(value[at : at + _ITEMS])[1:-1]
+        yield b"]"
+
+
+def event_stream(
+    chunks: AsyncIterator[list[Chunk]],
+    failure: Callable[[StokerError], Chunk],
+    *,
+    named: bool = False,
+    large: bool = False,
+) -> EventSourceResponse:
+    """A `named` stream names each event by its `type`, and has no `[DONE]`. Chunks that may be
+    `large` are written off the event loop."""
+    dumps = dump_large_json if large else dump_json
+
+    def event(chunk: Chunk) -> bytes:
+        return format_sse_event(
+            data_str=dumps(chunk).decode(), event=chunk["type"] if named else None
+        )
+
+    async def events() -> AsyncIterator[bytes]:
+        try:
+            async for some in chunks:
+                if some:
+                    written = map(event, some)
+                    yield await asyncio.to_thread(b"".join, written) if large else b"".join(written)
+        except StokerError as error:  # the status has gone, so the error is the last event
+            yield event(failure(error))
+        else:
+            if not named:
+                yield format_sse_event(data_str="[DONE]")
+
+    return EventSourceResponse(events(), headers={"Cache-Control": "no-cache"})
