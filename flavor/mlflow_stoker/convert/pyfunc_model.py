@@ -9,7 +9,7 @@ from mlflow.exceptions import MlflowException
 from ..api.scorer import Scorer
 from ..errors import InputError, StokerError
 from ..mlflow_compat import patches
-from ..mlflow_compat.errors import as_mlflow_errors
+from ..mlflow_compat.patches import as_mlflow_errors
 from ..settings import Settings
 from .interface import SENTENCES, Options, PipelineInterface
 

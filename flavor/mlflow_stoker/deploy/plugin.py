@@ -8,7 +8,6 @@ from mlflow.deployments import BaseDeploymentClient, PredictionsResponse
 from mlflow.exceptions import MlflowException
 
 from ..errors import SettingsError, StokerError
-from ..mlflow_compat.errors import mlflow_code
 from ..mlflow_compat.patches import error_code
 from ..server.auth import Keys
 from ..server.options import (
@@ -137,5 +136,5 @@ def _mlflow_call(flavor: str | None = None, endpoint: str | None = None) -> Iter
             raise SettingsError("This target has no endpoints. Give only a deployment's name.")
         yield
     except StokerError as error:
-        code = error_code("RESOURCE_DOES_NOT_EXIST") if error.status == 404 else mlflow_code(error)
+        code = error_code(error, not_found="RESOURCE_DOES_NOT_EXIST")
         raise MlflowException(str(error), error_code=code) from None

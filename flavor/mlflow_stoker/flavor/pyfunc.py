@@ -12,9 +12,9 @@ from ..api.frames import read_csv_frame
 from ..api.model import Model, scorer_of
 from ..catalog import task_named
 from ..convert.pyfunc_model import CompatibleModel, settings_in
-from ..errors import InputError, SettingsError
+from ..errors import SettingsError
 from ..mlflow_compat import patches
-from ..mlflow_compat.errors import ScoringError, as_mlflow_errors
+from ..mlflow_compat.patches import as_mlflow_errors
 from ..params import Params
 from ..tasks.task import Task
 from .signature import PLACEHOLDER, declared_inputs
@@ -78,12 +78,5 @@ def mend_stock_server(task: type[Task], defaults: Params, schema: Schema) -> Non
     """For this schema and no other. MLflow's CSV reader refuses AnyType columns, turns text such
     as `NA` into nulls, and drops a column that is not spelt as in the signature. Deeply nested
     JSON gets a 500."""
-
-    def read_csv(body: bytes) -> pd.DataFrame:
-        with as_mlflow_errors():
-            return read_csv_frame(body, task, task.inputs(defaults))
-
-    def too_deep() -> ScoringError:
-        return ScoringError(InputError("The JSON is nested too deeply."))
-
-    patches.read_bodies_with(patches.BodyReader(schema, read_csv, too_deep))
+    inputs = task.inputs(defaults)
+    patches.read_bodies_with(schema, lambda body: read_csv_frame(body, task, inputs))

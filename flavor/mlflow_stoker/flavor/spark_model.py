@@ -15,8 +15,13 @@ from ..api.scorer import Scorer
 from ..api.table import score_table, stored_schema
 from ..api.tracing import trace_call
 from ..convert.pyfunc_model import CompatibleModel, CompatibleScorer, settings_in
-from ..mlflow_compat.errors import as_mlflow_errors
-from ..mlflow_compat.patches import Nullable, Verbatim, hide_last_column, pass_verbatim_cells
+from ..mlflow_compat.patches import (
+    Nullable,
+    Verbatim,
+    as_mlflow_errors,
+    hide_last_column,
+    pass_verbatim_cells,
+)
 from ..tasks.columns import TRUNCATED, Inputs
 from .pyfunc import ARTIFACT, StokerModel
 from .signature import PLACEHOLDER, declared_inputs

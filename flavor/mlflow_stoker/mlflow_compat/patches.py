@@ -1,15 +1,17 @@
-"""Every patch of MLflow, and every use of a name that MLflow does not document.
+"""Every patch of MLflow, every use of a name that it does not document, and our errors in its
+terms.
 
 A patch is made once in a process, and passes on to MLflow's own code for any schema but ours.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlflow
 import numpy as np
@@ -20,7 +22,7 @@ from mlflow.models.model import ModelInfo
 from mlflow.protos import databricks_pb2
 from mlflow.types import Schema
 
-from ..errors import StokerError
+from ..errors import InputError, StokerError, error_body
 from ..logs import logger
 
 _SERVER = "mlflow.pyfunc.scoring_server"
@@ -47,6 +49,13 @@ NAMES: dict[str, tuple[str, ...]] = {
     "mlflow.pyfunc:_validate_prediction_input": ("params, input_schema, params_schema",),
     _PIPELINE_WRAPPER: ("pipeline, flavor_config=None, model_config=None, prompt_template=None",),
     _SENTENCE_WRAPPER: ("(self, model, task=None)", "self.model.encode("),
+}
+_CODES = {
+    400: "INVALID_PARAMETER_VALUE",
+    401: "UNAUTHENTICATED",
+    429: "RESOURCE_EXHAUSTED",
+    503: "TEMPORARILY_UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
 }
 
 
@@ -116,21 +125,41 @@ class UnhintedModel(mlflow.pyfunc.PythonModel):
 # The scoring protocol
 
 
-def error_code(name: str) -> int:
-    return databricks_pb2.ErrorCode.Value(name)
+def error_code(error: StokerError, *, not_found: str = "ENDPOINT_NOT_FOUND") -> int:
+    other = "BAD_REQUEST" if error.status < 500 else "INTERNAL_ERROR"
+    return databricks_pb2.ErrorCode.Value((_CODES | {404: not_found}).get(error.status, other))
 
 
-class HttpException(MlflowException):
-    """MLflow's server answers it with exactly this status and text."""
+class ScoringError(MlflowException):
+    """One of our errors as MLflow's server should send it: its own status, and neither a
+    traceback nor the copy of the input that the server adds to `message`."""
 
-    def response(self) -> tuple[int, str]:
-        raise NotImplementedError
+    def __init__(self, error: StokerError) -> None:
+        super().__init__(str(error), error_code=error_code(error))
+        self._error = error
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return {"error_code": self.error_code, "message": str(self._error)} | error_body(
+            self._error
+        )
 
     def get_http_status_code(self) -> int:
-        return self.response()[0]
+        return self._error.status
 
     def serialize_as_json(self) -> str:
-        return self.response()[1]
+        return json.dumps(self.body)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._error,)
+
+
+@contextmanager
+def as_mlflow_errors() -> Iterator[None]:
+    try:
+        yield
+    except StokerError as error:
+        raise ScoringError(error) from error
 
 
 def is_bare_request(fields: dict[str, Any]) -> bool:
@@ -146,44 +175,39 @@ def predictions_writer(*, bare: bool) -> Callable[[Any, Any], None]:
     return find(f"{_SERVER}:{'unwrapped_' if bare else ''}predictions_to_json")
 
 
-class BodyReader(NamedTuple):
-    schema: Schema
-    read_csv: Callable[[bytes], pd.DataFrame]
-    too_deep: Callable[[], Exception]  # what to raise for JSON that overflows the stack
+_csv_readers: list[tuple[Schema, Callable[[bytes], pd.DataFrame]]] = []
 
 
-_readers: list[BodyReader] = []
-
-
-def read_bodies_with(reader: BodyReader) -> None:
-    """In MLflow's own server, for models that have the reader's schema."""
-    if _reader_for(reader.schema) is None:
-        _readers.append(reader)
+def read_bodies_with(schema: Schema, read_csv: Callable[[bytes], pd.DataFrame]) -> None:
+    """In MLflow's own server, for models that have this schema."""
+    if _find_reader(schema) is None:
+        _csv_readers.append((schema, read_csv))
     _patch(f"{_SERVER}:parse_csv_input", _parse_csv_input)
     _patch(f"{_SERVER}:invocations", _invocations)
 
 
-def _reader_for(schema: Any) -> BodyReader | None:
-    return next((reader for reader in _readers if reader.schema == schema), None)
+def _find_reader(schema: Any) -> Callable[[bytes], pd.DataFrame] | None:
+    return next((read_csv for own, read_csv in _csv_readers if own == schema), None)
 
 
 def _parse_csv_input(stock: Any, csv_input: Any, schema: Any = None) -> pd.DataFrame:
-    if (reader := _reader_for(schema)) is None:
+    if (read_csv := _find_reader(schema)) is None:
         return stock(csv_input, schema)
     is_path = isinstance(csv_input, str)
-    return reader.read_csv(Path(csv_input).read_bytes() if is_path else csv_input.read().encode())
+    with as_mlflow_errors():
+        return read_csv(Path(csv_input).read_bytes() if is_path else csv_input.read().encode())
 
 
 def _invocations(stock: Any, data: Any, content_type: str, model: Any, input_schema: Any) -> Any:
     try:
         return stock(data, content_type, model, input_schema)
     except RecursionError:
-        if (reader := _reader_for(input_schema)) is None:
+        if _find_reader(input_schema) is None:
             raise
-        raise reader.too_deep() from None
+        raise ScoringError(InputError("The JSON is nested too deeply.")) from None
 
 
-# The old flavors
+# `mlflow.transformers` and `mlflow.sentence_transformers`
 
 
 def pipeline_wrapper(

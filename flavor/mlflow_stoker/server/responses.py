@@ -9,7 +9,7 @@ from fastapi import Response
 from fastapi.sse import EventSourceResponse, format_sse_event
 
 from ..errors import StokerError
-from ..mlflow_compat.errors import ScoringError
+from ..mlflow_compat.patches import ScoringError
 from ..protocols.route import Route
 
 _ITEMS = 1024  # of a list, that are written at once
