@@ -47,7 +47,9 @@ def open_models(
         for planned in lineup.values():
             on_failure.callback(planned.resolver.close)
         if len(lineup) > 1:
-            lineup = divide_memory(lineup, host_of(lineup).capped(caps(lineup, shared)))
+            lineup = divide_memory(
+                lineup, inspect_hardware(lineup).capped(read_memory_cap(lineup, shared))
+            )
         scorers = load_all(lineup)
         on_failure.pop_all()
     return scorers
@@ -111,18 +113,18 @@ def _generates(model: Resolved) -> bool:
     return choose_task(model.defaults.task, model.checkpoint).head is Head.GENERATE
 
 
-def host_of(lineup: Lineup) -> Hardware:
+def inspect_hardware(lineup: Lineup) -> Hardware:
     configs = [planned.engine_config for planned in lineup.values()]
     host = inspect_host(with_gpus=any(each.settings.device_map != "cpu" for each in configs))
     obstacles = {k: v for each in configs for k, v in each.hardware.obstacles.items()}
     return replace(host, obstacles=obstacles)
 
 
-def plans_of(lineup: Lineup) -> dict[str, Plan]:
+def collect_plans(lineup: Lineup) -> dict[str, Plan]:
     return {name: planned.engine_config.plan for name, planned in lineup.items()}
 
 
-def caps(lineup: Lineup, shared: Values) -> Settings:
+def read_memory_cap(lineup: Lineup, shared: Values) -> Settings:
     """Only the limit on the sum of all the models. An Apple GPU's is left to each plan."""
     first, *others = lineup.values()
     limit = (Settings.resolve({}, shared) if others else first.engine_config.settings).max_memory
@@ -147,7 +149,9 @@ def load_all(lineup: Lineup) -> list[Scorer]:
     several, scorers = len(lineup) > 1, []
     if several:
         logger.info(
-            "The models fit together.\n%s", multi_model.summary(plans_of(lineup)), extra=VERBATIM
+            "The models fit together.\n%s",
+            multi_model.summary(collect_plans(lineup)),
+            extra=VERBATIM,
         )
     with ExitStack() as on_failure:
         for name, planned in lineup.items():

@@ -312,7 +312,7 @@ def _write_adapters(model: Resolved, folder: Path) -> dict[str, str]:
     for index, (name, adapter) in enumerate(model.adapters.items()):
         alone, own = model.is_unmerged and name == OWN, Checkpoint(adapter.folder)
         place = "." if alone else places.setdefault(name, f"adapters/{index}")
-        configs = files.present(own, [lora.CONFIG, lora.GENERATION])
+        configs = files.list_present(own, [lora.CONFIG, lora.GENERATION])
         files.copy_files(own, [*configs, lora.WEIGHTS], folder / place)
     if model.is_unmerged and model.base.address:
         own = Checkpoint(model.source.folder)

@@ -130,8 +130,10 @@ def _choose_included(model: Resolved, include: Collection[str] | None) -> tuple[
             raise SettingsError("merge=False stores the adapter alone. Leave out `include`.")
         return ()
     if include is not None:
-        return tuple(files.included(model.checkpoint, include))
-    mentioned = files.mentioned_data(model.checkpoint) if model.checkpoint.trust_remote_code else []
+        return tuple(files.list_included(model.checkpoint, include))
+    mentioned = (
+        files.list_mentioned_data(model.checkpoint) if model.checkpoint.trust_remote_code else []
+    )
     if unnamed := [name for name in mentioned if name not in model.defaults.included]:
         raise SettingsError(
             f"The checkpoint's code names {', '.join(unnamed)}, which would not be stored. If it "

@@ -100,7 +100,7 @@ def require_same_tokenizer(name: str, own: PreTrainedTokenizerBase, base: Checkp
 def convert_pickle(adapter: Checkpoint, target: Path) -> Path:
     with adapter.reading("adapter weights"):
         save_file(read_pickle(adapter.path(files.ADAPTER_WEIGHTS[1])), target / WEIGHTS)
-    files.copy_files(adapter, files.present(adapter, [CONFIG, GENERATION]), target)
+    files.copy_files(adapter, files.list_present(adapter, [CONFIG, GENERATION]), target)
     return target
 
 

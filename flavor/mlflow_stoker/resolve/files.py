@@ -127,8 +127,8 @@ def weights_from(entry: str, checkpoint: Checkpoint) -> list[str]:
 
 def model_weights(checkpoint: Checkpoint) -> list[str]:
     """One format of the model's own weights. Empty if it has none."""
-    entries = present(checkpoint, weight_entries(checkpoint))
-    return present(checkpoint, weights_from(entries[0], checkpoint)) if entries else []
+    entries = list_present(checkpoint, weight_entries(checkpoint))
+    return list_present(checkpoint, weights_from(entries[0], checkpoint)) if entries else []
 
 
 def modules(checkpoint: Checkpoint) -> dict[str, str]:
@@ -142,8 +142,8 @@ def companions(checkpoint: Checkpoint) -> list[str]:
     """The files that sentence-transformers adds to a model, with its modules' weights."""
     names = matching(listing(checkpoint.folder), SENTENCE_TRANSFORMERS)
     for folder in modules(checkpoint):
-        names += present(checkpoint, [f"{folder}/config.json"])
-        names += present(checkpoint, [f"{folder}/{WEIGHTS}", f"{folder}/{PICKLED}"])[:1]
+        names += list_present(checkpoint, [f"{folder}/config.json"])
+        names += list_present(checkpoint, [f"{folder}/{WEIGHTS}", f"{folder}/{PICKLED}"])[:1]
     return names
 
 
@@ -204,7 +204,7 @@ def own_code(checkpoint: Checkpoint, fetch: Callable[[str], object] = str) -> li
     return sorted(found)
 
 
-def included(checkpoint: Checkpoint, patterns: Iterable[str]) -> list[str]:
+def list_included(checkpoint: Checkpoint, patterns: Iterable[str]) -> list[str]:
     """The files that the user names, to be stored with the checkpoint."""
     names: set[str] = set()
     for pattern in map(str, filter(None, patterns)):
@@ -221,7 +221,7 @@ def included(checkpoint: Checkpoint, patterns: Iterable[str]) -> list[str]:
     return sorted(names - {"stoker.json"})
 
 
-def mentioned_data(checkpoint: Checkpoint) -> list[str]:
+def list_mentioned_data(checkpoint: Checkpoint) -> list[str]:
     """The files that would not be stored, though its code spells out their names."""
     spelt = set()
     for name in own_code(checkpoint):
@@ -234,7 +234,7 @@ def mentioned_data(checkpoint: Checkpoint) -> list[str]:
     return [n for n in matching(names, _DATA) if n in spelt and not matching([n], stored)]
 
 
-def present(checkpoint: Checkpoint, names: list[str]) -> list[str]:
+def list_present(checkpoint: Checkpoint, names: list[str]) -> list[str]:
     return [name for name in names if checkpoint.path(name).is_file()]
 
 

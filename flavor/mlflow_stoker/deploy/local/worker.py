@@ -19,7 +19,14 @@ import psutil
 
 from ...api.scorer import Scorer
 from ...errors import DoesNotFitError, StokerError, describe
-from ...flavor.multi_model import Lineup, caps, divide_memory, host_of, load_all, plans_of
+from ...flavor.multi_model import (
+    Lineup,
+    collect_plans,
+    divide_memory,
+    inspect_hardware,
+    load_all,
+    read_memory_cap,
+)
 from ...logs import logger, phase
 from ...planning.multi_model import budgets, used, with_budgets
 from ...planning.placement import is_offloaded
@@ -42,20 +49,20 @@ def plan_surge(held: Mapping[str, int], lineup: Lineup, shared: Mapping[str, Any
 
     A plan lasts as long as its process, so one that squeezes in with a smaller cache is no answer.
     """
-    now, limit = host_of(lineup), caps(lineup, shared)
+    now, limit = inspect_hardware(lineup), read_memory_cap(lineup, shared)
     if not held:
         return divide_memory(lineup, now.capped(limit))
     now = replace(now, cpu_free=max(0, now.cpu_free - _uncommitted_bytes(held.get("cpu", 0))))
     freed = {device: free + held.get(device, 0) for device, free in budgets(now).items()}
     allowed = with_budgets(now, freed).capped(limit)
     alone = divide_memory(lineup, allowed)
-    best = plans_of(alone).values()
+    best = collect_plans(alone).values()
     if not all(plan.fits for plan in best):
         return alone
     left = with_budgets(allowed, {d: size - held.get(d, 0) for d, size in budgets(allowed).items()})
     with suppress(DoesNotFitError):
         beside = divide_memory(lineup, left)
-        if all(map(_is_as_good, plans_of(beside).values(), best)):
+        if all(map(_is_as_good, collect_plans(beside).values(), best)):
             return beside
     needs = ", ".join(
         f"{size / 2**20:,.0f} MiB on {device}, where {left.budget(device) / 2**20:,.0f} are left"
