@@ -8,7 +8,7 @@ import atexit
 import gc
 
 _THRESHOLDS = gc.get_threshold()
-_rounds_left = 6
+_rounds_left = 5  # a server uses these up as it imports, and then collects as usual
 
 
 def _freeze_imports(phase, info):
