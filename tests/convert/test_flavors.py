@@ -16,7 +16,7 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from sentence_transformers import SentenceTransformer
 
 import mlflow_stoker as stoker
-from mlflow_stoker.deploy.local.releases import stage
+from mlflow_stoker.deploy.local.staging import stage_model
 from mlflow_stoker.deploy.local.state import Folder
 from mlflow_stoker.server import limits
 from tests.support.internals import make_app, open_model
@@ -219,10 +219,10 @@ def test_a_table_model_is_made_of_it_and_cannot_replace_it(old, tmp_path):
     stoker.save_model(kept, table := tmp_path / "table", compatible=False)
     found = mlflow.pyfunc.load_model(str(table)).predict({"text": TEXTS}).token.tolist()
     assert found == mlflow.pyfunc.load_model(before).predict(TEXTS)
-    current = stage(folder := Folder(tmp_path), None, str(kept), None)
-    assert stage(folder, None, str(kept), current) == current
+    current = stage_model(folder := Folder(tmp_path), None, str(kept), None)
+    assert stage_model(folder, None, str(kept), current) == current
     with pytest.raises(stoker.DeploymentError, match="clients would break"):
-        stage(folder, None, str(table), current)
+        stage_model(folder, None, str(table), current)
 
 
 def test_a_compatible_chat_stops_and_samples_as_it_did(old, tmp_path):

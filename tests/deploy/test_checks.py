@@ -8,7 +8,7 @@ import pytest
 import mlflow_stoker as stoker
 from mlflow_stoker.deploy.local import releases
 from mlflow_stoker.deploy.local.checks import CompatibilityCheck
-from mlflow_stoker.deploy.local.staging import plan_release
+from mlflow_stoker.deploy.local.staging import plan_release, prune
 from mlflow_stoker.deploy.local.state import Folder, Record
 from mlflow_stoker.flavor.load import Planned
 from tests.support.internals import smoke_test
@@ -45,7 +45,7 @@ def update(deployer, tiny, saved):
             with stoker.Model(scorer := planned.load(name)):
                 compatibility.check_answer(name, smoke_test(scorer))
         folder.write(Record("web", "127.0.0.1", 1, release))
-        releases.prune(folder)
+        prune(folder)
 
     return update
 

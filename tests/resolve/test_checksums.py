@@ -13,7 +13,7 @@ import mlflow
 import pytest
 
 import mlflow_stoker as stoker
-from mlflow_stoker.deploy.local.releases import stage
+from mlflow_stoker.deploy.local.staging import stage_model
 from mlflow_stoker.deploy.local.state import Folder
 from mlflow_stoker.flavor import spark_worker
 from mlflow_stoker.packaging import entry
@@ -222,13 +222,13 @@ def test_a_release_is_copied_again_if_its_bytes_would_change(
     if remote:
         monkeypatch.setattr("mlflow_stoker.resolve.logged._resolve", lambda uri: (uri, "s3://a"))
     folder, uri = Folder(tmp_path), model.as_uri()
-    first = stage(folder, None, uri, None)
+    first = stage_model(folder, None, uri, None)
     fetched.clear()
-    assert stage(folder, None, uri, first) == first
+    assert stage_model(folder, None, uri, first) == first
     assert (CHECKPOINT in fetched) == (version == 1 or not remote)
 
     zero_half(folder.releases / first.id / WEIGHTS)
-    repaired = stage(folder, None, uri, first)
+    repaired = stage_model(folder, None, uri, first)
     assert repaired.id != first.id
     copy = folder.releases / repaired.id / WEIGHTS
     assert copy.read_bytes() == (model / CHECKPOINT / WEIGHTS).read_bytes()

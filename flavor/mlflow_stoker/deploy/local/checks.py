@@ -49,10 +49,10 @@ class CompatibilityCheck:
             name = next((n for n, new in self._new.items() if new.replaces(old)), None)
             if name is None or self._new[name].id == old.id:
                 continue
-            new = declared(lineup[name])
+            new = _describe_interface(lineup[name])
             with _unless_damaged(old):
                 (planned,) = plan_release(folder, Release((old,), current.settings)).values()
-                require_compatible(name, declared(planned), new)
+                _require_compatible(name, _describe_interface(planned), new)
                 if any("embedding" in column for column in new["result columns"]):
                     self._embedders[name] = old, planned
 
@@ -63,12 +63,12 @@ class CompatibilityCheck:
                 self._widths[name] = kept
                 continue
             with _unless_damaged(old), phase("Probing"), closing(planned.load()) as scorer:
-                self._widths[name] = list(widths(smoke_test(scorer)))
+                self._widths[name] = list(_find_widths(smoke_test(scorer)))
 
     def check_answer(self, name: str, answer: dict[str, Any]) -> None:
-        found = list(widths(answer))
+        found = list(_find_widths(answer))
         if name in self._widths:
-            require_compatible(name, {_WIDTHS: {*self._widths[name]}}, {_WIDTHS: {*found}})
+            _require_compatible(name, {_WIDTHS: {*self._widths[name]}}, {_WIDTHS: {*found}})
         if found:
             with suppress(OSError):  # the disk is full, and they can be found again
                 (path := self._folder.widths(self._new[name])).parent.mkdir(exist_ok=True)
@@ -84,11 +84,11 @@ def _unless_damaged(old: Copy) -> Iterator[None]:
         logger.info("%s cannot be compared with its successor. %s", old.model_uri, error)
 
 
-def declared(planned: Planned) -> Interface:
+def _describe_interface(planned: Planned) -> Interface:
     """The signature as this release would write it, with the labels and the routes."""
     task, checkpoint = planned.kind, planned.engine_config.checkpoint
     params = task.Params.picked_from(planned.model.defaults.params)
-    fields, served = dict(_fields(pa.struct(task.result_schema(params, None)))), set()
+    fields, served = dict(_flatten_fields(pa.struct(task.result_schema(params, None)))), set()
     labels = getattr(params, "choices", None) or ()
     order = {", ".join(labels)} if labels else set()  # `scores` has no names, only this order
     if not labels and any(name.rpartition(".")[2] == "label" for name in fields):
@@ -107,30 +107,30 @@ def declared(planned: Planned) -> Interface:
     }
 
 
-def _fields(kind: pa.DataType, path: str = "") -> Iterator[tuple[str, str]]:
+def _flatten_fields(kind: pa.DataType, path: str = "") -> Iterator[tuple[str, str]]:
     if pa.types.is_list(kind):
-        yield from _fields(kind.value_type, f"{path}[]")
+        yield from _flatten_fields(kind.value_type, f"{path}[]")
     elif pa.types.is_struct(kind):
         for field in kind:
-            yield from _fields(field.type, f"{path}.{field.name}" if path else field.name)
+            yield from _flatten_fields(field.type, f"{path}.{field.name}" if path else field.name)
     else:
         yield path, _TYPE_NAMES.get(str(kind), str(kind))
 
 
-def widths(answer: Any, name: str = "") -> Iterator[str]:
+def _find_widths(answer: Any, name: str = "") -> Iterator[str]:
     """Of the vectors in a probe's answer, which no signature has."""
     if isinstance(answer, Mapping):
         for key, value in answer.items():
-            yield from widths(value, key)
+            yield from _find_widths(value, key)
     elif isinstance(answer, list | np.ndarray):
         if name.startswith("embedding"):
             yield str(np.shape(answer)[-1])
         else:
             for item in answer:
-                yield from widths(item)
+                yield from _find_widths(item)
 
 
-def require_compatible(subject: str, old: Interface, new: Interface) -> None:
+def _require_compatible(subject: str, old: Interface, new: Interface) -> None:
     changes = []
     for part in old:
         lost, gained = old[part] - new[part], () if part in _MAY_GROW else new[part] - old[part]

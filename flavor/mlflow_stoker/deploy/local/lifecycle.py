@@ -216,7 +216,7 @@ def _remove(folder: Folder) -> None:
 
 @contextmanager
 def _pruning(folder: Folder) -> Iterator[None]:
-    from .releases import prune
+    from .staging import prune
 
     try:
         yield

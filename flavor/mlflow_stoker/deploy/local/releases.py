@@ -1,22 +1,15 @@
-"""A deployment keeps its own copy of each model, so a restart or a rollback needs no registry."""
+"""Works out a deployment's next release from the current one and what a command names."""
 
-import shutil
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ...catalog import task_named
-from ...errors import CheckpointError, DeploymentError, SettingsError
+from ...errors import DeploymentError, SettingsError
 from ...flavor.multi_model import assign_adapters
-from ...logs import phase
 from ...model_info.checkpoint import Head
-from ...resolve.logged import LoggedModel
-from ...resolve.manifest import CHECKPOINT, FLAVOR, Manifest
-from ...resolve.resolver import Resolver
 from ...server.options import Adapters, Sources, merge_settings, require_owners
-from .staging import contents, is_intact, new_id, stage_adapter, stage_base
+from .staging import stage_adapter, stage_base, stage_model
 from .state import Copy, Folder, Release
 
 
@@ -40,7 +33,7 @@ def build_release(
     for name, uri in sources.items():
         name = name or next(iter(models), None)
         if uri:
-            models[name] = stage(folder, name, uri, models.get(name))
+            models[name] = stage_model(folder, name, uri, models.get(name))
             stage_base(folder, models[name])
         elif not models.pop(name, None):
             raise SettingsError(f"There is no model {name!r} to take away. Write NAME=URI.")
@@ -67,10 +60,11 @@ def build_release(
             if named := settings.get(key):
                 adapters = {f"{owner}/{name}": uri for name, uri in named.items()} | {**adapters}
                 settings[key] = {}
-    return Release(tuple(models.values()), settings, _staged(folder, models, held, adapters))
+    staged = _stage_adapters(folder, models, held, adapters)
+    return Release(tuple(models.values()), settings, staged)
 
 
-def _staged(
+def _stage_adapters(
     folder: Folder, models: Mapping[str | None, Copy], held: dict[str | None, Copy], asked: Adapters
 ) -> tuple[Copy, ...]:
     for name in (key.rpartition("/")[2] for key, uri in asked.items() if not uri):
@@ -79,60 +73,7 @@ def _staged(
     generators = [
         name for name, each in models.items() if task_named(each.task).head is Head.GENERATE
     ]
-    for name, (base, uri) in assign_adapters(
-        {k: v for k, v in asked.items() if v}, generators
-    ).items():
+    added = {key: uri for key, uri in asked.items() if uri}
+    for name, (base, uri) in assign_adapters(added, generators).items():
         held[name] = stage_adapter(folder, models[base], name, uri, held.get(name))
     return tuple(held.values())
-
-
-def stage(folder: Folder, name: str | None, uri: str, current: Copy | None) -> Copy:
-    """Resolve `uri` and fetch it. If no byte would change, the result has `current`'s id."""
-    folder.releases.mkdir(exist_ok=True)
-    with Resolver(parent=folder.releases) as resolver:
-        logged = resolver.locate(uri)
-        task = logged.flavors[FLAVOR]["task"]
-        requested = uri if ":/" in uri else logged.uri
-        copy = Copy(new_id(), requested, logged.uri, logged.uuid, task, name)
-        if current and task != current.task:
-            raise DeploymentError(
-                f"The task of {name or 'the deployment'} is {current.task}, and that of {uri} is "
-                f"{task}, so its clients would break. Deploy it under another name."
-            )
-        if current:
-            _require_same_interface(folder.releases / current.id, logged, uri)
-        same = current if current and current.origin == copy.origin else None
-        # A checksum shows that the copy is what was logged, which saves a download.
-        if same and logged.is_remote and is_intact(folder.releases / same.id):
-            return replace(copy, id=same.id)
-        with phase(f"Fetching {logged.uri}"):
-            checkpoint, target = logged.fetch(CHECKPOINT), folder.releases / copy.id
-            if same and contents(checkpoint) == contents(folder.releases / same.id):
-                return replace(copy, id=same.id)
-            try:
-                if logged.is_remote:
-                    checkpoint.replace(target)
-                else:
-                    shutil.copytree(checkpoint, target)
-            except OSError as error:
-                cause = error.args[0][0][-1] if isinstance(error, shutil.Error) else error
-                raise DeploymentError(f"Cannot copy {uri} to {target}: {cause}") from error
-    return copy
-
-
-def _require_same_interface(copy: Path, logged: LoggedModel, uri: str) -> None:
-    with suppress(CheckpointError):  # a damaged copy must not stop its own repair
-        if bool(Manifest.read(copy).compatible) != logged.flavors[FLAVOR].get("compatible", False):
-            raise DeploymentError(
-                f"Only one of {uri} and the model that it would replace was converted with "
-                "compatible=True, so clients would break. Deploy it under another name."
-            )
-
-
-def prune(folder: Folder) -> None:
-    record = folder.read()
-    releases = filter(None, (record.current, record.previous))
-    kept = {copy.id for release in releases for copy in release.copies}
-    for path in folder.releases.glob("*"):
-        if path.stem not in kept:
-            shutil.rmtree(path)

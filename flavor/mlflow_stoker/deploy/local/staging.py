@@ -1,7 +1,8 @@
-"""The copies that a deployment keeps of adapters and of their bases, and opening any copy."""
+"""A deployment keeps its own copy of each model, so a restart or a rollback needs no registry."""
 
 import shutil
 import uuid
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from ...flavor.multi_model import Lineup, Wanted, plan_models
 from ...logs import phase
 from ...model_info.checkpoint import Checkpoint
 from ...resolve import checksums, files
-from ...resolve.manifest import CONSENT, MANIFEST, Manifest, Origin
+from ...resolve.logged import LoggedModel
+from ...resolve.manifest import CHECKPOINT, CONSENT, FLAVOR, MANIFEST, Manifest, Origin
+from ...resolve.resolver import Resolver
 from ...resolve.source import Source
 from ...server.options import TIMEOUT, select_settings
 from ...settings import Settings
@@ -47,6 +50,49 @@ def _base_of(path: Path) -> Path:
     return path.with_suffix(".base")
 
 
+def stage_model(folder: Folder, name: str | None, uri: str, current: Copy | None) -> Copy:
+    """Resolve `uri` and fetch it. If no byte would change, the result has `current`'s id."""
+    folder.releases.mkdir(exist_ok=True)
+    with Resolver(parent=folder.releases) as resolver:
+        logged = resolver.locate(uri)
+        task = logged.flavors[FLAVOR]["task"]
+        requested = uri if ":/" in uri else logged.uri
+        copy = Copy(_new_id(), requested, logged.uri, logged.uuid, task, name)
+        if current and task != current.task:
+            raise DeploymentError(
+                f"The task of {name or 'the deployment'} is {current.task}, and that of {uri} is "
+                f"{task}, so its clients would break. Deploy it under another name."
+            )
+        if current:
+            _require_same_interface(folder.releases / current.id, logged, uri)
+        same = current if current and current.origin == copy.origin else None
+        # A checksum shows that the copy is what was logged, which saves a download.
+        if same and logged.is_remote and _is_intact(folder.releases / same.id):
+            return replace(copy, id=same.id)
+        with phase(f"Fetching {logged.uri}"):
+            checkpoint, target = logged.fetch(CHECKPOINT), folder.releases / copy.id
+            if same and _have_same_files(checkpoint, folder.releases / same.id):
+                return replace(copy, id=same.id)
+            try:
+                if logged.is_remote:
+                    checkpoint.replace(target)
+                else:
+                    shutil.copytree(checkpoint, target)
+            except OSError as error:
+                cause = error.args[0][0][-1] if isinstance(error, shutil.Error) else error
+                raise DeploymentError(f"Cannot copy {uri} to {target}: {cause}") from error
+    return copy
+
+
+def _require_same_interface(copy: Path, logged: LoggedModel, uri: str) -> None:
+    with suppress(CheckpointError):  # a damaged copy must not stop its own repair
+        if bool(Manifest.read(copy).compatible) != logged.flavors[FLAVOR].get("compatible", False):
+            raise DeploymentError(
+                f"Only one of {uri} and the model that it would replace was converted with "
+                "compatible=True, so clients would break. Deploy it under another name."
+            )
+
+
 def stage_adapter(folder: Folder, model: Copy, name: str, uri: str, current: Copy | None) -> Copy:
     """If no byte would change, the result has `current`'s id."""
     with ConvertingResolver(parent=folder.releases) as resolver, phase(f"Fetching {uri}"):
@@ -54,14 +100,14 @@ def stage_adapter(folder: Folder, model: Copy, name: str, uri: str, current: Cop
         resolved = "@".join(filter(None, adapter.address or ()))
         requested = resolved if Path(resolved).is_absolute() else uri
         model_id = adapter.identity.model_id
-        copy = Copy(new_id(), requested, resolved, model_id, model.task, name, model.name)
+        copy = Copy(_new_id(), requested, resolved, model_id, model.task, name, model.name)
         target, present = folder.releases / copy.id, files.listing(adapter.folder)
         # A Trainer's checkpoint also holds the optimizer's state.
         wanted = files.small_files(present, config_only=False, code=False)
         wanted += files.matching(present, files.ADAPTER_WEIGHTS)
-        _keep(adapter.folder, wanted, target)
+        _copy_files(adapter.folder, wanted, target)
     same = current if current and current.origin == copy.origin else None
-    if same and contents(target) == contents(folder.releases / same.id):
+    if same and _have_same_files(target, folder.releases / same.id):
         shutil.rmtree(target)
         return replace(copy, id=same.id)
     return copy
@@ -72,7 +118,7 @@ def stage_base(folder: Folder, model: Copy) -> None:
     target = _base_of(path := folder.releases / model.id)
     if not (path / files.ADAPTER_CONFIG).exists():
         return
-    if target.exists() and (is_intact(target) or not (target / MANIFEST).exists()):
+    if target.exists() and (_is_intact(target) or not (target / MANIFEST).exists()):
         return
     source = Source.stored(path)
     settings = Settings.of({CONSENT: source.remote_code})  # the worker asks for consent
@@ -81,12 +127,21 @@ def stage_base(folder: Folder, model: Copy) -> None:
         phase("Fetching its base"),
     ):
         base = resolver.open_base(source)
-        _keep(base.folder, files.listing(base.folder), draft := resolver.new_folder())
+        _copy_files(base.folder, files.listing(base.folder), draft := resolver.new_folder())
         shutil.rmtree(target, ignore_errors=True)
         draft.replace(target)
 
 
-def _keep(source: Path, names: list[str], target: Path) -> None:
+def prune(folder: Folder) -> None:
+    record = folder.read()
+    releases = filter(None, (record.current, record.previous))
+    kept = {copy.id for release in releases for copy in release.copies}
+    for path in folder.releases.glob("*"):
+        if path.stem not in kept:
+            shutil.rmtree(path)
+
+
+def _copy_files(source: Path, names: list[str], target: Path) -> None:
     """Of a logged model, every file is kept."""
     if (source / MANIFEST).exists():
         names = [MANIFEST, *Manifest.read(source).files]
@@ -96,11 +151,11 @@ def _keep(source: Path, names: list[str], target: Path) -> None:
         raise DeploymentError(f"Cannot copy {source} to {target}: {error}") from error
 
 
-def new_id() -> str:
+def _new_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def is_intact(copy: Path) -> bool:
+def _is_intact(copy: Path) -> bool:
     """False also for a model that was logged without checksums."""
     try:
         checksums.check(copy, (manifest := Manifest.read(copy)).verify(copy))
@@ -109,5 +164,6 @@ def is_intact(copy: Path) -> bool:
         return False
 
 
-def contents(checkpoint: Path) -> checksums.Checksums:
-    return checksums.compute(checkpoint, checksums.sizes_in(checkpoint))
+def _have_same_files(*folders: Path) -> bool:
+    first, second = (checksums.compute(each, checksums.sizes_in(each)) for each in folders)
+    return first == second
