@@ -119,7 +119,7 @@ def _check_answers(folder: Path, stock: transformers.PreTrainedModel, **settings
         raise Disagreement(scorer.plan.backend_note)
     for name, is_used in {
         "continuous batching": scorer.report.path == "continuous",
-        "fused blocks": scorer.report.fused,
+        "a compiled graph": scorer.report.compiled,
         "CUDA graphs": scorer.report.cuda_graphs or not measured,
     }.items():
         if not is_used:

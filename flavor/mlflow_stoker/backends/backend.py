@@ -1,5 +1,6 @@
 """The Backend seam: the operators that layers call. `reference.py` says what each one computes."""
 
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from torch import Tensor
@@ -9,9 +10,6 @@ from .metadata import AttentionMetadata
 from .operands import (
     Activation,
     AttentionOptions,
-    DecoderBlock,
-    DecoderModel,
-    EncoderBlock,
     GroupedLinear,
     Matrix,
     Norm,
@@ -23,9 +21,8 @@ from .operands import (
 OptionalPass = Literal[
     "check_blocks",  # on random numbers, before they are checked in the model
     "fuse_norms",  # of a model that runs in micro-batches
-    "fuse_encoder",
-    "fuse_decoder",
-    "call_directly",
+    "compile_encoder",
+    "compile_decoder",
     "capture_cuda_graphs",
     "overlap_steps",  # its calls return before their work is done
 ]
@@ -49,11 +46,24 @@ class Backend(Protocol):
         residual: Tensor | None = None,
     ) -> Tensor: ...
 
-    def grouped_linear(self, x: Tensor, grouped: GroupedLinear, sizes: Tensor) -> Tensor: ...
+    def linears(self, x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]: ...
+
+    def routed_linear(self, x: Tensor, grouped: GroupedLinear, choices: Tensor) -> Tensor: ...
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
+    def add_norm(self, x: Tensor, addend: Tensor, norm: Norm) -> tuple[Tensor, Tensor]: ...
+
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor: ...
+
+    def rotate_and_store(
+        self,
+        projections: Sequence[Tensor],
+        norms: tuple[Norm | None, Norm | None],
+        angles: Sequence[Tensor],
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+    ) -> Tensor: ...
 
     def attention(
         self,
@@ -70,31 +80,3 @@ class Backend(Protocol):
     def scan(
         self, recurrence: Recurrence, states: Tensor, metadata: AttentionMetadata
     ) -> Tensor: ...
-
-    def decoder_blocks(
-        self,
-        hidden_states: Tensor,
-        blocks: tuple[DecoderBlock, ...],
-        caches: tuple[LayerCache, ...],
-        metadata: AttentionMetadata,
-        cos: Tensor,
-        sin: Tensor,
-    ) -> Tensor:
-        """It may overwrite `hidden_states`."""
-
-    def decoder_model(
-        self,
-        tokens: list[int],
-        sampled: list[int],
-        model: DecoderModel,
-        caches: tuple[LayerCache, ...],
-        metadata: AttentionMetadata,
-        *,
-        greedy: bool = False,
-    ) -> Tensor:
-        """With `greedy`, logits below a row's largest may be rough, and are still below it."""
-
-    def encoder_blocks(
-        self, hidden_states: Tensor, blocks: tuple[EncoderBlock, ...], metadata: AttentionMetadata
-    ) -> Tensor:
-        """It may overwrite `hidden_states`."""

@@ -60,7 +60,7 @@ class Weight:
 
 @dataclass(frozen=True, eq=False)
 class GroupedLinear:
-    """Linear layers of one shape, such as one of each expert. Each takes a group of the rows."""
+    """Linear layers of one shape, such as one of each expert. Each token chooses some."""
 
     matrices: tuple[Matrix, ...]
     gates: tuple[Matrix, ...] | None = None
@@ -77,13 +77,24 @@ class Norm:
     centred: bool = False
 
 
+class RelativeBias(NamedTuple):
+    """A term of the attention scores of whole sequences, which depends on a key's distance."""
+
+    values: Tensor  # [tokens, heads, width]
+    # For each distance, the column of `values`. The middle is for a key at the query's position,
+    # and those after it are for earlier keys.
+    columns: Tensor
+    by_key: bool  # the values are the key's, and not the query's
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionOptions:
     scale: float
     window: int | None = None  # how many tokens a query sees, itself included
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value
-    causal: bool = True
+    causal: bool = True  # if not, and there is no cache, a window reaches both ways
+    biases: tuple[RelativeBias, ...] = ()
 
 
 class Recurrence(NamedTuple):
@@ -101,53 +112,3 @@ class Recurrence(NamedTuple):
     decay: Tensor  # [tokens, heads, 1 or key width]
     strength: Tensor | None = None  # [tokens, heads, 1]
     rates: Tensor | None = None  # [heads, key width]
-
-
-@dataclass(frozen=True, eq=False)
-class DecoderBlock:
-    """RMS norm, attention with rotary positions, RMS norm, gated MLP: Llama's and its kin's.
-
-    A backend that does not repack weights may find, for a Matrix, the model's own layer to call.
-    """
-
-    attention_norm: Norm
-    query: Matrix
-    key: Matrix
-    value: Matrix
-    query_norm: Norm | None  # of each head
-    key_norm: Norm | None
-    options: AttentionOptions
-    output: Matrix
-    mlp_norm: Norm
-    gate: Matrix
-    up: Matrix
-    activation: Activation
-    down: Matrix
-
-
-@dataclass(frozen=True, eq=False)
-class DecoderModel:
-    """A whole model of such blocks, from token ids to logits."""
-
-    table: Tensor  # [vocabulary, hidden]
-    angles: Tensor  # [positions, 2, width]: cosines, then sines, in the type of the arithmetic
-    blocks: tuple[DecoderBlock, ...]
-    norm: Norm
-    head: Matrix
-    prefiltered: bool = False  # the plan has room for an int8 copy of the head
-
-
-@dataclass(frozen=True, eq=False)
-class EncoderBlock:
-    """Attention, layer norm, MLP, layer norm: BERT's and its kin's."""
-
-    query: Matrix
-    key: Matrix
-    value: Matrix
-    heads: int
-    output: Matrix
-    attention_norm: Norm
-    up: Matrix
-    activation: Activation
-    down: Matrix
-    mlp_norm: Norm

@@ -3,8 +3,9 @@
 Other backends inherit from it, so an operator that they do not replace runs as it is written here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -17,9 +18,6 @@ from .metadata import AttentionMetadata
 from .operands import (
     Activation,
     AttentionOptions,
-    DecoderBlock,
-    DecoderModel,
-    EncoderBlock,
     GroupedLinear,
     Matrix,
     Norm,
@@ -57,17 +55,25 @@ class ReferenceBackend:
         y = activate(y) if gate is None else activate(_product(x, gate.unpacked())) * y
         return y if residual is None else residual + y
 
-    def grouped_linear(self, x: Tensor, grouped: GroupedLinear, sizes: Tensor) -> Tensor:
-        """`x` is [rows, inputs]: `sizes[0]` rows for the first matrix, then the second's."""
-        gates = grouped.gates or [None] * len(grouped.matrices)
+    def linears(self, x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:
+        return [self.linear(x, matrix) for matrix in matrices]
+
+    def routed_linear(self, x: Tensor, grouped: GroupedLinear, choices: Tensor) -> Tensor:
+        """`choices` is [tokens, chosen], where -1 chooses no matrix and gives zeros. `x` is
+        [tokens, chosen or 1, inputs], and the result is [tokens, chosen, outputs]."""
+        flat, matrices = choices.flatten(), grouped.matrices
+        order, sizes = flat.argsort(stable=True), (flat + 1).bincount(minlength=len(matrices) + 1)
+        rows = x.flatten(0, 1).index_select(0, order // (choices.shape[1] // x.shape[1]))
+        unchosen, *groups = rows.split(sizes.tolist())
         outputs = [
-            self.linear(rows, matrix, gate=gate, activation=grouped.activation)
-            for rows, matrix, gate in zip(
-                x.split(sizes.tolist()), grouped.matrices, gates, strict=True
+            self.linear(own, matrix, gate=gate, activation=grouped.activation)
+            for own, matrix, gate in zip(
+                groups, matrices, grouped.gates or [None] * len(groups), strict=True
             )
-            if len(rows)
+            if len(own)
         ]
-        return torch.cat([x.new_empty(0, grouped.matrices[0].outputs), *outputs])
+        y = torch.cat([x.new_zeros(len(unchosen), matrices[0].outputs), *outputs])
+        return y.index_select(0, order.argsort()).unflatten(0, choices.shape)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.centred:
@@ -75,10 +81,31 @@ class ReferenceBackend:
         y = x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * norm.gain
         return y if norm.bias is None else y + norm.bias
 
+    def add_norm(self, x: Tensor, addend: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Their sum, which may take the place of `x`, and its norm."""
+        return (x := x + addend), self.norm(x, norm)
+
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """`x` is [tokens, heads, width], and `cos` and `sin` are [tokens, width]."""
         low, high = x.chunk(2, -1)
         return x * cos.unsqueeze(1) + torch.cat([-high, low], -1) * sin.unsqueeze(1)
+
+    def rotate_and_store(
+        self,
+        projections: Sequence[Tensor],  # queries, keys and values, [tokens, heads * width]
+        norms: tuple[Norm | None, Norm | None],  # of the heads of the first two
+        angles: Sequence[Tensor],  # cos and sin
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+    ) -> Tensor:
+        """Writes the keys and values to the cache, and returns the queries by head."""
+        *turned, values = (x.unflatten(1, (-1, cache.keys.shape[2])) for x in projections)
+        queries, keys = (
+            self.rotary(self.norm(x, norm) if norm else x, *angles).to(x.dtype)
+            for x, norm in zip(turned, norms, strict=True)
+        )
+        cache.store(metadata, keys, values)
+        return queries
 
     def attention(
         self,
@@ -89,6 +116,11 @@ class ReferenceBackend:
     ) -> Tensor:
         """`queries` and the result are [tokens, heads, width]. The cache already holds the keys
         and values of these tokens. Neighbouring heads share a key head."""
+        if options.biases or (options.window and not (options.causal or metadata.paged)):
+            spans = pairwise(metadata.query_start_loc.tolist())
+            return torch.cat(
+                [_attend_within(queries, cache, slice(*own), options) for own in spans]
+            )
         outputs = []
         for tile in tiles_of(metadata, options.window, options.causal, cache.keys):
             query = tile.queries(queries)
@@ -116,83 +148,47 @@ class ReferenceBackend:
         is carried as in `convolution`."""
         return recurrences.scan(recurrence, states, metadata)
 
-    def decoder_blocks(
-        self,
-        hidden_states: Tensor,  # [tokens, hidden]
-        blocks: tuple[DecoderBlock, ...],
-        caches: tuple[LayerCache, ...],
-        metadata: AttentionMetadata,
-        cos: Tensor,
-        sin: Tensor,
-    ) -> Tensor:
-        for block, cache in zip(blocks, caches, strict=True):
-            x = self.norm(hidden_states, block.attention_norm)
-            queries, keys, values = (
-                self.linear(x, matrix).unflatten(1, (-1, cos.shape[1]))
-                for matrix in (block.query, block.key, block.value)
-            )
-            if block.query_norm and block.key_norm:
-                queries, keys = (
-                    self.norm(queries, block.query_norm),
-                    self.norm(keys, block.key_norm),
-                )
-            cache.store(metadata, self.rotary(keys, cos, sin), values)
-            attended = self.attention(
-                self.rotary(queries, cos, sin), cache, metadata, block.options
-            )
-            hidden_states = self.linear(attended.flatten(1), block.output, residual=hidden_states)
-
-            x = self.norm(hidden_states, block.mlp_norm)
-            inner = self.linear(x, block.up, gate=block.gate, activation=block.activation)
-            hidden_states = self.linear(inner, block.down, residual=hidden_states)
-        return hidden_states
-
-    def decoder_model(
-        self,
-        tokens: list[int],
-        sampled: list[int],
-        model: DecoderModel,
-        caches: tuple[LayerCache, ...],
-        metadata: AttentionMetadata,
-        *,
-        greedy: bool = False,
-    ) -> Tensor:
-        """The logits after the last token of each span in `sampled`, widened to float32."""
-        cos, sin = model.angles[metadata.positions].unbind(1)
-        hidden_states = model.table[tokens].to(cos.dtype)
-        hidden_states = self.decoder_blocks(hidden_states, model.blocks, caches, metadata, cos, sin)
-        last = hidden_states[metadata.query_start_loc[1:][sampled] - 1]
-        return self.linear(self.norm(last, model.norm), model.head).float()
-
-    def encoder_blocks(
-        self, hidden_states: Tensor, blocks: tuple[EncoderBlock, ...], metadata: AttentionMetadata
-    ) -> Tensor:
-        for block in blocks:
-            queries, keys, values = (
-                self.linear(hidden_states, matrix).unflatten(1, (block.heads, -1))
-                for matrix in (block.query, block.key, block.value)
-            )
-            options = AttentionOptions(queries.shape[2] ** -0.5, causal=False)
-            attended = self.attention(queries, LayerCache(keys, values), metadata, options)
-            hidden_states = self.linear(attended.flatten(1), block.output, residual=hidden_states)
-            hidden_states = self.norm(hidden_states, block.attention_norm)
-
-            inner = self.linear(hidden_states, block.up, activation=block.activation)
-            hidden_states = self.norm(
-                self.linear(inner, block.down, residual=hidden_states), block.mlp_norm
-            )
-        return hidden_states
-
 
 def _product(x: Tensor, weight: Weight) -> Tensor:
     bias = None if weight.bias is None else weight.bias.to(x.dtype)
     return F.linear(x, weight.dequantized(x.dtype), bias)
 
 
+def _attend_within(
+    queries: Tensor, cache: LayerCache, own: slice, options: AttentionOptions
+) -> Tensor:
+    """For one whole sequence."""
+    group, count = queries.shape[1] // cache.keys.shape[1], own.stop - own.start
+    query = queries[own].transpose(0, 1)
+    key, value = (
+        x[own].repeat_interleave(group, 1).transpose(0, 1) for x in (cache.keys, cache.values)
+    )
+    distances = (places := torch.arange(count, device=query.device))[:, None] - places
+    bias = query.new_zeros(len(query), count, count)
+    for values, columns, by_key in options.biases:
+        bias += values[own].transpose(0, 1)[
+            :, places if by_key else places[:, None], columns[distances + len(columns) // 2]
+        ]
+    visible = (distances.abs() < (options.window or count)) & (
+        (distances >= 0) | (not options.causal)
+    )
+    sinks = None if options.sinks is None else options.sinks[:, None, None]
+    return (_weights(query, key, visible, options, sinks, bias).to(value.dtype) @ value).transpose(
+        0, 1
+    )
+
+
 def _weights(
-    query: Tensor, key: Tensor, visible: Tensor, options: AttentionOptions, sinks: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    visible: Tensor,
+    options: AttentionOptions,
+    sinks: Tensor | None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     scores = (query @ key.mT).float() * options.scale
+    if bias is not None:
+        scores += bias
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
     scores = torch.where(visible, scores, -torch.inf)

@@ -157,7 +157,7 @@ class StepDropped(NotImplementedError):
     """`stoker_step` did not reach the attention function."""
 
 
-def _attention(
+def call_attention(
     module: nn.Module,
     query: Tensor,  # [1, heads, tokens, width]
     key: Tensor,  # [1, key heads, tokens, width], after RoPE
@@ -170,6 +170,7 @@ def _attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     is_causal: bool | None = None,
+    causal: bool = True,  # ours, and False only for whole sequences
     **others: object,
 ) -> tuple[Tensor, None]:
     if stoker_step is None:
@@ -179,13 +180,13 @@ def _attention(
         raise NotImplementedError(f"its attention needs {(unknown or ['a mask of its own'])[0]}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     queries, keys, values = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    options = AttentionOptions(scale, sliding_window, softcap, s_aux)
+    options = AttentionOptions(scale, sliding_window, softcap, s_aux, causal)
     attend = partial(stoker_step, module, keys=keys, values=values, asked=options)
     latent = find_absorbed(module)
     return (latent.around(attend, queries) if latent else attend(queries)).unsqueeze(0), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(IMPLEMENTATION, call_attention)
 
 
 def propagate_context(model: nn.Module) -> None:

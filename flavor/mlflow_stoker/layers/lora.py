@@ -29,14 +29,14 @@ def attach_adapters(
             pairs = [(down[:, layer.columns], up[layer.rows]) for down, up in pairs]
             name, layer = f"{name}.inner", layer.inner
         if isinstance(matrix := getattr(layer, "matrix", None), PanelMatrix):
-            matrix.adapt(pairs, lora)  # so that a fused block computes them too
+            matrix.adapt(pairs, lora)  # so that a graph computes them too
         else:
-            base = layer.base if isinstance(layer, _Adapted) else layer
-            model.set_submodule(name, _Adapted(base, LoraUpdates(pairs, lora, dtype)))
+            base = layer.base if isinstance(layer, LoraLinear) else layer
+            model.set_submodule(name, LoraLinear(base, LoraUpdates(pairs, lora, dtype)))
     return lora
 
 
-class _Adapted(nn.Module):
+class LoraLinear(nn.Module):
     def __init__(self, base: nn.Module, updates: LoraUpdates) -> None:
         super().__init__()
         self.base, self._updates = base, updates

@@ -14,6 +14,15 @@ from ..model_info.moe import HeldExperts, held_experts, hold_experts
 from .recognition import activation_of
 
 
+class RoutedLinear(nn.Module):
+    def __init__(self, backend: Backend, grouped: GroupedLinear) -> None:
+        super().__init__()
+        self._backend, self.grouped = backend, grouped
+
+    def forward(self, x: Tensor, choices: Tensor) -> Tensor:
+        return self._backend.routed_linear(x, self.grouped, choices)
+
+
 class _Experts(nn.Module):
     def __init__(self, backend: Backend, held: HeldExperts, *, repacks: bool) -> None:
         super().__init__()
@@ -26,14 +35,15 @@ class _Experts(nn.Module):
 
         with ThreadPoolExecutor(min(usable_threads(), 4)) as pool:
             *gates, ups, downs = zip(*pool.map(pack, range(held.count)), strict=True)
-        self._backend, self._count, self._interleaved = backend, held.count, held.interleaved
+        self._count, self._interleaved = held.count, held.interleaved
         self._activate, self._post_norm = held.activate, held.post_norm
-        self._down, self._skipped = GroupedLinear(downs), held.skipped
+        self._down, self._skipped = RoutedLinear(backend, GroupedLinear(downs)), held.skipped
         self._fused = activation = self._recognise_activation(gated=held.gated)
         if activation:
-            self._first = [GroupedLinear(ups, gates[0] if gates else None, activation)]
+            first = [GroupedLinear(ups, gates[0] if gates else None, activation)]
         else:
-            self._first = [GroupedLinear(matrices) for matrices in (*gates, ups)]
+            first = [GroupedLinear(matrices) for matrices in (*gates, ups)]
+        self._first = nn.ModuleList(RoutedLinear(backend, grouped) for grouped in first)
         for name, child in held.named_children():
             self.add_module(name, child)
 
@@ -49,17 +59,17 @@ class _Experts(nn.Module):
 
         return activation_of(alone if gated else self._apply_activation)
 
-    def _run(self, rows: Tensor, sizes: Tensor) -> Tensor:
-        projected = [self._multiply(rows, grouped, sizes) for grouped in self._first]
+    def _run(self, x: Tensor, choices: Tensor) -> Tensor:
+        projected = [_multiply(layer, x, choices) for layer in self._first]
         inner = projected[0] if self._fused else self._apply_activation(*projected)
-        return self._multiply(inner, self._down, sizes, self._skipped)
+        return _multiply(self._down, inner, choices, self._skipped)
 
-    def _multiply(
-        self, x: Tensor, grouped: GroupedLinear, sizes: Tensor, before: int = 0
-    ) -> Tensor:
-        if spare := grouped.matrices[0].inputs - x.shape[1]:  # nf4 has whole groups of inputs
-            x = F.pad(x, (before, spare - before))
-        return self._backend.grouped_linear(x, grouped, sizes)
+
+def _multiply(layer: nn.Module, x: Tensor, choices: Tensor, before: int = 0) -> Tensor:
+    assert isinstance(layer, RoutedLinear)
+    if spare := layer.grouped.matrices[0].inputs - x.shape[-1]:  # nf4 has whole groups of inputs
+        x = F.pad(x, (before, spare - before))
+    return layer(x, choices)
 
 
 class RoutedExperts(_Experts):
@@ -69,25 +79,19 @@ class RoutedExperts(_Experts):
         top_k_index: Tensor,  # [tokens, chosen]
         top_k_weights: Tensor,
     ) -> Tensor:
-        tokens, chosen = top_k_index.shape
-        experts, order = top_k_index.flatten().sort(stable=True)
-        sizes = experts.bincount(minlength=self._count)
-        rows = self._run(hidden_states.index_select(0, order // chosen), sizes)
+        rows = self._run(hidden_states.unsqueeze(1), top_k_index)
         if self._post_norm:
-            rows = self._post_norm(rows, experts)
-        # Each token's rows, weighted and added up, in one pass.
-        places, weights = order.argsort().view(tokens, chosen), top_k_weights.to(rows.dtype)
-        return F.embedding_bag(places, rows, mode="sum", per_sample_weights=weights)
+            rows = self._post_norm(rows.flatten(0, 1), top_k_index.flatten()).view(rows.shape)
+        return (rows * top_k_weights.unsqueeze(2).to(rows.dtype)).sum(1)
 
 
 class ScaledExperts(_Experts):
     """A row of zeros is a token that did not choose the expert, and gives zeros."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        chosen = hidden_states.any(-1)  # [experts * tokens]
-        output = torch.zeros_like(hidden_states)
-        output[chosen] = self._run(hidden_states[chosen], chosen.view(self._count, -1).sum(1))
-        return output
+        x = hidden_states.unflatten(0, (self._count, -1)).transpose(0, 1)
+        choices = torch.where(x.any(-1), torch.arange(self._count, device=x.device), -1)
+        return self._run(x, choices).transpose(0, 1).flatten(0, 1)
 
 
 def pack_experts(model: nn.Module, backend: Backend, *, repacks: bool) -> None:

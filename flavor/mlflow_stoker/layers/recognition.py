@@ -9,8 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ..backends.backend import Backend
 from ..backends.operands import Activation, Norm
 from ..backends.reference import ACTIVATIONS, ReferenceBackend
+from ..model_info import compat
 
 _REFERENCE = ReferenceBackend()
 
@@ -53,3 +55,13 @@ def norm_of(module: nn.Module) -> Norm | None:
             gain = 1 + weight.data.float() if shift else weight.data
             return Norm(gain, epsilon, tensors.get("bias"), centred)
     return None
+
+
+def fuse_norms(model: nn.Module, backend: Backend) -> None:
+    """For steps that no graph runs. torch's own layer norm is one call already, and accelerate's
+    hooks must stay."""
+    for module in model.modules():
+        if type(module) is nn.LayerNorm or compat.is_dispatched(module):
+            continue
+        if norm := norm_of(module):
+            module.forward = partial(backend.norm, norm=norm)

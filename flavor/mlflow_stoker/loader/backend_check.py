@@ -15,7 +15,7 @@ from ..backends.cpu.matrix import PanelMatrix
 from ..backends.kv_cache import CacheShape, LayerCache
 from ..backends.lora import LoraMapping, LoraUpdates
 from ..backends.metadata import AttentionMetadata
-from ..backends.operands import NF4_GROUP, AttentionOptions, DecoderBlock, Norm, Weight
+from ..backends.operands import NF4_GROUP, AttentionOptions, Norm, Weight
 from ..backends.reference import ReferenceBackend
 from ..errors import describe
 from ..layers.attention import AttentionLayer
@@ -183,34 +183,26 @@ def check_attention(
 def check_blocks(
     backend: Backend, device: torch.device, dtype: torch.dtype, block_size: int
 ) -> None:
-    """The norms, the rotation, the write to the cache and the gate, in a small made-up block."""
+    """The norms, the rotation, the write to the cache and the gate, on small made-up operands."""
     random, format = _Operands.on(device, dtype), str(dtype).removeprefix("torch.")
     hidden, width, inner = 96, 32, 160
-    block = DecoderBlock(
-        random.norm(hidden),
-        random.weight(hidden, 3 * width, format),
-        random.weight(hidden, width, format),
-        random.weight(hidden, width, format),
-        random.norm(width),
-        random.norm(width),
-        AttentionOptions(width**-0.5),
-        random.weight(3 * width, hidden, format),
-        random.norm(hidden),
-        random.weight(hidden, inner, format),
-        random.weight(hidden, inner, format),
-        "silu",
-        random.weight(inner, hidden, format),
-    )
     shape = CacheShape(1, width, width, dtype, device)
     metadata, cache = random.step(_STEPS[0], shape, block_size)
     twin, tokens = _exact(cache), int(metadata.query_start_loc[-1])
-    states, angles = random.randn(tokens, hidden), random.randn(tokens, width)
-    cos, sin, centred = angles.cos(), angles.sin(), random.norm(hidden, centred=True)
-    expected = _REFERENCE.norm(states.float(), centred)
-    random.require_equal(backend.norm(states, centred), expected, "norm")
-    expected = _REFERENCE.decoder_blocks(states.float(), (block,), (twin,), metadata, cos, sin)
-    actual = backend.decoder_blocks(states, (block,), (cache,), metadata, cos, sin)
-    random.require_equal(actual, expected, "block")
+    x, addend, angles = (random.randn(tokens, n) for n in (hidden, hidden, width))
+    centred, plain = random.norm(hidden, centred=True), random.norm(hidden)
+    random.require_equal(backend.norm(x, centred), _REFERENCE.norm(x.float(), centred), "norm")
+    both = _REFERENCE.add_norm(x.float(), addend, plain)
+    for actual, expected in zip(backend.add_norm(x.clone(), addend, plain), both, strict=True):
+        random.require_equal(actual, expected, "norm of a sum")
+    gate, up = (random.weight(hidden, inner, format) for _ in range(2))
+    expected = _REFERENCE.linear(x.float(), up, gate=gate, activation="silu")
+    random.require_equal(backend.linear(x, up, gate=gate, activation="silu"), expected, "gate")
+    projections = [random.randn(tokens, heads * width) for heads in (3, 1, 1)]
+    turn = (random.norm(width), random.norm(width)), (angles.float().cos(), angles.float().sin())
+    expected = _REFERENCE.rotate_and_store([p.float() for p in projections], *turn, twin, metadata)
+    actual = backend.rotate_and_store(projections, *turn, cache, metadata)
+    random.require_equal(actual, expected, "rotation")
     random.require_equal(cache.keys, twin.keys, "cached keys")
     random.require_equal(cache.values, twin.values, "cached values")
 

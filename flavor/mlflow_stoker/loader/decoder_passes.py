@@ -17,10 +17,11 @@ from ..engine.request import Request
 from ..engine.scheduler import TokenScheduler
 from ..engine.step import StepInput
 from ..errors import SettingsError
+from ..graph.executor import Executor, compile_graph
+from ..graph.record import record_decoder
 from ..layers.attention import IMPLEMENTATION
-from ..layers.direct import whole_model
-from ..layers.fusing import fuse_decoder, fuse_norms
 from ..layers.lora import attach_adapters, require_whole_steps
+from ..layers.recognition import fuse_norms
 from ..logs import logger, phase
 from ..model_info import compat
 from ..model_info.spec import Inputs, LayerSpec
@@ -31,7 +32,7 @@ from ..runners.cuda_graph import DecodeGraphs
 from ..runners.decoder import DecoderRunner, survey_layers
 from ..runners.image_features import ImageFeatures
 from .backend_check import check_decoder, choose_backend
-from .passes import Finding, Load, Undo, assign
+from .passes import Finding, Load
 from .probes import (
     ANY_TOKEN,
     WARM_UP_SAMPLING,
@@ -149,37 +150,30 @@ def attach_lora(load: DecoderLoad) -> None:
         load.runner.lora = attach_adapters(load.model, adapters, load.dtype)
 
 
-def fuse_blocks(load: DecoderLoad) -> None:
+def compile_decoder(load: DecoderLoad) -> None:
     """Compared at the far end of the context, where some models begin to scale queries."""
     model, runner, spec = load.model, load.runner, load.spec
     logits = partial(_logits, runner, spec.inputs, max(0, load.plan.max_context - max(_LENGTHS)))
-    check = probe(logits, partial(require_close_logits, model=model)) if spec.blocks else None
-    fuse_norms(model, load.backend)
+    check = probe(logits, partial(require_close_logits, model=model))
 
-    def fuse() -> Undo | None:
-        return fuse_decoder(model, spec, runner.survey.layers, calls_layers=not load.plan.prepacked)
+    def make(*, embedded: bool = False) -> Executor:
+        if "meta" in {weight.device.type for weight in model.parameters()}:
+            raise Disagreement("some of its weights are offloaded")
+        graph = record_decoder(model, runner.device, axes=runner.axes, embedded=embedded)
+        options = {"adapted": bool(load.config.adapters), "prefiltered": spec.footprint.prefiltered}
+        return compile_graph(graph, load.backend, selects=True, **options)
 
-    if check:
-        load.note(fused=load.verify("fused blocks", fuse, check, *load.checks))
-
-
-def call_directly(load: DecoderLoad) -> None:
-    """The same operators run as in fused blocks, so the logits must be the same to the bit."""
-    logits = partial(_logits, load.runner, load.spec.inputs)
-
-    def change() -> Undo:
-        prefiltered = load.spec.footprint.prefiltered
-        whole = whole_model(load.model, load.plan.max_context, prefiltered=prefiltered)
-        return assign(load.runner, "whole", whole)
-
-    def compare(actual: Tensor, expected: Tensor) -> None:
-        if not torch.equal(actual, expected.float()):
-            raise Disagreement("the model does more than call its parts")
-        if not all(map(torch.equal, logits(greedy=True).max(1), actual.max(1))):
+    def check_prefilter() -> None:
+        if spec.footprint.prefiltered and not all(
+            map(torch.equal, logits(greedy=True).max(1), logits().max(1))
+        ):
             raise Disagreement("the prefilter of its head misses the largest logit")
 
-    if load.report.fused:
-        load.note(direct_calls=load.verify("direct calls", change, probe(logits, compare)))
+    compiled = load.compile(runner, "graph", make, check, check_prefilter, *load.checks)
+    if compiled and runner.images and runner.images.only_embeds:
+        load.compile(runner, "graph_for_images", partial(make, embedded=True), *load.checks)
+    if runner.images or not compiled:
+        fuse_norms(model, load.backend)
 
 
 def allocate_cache(load: DecoderLoad) -> None:
@@ -302,6 +296,7 @@ def _probe_image(load: DecoderLoad) -> Check:
 
     runner.allocate(_probe_cache(load, len(tokens)))
     runner.images = ImageFeatures(model, vision, load.dtype)
+    runner.axes = 0 if positions is None else len(positions)
     names = (n for n in stock if n in load.spec.inputs.arguments and not n.startswith("pixel"))
     arguments = {name: stock[name].to(runner.device) for name in names}
     arguments["mm_encoder_outputs"] = {"image": runner.images.encode(image)}

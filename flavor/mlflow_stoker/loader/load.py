@@ -47,8 +47,7 @@ _CONTINUOUS = (
     decoder.check_cache_size,
     decoder.check_images,
     decoder.attach_lora,
-    _optional("fuse_decoder", decoder.fuse_blocks),
-    _optional("call_directly", decoder.call_directly),
+    _optional("compile_decoder", decoder.compile_decoder),
     decoder.allocate_cache,
     _optional("capture_cuda_graphs", decoder.capture_cuda_graphs),
     _optional("overlap_steps", decoder.overlap_steps),
@@ -62,21 +61,21 @@ _GENERATE = (
 )
 _TEXT_ENCODER = (
     micro.probe_encoder,
-    _optional("fuse_encoder", micro.fuse_encoder),
+    _optional("compile_encoder", micro.compile_encoder),
     _optional("fuse_norms", micro.fuse_norms),
     micro.choose_batching,
     micro.warm_up_encoder,
 )
 _IMAGE_ENCODER = (
     micro.probe_image_encoder,
-    _optional("fuse_encoder", micro.fuse_image_encoder),
+    _optional("compile_encoder", micro.compile_image_encoder),
     micro.choose_batching,
     micro.warm_up_image_encoder,
 )
 _CTC = (micro.start_ctc,)
 _WHISPER = (
     micro.start_whisper,
-    _optional("fuse_encoder", micro.fuse_audio_encoder),
+    _optional("compile_encoder", micro.compile_audio_encoder),
     micro.share_cross_attention,
 )
 

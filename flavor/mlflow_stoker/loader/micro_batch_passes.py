@@ -14,10 +14,12 @@ from ..engine.batch import Span
 from ..engine.micro_batcher import EncodeBatcher, MicroBatcher, Padding
 from ..engine.request import Request, Sampling
 from ..engine.step import EncodeBatch
-from ..layers import fusing
+from ..graph.executor import Executor, compile_graph
+from ..graph.record import record_encoder
+from ..graph.tower import Tower
+from ..layers import recognition
 from ..layers.cross_attention import attending_to, cross_attention_layers
 from ..layers.pooling import Pooler
-from ..layers.prenorm_blocks import fuse_prenorm_blocks
 from ..logs import logger
 from ..model_info import generation_defaults
 from ..model_info.checkpoint import Head, Kind
@@ -50,8 +52,8 @@ _STEPS = 3  # the prompt, and two that read the cache
 
 
 def choose_batching(load: Load[Any]) -> None:
-    """The widest that gives each row what it gets alone. Fused blocks have shown that already."""
-    if load.report.fused:
+    """The widest that gives each row what it gets alone. A graph has shown that already."""
+    if load.report.compiled:
         return
     for batching, name in ((Batching.ANY_LENGTH, "padding"), (Batching.ONE_LENGTH, "batches")):
         if not (cause := failure_of(partial(load.check_rows, batching))):
@@ -70,8 +72,8 @@ def choose_batching(load: Load[Any]) -> None:
 
 
 def fuse_norms(load: Load[Any]) -> None:
-    if not load.report.fused:
-        fusing.fuse_norms(load.model, load.backend)
+    if not load.report.compiled:
+        recognition.fuse_norms(load.model, load.backend)
 
 
 def _probe_rows(
@@ -133,20 +135,37 @@ def probe_encoder(load: Load[EncoderRunner]) -> None:
     load.runner, load.check_rows = runner, _probe_rows(run, _within_rounding(load, 1e-4), len(rows))
 
 
-def fuse_encoder(load: Load[EncoderRunner]) -> None:
-    def fuse() -> Undo | None:
-        undo = fusing.fuse_encoder(load.model, load.spec, load.backend)
-        load.runner.fused = undo is not None
-        return undo
+def compile_encoder(load: Load[EncoderRunner]) -> None:
+    runner, inputs, longest = load.runner, load.spec.inputs, load.plan.max_context
 
-    check = partial(load.check_rows, Batching.ANY_LENGTH)
-    load.runner.fused = load.verify("fused blocks", fuse, check)
-    load.note(fused=load.runner.fused)
+    def make() -> Executor:
+        graph = record_encoder(load.model, runner.result, longest)
+        return compile_graph(
+            graph, load.backend, selects=runner.reads_one_token or graph.token != "each"
+        )
+
+    def check_hidden_states() -> None:
+        """A head that is sure of itself hides a difference that these show."""
+        if (body := load.model.base_model) is load.model:
+            return
+        plain, length = (
+            EncoderRunner(body, Head.TOKEN_EMBED, inputs, None),
+            min(max(_ENCODED), longest),
+        )
+        step = EncodeBatch.of(random_rows(inputs, [length]))
+        check = probe(
+            lambda: torch.from_numpy(plain.execute(step).values), _within_rounding(load, 1e-4)
+        )
+        plain.graph = compile_graph(record_encoder(body, plain.result, length), load.backend)
+        check()
+
+    check_rows = partial(load.check_rows, Batching.ANY_LENGTH)
+    load.compile(runner, "graph", make, check_rows, check_hidden_states)
 
 
 def warm_up_encoder(load: Load[EncoderRunner]) -> None:
     equal = load.report.batching is Batching.ONE_LENGTH
-    padding = Padding(share=1.0) if load.report.fused else Padding(equal_prompts=equal)
+    padding = Padding(share=1.0) if load.report.compiled else Padding(equal_prompts=equal)
     load.scheduler = EncodeBatcher(padding)
     for count, length in _largest_steps(load):
         row = _add_special_tokens(load.config.checkpoint.tokenizer, [ANY_TOKEN] * length, length)
@@ -178,12 +197,10 @@ def probe_image_encoder(load: Load[ImageRunner]) -> None:
     load.scheduler = EncodeBatcher(Padding())
 
 
-def fuse_image_encoder(load: Load[ImageRunner]) -> None:
-    """Most heads read only the first token, so the last block is first tried on that alone."""
-    fuse = partial(fuse_prenorm_blocks, load.model, load.backend)
-    check = partial(load.check_rows, Batching.ANY_LENGTH)
-    shortened = load.verify("a shortened last block", partial(fuse, first_only=True), check)
-    load.note(fused=shortened or load.verify("fused blocks", fuse, check))
+def compile_image_encoder(load: Load[ImageRunner]) -> None:
+    image = ImageInputs(load.config.checkpoint)(dummy_image(0))
+    make = partial(Tower, load.model, partial(load.runner.run_stock, [image]), load.backend)
+    load.compile(load.runner, "graph", make, partial(load.check_rows, Batching.ANY_LENGTH))
 
 
 def warm_up_image_encoder(load: Load[ImageRunner]) -> None:
@@ -205,13 +222,15 @@ def start_whisper(load: Load[WindowRunner]) -> None:
     load.scheduler = EncodeBatcher(Padding())
 
 
-def fuse_audio_encoder(load: Load[WindowRunner]) -> None:
+def compile_audio_encoder(load: Load[WindowRunner]) -> None:
     processor = audio_processor(load.config.checkpoint)
     noise = np.random.default_rng(0).normal(0, 0.1, processor.sampling_rate)
     features = processor(noise, sampling_rate=processor.sampling_rate).input_features
     check = probe(lambda: load.runner.encode(features)[0], _within_rounding(load, 1e-3))
-    fuse = partial(fuse_prenorm_blocks, load.model.get_encoder(), load.backend)
-    load.note(fused=load.verify("fused blocks", fuse, check))
+    run = partial(load.runner.encode_stock, torch.from_numpy(features).to(load.dtype))
+    load.compile(
+        load.runner, "graph", partial(Tower, load.model.get_encoder(), run, load.backend), check
+    )
 
 
 def share_cross_attention(load: Load[WindowRunner]) -> None:

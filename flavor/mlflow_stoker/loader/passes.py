@@ -12,6 +12,9 @@ from ..backends.backend import Backend
 from ..engine.batch import Scheduler
 from ..engine.micro_batcher import EncodeBatcher
 from ..engine.step import EncodeRunner, Runner
+from ..graph import ops
+from ..graph.executor import Executor
+from ..graph.tower import Tower
 from ..logs import logger
 from ..model_info.engine_config import EngineConfig
 from ..model_info.spec import ModelSpec
@@ -90,6 +93,19 @@ class Load(Generic[_Runner]):
             if undo:
                 undo()
         return undo is not None and cause is None
+
+    def compile(
+        self, owner: object, name: str, make: Callable[[], Executor | Tower], *checks: Check
+    ) -> bool:
+        """Tries a graph in place of the stock `forward`, as that attribute of a runner."""
+        if not self.verify(
+            f"a {name.replace('_', ' ')}", lambda: assign(owner, name, make()), *checks
+        ):
+            return False
+        nodes = getattr(owner, name).graph.nodes
+        in_torch = {node.op.name for node in nodes if isinstance(node.op, ops.Torch)}
+        self.note(compiled=True, in_torch=tuple(sorted({*self.report.in_torch, *in_torch})))
+        return True
 
     def replica(self: "Load[Runner]") -> Replica:
         self.note(kernels=self.backend.description, rejected=self.rejected)

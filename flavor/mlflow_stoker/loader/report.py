@@ -24,8 +24,8 @@ class LoadReport:
     backend: str  # as the setting names it
     kernels: str = ""  # the form of that backend that passed its check
     batching: Batching = Batching.ANY_LENGTH
-    fused: bool = False  # whole blocks are one call of the backend
-    direct_calls: bool = False  # so is the whole decoder
+    compiled: bool = False  # it runs as a graph, and not through its class's `forward`
+    in_torch: tuple[str, ...] = ()  # the operators of that graph that are left to torch
     shared_cross_attention: bool = False
     cuda_graphs: bool = False
     ranks: int = 1
@@ -33,7 +33,8 @@ class LoadReport:
 
     def __str__(self) -> str:
         optional = {
-            "fused blocks": self.fused,
+            "a compiled graph": self.compiled and not self.in_torch,
+            f"a compiled graph, with {', '.join(self.in_torch)} in torch": bool(self.in_torch),
             "shared cross-attention": self.shared_cross_attention,
             "CUDA graphs": self.cuda_graphs,
             f"{self.ranks} ranks": self.ranks > 1,

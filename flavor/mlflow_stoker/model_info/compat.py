@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -33,6 +34,21 @@ def use_attention(model: PreTrainedModel, implementation: str) -> None:
     A tower for images or audio keeps the attention that it has."""
     model.config._attn_implementation = {"": implementation}
     model.config.get_text_config()._attn_implementation = implementation
+
+
+@contextmanager
+def attending_with(model: nn.Module, implementation: str) -> Iterator[None]:
+    """For a while, and in every tower."""
+    configs = (getattr(module, "config", None) for module in model.modules())
+    own = {id(each): each for each in configs if isinstance(each, PreTrainedConfig)}
+    before = [(config, config._attn_implementation) for config in own.values()]
+    try:
+        for config, _ in before:
+            config._attn_implementation = {"": implementation}
+        yield
+    finally:
+        for config, name in before:
+            config._attn_implementation = {"": name}
 
 
 def is_attention(config: PreTrainedConfig, implementation: str) -> bool:

@@ -15,7 +15,6 @@ from . import compat, generation_defaults
 from .cached_layers import cache_obstacle, cached_layers, heads_of
 from .checkpoint import Checkpoint, Head, text_prefix
 from .moe import routed_width
-from .parts import parts_of
 from .quantization.bitsandbytes import stored_quantization
 from .sentence_config import read_pooling_spec, read_sentence_config
 from .spec import Inputs, ModelSpec
@@ -52,7 +51,7 @@ def read_spec(checkpoint: Checkpoint, head: Head) -> ModelSpec:
     model = build_meta_model(checkpoint, head)
     if head.modality != "text":
         size = speech_footprint if head is Head.TRANSCRIBE else image_footprint
-        return ModelSpec((), {}, Inputs(frozenset(), 0, None), None, size(checkpoint, model))
+        return ModelSpec((), Inputs(frozenset(), 0, None), None, size(checkpoint, model))
     footprint, classes = _footprint(checkpoint, head, model), block_classes(model)
     within = text_prefix(model)
     blocks = {
@@ -65,9 +64,7 @@ def read_spec(checkpoint: Checkpoint, head: Head) -> ModelSpec:
         model.get_input_embeddings().weight.shape[0],
         getattr(model.config.get_text_config(), "pad_token_id", None),
     )
-    fusable = {name: parts for name, block in blocks.items() if (parts := parts_of(block))}
-    footprint = replace(footprint, fusable=0 < len(fusable) == len(blocks))
-    spec = ModelSpec((), fusable, inputs, pooling, footprint)
+    spec = ModelSpec((), inputs, pooling, footprint)
     if head is not Head.GENERATE:
         return spec
     caching = {

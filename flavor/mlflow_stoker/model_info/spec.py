@@ -1,12 +1,11 @@
 """The ModelSpec seam: what a model is, read once from its config before any weight is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from ..errors import InputError, SettingsError
 from ..planning.footprint import Footprint, Unit, is_within
-from .parts import DecoderParts, EncoderParts
 from .sentence_config import PoolingSpec
 
 
@@ -55,7 +54,6 @@ class VisionSpec:
 @dataclass(frozen=True)
 class ModelSpec:
     layers: tuple[LayerSpec, ...]  # those that cache; none, unless the model generates
-    blocks: Mapping[str, DecoderParts | EncoderParts]  # that may be fused, by module name
     inputs: Inputs
     pooling: PoolingSpec | None
     footprint: Footprint  # its size, for the planner

@@ -70,7 +70,6 @@ class Footprint:
     explicit_scores: bool = False  # attention builds its whole matrix of scores
     quantization: str = "none"  # of the checkpoint
     tower: int = 0  # numbers that a vision tower works on, and the features kept of images
-    fusable: bool = False  # it is a stack of the blocks that a backend can fuse
     overrun: int = 0  # tokens of an image that attend both ways, by which a step may run over
     held_by_row: int = 0  # numbers that a model of speech keeps for each window or chunk
     sharding: Sharding | None = None  # of a decoder
@@ -82,7 +81,7 @@ class Footprint:
         """Whether the CPU's kernels keep an int8 copy of the head, through which greedy rows read
         half as much of it. That pays where the head is an eighth of what a step reads."""
         head = self.hidden * sum(unit.logits for unit in self.units)
-        whole = self.fusable and self.path == "continuous" and self.ranks == 1
+        whole = self.path == "continuous" and self.ranks == 1
         return whole and 7 * head >= sum(unit.linear for unit in self.units)
 
     @property

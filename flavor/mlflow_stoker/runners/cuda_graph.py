@@ -70,7 +70,7 @@ class DecodeGraphs:
         tensors, output = views(data, arrays), self._output.narrow(0, 0, rows)
         bind(metadata, tensors)
         return _Graph(
-            data, record(lambda: output.copy_(runner.forward(tensors["inputs"], 0, metadata)))
+            data, record(lambda: output.copy_(runner.forward(tensors["inputs"], None, metadata)))
         )
 
 

@@ -1,8 +1,8 @@
-"""Runs the stock model class on a step's one row of tokens, over the paged cache."""
+"""Runs a decoder's graph, or its stock class, on a step's tokens, over the paged cache."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,10 +14,11 @@ from ..backends.cuda.indices import send
 from ..backends.kv_cache import PagedCache
 from ..backends.lora import LoraMapping
 from ..backends.metadata import AttentionMetadata
-from ..backends.operands import DecoderModel
 from ..devices.memory import memory_errors
 from ..engine.kv_cache.groups import CacheConfig
 from ..engine.step import SampledTokens, StepInput
+from ..graph.executor import Executor
+from ..graph.ops import Step
 from ..layers.attention import (
     IMPLEMENTATION,
     ForwardContext,
@@ -67,7 +68,9 @@ class DecoderRunner:
         self.survey = found
         self.allocate(size)
         self.graphs: Graphs | None = None
-        self.whole: DecoderModel | None = None  # stands in for the model where it can
+        self.graph: Executor | None = None  # from token ids and positions
+        self.graph_for_images: Executor | None = None  # from embeddings and positions
+        self.axes = 0  # on each of which a token has a position, if there are several
         self.images: ImageFeatures | None = None
         self.lora = LoraMapping()
         self._layer_ids = layer_ids(found.layers, found.states)
@@ -85,7 +88,7 @@ class DecoderRunner:
             plain = not step.media and step.positions is None
             logits = self.graphs.logits(self, step) if self.graphs and plain else None
             if logits is None:
-                logits = self.logits(step, greedy=bool(self.whole) and is_plain(step.sampling))
+                logits = self.logits(step, greedy=bool(self.graph) and is_plain(step.sampling))
             return start_sampling(logits, step.sampling)
 
     def close(self) -> None:
@@ -102,53 +105,53 @@ class DecoderRunner:
             block_tables=step.block_tables,
             state_segments=step.state_segments,
         )
-        if (whole := self.whole) and not shift and _is_text_within(step, len(whole.angles)):
-            lora = None if step.adapters is None else torch.from_numpy(step.adapters)
-            with self.lora.chosen(lora):
-                return self.backend.decoder_model(
-                    step.tokens.tolist(),
-                    step.sampled.tolist(),
-                    whole,
-                    self.cache.layers,
-                    metadata.of_layer(whole.blocks[0].options.window),
-                    greedy=greedy,
-                )
         # Not every kernel takes an empty input, so a step that samples nothing keeps one row.
         read = step.query_start_loc[step.sampled + 1] - 1 if len(step.sampled) else np.array([0])
         adapters = [] if step.adapters is None else [step.adapters]
         inputs = np.stack([step.tokens, metadata.positions + shift, *adapters])
+        if self.graph and self.device.type == "cpu" and not step.media:
+            last = read[: len(step.sampled)]
+            return self.forward(torch.from_numpy(inputs), last, metadata, step, greedy=greedy)
         sent = send(metadata, self.device, inputs=inputs, read=read)
         # In a split model, accelerate would move a tensor to the first GPU, away from the head.
-        some = read.tolist() if compat.is_dispatched(self.model) else sent["read"]
-        keep = 0 if len(read) == len(step.tokens) else some
+        some = read if compat.is_dispatched(self.model) else sent["read"]
+        keep = None if len(read) == len(step.tokens) else some
         return self.forward(sent["inputs"], keep, metadata, step).narrow(0, 0, len(step.sampled))
 
     def forward(
         self,
         inputs: Tensor,
-        keep: Tensor | list[int] | int,
+        keep: Tensor | np.ndarray | None,
         metadata: AttentionMetadata,
         step: StepInput | None = None,
+        *,
+        greedy: bool = False,
     ) -> Tensor:
-        """`inputs` is [2 or 3, tokens]: ids, positions, and perhaps adapters."""
+        """`inputs` is [2 or 3, tokens]: ids, positions, and perhaps adapters. The logits are those
+        of the tokens to `keep`, or of all."""
         tokens, positions, *adapters = inputs.split(1)
-        backend, images = self.backend, dict[str, Any]()
         if step and step.positions is not None:
             positions = torch.from_numpy(step.positions[:, None]).to(self.device)
-        if step and step.media:
-            assert self.images, "a model that failed its check with an image was given one"
-            backend, images = backend_for(step, backend), self.images.arguments(step)
+        seen = step if step and step.media else None
+        assert self.images or not seen, "a model that failed its check with an image was given one"
         with self.lora.chosen(adapters[0].squeeze(0) if adapters else None):
+            if graph := self.graph_for_images if seen else self.graph:
+                first = (
+                    self.images.embeddings(seen, tokens[0]) if seen and self.images else tokens.T
+                )
+                places = positions.flatten(0, -2).T.expand(-1, self.axes or 1)
+                return graph([first, places], Step(metadata, self.cache, keep, greedy))
+            backend = backend_for(seen, self.backend) if seen else self.backend
             output = self.model(
                 input_ids=tokens,
                 position_ids=positions,
                 use_cache=False,
-                logits_to_keep=keep,
+                logits_to_keep=keep.tolist()
+                if isinstance(keep, np.ndarray)
+                else 0
+                if keep is None
+                else keep,
                 stoker_step=ForwardContext(backend, self.cache, metadata, self._layer_ids),
-                **images,
+                **self.images.arguments(seen) if seen and self.images else {},
             )
         return output.logits.squeeze(0)
-
-
-def _is_text_within(step: StepInput, positions: int) -> bool:
-    return not step.media and step.positions is None and max(step.seq_lens.tolist()) <= positions

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from ..backends.metadata import AttentionMetadata
 from ..devices.memory import memory_errors
 from ..engine.step import EncodeBatch, TokenVectors, Vectors
 from ..errors import CheckpointError
+from ..graph.executor import Executor
+from ..graph.ops import Step
+from ..graph.tower import Tower
 from ..layers.pooling import Pooler
 from ..model_info.checkpoint import Head
 from ..model_info.spec import Inputs
@@ -32,30 +36,54 @@ class EncoderRunner:
     ) -> None:
         """`answers` are the tokens for yes and no of a language model that ranks."""
         self.model = model
-        self.fused = False
+        self.graph: Executor | None = None  # from token ids, positions and token types
         self._head = head
         self._inputs = inputs
         self._pooler, self._answers = pooler, list(answers)
 
+    @property
+    def reads_one_token(self) -> bool:
+        """Whether a language model's logits are wanted at one token of each row."""
+        return self._head is Head.FILL_MASK or bool(self._head is Head.CLASSIFY and self._answers)
+
+    def result(self, output: ModelOutput) -> Tensor:
+        if self._head is Head.ANSWER:
+            return torch.stack([output.start_logits, output.end_logits], dim=-1)
+        return output.logits if "logits" in output else output.last_hidden_state
+
     def execute(self, step: EncodeBatch) -> Vectors | TokenVectors:
         with torch.inference_mode(), memory_errors():
-            if self._head is Head.FILL_MASK:
-                return Vectors(_array(self._logits_at(step, step.unpooled)))
+            values = self._run_graph(self.graph, step) if self.graph else self._run_stock(step)
             if self._head is Head.CLASSIFY and self._answers:
-                last = np.diff(step.query_start_loc) - 1
-                logits = self._logits_at(step, last)[:, self._answers].float()
+                logits = values[:, self._answers].float()
                 return Vectors(_array(logits[:, :1] - logits[:, 1:].sum(1, keepdim=True)))
-            output, real = self.forward(step)
-            if self._head is Head.CLASSIFY:
-                return Vectors(_array(output.logits))
-            if self._head is Head.ANSWER:
-                padded = torch.stack([output.start_logits, output.end_logits], dim=-1)
-            else:
-                padded = output.last_hidden_state if self._head.body_only else output.logits
-            tokens = padded[real.to(padded.device)]
+            if self._head in (Head.CLASSIFY, Head.FILL_MASK):
+                return Vectors(_array(values))
             if self._pooler is None:
-                return TokenVectors(_array(tokens))
-            return Vectors(_array(self._pooler(tokens, step.query_start_loc, step.unpooled)))
+                return TokenVectors(_array(values))
+            return Vectors(_array(self._pooler(values, step.query_start_loc, step.unpooled)))
+
+    def _places(self, step: EncodeBatch) -> np.ndarray:
+        """Of the one token that is read in each row."""
+        return step.unpooled if self._head is Head.FILL_MASK else np.diff(step.query_start_loc) - 1
+
+    def _run_graph(self, graph: Executor, step: EncodeBatch) -> Tensor:
+        starts = step.query_start_loc
+        metadata, selected = AttentionMetadata(starts, np.diff(starts)), None
+        if self.reads_one_token:
+            selected = starts[:-1] + self._places(step)
+        elif graph.graph.token != "each":
+            selected = starts[:-1] if graph.graph.token == "first" else starts[1:] - 1
+        types = step.token_types if len(step.token_types) else np.zeros_like(step.tokens)
+        inputs = [torch.from_numpy(x[:, None]) for x in (step.tokens, metadata.positions, types)]
+        return graph(inputs, Step(metadata, selected=selected))
+
+    def _run_stock(self, step: EncodeBatch) -> Tensor:
+        if self.reads_one_token:
+            return self._logits_at(step, self._places(step))
+        output, real = self.forward(step)
+        values = self.result(output)
+        return values if self._head is Head.CLASSIFY else values[real.to(values.device)]
 
     def close(self) -> None:
         pass
@@ -69,8 +97,6 @@ class EncoderRunner:
             arguments["use_cache"] = False
         if "token_type_ids" in self._inputs.arguments and len(step.token_types):
             arguments["token_type_ids"] = pad(step.token_types, sizes, 0, device)[0]
-        if self.fused:
-            arguments["stoker_metadata"] = AttentionMetadata(step.query_start_loc, sizes)
         return self.model(**arguments), mask.bool()
 
     def _logits_at(self, step: EncodeBatch, places: np.ndarray) -> Tensor:
@@ -95,6 +121,7 @@ class ImageRunner:
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, *, embeds: bool) -> None:
         self.model, self._dtype, self._embeds = model, dtype, embeds
+        self.graph: Tower | None = None
 
     def execute(self, step: EncodeBatch) -> Vectors:
         alike = defaultdict(list)  # a processor may keep each image's own proportions
@@ -112,14 +139,18 @@ class ImageRunner:
 
     def forward(self, images: Sequence[Arrays]) -> Tensor:
         """[images, width]."""
+        run = partial(self.run_stock, images)
+        return (self.graph(run) if self.graph else run()).float().cpu()
+
+    def run_stock(self, images: Sequence[Arrays]) -> Tensor:
         model = self.model
         arguments = as_tensors(images, input_device(model), self._dtype)
         if not self._embeds:
-            return model(**arguments).logits.float().cpu()
+            return model(**arguments).logits
         output = getattr(model, "get_image_features", model)(**arguments)  # CLIP also reads text
         if (pooled := getattr(output, "pooler_output", None)) is None:
             pooled = self._class_token(output[0])
-        return pooled.flatten(1).float().cpu()
+        return pooled.flatten(1)
 
     def _class_token(self, hidden_states: Tensor) -> Tensor:
         if not any("cls_token" in name for name, _ in self.model.named_parameters()):

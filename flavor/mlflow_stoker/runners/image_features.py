@@ -29,20 +29,23 @@ class ImageFeatures:
         # By digest, least recently used first. Each is [depths, tokens, hidden]: what replaces the
         # tokens' embeddings, and then what some models add after each of their first blocks.
         self._kept: OrderedDict[bytes, Tensor] = OrderedDict()
+        self.only_embeds = not vision.bidirectional  # an image does no more than replace embeddings
         self._output_type = ModelOutput
         self._listed = False  # the model takes a list of images' features, and not one tensor
 
+    def embeddings(self, step: StepInput, ids: Tensor) -> Tensor:
+        """[tokens, hidden], for a step that has `media`, if the model `only_embeds` them."""
+        tokens, features = self._features(step)
+        own = self._model.get_input_embeddings()(ids)
+        if features is not None:
+            own[torch.from_numpy(tokens)] = features[0].to(own)
+        return own
+
     def arguments(self, step: StepInput) -> dict[str, Any]:
         """The model's, for a step that has `media`."""
-        found = [_find_tokens(step, span, media) for span, media in step.media]
-        tokens = np.concatenate([tokens for tokens, _ in found])
-        if not len(tokens):  # the spans hold only separators between an image's tiles
+        tokens, features = self._features(step)
+        if features is None:
             return {}
-        parts = zip(step.media, found, strict=True)
-        features = torch.cat(
-            [self._get_features(media)[:, own] for (_, media), (_, own) in parts], 1
-        )
-        self._evict(spared=len({media.digest for _, media in step.media}))
         slots = np.flatnonzero(step.tokens == self._token)
         if len(slots) > len(tokens):
             features = self._with_strays(features, np.isin(slots, tokens))
@@ -63,7 +66,21 @@ class ImageFeatures:
                 f"the image has {len(media.places)} tokens and {features.shape[1]} features"
             )
         self._kept[media.digest] = features
+        self.only_embeds &= len(features) == 1
         return output
+
+    def _features(self, step: StepInput) -> tuple[np.ndarray, Tensor | None]:
+        """The step's tokens that stand for images, and their features."""
+        found = [_find_tokens(step, span, media) for span, media in step.media]
+        tokens = np.concatenate([tokens for tokens, _ in found])
+        if not len(tokens):  # the spans hold only separators between an image's tiles
+            return tokens, None
+        parts = zip(step.media, found, strict=True)
+        features = torch.cat(
+            [self._get_features(media)[:, own] for (_, media), (_, own) in parts], 1
+        )
+        self._evict(spared=len({media.digest for _, media in step.media}))
+        return tokens, features
 
     def _get_features(self, media: Media) -> Tensor:
         if media.digest not in self._kept:

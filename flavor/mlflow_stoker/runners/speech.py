@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -15,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..devices.memory import memory_errors
 from ..engine.request import DETECT, AudioWindow, Media, WindowOptions
 from ..engine.step import AudioTokens, EncodeBatch
+from ..graph.tower import Tower
 from ..layers.cross_attention import attending_to
 from ..model_info.speech import end_tokens
 from .inputs import Arrays, as_tensors, input_device
@@ -82,6 +84,7 @@ class WindowRunner:
         self._encoder, self._declared = model.get_encoder(), declared
         model.generation_config = GenerationConfig()  # `generate` would fill gaps from it
         self._languages = sorted(getattr(declared, "lang_to_id", {}).values())
+        self.graph: Tower | None = None  # of its encoder
         self.shared = list[torch.nn.Module]()  # layers of cross attention that all beams share
 
     def execute(self, step: EncodeBatch) -> list[AudioTokens]:
@@ -99,7 +102,11 @@ class WindowRunner:
     def encode(self, features: np.ndarray) -> Tensor:
         """A window at a time, which is as fast and takes less memory."""
         given = torch.from_numpy(features).to(input_device(self._encoder), self._dtype)
-        return torch.cat([self._encoder(window).last_hidden_state for window in given.split(1)])
+        runs = (partial(self.encode_stock, window) for window in given.split(1))
+        return torch.cat([self.graph(run).to(self._dtype) if self.graph else run() for run in runs])
+
+    def encode_stock(self, window: Tensor) -> Tensor:
+        return self._encoder(window).last_hidden_state
 
     def logits(self, encoded: Tensor, tokens: Tensor) -> Tensor:
         """Of the token that follows each row of `tokens`."""

@@ -3,7 +3,7 @@ is checked here. A struct holds bare addresses: its operand must outlive it."""
 
 import threading
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ctypes import Array, pointer
 from operator import le, sub
 from weakref import WeakKeyDictionary
@@ -17,16 +17,10 @@ from ..lora import LoraMapping
 from ..metadata import AttentionMetadata
 from ..operands import (
     AttentionOptions,
-    DecoderBlock,
-    DecoderModel,
-    EncoderBlock,
-    GroupedLinear,
     Matrix,
     Norm,
 )
 from . import structs
-from .arena import Arena
-from .head_prefilter import HeadPrefilter
 from .matrix import PanelMatrix
 
 _FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16"}  # of activations and the cache
@@ -65,12 +59,13 @@ def _constants(owner: object, width: int, *tensors: Tensor | None) -> list[int |
     return [None if part is None else address(part, (width,)) for part in own]
 
 
-def arithmetic(x: Tensor, rows: int, inputs: int) -> structs.Arithmetic:
-    """For products with up to `inputs` inputs. The calls of a thread share their scratch memory."""
-    size, packed = (6 * rows + 640) * (inputs + 64), getattr(_threads, "packed", None)
+def arithmetic(bfloat16: bool, *products: tuple[int, int]) -> structs.Arithmetic:
+    """For products of so many rows and inputs. The calls of a thread share their scratch memory."""
+    size = max(((6 * rows + 640) * (inputs + 64) for rows, inputs in products), default=1)
+    packed = getattr(_threads, "packed", None)
     if packed is None or packed.numel() < size:
         packed = _threads.packed = torch.empty(size, dtype=torch.uint8, device="cpu")
-    return structs.Arithmetic(packed.data_ptr(), x.dtype is torch.bfloat16)
+    return structs.Arithmetic(packed.data_ptr(), bfloat16)
 
 
 def panels(matrix: Matrix, inputs: int, outputs: int) -> PanelMatrix:
@@ -79,9 +74,21 @@ def panels(matrix: Matrix, inputs: int, outputs: int) -> PanelMatrix:
     return matrix
 
 
-def norm_struct(norm: Norm | None, width: int) -> structs.Norm:
-    if norm is None:
-        return structs.Norm()
+def matrix_array(matrices: Sequence[Matrix], like: Matrix | None) -> Array[structs.Matrix]:
+    """Their structs, side by side. They must all be of the shape and format of `like`, if given."""
+    own = [panels(each, (like or each).inputs, (like or each).outputs).struct for each in matrices]
+    require(not like or len({each.format for each in own}) == 1, "matrices of one format")
+    return (structs.Matrix * len(own))(*own)
+
+
+def bias_struct(columns: Tensor, width: int, by_key: bool) -> structs.Bias:
+    dense = columns.dtype is torch.int64 and columns.is_cpu and columns.is_contiguous()
+    require(dense and columns.dim() == len(columns) % 2 == 1, "a column for each distance")
+    require(0 <= columns.min() <= columns.max() < width, "columns that exist")
+    return structs.Bias(None, columns.data_ptr(), 0, width, len(columns) // 2, by_key)
+
+
+def norm_struct(norm: Norm, width: int) -> structs.Norm:
     gain, bias = _constants(norm, width, norm.gain, norm.bias)
     return structs.Norm(gain, bias, width, norm.centred, norm.epsilon)
 
@@ -143,18 +150,18 @@ class Spans:
                 metadata.block_size,
             )
         )
-        self._scratch: Tensor | None = None
 
     def kept(self, integers: list[int] | bytes) -> int | None:
         """The address of a copy in int64, which lasts as long as the spans."""
         self._arrays.append(own := array("q", integers))
         return own.buffer_info()[0] if own else None
 
-    def scratch(self, width: int) -> int:
-        """The address of `width` floats for each token, which the step's blocks use in turn."""
-        if self._scratch is None or self._scratch.numel() < self.tokens * width:
-            self._scratch = torch.empty(self.tokens * width, dtype=torch.float32, device="cpu")
-        return self._scratch.data_ptr()
+
+def spans_of(metadata: AttentionMetadata, slots: int | None) -> Spans:
+    """For keys and values of so many slots, if it has any."""
+    spans = metadata.derived(Spans, lambda: Spans(metadata))
+    require(slots is None or spans.slots <= slots, "blocks that exist")
+    return spans
 
 
 def mapping_of(matrices: Iterable[object]) -> LoraMapping | None:
@@ -182,28 +189,6 @@ class _LoraStruct:
         )
 
 
-class Grouped:
-    """The structs of a GroupedLinear's matrices, side by side."""
-
-    def __init__(self, grouped: GroupedLinear) -> None:
-        self.count = len(grouped.matrices)
-        self.inputs, self.outputs = grouped.matrices[0].inputs, grouped.matrices[0].outputs
-        self.matrices = self._array(grouped.matrices)
-        self.gates = None if grouped.gates is None else self._array(grouped.gates)
-
-    def _array(self, matrices: tuple[Matrix, ...]) -> Array[structs.Matrix]:
-        require(len(matrices) == self.count, "a gate for each matrix")
-        each = (panels(matrix, self.inputs, self.outputs).struct for matrix in matrices)
-        return (structs.Matrix * self.count)(*each)
-
-    def address_of(self, sizes: Tensor, rows: int) -> int:
-        dense = sizes.dtype is torch.int64 and sizes.is_cpu and sizes.is_contiguous()
-        require(dense and sizes.shape == (self.count,), "a size in int64 for each group")
-        listed = sizes.tolist()
-        require(min(listed) >= 0 and sum(listed) == rows, "groups that add up to the rows")
-        return sizes.data_ptr()
-
-
 def segments_struct(metadata: AttentionMetadata, tokens: int, slots: int) -> structs.StateSegments:
     """For so many tokens, and states of so many slots. It lasts as long as the metadata."""
 
@@ -217,94 +202,3 @@ def segments_struct(metadata: AttentionMetadata, tokens: int, slots: int) -> str
 
     each = metadata.derived((structs.StateSegments, tokens, slots), checked)
     return structs.StateSegments(each.data_ptr(), len(each))
-
-
-def _scratch_width(block: DecoderBlock | EncoderBlock) -> int:
-    return block.query.inputs + 2 * (block.query.outputs + block.key.outputs) + block.up.outputs
-
-
-def _most_inputs(block: DecoderBlock | EncoderBlock) -> int:
-    return max(block.query.inputs, block.output.inputs, block.down.inputs)
-
-
-class Decoder:
-    """Decoder blocks that follow one another, each on its layer's cache."""
-
-    def __init__(self, blocks: tuple[DecoderBlock, ...], caches: tuple[LayerCache, ...]) -> None:
-        require(0 < len(blocks) == len(caches), "a cache for each block")
-        self.blocks, self.caches = blocks, caches
-        self.hidden, self.width = blocks[0].up.inputs, caches[0].keys.shape[2]
-        self.slots = min(len(cache.keys) for cache in caches)
-        self.scratch_width = max(map(_scratch_width, blocks))
-        self.most_inputs = max(map(_most_inputs, blocks))
-        self.lora = mapping_of(part for block in blocks for part in vars(block).values())
-        self.first = None
-        for block, cache in zip(blocks[::-1], caches[::-1], strict=True):
-            self.first = pointer(structs.DecoderLayer(*self._layer(block, cache), self.first))
-
-    def _layer(
-        self, block: DecoderBlock, cache: LayerCache
-    ) -> tuple[structs.DecoderBlock, structs.Attention]:
-        hidden, width, inner = self.hidden, self.width, block.up.outputs
-        heads, key_heads = block.query.outputs // width, cache.keys.shape[1]
-        widths = {cache.keys.shape[2], cache.values.shape[2]}
-        require(widths == {width} and width % 2 == 0, "heads of one even width")
-        own = structs.DecoderBlock(
-            norm_struct(block.attention_norm, hidden),
-            norm_struct(block.query_norm, width),
-            norm_struct(block.key_norm, width),
-            norm_struct(block.mlp_norm, hidden),
-            panels(block.query, hidden, heads * width).struct,
-            panels(block.key, hidden, key_heads * width).struct,
-            panels(block.value, hidden, key_heads * width).struct,
-            panels(block.output, heads * width, hidden).struct,
-            panels(block.gate, hidden, inner).struct,
-            panels(block.up, hidden, inner).struct,
-            panels(block.down, inner, hidden).struct,
-            structs.ACTIVATIONS.index(block.activation),
-        )
-        return own, attention_struct(heads, cache, block.options)
-
-
-class Ends:
-    """What a DecoderModel has before its blocks, and after them."""
-
-    def __init__(self, model: DecoderModel, blocks: Decoder, arena: Arena) -> None:
-        table, format = model.table, str(model.table.dtype).removeprefix("torch.")
-        dense = table.is_cpu and table.is_contiguous() and table.shape[1:] == (blocks.hidden,)
-        require(dense and format in structs.FORMATS[:3], "a dense table of floats for the tokens")
-        require(mapping_of([model.head]) is None, "a head with no adapters")
-        self.vocabulary, self.positions = len(table), len(model.angles)
-        self._angles = wide(model.angles)
-        head = panels(model.head, blocks.hidden, model.head.outputs)
-        self.prefilter = HeadPrefilter(head, arena) if model.prefiltered else None
-        self.parts = (
-            table.data_ptr(),
-            address(self._angles, (self.positions, 2, blocks.width)),
-            pointer(norm_struct(model.norm, blocks.hidden)),
-            head.pointer,
-        )
-        self.table_format = structs.FORMATS.index(format)
-
-
-class Encoder:
-    def __init__(self, block: EncoderBlock) -> None:
-        self.hidden = hidden = block.up.inputs
-        inner, all_heads = block.up.outputs, block.query.outputs
-        require(block.heads > 0 and all_heads % block.heads == 0, "whole heads")
-        require(all_heads <= block.heads * structs.MAX_WIDTH, "narrower heads")
-        self.block = pointer(
-            structs.EncoderBlock(
-                norm_struct(block.attention_norm, hidden),
-                norm_struct(block.mlp_norm, hidden),
-                panels(block.query, hidden, all_heads).struct,
-                panels(block.key, hidden, all_heads).struct,
-                panels(block.value, hidden, all_heads).struct,
-                panels(block.output, all_heads, hidden).struct,
-                panels(block.up, hidden, inner).struct,
-                panels(block.down, inner, hidden).struct,
-                structs.ACTIVATIONS.index(block.activation),
-                block.heads,
-            )
-        )
-        self.scratch_width, self.most_inputs = _scratch_width(block), _most_inputs(block)

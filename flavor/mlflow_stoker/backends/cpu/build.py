@@ -56,7 +56,7 @@ def build(
             sets = INSTRUCTION_SETS[machine]
             built = pool.map(lambda name: _compile(command, name, sets[name], scratch), sets)
             objects = [argument for arguments in built for argument in arguments]
-            _run([*command, f"{SOURCES}/library.c", *objects, "-o", f"{scratch}/library"])
+            _run([*command, f"{SOURCES}/library.c", *objects, "-lm", "-o", f"{scratch}/library"])
             Path(scratch, "library").replace(target)  # at once, as several workers may be building
     except OSError as error:
         raise BuildError(f"{error.strerror}: {error.filename}") from None

@@ -11,18 +11,7 @@ from ...devices.threads import openmp_fork, usable_threads
 from .build import INSTRUCTION_SETS, BuildError, build, library_name
 from .structs import INTERFACE
 
-_KERNELS = (
-    "linear",
-    "grouped_linear",
-    "norm",
-    "rotary",
-    "attention",
-    "convolution",
-    "scan",
-    "decoder_blocks",
-    "decoder_model",
-    "encoder_block",
-)
+_KERNELS = ("linear", "routed_linear", "norm", "attention", "convolution", "scan", "graph")
 
 
 class Unavailable(Exception):
@@ -42,9 +31,9 @@ class Kernels:
         }
         self.usable = all(self._addresses.values())
 
-    def run(self, name: str, call: ctypes.Structure, *, alone: bool = False) -> None:
-        """`alone` is for less work than it takes to wake a thread."""
-        threads = 1 if alone else usable_threads()
+    def run(self, name: str, call: ctypes.Structure, *, threads: int = 0) -> None:
+        """On all the usable threads, unless it is told how many."""
+        threads = threads or usable_threads()
         self._run(self._addresses[name], ctypes.byref(call), self._fork, threads)
 
 

@@ -3,12 +3,32 @@
 from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
 from typing import Any
 
-INTERFACE = 4
+INTERFACE = 5
 PANEL = 64
 MAX_WIDTH = 576
 MOST_MATRICES = 3
+MOST_BIASES = 2
+MOST_OPERANDS = 5
+MOST_INPUTS = 4
 FORMATS = ("float32", "float16", "bfloat16", "int8", "nf4")
 ACTIVATIONS = ("identity", "relu", "silu", "gelu", "gelu_tanh")
+FUNCTIONS = (
+    *ACTIVATIONS,
+    *("neg", "abs", "exp", "log", "log1p", "sqrt", "sigmoid", "tanh", "erf", "sin", "cos"),
+    *("floor", "trunc", "add", "sub", "mul", "div", "pow", "maximum", "minimum"),
+    *("eq", "ne", "lt", "le", "where"),
+)
+KINDS = (
+    *("pointwise", "copy", "sum", "maximum", "top_k", "take", "scatter", "embedding", "norm"),
+    *("rotary", "store", "select"),
+    *("linear", "routed_linear", "attention", "convolution", "scan", "span_sum"),
+)
+SPAN_SUMS = ("running", "total", "mean")
+SPACES = ("local", "constants", "scratch", "output", "inputs")
+
+
+def arity(function: str) -> int:
+    return 1 + (FUNCTIONS.index(function) >= FUNCTIONS.index("add")) + (function == "where")
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -55,37 +75,16 @@ class Spans(Structure):
     )
 
 
+class Bias(Structure):
+    _fields_ = _fields((c_void_p, "values columns"), (c_int64, "stride width reach by_key"))
+
+
 class Attention(Structure):
     _fields_ = _fields(
         (Heads, "keys values"),
         (c_void_p, "sinks"),
         (c_int64, "heads key_heads causal window bfloat16"),
         (c_float, "scale softcap"),
-    )
-
-
-class DecoderBlock(Structure):
-    _fields_ = _fields(
-        (Norm, "attention_norm query_norm key_norm mlp_norm"),
-        (Matrix, "query key value output gate up down"),
-        (c_int64, "activation"),
-    )
-
-
-class DecoderLayer(Structure):
-    pass
-
-
-DecoderLayer._fields_ = _fields(
-    (DecoderBlock, "block"), (Attention, "attention"), (POINTER(DecoderLayer), "next")
-)
-
-
-class EncoderBlock(Structure):
-    _fields_ = _fields(
-        (Norm, "attention_norm mlp_norm"),
-        (Matrix, "query key value output up down"),
-        (c_int64, "activation heads"),
     )
 
 
@@ -98,11 +97,11 @@ class LinearCall(Structure):
     )
 
 
-class GroupedCall(Structure):
+class RoutedCall(Structure):
     _fields_ = _fields(
         (POINTER(Matrix), "matrices gates"),
-        (c_void_p, "sizes input output"),
-        (c_int64, "count activation"),
+        (c_void_p, "input choices output scratch"),
+        (c_int64, "count tokens chosen shared activation choice_stride"),
         (Arithmetic, "arithmetic"),
     )
 
@@ -111,13 +110,12 @@ class NormCall(Structure):
     _fields_ = _fields((POINTER(Norm), "norm"), (c_void_p, "input output"), (c_int64, "rows"))
 
 
-class RotaryCall(Structure):
-    _fields_ = _fields((c_void_p, "states cos sin"), (c_int64, "tokens heads width"))
-
-
 class AttentionCall(Structure):
     _fields_ = _fields(
-        (POINTER(Attention), "attention"), (POINTER(Spans), "spans"), (c_void_p, "queries output")
+        (POINTER(Attention), "attention"),
+        (POINTER(Spans), "spans"),
+        (c_void_p, "queries output"),
+        (Bias * MOST_BIASES, "biases"),
     )
 
 
@@ -136,18 +134,8 @@ class ConvolutionCall(Structure):
 class ScanCall(Structure):
     _fields_ = _fields(
         (StateSegments, "state_segments"),
-        (c_void_p, "queries keys values kept strength states output"),
+        (c_void_p, "queries keys values kept rates strength states output"),
         (c_int64, "heads key_heads key_width value_width kept_width"),
-    )
-
-
-class DecoderCall(Structure):
-    _fields_ = _fields(
-        (POINTER(DecoderLayer), "first"),
-        (POINTER(Spans), "spans"),
-        (c_void_p, "hidden_states cos sin scratch"),
-        (POINTER(LoraMapping), "lora"),
-        (Arithmetic, "arithmetic"),
     )
 
 
@@ -155,22 +143,32 @@ class HeadPrefilter(Structure):
     _fields_ = _fields((Matrix, "matrix"), (c_void_p, "errors"))
 
 
-class ModelCall(Structure):
+class Operand(Structure):
+    _fields_ = _fields((c_int64, "space offset stride width"))
+
+
+class Node(Structure):
     _fields_ = _fields(
-        (DecoderCall, "blocks"),
-        (c_void_p, "tokens sampled table angles"),
+        (c_int64, "kind function count size selected feeds"),
+        (POINTER(Matrix), "matrices gates"),
         (POINTER(Norm), "norm"),
-        (POINTER(Matrix), "head"),
+        (POINTER(Attention), "attention"),
+        (POINTER(Bias), "biases"),
         (POINTER(HeadPrefilter), "prefilter"),
-        (c_void_p, "logits"),
-        (c_int64, "rows table_format"),
+        (c_void_p, "data states"),
+        (Operand * MOST_MATRICES, "outputs"),
+        (Operand * MOST_OPERANDS, "inputs"),
     )
 
 
-class EncoderCall(Structure):
+class GraphCall(Structure):
     _fields_ = _fields(
-        (POINTER(EncoderBlock), "block"),
-        (POINTER(Spans), "spans"),
-        (c_void_p, "hidden_states scratch"),
+        (POINTER(Node), "nodes"),
+        (POINTER(Spans), "spans window_spans"),
+        (c_void_p, "groups selected"),
+        (StateSegments, "state_segments"),
+        (c_void_p * (len(SPACES) - 1 + MOST_INPUTS), "spaces"),
+        (c_int64, "count group_count capacity local_width selects greedy"),
+        (POINTER(LoraMapping), "lora"),
         (Arithmetic, "arithmetic"),
     )

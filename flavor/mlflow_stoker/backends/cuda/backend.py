@@ -1,11 +1,13 @@
 """The operators on an NVIDIA GPU. Products with 16-bit weights stay with cuBLAS."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ..backend import OptionalPass
 from ..kv_cache import LayerCache
 from ..metadata import AttentionMetadata
-from ..operands import Activation, AttentionOptions, DecoderBlock, Matrix, Norm, Weight
+from ..operands import Activation, AttentionOptions, Matrix, Norm, Weight
 from ..reference import ACTIVATIONS, ReferenceBackend
 from . import int8, rows
 from .attention import attend
@@ -19,7 +21,7 @@ class CudaBackend(ReferenceBackend):
 
     passes: tuple[OptionalPass, ...] = (
         "check_blocks",
-        "fuse_decoder",
+        "compile_decoder",
         "capture_cuda_graphs",
         "overlap_steps",
     )
@@ -42,15 +44,29 @@ class CudaBackend(ReferenceBackend):
     ) -> Tensor:
         flat = x.reshape(-1, x.shape[-1])
         if gate is None:
-            y = ACTIVATIONS[activation](*self._products(flat, matrix))
+            y = ACTIVATIONS[activation](*self.linears(flat, [matrix]))
         else:
-            gates, ups = self._products(flat, gate, matrix)
+            gates, ups = self.linears(flat, [gate, matrix])
             y = rows.gated(gates, ups, activation)
         y = y.reshape(*x.shape[:-1], y.shape[1])
         return y if residual is None else residual + y
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rows.norm(x, norm)
+
+    def add_norm(self, x: Tensor, addend: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        return (x := x.contiguous()), rows.norm(x, norm, addend)
+
+    def rotate_and_store(
+        self,
+        projections: Sequence[Tensor],
+        norms: tuple[Norm | None, Norm | None],
+        angles: Sequence[Tensor],
+        cache: LayerCache,
+        metadata: AttentionMetadata,
+    ) -> Tensor:
+        slots = indices_on(metadata, cache.keys.device).slot_mapping
+        return rows.rotate_and_store([*projections], norms, (angles[0], angles[1]), cache, slots)
 
     def attention(
         self,
@@ -72,48 +88,13 @@ class CudaBackend(ReferenceBackend):
             prompts.attend(queries, cache, options.scale, output)
         return output
 
-    def decoder_blocks(
-        self,
-        hidden_states: Tensor,
-        blocks: tuple[DecoderBlock, ...],
-        caches: tuple[LayerCache, ...],
-        metadata: AttentionMetadata,
-        cos: Tensor,
-        sin: Tensor,
-    ) -> Tensor:
-        """What each half of a block adds to `hidden_states` waits for the next norm, which adds
-        it."""
-        hidden_states, addend = hidden_states.contiguous(), None
-        for block, cache in zip(blocks, caches, strict=True):
-            device = cache.keys.device
-            if hidden_states.device != device:  # the layers are split among GPUs
-                hidden_states, addend = (
-                    (hidden_states if addend is None else hidden_states + addend).to(device),
-                    None,
-                )
-            cos, sin = cos.to(device), sin.to(device)
-            x = rows.norm(hidden_states, block.attention_norm, addend)
-            queries = rows.rotate_and_store(
-                self._products(x, block.query, block.key, block.value),
-                (block.query_norm, block.key_norm),
-                (cos, sin),
-                cache,
-                indices_on(metadata, device).slot_mapping,
-            )
-            attended = self.attention(queries, cache, metadata, block.options)
-            x = rows.norm(
-                hidden_states, block.mlp_norm, self.linear(attended.flatten(1), block.output)
-            )
-            inner = self.linear(x, block.up, gate=block.gate, activation=block.activation)
-            addend = self.linear(inner, block.down)
-        return hidden_states if addend is None else hidden_states + addend
-
-    def _products(self, x: Tensor, *matrices: Matrix) -> list[Tensor]:
+    def linears(self, x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:
+        """A matrix may be the model's own layer, which is called."""
         coded = [m for m in matrices if isinstance(m, Weight) and m.format == "int8"]
         if len(coded) == len(matrices) and int8.can_join(coded):
             joined = int8.product(x, coded)
             return list(joined.split([matrix.outputs for matrix in coded], 1))
         if len(matrices) > 1:
-            return [y for matrix in matrices for y in self._products(x, matrix)]
+            return [y for matrix in matrices for y in self.linears(x, [matrix])]
         (matrix,) = matrices
         return [matrix(x) if callable(matrix) else super().linear(x, matrix)]

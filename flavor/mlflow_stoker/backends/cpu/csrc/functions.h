@@ -25,6 +25,11 @@ INLINE Floats exp2_negative(Floats x) {
 #endif
 }
 
+INLINE Floats exponential(Floats x) {
+  const Floats small = exp2_negative(where(x > 0.0f, -x, x) * LOG2_E);
+  return where(x > 0.0f, 1 / small, small);
+}
+
 INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 
 INLINE Floats sigmoid(Floats x) {

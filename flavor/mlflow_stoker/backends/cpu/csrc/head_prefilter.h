@@ -8,12 +8,11 @@
 
 enum { MOST_PREFILTERED = 4, PANELS_IN_TASK = 8 }; // more rows are not bound by reading
 
-typedef struct {
-  float length; // of the row's input
-  float floor;  // a logit below this is not the largest, nor equal to it in bfloat16
-} Bound;
+// A row's bounds are the length of its input, and a floor well below its largest logit.
+enum { LENGTH, LEAST, BOUNDS };
 
-static Bound bound_of(const LinearCall *call, const HeadPrefilter *prefilter, int64_t row) {
+static void find_bounds(const LinearCall *call, const HeadPrefilter *prefilter, int64_t row,
+                        float *bounds) {
   const int64_t inputs = call->matrix->inputs, outputs = call->matrix->outputs;
   Floats squares = splat(1e-30f), floors = splat(-__builtin_inff());
   for (int64_t at = 0; at < inputs; at += LANES) {
@@ -25,19 +24,19 @@ static Bound bound_of(const LinearCall *call, const HeadPrefilter *prefilter, in
     floors = larger(floors, load(call->output + row * outputs + at) -
                                 length * load(prefilter->errors + at));
   const float floor = largest(floors);
-  return (Bound){length, floor - __builtin_fabsf(floor) * 0x1.1p-7f};
+  bounds[LENGTH] = length, bounds[LEAST] = floor - __builtin_fabsf(floor) * 0x1.1p-7f;
 }
 
 // NaN is below nothing, so its panel is computed too.
 static int may_hold_largest(const LinearCall *call, const HeadPrefilter *prefilter,
-                            const Bound *bounds, int64_t panel) {
+                            const float *bounds, int64_t panel) {
   const int64_t outputs = call->matrix->outputs, end = least((panel + 1) * PANEL, outputs);
   Floats found = {0};
   for (int64_t row = 0; row < call->rows.count; row++) {
     for (int64_t at = panel * PANEL; at < end; at += LANES) {
       const Floats rough = load_some(call->output + row * outputs + at, end - at);
-      const Floats ceiling = rough + bounds[row].length * load(prefilter->errors + at);
-      found = where(ceiling < bounds[row].floor, found, splat(1));
+      const Floats ceiling = rough + bounds[row * BOUNDS + LENGTH] * load(prefilter->errors + at);
+      found = where(ceiling < bounds[row * BOUNDS + LEAST], found, splat(1));
     }
   }
   return largest(found) > 0;
@@ -45,21 +44,20 @@ static int may_hold_largest(const LinearCall *call, const HeadPrefilter *prefilt
 
 // `bounds` is memory that the threads share, with room for each row.
 static void prefiltered_linear(const LinearCall *call, const HeadPrefilter *prefilter,
-                               Bound *bounds, Worker *worker) {
+                               float *bounds, Worker *worker) {
   const int64_t rows = call->rows.count, panels = parts(call->matrix->outputs, PANEL);
   LinearCall rough = *call;
   rough.matrix = &prefilter->matrix;
   linear(&rough, worker);
   FOR_EACH_TASK(row, worker, rows) {
-    bounds[row] = bound_of(call, prefilter, row);
+    find_bounds(call, prefilter, row, bounds + row * BOUNDS);
   }
-  const PackedActivations packed =
-      pack_activations(call->matrix, call->input, rows, call->rows.arithmetic, worker);
+  const PackedActivations packed = pack_activations(call, worker);
   FOR_EACH_TASK(task, worker, parts(panels, PANELS_IN_TASK)) {
     const int64_t end = least((task + 1) * PANELS_IN_TASK, panels);
     for (int64_t panel = task * PANELS_IN_TASK; panel < end; panel++)
       if (may_hold_largest(call, prefilter, bounds, panel))
-        linear_task((Task){call, &packed, &(PackedActivations){0}, 0, 0, rows, panel, NULL});
+        linear_task((Task){.call = call, .packed = &packed, .rows = rows, .panel = panel});
   }
 }
 

@@ -1,12 +1,12 @@
-// The table of kernels: single operators, and whole blocks that are made of them. Every thread of a
+// The table of kernels: single operators, and graphs that are made of them. Every thread of a
 // call runs the same function, and each operator is a phase that they share (see thread_pool.h).
 #include "attention.h"
-#include "blocks.h"
+#include "graph.h"
 #include "linear.h"
 #include "recurrences.h"
 #include "rows.h"
 
-static void grouped_linear(const void *call, Worker *worker) { grouped_linears(call, worker); }
+static void routed_linear(const void *call, Worker *worker) { routed_linears(call, worker); }
 
 static void norm(const void *call, Worker *worker) { norm_rows(call, worker); }
 
@@ -16,26 +16,15 @@ static void convolution(const void *call, Worker *worker) { convolve(call, worke
 
 static void scan(const void *call, Worker *worker) { scan_heads(call, worker); }
 
-static void rotary(const void *arguments, Worker *worker) {
-  const RotaryCall *call = arguments;
-  const int64_t width = call->width;
-  FOR_EACH_ROW(token, worker, call->tokens) {
-    for (int64_t head = 0; head < call->heads; head++)
-      rotate_head(call->states + (token * call->heads + head) * width, call->cos + token * width,
-                  call->sin + token * width, width);
-  }
-}
+static void graph(const void *call, Worker *worker) { run_graph(call, worker); }
 
 const NamedKernel KERNELS[] = {
     {"linear", linear},
-    {"grouped_linear", grouped_linear},
+    {"routed_linear", routed_linear},
     {"norm", norm},
-    {"rotary", rotary},
     {"attention", attention},
     {"convolution", convolution},
     {"scan", scan},
-    {"decoder_blocks", decoder_blocks},
-    {"encoder_block", encoder_block},
-    {"decoder_model", decoder_model},
+    {"graph", graph},
     {NULL, NULL},
 };

@@ -24,8 +24,9 @@ typedef struct {
 // Some rows of a call, and one panel of its matrix.
 typedef struct {
   const LinearCall *call;
-  const PackedActivations *packed,
-      *into; // of its inputs, and if their count is not 0 of its outputs
+  const PackedActivations *packed; // of its inputs
+  const PackedActivations *into;   // what stands for its outputs, or NULL
+  const float *places;             // the row of the outputs that each row goes to, or NULL
   int64_t place, first, rows, panel;
   const char *next; // the weights that the thread is likely to read after these, or NULL
 } Task;
@@ -81,10 +82,11 @@ INLINE void outputs_of(const Matrix *matrix, const Product *product, int64_t row
 INLINE void finish(int activation, Task task, LinearCall call, Matrix matrix, Matrix gate,
                    const Product *own, const Product *gates) {
   const int64_t start = task.panel * PANEL, columns = least(PANEL, matrix.outputs - start);
-  const PackedActivations into = *task.into;
+  const PackedActivations into = task.into ? *task.into : (PackedActivations){0};
   for (int64_t row = 0; row < task.rows; row++) {
+    const int64_t to = task.places ? (int64_t)task.places[task.first + row] : task.first + row;
     for (int64_t column = 0; column < columns; column += GROUP * LANES) {
-      const int64_t at = (task.first + row) * matrix.outputs + start + column;
+      const int64_t at = to * matrix.outputs + start + column;
       const int64_t left = columns - column;
       Floats y[GROUP], gated[GROUP];
       outputs_of(&matrix, own, row, start, column, y);
@@ -159,8 +161,8 @@ INLINE int64_t block_rows_of(int64_t rows, const PackedActivations *packed) {
 typedef struct {
   int count;
   LinearCall calls[MOST_MATRICES];
-  PackedActivations from,
-      into; // if their count is not 0, they stand for the inputs, and for the outputs
+  // If their count is not 0, they stand for the inputs, and for the outputs.
+  PackedActivations from, into;
 } Linears;
 
 INLINE int64_t panels_of(const Linears *all) {
@@ -192,10 +194,7 @@ static void linears(const Linears *all, const Linears *then, Worker *worker) {
   if (calls->rows.lora)
     narrow_all(calls, all->count, worker);
   const int64_t rows = calls->rows.count, panels = panels_of(all);
-  const PackedActivations packed =
-      all->from.count
-          ? all->from
-          : pack_activations(calls->matrix, calls->input, rows, calls->rows.arithmetic, worker);
+  const PackedActivations packed = all->from.count ? all->from : pack_activations(calls, worker);
   const int64_t block_rows = block_rows_of(rows, &packed), blocks = parts(rows, block_rows);
   const int64_t share_end = share_start(worker, blocks * panels, worker->own + 1);
   worker->wanted = (Bytes){0};
@@ -208,57 +207,98 @@ static void linears(const Linears *all, const Linears *then, Worker *worker) {
     const int64_t first = task / panels * block_rows, place = place_of(all, &panel);
     const Bytes next =
         task + 1 == share_end ? worker->wanted : weights_from(all, (task + 1) % panels);
-    linear_task((Task){calls + place, &packed, &all->into, place, first,
-                       least(block_rows, rows - first), panel, next.from});
+    linear_task((Task){.call = calls + place,
+                       .packed = &packed,
+                       .into = &all->into,
+                       .place = place,
+                       .first = first,
+                       .rows = least(block_rows, rows - first),
+                       .panel = panel,
+                       .next = next.from});
   }
 }
 
-INLINE Linears only(LinearCall call) { return (Linears){.count = 1, .calls = {call}}; }
-
 static void linear(const void *call, Worker *worker) {
-  const Linears all = only(*(const LinearCall *)call);
+  const Linears all = {.count = 1, .calls = {*(const LinearCall *)call}};
   linears(&all, NULL, worker);
 }
 
-// Two layers of which the second alone reads the first's outputs.
-static void feed_forward(Linears up, Linears down, const Linears *then, Worker *worker) {
-  const Rows rows = down.calls->rows;
-  if (!rows.lora) // adapters read float32
-    up.into = down.from =
-        in_place_of(up.calls->output, down.calls->matrix, rows.count, rows.arithmetic);
-  linears(&up, &down, worker);
-  linears(&down, then, worker);
+// A routed call's rows, sorted by their matrix. The indices are held as floats, like all scratch.
+typedef struct {
+  float *input;  // [rows, inputs]
+  float *places; // [rows], where each was before the sort
+  float *groups; // [the matrices that have rows, 3]: the matrix, its first row and their number
+} Sorted;
+
+INLINE int64_t choice_of(const RoutedCall *call, int64_t row) {
+  const float choice = call->choices[row / call->chosen * call->choice_stride + row % call->chosen];
+  return choice >= 0 && choice < (float)call->count ? (int64_t)choice : call->count;
 }
 
-// A task is a run of the panels of one group that has rows. With few rows, most groups have none.
-static void grouped_linears(const GroupedCall *call, Worker *worker) {
-  int64_t rows = 0, used = 0, group = 0, first = 0, passed = 0;
-  for (int64_t index = 0; index < call->count; index++)
-    rows += call->sizes[index], used += call->sizes[index] > 0;
-  if (!rows)
-    return;
-  const PackedActivations packed =
-      pack_activations(call->matrices, call->input, rows, call->arithmetic, worker);
-  const int64_t panels = parts(call->matrices->outputs, PANEL);
+static void sort_rows(const RoutedCall *call, Sorted sorted, int64_t most_groups) {
+  const int64_t rows = call->tokens * call->chosen;
+  int64_t next[call->count + 1], first = 0, used = 0;
+  memset(next, 0, sizeof next);
+  for (int64_t row = 0; row < rows; row++)
+    next[choice_of(call, row)]++;
+  memset(sorted.groups, 0, 3 * (size_t)most_groups * sizeof(float));
+  for (int64_t matrix = 0; matrix <= call->count; matrix++) {
+    const int64_t size = next[matrix];
+    if (size && matrix < call->count)
+      memcpy(sorted.groups + 3 * used++, (float[]){matrix, first, size}, 3 * sizeof(float));
+    next[matrix] = first, first += size;
+  }
+  for (int64_t row = 0; row < rows; row++)
+    sorted.places[next[choice_of(call, row)]++] = (float)row;
+}
+
+// A task is a run of the panels of one matrix, so one that no token chose is not read.
+static void routed_linears(const RoutedCall *call, Worker *worker) {
+  const int64_t rows = call->tokens * call->chosen, groups = least(rows, call->count);
+  const int64_t inputs = call->matrices->inputs, outputs = call->matrices->outputs;
+  float *indices = call->scratch + rows * inputs;
+  const Sorted sorted = {.input = call->scratch, .places = indices, .groups = indices + rows};
+  FOR_EACH_TASK(task, worker, 1) {
+    sort_rows(call, sorted, groups);
+  }
+  const PackedActivations packed = packed_for(call->matrices, rows, call->arithmetic);
+  FOR_EACH_ROW(row, worker, rows) {
+    const int64_t place = (int64_t)sorted.places[row];
+    const float *input = call->input + (call->shared ? place / call->chosen : place) * inputs;
+    if (choice_of(call, place) == call->count)
+      memset(call->output + place * outputs, 0, (size_t)outputs * sizeof(float));
+    else if (packed.count)
+      pack_row(&packed, input, inputs, row);
+    else
+      memcpy(sorted.input + row * inputs, input, (size_t)inputs * sizeof(float));
+  }
+  const int64_t panels = parts(outputs, PANEL);
   const int64_t runs = least(panels, most(parts(panels, LONGEST_RUN), worker->threads));
-  FOR_EACH_TASK(task, worker, used * runs) {
-    if (task / runs < passed)
-      group = first = passed = 0;
-    for (; passed < task / runs || !call->sizes[group]; first += call->sizes[group++])
-      passed += call->sizes[group] > 0;
+  FOR_EACH_TASK(task, worker, groups * runs) {
+    const float *group = sorted.groups + 3 * (task / runs);
+    const int64_t matrix = (int64_t)group[0], first = (int64_t)group[1];
+    const int64_t end = first + (int64_t)group[2];
+    if (first == end)
+      continue;
     const LinearCall own = {
-        .matrix = call->matrices + group,
-        .gate = call->gates ? call->gates + group : NULL,
-        .input = call->input,
+        .matrix = call->matrices + matrix,
+        .gate = call->gates ? call->gates + matrix : NULL,
+        .input = sorted.input,
         .output = call->output,
         .activation = call->activation,
     };
-    const int64_t end = first + call->sizes[group], size = block_rows_of(end - first, &packed);
+    const int64_t size = block_rows_of(end - first, &packed);
     const int64_t low = task % runs * panels / runs, high = (task % runs + 1) * panels / runs;
     for (int64_t row = first; row < end; row += size) {
       for (int64_t panel = low; panel < high; panel++)
-        linear_task((Task){&own, &packed, &(PackedActivations){0}, 0, row, least(size, end - row),
-                           panel, panel + 1 < high ? panel_of(read_first(&own), panel + 1) : NULL});
+        linear_task(
+            (Task){.call = &own,
+                   .packed = &packed,
+                   .places = sorted.places,
+                   .first = row,
+                   .rows = least(size, end - row),
+                   .panel = panel,
+                   .next = panel + 1 < high ? panel_of(read_first(&own), panel + 1) : NULL});
     }
   }
 }

@@ -100,19 +100,17 @@ INLINE void store_packed(const PackedActivations *packed, int64_t row, int64_t p
     store(line + packed->height * LINE, line_of(y[2], y[3]));
 }
 
-// A phase, if there are any terms.
-static PackedActivations pack_activations(const Matrix *matrix, const float *input, int64_t rows,
-                                          Arithmetic arithmetic, Worker *worker) {
+// In the call's scratch memory, and still to be filled.
+static PackedActivations packed_for(const Matrix *matrix, int64_t rows, Arithmetic arithmetic) {
   PackedActivations packed = shape_of(matrix, rows, arithmetic);
-  if (!packed.count)
-    return packed;
   packed.units = arithmetic.packed;
   packed.lines = (char *)arithmetic.packed + parts(rows, LANES) * LINE;
-  FOR_EACH_ROW(row, worker, rows) {
-    (packed.format == INT8 ? pack_int8 : pack_bfloat16)(&packed, input + row * matrix->inputs,
-                                                        matrix->inputs, row);
-  }
   return packed;
+}
+
+INLINE void pack_row(const PackedActivations *packed, const float *input, int64_t inputs,
+                     int64_t row) {
+  (packed->format == INT8 ? pack_int8 : pack_bfloat16)(packed, input, inputs, row);
 }
 
 // `sums` has room for each digit's, and is given those of the whole rows.
@@ -139,7 +137,20 @@ static void multiply_packed(const PackedActivations *packed, int64_t first, int6
 
 #define in_place_of(...) ((PackedActivations){0})
 #define store_packed(...) ((void)0)
-#define pack_activations(...) ((PackedActivations){0})
+#define packed_for(...) ((PackedActivations){0})
+#define pack_row(...) ((void)0)
 
 #endif
+
+// A phase, if there are any terms.
+static PackedActivations pack_activations(const LinearCall *call, Worker *worker) {
+  const PackedActivations packed =
+      packed_for(call->matrix, call->rows.count, call->rows.arithmetic);
+  if (packed.count)
+    FOR_EACH_ROW(row, worker, call->rows.count) {
+      pack_row(&packed, call->input + row * call->matrix->inputs, call->matrix->inputs, row);
+    }
+  return packed;
+}
+
 #endif

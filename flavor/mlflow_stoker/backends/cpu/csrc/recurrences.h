@@ -3,7 +3,7 @@
 #ifndef STOKER_RECURRENCES_H
 #define STOKER_RECURRENCES_H
 
-#include "simd.h"
+#include "functions.h"
 #include "thread_pool.h"
 
 enum {
@@ -85,30 +85,56 @@ INLINE void scan_token(int vectors, int64_t left, const ScanCall *call, int64_t 
   }
 }
 
-static void scan_heads(const ScanCall *call, Worker *worker) {
+// With rates a head is one channel, so the lanes are the numbers of its key.
+static void scan_channel(const ScanCall *call, int64_t token, int64_t head, const float *from,
+                         float *to) {
+  const int64_t width = call->key_width, own = token * call->heads + head;
+  const int64_t key_head = token * call->key_heads + head / (call->heads / call->key_heads);
+  Floats sums = {0};
+  for (int64_t at = 0; at < width; at += LANES) {
+    const int64_t left = width - at, key = key_head * width + at;
+    const Floats kept =
+        exponential(load_some(call->rates + head * width + at, left) * call->kept[own]);
+    const Floats state = madd(load_some(call->keys + key, left), splat(call->values[own]),
+                              load_some(from + at, left) * kept);
+    store_some(to + at, state, left);
+    sums = madd(load_some(call->queries + key, left), state, sums);
+  }
+  call->output[own] = total(sums);
+}
+
+static void scan_head(const ScanCall *call, int64_t head) {
   const int64_t width = call->value_width, size = call->key_width * width;
-  FOR_EACH_TASK(head, worker, call->heads) {
-    int64_t first = 0;
-    for (int64_t index = 0; index < call->state_segments.count; index++) {
-      const StateSegment own = call->state_segments.each[index];
-      const float *source = call->states + (own.source * call->heads + head) * size;
-      float *target = call->states + (own.target * call->heads + head) * size;
-      if (!own.size)
-        memmove(target, source, (size_t)size * sizeof(float));
-      // Columns do not affect each other, so a few stay in the nearest cache for all the tokens.
-      for (int64_t column = 0; column < width;) {
-        const int wide = width - column >= COLUMN_VECTORS * LANES;
-        for (int64_t token = first; token < first + own.size; token++) {
-          const float *from = token == first ? source : target;
-          if (wide)
-            scan_token(COLUMN_VECTORS, LANES, call, token, head, column, from, target);
-          else
-            scan_token(1, width - column, call, token, head, column, from, target);
-        }
-        column += wide ? COLUMN_VECTORS * LANES : LANES;
+  int64_t first = 0;
+  for (int64_t index = 0; index < call->state_segments.count; index++) {
+    const StateSegment own = call->state_segments.each[index];
+    const float *source = call->states + (own.source * call->heads + head) * size;
+    float *target = call->states + (own.target * call->heads + head) * size;
+    if (!own.size)
+      memmove(target, source, (size_t)size * sizeof(float));
+    // Columns do not affect each other, so a few stay in the nearest cache for all the tokens.
+    for (int64_t column = 0; column < width;) {
+      const int wide = width - column >= COLUMN_VECTORS * LANES;
+      for (int64_t token = first; token < first + own.size; token++) {
+        const float *from = token == first ? source : target;
+        if (call->rates)
+          scan_channel(call, token, head, from, target);
+        else if (wide)
+          scan_token(COLUMN_VECTORS, LANES, call, token, head, column, from, target);
+        else
+          scan_token(1, width - column, call, token, head, column, from, target);
       }
-      first += own.size;
+      column += wide ? COLUMN_VECTORS * LANES : LANES;
     }
+    first += own.size;
+  }
+}
+
+static void scan_heads(const ScanCall *call, Worker *worker) {
+  const int64_t size = call->rates ? LINE : 1; // so that two tasks do not write to one line
+  FOR_EACH_TASK(task, worker, parts(call->heads, size)) {
+    for (int64_t head = task * size; head < least((task + 1) * size, call->heads); head++)
+      scan_head(call, head);
   }
 }
 

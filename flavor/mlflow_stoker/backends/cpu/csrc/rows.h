@@ -44,14 +44,14 @@ static void norm_rows(const NormCall *call, Worker *worker) {
 }
 
 // Turns each pair of numbers that lie half a head apart.
-static void rotate_head(float *head, const float *cos, const float *sin, int64_t width) {
+static void rotate_head(const float *head, const float *cos, const float *sin, int64_t width,
+                        float *to) {
   const int64_t half = width / 2;
   for (int64_t low = 0, high = half; low < half; low += LANES, high += LANES) {
     const int64_t left = half - low;
     Floats a = load_some(head + low, left), b = load_some(head + high, left);
-    store_some(head + low, a * load_some(cos + low, left) - b * load_some(sin + low, left), left);
-    store_some(head + high, b * load_some(cos + high, left) + a * load_some(sin + high, left),
-               left);
+    store_some(to + low, a * load_some(cos + low, left) - b * load_some(sin + low, left), left);
+    store_some(to + high, b * load_some(cos + high, left) + a * load_some(sin + high, left), left);
   }
 }
 

@@ -24,6 +24,8 @@ typedef struct {
   Floats outputs[MAX_WIDTH * MOST_VECTORS];      // [width, vectors], or [queries, width]
   int64_t places[MOST_VECTORS * LANES];          // of each query, among the step's [tokens, heads]
   int64_t count;
+  const Bias *biases;
+  int64_t origin; // the step's token at position 0. Rows with biases are whole
 } Tile;
 
 // Where a chunk's keys and values are. The last key is repeated, to fill the registers.
@@ -92,13 +94,16 @@ static void begin_tile(const AttentionCall *call, int64_t span, int64_t head, in
   const int64_t vectors = parts(count, LANES), few = count <= FEW_QUERIES;
   const float scale = attention->scale * LOG2_E;
   int64_t token = query_start_loc[0] + start / group, member = start % group;
-  tile->count = count;
+  const int64_t ahead = attention->causal                          ? 0
+                        : attention->window && !call->spans->table ? attention->window - 1
+                                                                   : length;
+  tile->count = count, tile->biases = call->biases, tile->origin = query_start_loc[0];
   for (int64_t lane = 0; lane < vectors * LANES; lane++) {
     const int64_t v = lane / LANES, at = lane % LANES, own_head = head * group + member;
     const int64_t position = length - (query_start_loc[1] - token);
     tile->places[lane] = token * attention->heads + own_head;
     tile->first[v][at] = attention->window ? (int32_t)most(0, position + 1 - attention->window) : 0;
-    tile->last[v][at] = (int32_t)(attention->causal ? position : length - 1);
+    tile->last[v][at] = (int32_t)least(position + ahead, length - 1);
     tile->peak[v][at] = attention->sinks ? attention->sinks[own_head] * LOG2_E : -3e38f;
     tile->mass[v][at] = attention->sinks ? 1 : 0;
     if (lane + 1 < count && ++member == group)
@@ -124,11 +129,31 @@ static void begin_tile(const AttentionCall *call, int64_t span, int64_t head, in
   }
 }
 
+// The steps are those between the scores of neighbouring queries, and of neighbouring keys.
+static void add_biases(const Attention *attention, const Keys *keys, Tile *tile, int64_t query_step,
+                       int64_t key_step) {
+  for (const Bias *bias = tile->biases; bias < tile->biases + MOST_BIASES && bias->columns;
+       bias++) {
+    const int64_t first = tile->origin + keys->position, step = bias->by_key ? bias->stride : 0;
+    for (int64_t query = 0; query < tile->count; query++) {
+      const int64_t token = tile->places[query] / attention->heads;
+      const int64_t head = tile->places[query] % attention->heads;
+      const float *values =
+          bias->values + (bias->by_key ? first : token) * bias->stride + head * bias->width;
+      const int64_t *columns = bias->columns + bias->reach + token - first;
+      float *scores = (float *)tile->scores + query * query_step;
+      for (int64_t key = 0; key < keys->count; key++)
+        scores[key * key_step] += values[key * step + columns[-key]] * LOG2_E;
+    }
+  }
+}
+
 // Turns a chunk's scores into weights.
 INLINE void weigh(int vectors, const Attention *attention, const Keys *keys, Tile *tile) {
   const int64_t count = keys->count;
   const float softcap = attention->softcap * LOG2_E;
   Floats *scores = tile->scores, peak[MOST_VECTORS], mass[MOST_VECTORS];
+  add_biases(attention, keys, tile, 1, vectors * LANES);
   if (softcap)
     for (int64_t at = 0; at < count * vectors; at++)
       scores[at] = softcap * hyperbolic_tangent(scores[at] / softcap);
@@ -166,6 +191,7 @@ static void weigh_few(const Attention *attention, const Keys *keys, Tile *tile) 
   const int64_t vectors = parts(keys->count, LANES);
   const float softcap = attention->softcap * LOG2_E;
   const Floats before = tile->peak[0];
+  add_biases(attention, keys, tile, vectors * LANES, 1);
   Ints lanes;
   UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
   for (int64_t query = 0; query < tile->count; query++) {

@@ -1,4 +1,4 @@
-// The interface of the CPU kernels. library.py mirrors these structs, and backends/reference
+// The interface of the CPU kernels. structs.py mirrors these structs, and backends/reference
 // specifies each kernel in plain torch. Nothing here checks its arguments: the caller does.
 //
 // Activations and sums are float32. Each output is summed in one fixed order, so its bits do not
@@ -8,13 +8,16 @@
 
 #include <stdint.h>
 
-#define STOKER_INTERFACE 4
+#define STOKER_INTERFACE 5
 
 enum {
   PANEL = 64,        // a matrix is stored in panels of this many outputs
   NF4_GROUP = 64,    // inputs that share one scale
   MAX_WIDTH = 576,   // of an attention head, or of a latent
   MOST_MATRICES = 3, // that one phase multiplies by
+  MOST_BIASES = 2,   // of one attention
+  MOST_OPERANDS = 5, // that a node reads
+  MOST_INPUTS = 4,   // of a graph
 };
 
 enum Format { FLOAT32, FLOAT16, BFLOAT16, INT8, NF4 };
@@ -61,7 +64,7 @@ typedef struct {
 
 // An RMS norm, or with `centred` a layer norm.
 typedef struct {
-  const float *gain; // [width], or NULL if there is no norm
+  const float *gain; // [width]
   const float *bias; // [width], or NULL
   int64_t width, centred;
   float epsilon;
@@ -82,7 +85,17 @@ typedef struct {
   int64_t count, table_width, block_size;
 } Spans;
 
-// One layer's attention.
+// A term of the attention scores that depends on how far a query is from a key. It is
+// values[token, head, columns[reach + the query's position - the key's]].
+typedef struct {
+  const float *values;    // [tokens, heads, width]
+  const int64_t *columns; // [2 * reach + 1]; NULL if there is no such term
+  int64_t stride;         // between tokens, which is 0 if all have the same values
+  int64_t width, reach;
+  int64_t by_key; // the token is the key's, and not the query's
+} Bias;
+
+// One layer's attention. Without a cache, a window that is not causal reaches both ways.
 typedef struct {
   Heads keys, values;
   const float *sinks; // [heads], or NULL
@@ -92,26 +105,6 @@ typedef struct {
   float scale;
   float softcap; // 0 for none
 } Attention;
-
-// RMS norm, attention with rotary positions, RMS norm, gated MLP: the block of Llama and its kin.
-typedef struct {
-  Norm attention_norm, query_norm, key_norm, mlp_norm;
-  Matrix query, key, value, output, gate, up, down;
-  int64_t activation;
-} DecoderBlock;
-
-typedef struct DecoderLayer {
-  DecoderBlock block;
-  Attention attention; // its keys and values are the layer's cache
-  const struct DecoderLayer *next;
-} DecoderLayer;
-
-// Attention, layer norm, MLP, layer norm: the block of BERT and its kin.
-typedef struct {
-  Norm attention_norm, mlp_norm;
-  Matrix query, key, value, output, up, down;
-  int64_t activation, heads;
-} EncoderBlock;
 
 // The arguments of each kernel.
 
@@ -126,15 +119,17 @@ typedef struct {
   Rows rows;
 } LinearCall;
 
-// A LinearCall for each matrix, on its own group of the rows. All the matrices have one shape.
+// Each token chooses some of the matrices, which all have one shape and format.
 typedef struct {
   const Matrix *matrices, *gates; // [count]; `gates` may be NULL
-  const int64_t *sizes;           // [count], the rows of each group
-  const float *input;             // [rows, inputs], one group after another
-  float *output;                  // [rows, outputs]
-  int64_t count, activation;
+  const float *input;             // [tokens, chosen, inputs], or if `shared` [tokens, inputs]
+  const float *choices;           // [tokens, chosen]. One that is out of range gives zeros
+  float *output;                  // [tokens, chosen, outputs]
+  float *scratch;                 // [tokens * chosen, inputs + 5]
+  int64_t count, tokens, chosen, shared, activation;
+  int64_t choice_stride; // between tokens
   Arithmetic arithmetic;
-} GroupedCall;
+} RoutedCall;
 
 typedef struct {
   const Norm *norm;
@@ -144,16 +139,11 @@ typedef struct {
 } NormCall;
 
 typedef struct {
-  float *states;          // [tokens, heads, width], rotated in place
-  const float *cos, *sin; // [tokens, width]
-  int64_t tokens, heads, width;
-} RotaryCall;
-
-typedef struct {
   const Attention *attention;
   const Spans *spans;
   const float *queries; // [tokens, heads, keys.width]
   float *output;        // [tokens, heads, values.width]
+  Bias biases[MOST_BIASES];
 } AttentionCall;
 
 // Tokens that carry a state from one slot to another, or to the same one.
@@ -180,24 +170,13 @@ typedef struct {
   const float *queries, *keys; // [tokens, key_heads, key_width]
   const float *values;         // [tokens, heads, value_width]
   const float *kept;           // [tokens, heads, kept_width]: the share that each row keeps
-  const float *strength;       // [tokens, heads], or NULL
-  float *states;               // [slots, heads, key_width, value_width]
-  float *output;               // [tokens, heads, value_width]
+  const float *rates;    // [heads, key_width], or NULL. With them, that share is exp(kept * rates)
+  const float *strength; // [tokens, heads], or NULL
+  float *states;         // [slots, heads, key_width, value_width]
+  float *output;         // [tokens, heads, value_width]
   int64_t heads, key_heads, key_width, value_width;
   int64_t kept_width; // 1 or key_width
 } ScanCall;
-
-// A block's scratch memory has, for each token, room for the outputs of `query`, `key`, `value`
-// and `up`, and for the inputs of `query` and `output`.
-typedef struct {
-  const DecoderLayer *first;
-  const Spans *spans;
-  float *hidden_states; // [tokens, hidden], updated in place
-  float *cos, *sin;     // [tokens, width]
-  float *scratch;
-  const LoraMapping *lora; // NULL if no token has an adapter
-  Arithmetic arithmetic;
-} DecoderCall;
 
 // A head in int8, which finds where the largest logit can be. A logit of the head is within the
 // length of its input, times its `errors`, of the prefilter's.
@@ -206,27 +185,114 @@ typedef struct {
   const float *errors; // [panels, PANEL]
 } HeadPrefilter;
 
-// From token ids to logits. `blocks` has scratch memory for its states and angles too.
+// Graphs. graph/ops.py specifies each kind of node, and graph/program.py lays out their buffers.
+
+enum Kind {
+  // These take each token alone, so a run of them is one phase.
+  POINTWISE,
+  COPY,
+  SUM,
+  MAXIMUM,
+  TOP_K,
+  TAKE,
+  SCATTER,
+  EMBEDDING,
+  NORM,
+  ROTARY,
+  STORE,
+  SELECT,
+  // Each of these has phases of its own.
+  LINEAR,
+  ROUTED_LINEAR,
+  ATTENTION,
+  CONVOLUTION,
+  SCAN,
+  SPAN_SUM,
+};
+
+// It begins as `Activation` does.
+enum Function {
+  NEG = GELU_TANH + 1,
+  ABS,
+  EXP,
+  LOG,
+  LOG1P,
+  SQRT,
+  SIGMOID,
+  TANH,
+  ERF,
+  SIN,
+  COS,
+  FLOOR,
+  TRUNC,
+  ADD,
+  SUB,
+  MUL,
+  DIV,
+  POW,
+  LARGER,
+  SMALLER,
+  EQ,
+  NE,
+  LT,
+  LE,
+  WHERE,
+};
+
+enum SpanSum { RUNNING, TOTAL, MEAN };
+
+// LOCAL memory is a thread's own, for what does not outlive the phase in which it is made.
+enum Space { LOCAL, CONSTANTS, SCRATCH, OUTPUT, INPUTS, SPACES = INPUTS + MOST_INPUTS };
+
+// A row of floats for each token.
 typedef struct {
-  DecoderCall blocks;
-  const int64_t *tokens;  // [tokens]
-  const int64_t *sampled; // [rows], the spans whose last tokens get logits
-  const void *table;      // [vocabulary, hidden]
-  const float *angles;    // [positions, 2, width]: cosines, then sines
-  const Norm *norm;
-  const Matrix *head;
-  const HeadPrefilter *prefilter; // NULL unless only the largest logit of each row is wanted
-  float *logits;                  // [rows, the head's outputs]
-  int64_t rows, table_format;
-} ModelCall;
+  int64_t space;
+  int64_t offset;        // in SCRATCH, it is multiplied by the call's `capacity`
+  int64_t stride, width; // the width is 0 if there is no operand
+} Operand;
+
+// Numbers that are evenly spaced, both in a row that is read and in one that is written.
+typedef struct {
+  int64_t count, from, from_step, to, to_step;
+} Run;
 
 typedef struct {
-  const EncoderBlock *block;
-  const Spans *spans;
-  float *hidden_states; // [tokens, hidden], updated in place
-  float *scratch;
+  int64_t kind;
+  int64_t function; // a Function, a SpanSum, or the Format of a table
+  int64_t count;    // of matrices, runs, groups in a row, rows of a table, taps or heads
+  int64_t size;     // of a head, of a scan's key heads, or of the tokens that a sum skips
+  int64_t selected; // it runs only on the selected tokens
+  int64_t feeds;    // the next node is a linear layer, and the only one to read this one's output
+  const Matrix *matrices, *gates;
+  const Norm *norm;
+  const Attention *attention;
+  const Bias *biases;             // [MOST_BIASES], whose values are operands 3 and 4; or NULL
+  const HeadPrefilter *prefilter; // or NULL
+  const void *data;               // runs, a table, taps or rates
+  float *states;
+  Operand outputs[MOST_MATRICES], inputs[MOST_OPERANDS];
+} Node;
+
+// Where a group of spans begins. Each group goes through the whole graph before the next.
+typedef struct {
+  int64_t span, selected;
+} Group;
+
+typedef struct {
+  const Node *nodes;
+  const Spans *spans, *window_spans; // the second are for attention with a window
+  const Group *groups;               // [group_count + 1]
+  const int64_t *selected;           // tokens, in order
+  StateSegments state_segments;
+  float *spaces[SPACES];
+  int64_t count, group_count;
+  int64_t capacity;        // the tokens of the largest group
+  int64_t local_width;     // for each thread
+  int64_t selects;         // the output has a row for each selected token, and not for every one
+  int64_t greedy;          // only the largest number in each row of the output need be exact
+  const LoraMapping *lora; // NULL if no token has an adapter
   Arithmetic arithmetic;
-} EncoderCall;
+} GraphCall;
 
 typedef struct Worker Worker;
 typedef void (*Kernel)(const void *call, Worker *worker);

@@ -1,0 +1,1 @@
+"""A model as a graph of operators: recording it from the stock class, fusing it and running it."""

@@ -1,0 +1,278 @@
+"""Local rewrites that make a recorded graph fewer and larger nodes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from ..backends.cpu.structs import MOST_MATRICES
+from ..backends.operands import Norm
+from ..backends.reference import ACTIVATIONS
+from . import ops
+from .ops import Graph, Node, Value
+
+_Op = TypeVar("_Op")
+_ACROSS_TOKENS = (
+    ops.Store | ops.RotaryStore | ops.Attention | ops.Convolution | ops.Scan | ops.SpanSum
+)
+
+
+class Uses:
+    """Where each value of a graph comes from, and how often it is read."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.producers = {value: node for node in graph.nodes for value in node.outputs}
+        self.counts = Counter([graph.output, *(v for node in graph.nodes for v in node.inputs)])
+
+    def made_by(self, value: Value, kind: type[_Op]) -> tuple[_Op, tuple[Value, ...]] | None:
+        node = self.producers.get(value)
+        return (node.op, node.inputs) if node and isinstance(node.op, kind) else None
+
+    def only_use(self, value: Value, kind: type[_Op]) -> tuple[_Op, tuple[Value, ...]] | None:
+        return self.made_by(value, kind) if self.counts[value] == 1 else None
+
+    def operands(self, value: Value, function: str) -> tuple[Value, ...]:
+        found = self.made_by(value, ops.Pointwise)
+        return found[1] if found and found[0].function == function else ()
+
+    def plain_linear(self, value: Value) -> tuple[ops.Linear, Value] | None:
+        """One matrix with nothing added to it, which only one node reads."""
+        found = self.only_use(value, ops.Linear)
+        return (
+            (found[0], found[1][0]) if found and len(found[1]) == 1 and not found[0].gate else None
+        )
+
+    def columns(self, value: Value) -> Iterator[tuple[Value, np.ndarray, np.ndarray, int]]:
+        """Through gathers and negations: each source, its columns, where they go, and their
+        sign."""
+        if negated := self.operands(value, "neg"):
+            yield from ((v, own, at, -sign) for v, own, at, sign in self.columns(negated[0]))
+        elif found := self.made_by(value, ops.Gather):
+            start = 0
+            for part in found[1]:
+                for source, own, at, sign in self.columns(part):
+                    places = np.full(sum(v.width for v in found[1]), -1)
+                    places[start + at] = own
+                    taken = places[found[0].columns]
+                    yield source, taken[taken >= 0], np.flatnonzero(taken >= 0), sign
+                start += part.width
+        else:
+            yield value, np.arange(value.width), np.arange(value.width), 1
+
+
+Rewrite = Callable[[Uses, Node], list[Node] | None]
+
+
+def _rewritten(graph: Graph, *rewrites: Rewrite) -> Graph:
+    for rewrite in rewrites:
+        uses = Uses(graph)
+        graph = graph.with_nodes(
+            new for node in graph.nodes for new in rewrite(uses, node) or [node]
+        )
+    return graph
+
+
+def _either_way(uses: Uses, node: Node, function: str) -> list[tuple[Value, ...]]:
+    both = uses.operands(node.outputs[0], function) if node.outputs else ()
+    return [both, both[::-1]] if both else []
+
+
+def _find_rotaries(graph: Graph) -> Graph:
+    """x * cos + (x's second half, negated, and then its first) * sin, for each head."""
+    tables: dict[tuple[Value, int], Value] = {}
+
+    def signed(uses: Uses, value: Value) -> np.ndarray:
+        """A number for each column, which is equal for columns that hold the same."""
+        numbers = np.zeros(value.width, np.int64)
+        for source, own, at, sign in uses.columns(value):
+            numbers[at] = sign * (id(source) + (own << 47))
+        return numbers
+
+    def rewrite(uses: Uses, node: Node) -> list[Node] | None:
+        for first, second in _either_way(uses, node, "add"):
+            if len(parts := uses.operands(first, "mul") + uses.operands(second, "mul")) < 4:
+                return None
+            if len({part.width for part in parts}) > 1 or not 1 < parts[0].width < 2**15:
+                return None
+            x, cos, turned, sin = (signed(uses, part) for part in parts)
+            width = 2 * int(np.argmax(x == -turned[0]))
+            if not width or len(x) % width:
+                continue
+            low, high = np.split(x.reshape(-1, width), 2, axis=1)
+            same = all((own.reshape(-1, width) == own[:width]).all() for own in (cos, sin))
+            if same and np.array_equal(np.hstack([-high, low]).ravel(), turned):
+                added = []
+                for wide in (parts[1], parts[3]):
+                    if (wide, width) not in tables:
+                        narrow = tables[wide, width] = Value(width, wide.dtype, wide.device)
+                        op, inputs = uses.made_by(wide, ops.Gather) or (
+                            ops.Gather(np.arange(width), wide.device),
+                            (wide,),
+                        )
+                        added.append(
+                            Node(replace(op, columns=op.columns[:width]), inputs, (narrow,))
+                        )
+                inputs = parts[0], tables[parts[1], width], tables[parts[3], width]
+                return [*added, Node(ops.Rotary(), inputs, node.outputs)]
+        return None
+
+    return _rewritten(graph, rewrite)
+
+
+def _activation_into_linear(uses: Uses, node: Node) -> list[Node] | None:
+    name = next((name for name in ACTIVATIONS if node.op == ops.Pointwise(name)), None)
+    found = name and uses.plain_linear(node.inputs[0])
+    if not (name and found and found[0].activation == "identity"):
+        return None
+    return [Node(replace(found[0], activation=name), (found[1],), node.outputs)]
+
+
+def _gate_into_linear(uses: Uses, node: Node) -> list[Node] | None:
+    for first, second in _either_way(uses, node, "mul"):
+        gate, up = uses.plain_linear(first), uses.plain_linear(second)
+        if (
+            gate
+            and up
+            and gate[1] is up[1]
+            and up[0].activation == "identity"
+            and first.width == second.width
+        ):
+            op = ops.Linear(up[0].matrices, gate[0].matrices[0], gate[0].activation)
+            return [Node(op, (up[1],), node.outputs)]
+    return None
+
+
+def _residual_into_linear(uses: Uses, node: Node) -> list[Node] | None:
+    for residual, product in _either_way(uses, node, "add"):
+        found = uses.plain_linear(product)
+        if found and residual.width == product.width and not uses.made_by(residual, ops.Constant):
+            return [Node(found[0], (found[1], residual), node.outputs)]
+    return None
+
+
+def _join_linears(graph: Graph) -> Graph:
+    """Those that read the same rows, such as those of queries, keys and values."""
+    nodes: list[Node] = []
+    open_: dict[tuple[Value, ...], int] = {}  # where the node is that may take another matrix
+    for node in graph.nodes:
+        op = node.op
+        if not (
+            isinstance(op, ops.Linear) and op == ops.Linear(op.matrices) and len(node.inputs) == 1
+        ):
+            nodes.append(node)
+        elif (at := open_.get(node.inputs)) is None or len(nodes[at].outputs) == MOST_MATRICES:
+            open_[node.inputs] = len(nodes)
+            nodes.append(node)
+        else:
+            first = nodes[at].op
+            assert isinstance(first, ops.Linear)
+            joined = ops.Linear(first.matrices + op.matrices)
+            nodes[at] = Node(joined, node.inputs, nodes[at].outputs + node.outputs)
+    return graph.with_nodes(nodes)
+
+
+def _residuals_into_norms(graph: Graph) -> Graph:
+    uses, nodes = Uses(graph), list(graph.nodes)
+    last = {value: at for at, node in enumerate(nodes) for value in node.inputs}
+    for at in reversed(range(1, len(nodes))):
+        before, node = nodes[at - 1 : at + 1]
+        if not (isinstance(node.op, ops.Normalize) and before.op == ops.Pointwise("add")):
+            continue
+        kinds = {(v.width, v.dtype, v.device) for v in (*before.inputs, *node.outputs)}
+        x = before.inputs[0]  # it is overwritten, so it must be nothing else's, nor a view
+        own = (
+            last[x] == at - 1
+            and x in uses.producers
+            and not isinstance(uses.producers[x].op, ops.Gather | ops.Constant | ops.Select)
+        )
+        if (
+            own
+            and node.inputs == before.outputs
+            and len(kinds) == 1
+            and x.width == len(node.op.norm.gain)
+        ):
+            nodes[at - 1 : at + 1] = [
+                Node(ops.AddNormalize(node.op.norm), before.inputs, before.outputs + node.outputs)
+            ]
+    return graph.with_nodes(nodes)
+
+
+def _rotaries_into_stores(graph: Graph) -> Graph:
+    uses, nodes = Uses(graph), list(graph.nodes)
+
+    def unnormed(x: Value, width: int) -> tuple[Value, Norm | None]:
+        found = uses.only_use(x, ops.Normalize)
+        if (
+            found
+            and len((norm := found[0].norm).gain) == width
+            and norm.bias is None
+            and not norm.centred
+        ):
+            return found[1][0], norm
+        return x, None
+
+    for at, node in enumerate(graph.nodes):
+        if not isinstance(node.op, ops.Store):
+            continue
+        attention = next(n for n in graph.nodes[at:] if isinstance(n.op, ops.Attention))
+        assert isinstance(attention.op, ops.Attention)
+        queries, keys = (
+            uses.only_use(v, ops.Rotary) for v in (attention.inputs[0], node.inputs[0])
+        )
+        width = node.inputs[0].width // attention.op.key_heads
+        whole = node.inputs[0].width == node.inputs[1].width
+        if (
+            queries
+            and keys
+            and whole
+            and {v.width for v in keys[1][1:]} == {width}
+            and _same_angles(uses, queries[1], keys[1])
+        ):
+            (q, q_norm), (k, k_norm) = unnormed(queries[1][0], width), unnormed(keys[1][0], width)
+            if (q_norm is None) == (k_norm is None):
+                inputs = q, k, node.inputs[1], *keys[1][1:]
+                nodes[at] = Node(
+                    ops.RotaryStore(node.op, (q_norm, k_norm)), inputs, attention.inputs[:1]
+                )
+    return graph.with_nodes(
+        nodes
+    )  # in which the later of two nodes that make a value is its source
+
+
+def _same_angles(uses: Uses, first: tuple[Value, ...], second: tuple[Value, ...]) -> bool:
+    def sources(inputs: tuple[Value, ...]) -> list[object]:
+        return [
+            (v, own.tobytes(), at.tobytes(), sign)
+            for x in inputs[1:]
+            for v, own, at, sign in uses.columns(x)
+        ]
+
+    return sources(first) == sources(second)
+
+
+def fuse(graph: Graph, *, launches: bool) -> Graph:
+    """Where each node is a kernel that `launches`, a linear layer may be a library's, to which
+    nothing can be added."""
+    graph = _rewritten(_find_rotaries(graph), _activation_into_linear, _gate_into_linear)
+    if launches:
+        return _rotaries_into_stores(_residuals_into_norms(_join_linears(graph)))
+    return _join_linears(_rewritten(graph, _residual_into_linear))
+
+
+def select_tokens(graph: Graph, *, head_only: bool = False) -> Graph:
+    """Its output is then for a step's selected tokens. So is all after the last node that looks at
+    other tokens, or with `head_only` its last linear layer."""
+    kinds = [
+        isinstance(node.op, ops.Linear if head_only else _ACROSS_TOKENS) for node in graph.nodes
+    ]
+    cut = len(kinds) - kinds[::-1].index(True) - head_only
+    before, after = list(graph.nodes[:cut]), graph.nodes[cut:]
+    later = {v for node in graph.nodes for v in node.outputs if isinstance(node.op, ops.Constant)}
+    later.update(value for node in after for value in node.outputs)
+    read = [*(value for node in after for value in node.inputs), graph.output]
+    kept = {v: replace(v) for v in read if v not in later}
+    before += [Node(ops.Select(), (old,), (new,)) for old, new in kept.items()]
+    before += [node._replace(inputs=tuple(kept.get(v, v) for v in node.inputs)) for node in after]
+    return replace(graph, nodes=tuple(before), output=kept.get(graph.output, graph.output))

@@ -1,0 +1,55 @@
+"""The graph of an encoder of images or audio, whose stock code still makes the embeddings."""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..backends.backend import Backend
+from ..backends.metadata import AttentionMetadata
+from .executor import compile_graph
+from .ops import Step
+from .record import record_tower
+from .shadow import Unsupported
+
+Run = Callable[[], Tensor]  # a call of the stock model
+
+
+class _Embedded(Exception):
+    """Ends the stock `forward` at its first block, with what that was given."""
+
+
+class Tower:
+    def __init__(self, model: PreTrainedModel, run: Run, backend: Backend) -> None:
+        stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+        self._first_blocks = [stack[0] for stack in stacks if len(stack)]  # CLIP has two towers
+        block, embedded = self._embed(run)
+        if embedded.dim() != 3:
+            raise Unsupported("its blocks are not given tokens")
+        self._first_blocks, recorded = [block], record_tower(model, block, run)
+        self._executor = compile_graph(recorded, backend, selects=recorded.token != "each")
+        self.graph = self._executor.graph
+
+    def __call__(self, run: Run) -> Tensor:
+        """What `run` returns."""
+        rows, tokens, _ = (embedded := self._embed(run)[1]).shape
+        starts = np.arange(rows + 1) * tokens
+        selected = {"first": starts[:-1], "last": starts[1:] - 1}.get(self.graph.token)
+        step = Step(AttentionMetadata(starts, np.diff(starts)), selected=selected)
+        output = self._executor([embedded.flatten(0, 1)], step)
+        return output.unflatten(0, (rows, tokens)) if selected is None else output
+
+    def _embed(self, run: Run) -> tuple[nn.Module, Tensor]:
+        def stop(block: nn.Module, arguments: tuple) -> None:
+            raise _Embedded(block, arguments[0])
+
+        hooks = [block.register_forward_pre_hook(stop) for block in self._first_blocks]
+        try:
+            run()
+        except _Embedded as stopped:
+            return stopped.args[0], stopped.args[1]
+        finally:
+            for hook in hooks:
+                hook.remove()
+        raise Unsupported("it has no stack of blocks")
