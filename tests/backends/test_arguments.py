@@ -19,7 +19,8 @@ def refused():
 
 def test_linears_and_norms(compiled):
     matrix, x = compiled.pack(weight(8, 5)), torch.randn(3, 8)
-    pair = GroupedLinear((matrix, matrix))
+    pair, choices = GroupedLinear((matrix, matrix)), torch.zeros(3, 2, dtype=torch.int64)
+    narrow, int8 = compiled.pack(weight(8, 4)), compiled.pack(weight(8, 5, "int8"))
     for wrong in (
         lambda: compiled.linear(x[:, :7], matrix),
         lambda: compiled.linear(x.half(), matrix),
@@ -31,12 +32,13 @@ def test_linears_and_norms(compiled):
         lambda: compiled.pack(replace(weight(8, 5, "int8"), scales=None)),
         lambda: compiled.pack(replace(weight(128, 5, "nf4"), scales=torch.ones(5, 1))),
         lambda: compiled.pack(Weight(torch.ones(2, 2, dtype=torch.float64))),
-        lambda: compiled.grouped_linear(x, pair, torch.tensor([2, 2])),
-        lambda: compiled.grouped_linear(x, pair, torch.tensor([4, -1])),
-        lambda: compiled.grouped_linear(x, pair, torch.tensor([3])),
-        lambda: compiled.grouped_linear(x, replace(pair, gates=(matrix,)), torch.tensor([2, 1])),
+        lambda: compiled.routed_linear(x[:, None], pair, choices[:2]),
+        lambda: compiled.routed_linear(x[:, None, :7], pair, choices),
+        lambda: compiled.routed_linear(x[:, None].expand(3, 3, 8), pair, choices),
+        lambda: compiled.routed_linear(x[:, None], replace(pair, gates=(matrix,)), choices),
+        lambda: compiled.routed_linear(x[:, None], GroupedLinear((matrix, narrow)), choices),
+        lambda: compiled.routed_linear(x[:, None], GroupedLinear((matrix, int8)), choices),
         lambda: compiled.norm(x, norm(7)),
-        lambda: compiled.rotary(x[None], x, x),
     ):
         with refused():
             wrong()

@@ -1,28 +1,28 @@
 """Every backend's operators equal the reference's, on seeded random shapes."""
 
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from mlflow_stoker.backends.kv_cache import LayerCache
 from mlflow_stoker.backends.metadata import AttentionMetadata
-from mlflow_stoker.backends.operands import (
-    AttentionOptions,
-    EncoderBlock,
-    GroupedLinear,
-    Weight,
-)
+from mlflow_stoker.backends.operands import AttentionOptions, GroupedLinear, Weight
 from mlflow_stoker.backends.reference import ACTIVATIONS, ReferenceBackend
-from tests.support.operands import FORMATS, decoder_block, norm, packed, paged_step, weight
+from mlflow_stoker.graph import ops
+from mlflow_stoker.graph.executor import Interpreter, compile_graph
+from tests.support.graphs import Builder, cache_of
+from tests.support.operands import FORMATS, norm, paged_step, weight
 
 REFERENCE = ReferenceBackend()
 
 
 def close(actual, expected, tolerance=2e-5):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def whole_sequences(sizes):
+    return ops.Step(AttentionMetadata(np.cumsum([0, *sizes]), np.array(sizes)))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -50,17 +50,21 @@ def test_linear(backend, format):
 
 
 @pytest.mark.parametrize(("format", "gated"), [("bfloat16", True), ("int8", False), ("nf4", True)])
-def test_grouped_linear(backend, format, gated):
-    sizes = torch.tensor([0, 1, 0, 0, 7, 135, 2, 0])
-    weights = [weight(64, 70, format, bias=gated) for _ in range(2 * len(sizes))]
-    x, results = torch.randn(sizes.sum(), 64), []
-    for each in (backend, REFERENCE):
-        matrices = tuple(map(each.pack, weights))
-        grouped = GroupedLinear(matrices[::2], matrices[1::2] if gated else None, "silu")
-        results.append(each.grouped_linear(x, grouped, sizes))
-    close(*results)
-    gate = weights[9] if gated else None
-    close(results[0][1:8], REFERENCE.linear(x[1:8], weights[8], gate=gate, activation="silu"))
+def test_routed_linear(backend, format, gated):
+    sizes = torch.tensor([3, 0, 1, 0, 0, 7, 135, 2, 0])  # the first choose no matrix
+    choices = (torch.repeat_interleave(sizes) - 1)[torch.randperm(sizes.sum())].view(-1, 2)
+    weights = [weight(64, 70, format, bias=gated) for _ in range(16)]
+    for rows in (1, 2):  # for each token
+        x, results = torch.randn(len(choices), rows, 64), []
+        for each in (backend, REFERENCE):
+            matrices = tuple(map(each.pack, weights))
+            grouped = GroupedLinear(matrices[::2], matrices[1::2] if gated else None, "silu")
+            results.append(each.routed_linear(x, grouped, choices))
+        close(*results)
+        own, gate = x.expand(-1, 2, -1)[choices == 4], weights[9] if gated else None
+        expected = REFERENCE.linear(own, weights[8], gate=gate, activation="silu")
+        close(results[0][choices == 4], expected)
+        assert not results[0][choices < 0].any()
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -83,7 +87,10 @@ def test_norm(backend, centred):
 def test_rotary(backend):
     for tokens, heads, width in ((1, 1, 2), (19, 3, 22), (40, 2, 64)):
         x, cos, sin = torch.randn(tokens, heads, width), *torch.randn(2, tokens, width)
-        close(backend.rotary(x, cos, sin), REFERENCE.rotary(x, cos, sin))
+        own = Builder()
+        graph = own.graph(own.add(ops.Rotary(), *map(own.input, (heads * width, width, width))))
+        actual = compile_graph(graph, backend)([x.flatten(1), cos, sin], whole_sequences([tokens]))
+        close(actual, REFERENCE.rotary(x, cos, sin).flatten(1))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -129,41 +136,27 @@ def test_the_references_attention_is_the_textbooks():
     ],
 )
 def test_decoder_blocks(backend, format, hidden, width, head_norms):
-    block = decoder_block(format, hidden, width, head_norms=head_norms)
-    blocks = block, replace(block, activation="gelu", mlp_norm=norm(hidden))
-    own = tuple(packed(backend, each) for each in blocks)
+    own = Builder()
+    x, cos, sin = map(own.input, (hidden, width, width))
+    for layer, activation in enumerate(["silu", "gelu"]):
+        x = own.decoder_block(x, cos, sin, layer, format, activation, head_norms=head_norms)
+    program, reference = compile_graph(own.graph(x), backend), Interpreter(own.graph(x), REFERENCE)
     for spans in ([(1, 5)], [(1, 70), (20, 20), (35, 99), (1, 1)]):
         metadata, cache = paged_step(spans, 4, 2, width, width)
-        caches, twins = (
-            tuple(LayerCache(cache.keys.clone(), cache.values.clone()) for _ in blocks)
-            for _ in range(2)
-        )
-        states, angles = (
-            torch.randn(int(metadata.query_start_loc[-1]), n) for n in (hidden, width)
-        )
-        turns = angles.cos(), angles.sin()
-        expected = REFERENCE.decoder_blocks(states, blocks, twins, metadata, *turns)
-        close(backend.decoder_blocks(states, own, caches, metadata, *turns), expected)
-        for ours, theirs in zip(caches, twins, strict=True):
+        step, twin = (ops.Step(metadata, cache_of(cache, cache)) for _ in range(2))
+        states, angles = (torch.randn(len(metadata.positions), n) for n in (hidden, width))
+        inputs = states, angles.cos(), angles.sin()
+        close(program(inputs, step), reference(inputs, twin))
+        for ours, theirs in zip(step.cache.layers, twin.cache.layers, strict=True):
             close(ours.keys.nan_to_num(), theirs.keys.nan_to_num())
             close(ours.values.nan_to_num(), theirs.values.nan_to_num())
 
 
 @pytest.mark.parametrize(("format", "hidden"), [("float32", 39), ("float16", 96)])
 def test_encoder_blocks(backend, format, hidden):
-    def linear(inputs=hidden, outputs=hidden):
-        return weight(inputs, outputs, format, bias=True)
-
-    block = EncoderBlock(
-        *(linear(), linear(), linear(), 3, linear(), norm(hidden, centred=True)),
-        *(linear(outputs=70), "gelu", linear(inputs=70), norm(hidden, centred=True)),
-    )
-    blocks = block, replace(block, activation="relu")
-    own = tuple(packed(backend, each) for each in blocks)
+    own = Builder()
+    x = own.encoder_block(own.encoder_block(own.input(hidden), format, "gelu"), format, "relu")
+    program, reference = compile_graph(own.graph(x), backend), Interpreter(own.graph(x), REFERENCE)
     for sizes in ([1, 1, 13, 70, 2, 49], [3, 30, 1] * 19):  # the second go in several groups
-        metadata, states = (
-            AttentionMetadata(np.cumsum([0, *sizes]), np.array(sizes)),
-            torch.randn(sum(sizes), hidden),
-        )
-        expected = REFERENCE.encoder_blocks(states, blocks, metadata)
-        close(backend.encoder_blocks(states, own, metadata), expected)
+        given = [torch.randn(sum(sizes), hidden)], whole_sequences(sizes)
+        close(program(*given), reference(*given))

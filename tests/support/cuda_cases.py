@@ -1,12 +1,15 @@
 """Comparisons of the CUDA backend with the reference, for the interpreter and for a GPU."""
 
+from collections import Counter
 from dataclasses import fields, is_dataclass, replace
 
 import torch
 
-from mlflow_stoker.backends.kv_cache import LayerCache
-from mlflow_stoker.backends.operands import AttentionOptions, DecoderBlock, Weight
+from mlflow_stoker.backends.operands import AttentionOptions, Weight
 from mlflow_stoker.backends.reference import ReferenceBackend
+from mlflow_stoker.graph import ops
+from mlflow_stoker.graph.executor import Interpreter, compile_graph
+from tests.support.graphs import Builder, cache_of
 from tests.support.operands import norm, paged_step, weight
 
 REFERENCE = ReferenceBackend()
@@ -93,25 +96,28 @@ class Cases:
         self.close(self.backend.norm(*own), REFERENCE.norm(*exact))
 
     def decoder_blocks(self, format, hidden, width, *, head_norms):
-        block = DecoderBlock(
-            norm(hidden),
-            *(weight(hidden, n * width, format, bias=not head_norms) for n in (6, 2, 2)),
-            *(norm(width) if head_norms else None for _ in range(2)),
-            AttentionOptions(width**-0.5),
-            weight(6 * width, hidden, format),
-            norm(hidden),
-            *(weight(hidden, 75, format) for _ in range(2)),
-            "silu",
-            weight(75, hidden, format),
-        )
+        def placed(operand):
+            own = moved(operand, self.device, self.dtype)
+            return self.backend.pack(own) if isinstance(own, Weight) else own
+
+        def graph_of(own):
+            torch.manual_seed(1)
+            x, cos, sin = map(own.input, (hidden, width, width))
+            for layer, name in enumerate(["silu", "gelu"]):
+                x = own.decoder_block(
+                    x, cos, sin, layer, format, name, head_norms=head_norms, heads=6
+                )
+            return own.graph(x)
+
+        fused = compile_graph(graph_of(Builder(self.dtype, self.device, placed)), self.backend)
+        plain = Interpreter(graph_of(Builder(place=lambda x: self.both(x)[1][0])), REFERENCE)
+        kinds = Counter(type(node.op) for node in fused.graph.nodes)
+        assert (kinds[ops.RotaryStore], kinds[ops.AddNormalize], kinds[ops.Linear]) == (2, 2, 8)
         metadata, cache = paged_step([(1, 70), (5, 5), (3, 18)], 16, 2, width, width)
-        states, angles = torch.randn(9, hidden), torch.randn(9, width)
-        cache, results = LayerCache(cache.keys, cache.values), []
-        given = self.both(states, block, cache, cache, angles.cos(), angles.sin())
-        for each, (x, own, *caches, cos, sin) in zip((self.backend, REFERENCE), given, strict=True):
-            matrices = {k: each.pack(v) for k, v in vars(own).items() if isinstance(v, Weight)}
-            blocks = replace(own, **matrices), replace(own, **matrices, activation="gelu")
-            output = each.decoder_blocks(x, blocks, tuple(caches), metadata, cos, sin)
-            results.append([output, *(part for c in caches for part in (c.keys, c.values))])
+        states, angles, results = torch.randn(9, hidden), torch.randn(9, width), []
+        given = self.both(states, angles.cos(), angles.sin(), cache)
+        for executor, (*inputs, own) in zip((fused, plain), given, strict=True):
+            output = executor(inputs, ops.Step(metadata, caches := cache_of(own, own)))
+            results.append([output, *(x for c in caches.layers for x in (c.keys, c.values))])
         for actual, expected in zip(*results, strict=True):
             self.close(actual, expected, 4)

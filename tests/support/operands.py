@@ -1,20 +1,11 @@
 """Random operands for a backend's operators."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
 from mlflow_stoker.backends.kv_cache import CacheShape, LayerCache
 from mlflow_stoker.backends.metadata import AttentionMetadata
-from mlflow_stoker.backends.operands import (
-    NF4_GROUP,
-    AttentionOptions,
-    DecoderBlock,
-    DecoderModel,
-    Norm,
-    Weight,
-)
+from mlflow_stoker.backends.operands import NF4_GROUP, Norm, Weight
 
 FORMATS = ["float32", "float16", "bfloat16", "int8", "nf4"]
 
@@ -36,30 +27,6 @@ def weight(inputs, outputs, format="float32", *, bias=False):
 def norm(width, *, centred=False):
     return Norm(
         1 + 0.3 * torch.randn(width), 1e-5, torch.randn(width) if centred else None, centred
-    )
-
-
-def packed(backend, operand):
-    """A block or a model, with its weights as the backend holds them."""
-    own = {k: backend.pack(v) for k, v in vars(operand).items() if isinstance(v, Weight)}
-    if isinstance(operand, DecoderModel):
-        own["blocks"] = tuple(packed(backend, block) for block in operand.blocks)
-    return replace(operand, **own)
-
-
-def decoder_block(format, hidden, width, *, head_norms=False):
-    """It has four heads, and two of keys."""
-    inner = 128 if format == "nf4" else 75
-    return DecoderBlock(
-        norm(hidden),
-        *(weight(hidden, heads * width, format, bias=not head_norms) for heads in (4, 2, 2)),
-        *(norm(width) if head_norms else None for _ in range(2)),
-        AttentionOptions(width**-0.5, 30 if head_norms else None),
-        weight(4 * width, hidden, format),
-        norm(hidden),
-        *(weight(hidden, inner, format) for _ in range(2)),
-        "silu",
-        weight(inner, hidden, format),
     )
 
 

@@ -1,5 +1,5 @@
 // Runs kernel calls that replay.py sends, in a process that can be built with a sanitizer or for
-// another processor. Each term of memory is an allocation of its own, of its exact size.
+// another processor. Each region of memory is an allocation of its own, of its exact size.
 //
 // A request is the kernel's name (32 bytes), the regions of memory (a count, then each one's size
 // and bytes) and the pointers among them (a count, then each one's region and offset, and those of
@@ -11,7 +11,7 @@
 
 #include "stoker.h"
 
-enum { THREADS = 3, MOST_REGIONS = 256 };
+enum { THREADS = 3 };
 
 static void take(void *to, size_t size) {
   if (fread(to, 1, size, stdin) != size)
@@ -46,10 +46,11 @@ static void fork_threads(void (*work)(void *), void *data, unsigned count, unsig
 
 int main(int count, char **arguments) {
   while (count == 2) {
-    char name[32], *regions[MOST_REGIONS];
-    size_t sizes[MOST_REGIONS];
+    char name[32];
     take(name, sizeof name);
     const int64_t region_count = number();
+    char *regions[region_count];
+    size_t sizes[region_count];
     for (int64_t index = 0; index < region_count; index++) {
       regions[index] = malloc(sizes[index] = (size_t)number());
       take(regions[index], sizes[index]);

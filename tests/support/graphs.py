@@ -1,0 +1,88 @@
+"""Graphs that are written by hand, in the plain nodes that a recording gives."""
+
+import torch
+
+from mlflow_stoker.backends.kv_cache import LayerCache, PagedCache
+from mlflow_stoker.backends.operands import AttentionOptions
+from mlflow_stoker.graph import ops
+from tests.support.operands import norm, weight
+
+
+class Builder:
+    """`place` gives a weight or a norm as the graph is to hold it."""
+
+    def __init__(self, dtype=torch.float32, device="cpu", place=lambda operand: operand):
+        self.dtype, self.device, self.place = dtype, torch.device(device), place
+        self.inputs, self.nodes = [], []
+
+    def value(self, width, dtype=None):
+        return ops.Value(width, dtype or self.dtype, self.device)
+
+    def input(self, width, dtype=None):
+        self.inputs.append(self.value(width, dtype))
+        return self.inputs[-1]
+
+    def add(self, op, *inputs, width=None, dtype=None):
+        """Its output is as wide as its widest input, unless it is told."""
+        output = self.value(width or max(value.width for value in inputs), dtype)
+        self.nodes.append(ops.Node(op, inputs, (output,)))
+        return output
+
+    def constant(self, numbers):
+        numbers = torch.as_tensor(numbers)
+        return self.add(ops.Constant(numbers), width=numbers.numel(), dtype=numbers.dtype)
+
+    def apply(self, function, *inputs):
+        return self.add(ops.Pointwise(function), *inputs)
+
+    def linear(self, x, matrix):
+        return self.add(ops.Linear((self.place(matrix),)), x, width=matrix.outputs)
+
+    def norm(self, x, own):
+        return self.add(ops.Normalize(self.place(own)), x)
+
+    def embed(self, ids, table):
+        return self.add(ops.Embedding(table), ids, width=ids.width * table.shape[1])
+
+    def store(self, layer, window, keys, values):
+        self.nodes.append(ops.Node(ops.Store(layer, window), (keys, values), ()))
+
+    def graph(self, output):
+        return ops.Graph(tuple(self.inputs), tuple(self.nodes), output)
+
+    def decoder_block(self, x, cos, sin, layer, format, activation, *, head_norms=False, heads=4):
+        """It has two heads of keys. With norms of its heads it has a window, and no biases."""
+        hidden, width, inner = x.width, cos.width, 128 if format == "nf4" else 75
+        options = AttentionOptions(width**-0.5, 30 if head_norms else None)
+        normed = self.norm(x, norm(hidden))
+        *turned, values = (
+            self.linear(normed, weight(hidden, count * width, format, bias=not head_norms))
+            for count in (heads, 2, 2)
+        )
+        turned = [self.norm(own, norm(width)) if head_norms else own for own in turned]
+        queries, keys = (self.add(ops.Rotary(), own, cos, sin) for own in turned)
+        self.store(layer, options.window, keys, values)
+        attended = self.add(ops.Attention(heads, 2, options, layer), queries)
+        x = self.apply("add", x, self.linear(attended, weight(heads * width, hidden, format)))
+        normed = self.norm(x, norm(hidden))
+        gate, up = (self.linear(normed, weight(hidden, inner, format)) for _ in range(2))
+        gated = self.apply("mul", self.apply(activation, gate), up)
+        return self.apply("add", x, self.linear(gated, weight(inner, hidden, format)))
+
+    def encoder_block(self, x, format, activation):
+        def linear(rows, outputs=x.width):
+            return self.linear(rows, weight(rows.width, outputs, format, bias=True))
+
+        options = AttentionOptions((x.width // 3) ** -0.5, causal=False)
+        attended = self.add(ops.Attention(3, 3, options), linear(x), linear(x), linear(x))
+        x = self.norm(self.apply("add", x, linear(attended)), norm(x.width, centred=True))
+        y = linear(self.apply(activation, linear(x, 70)))
+        return self.norm(self.apply("add", x, y), norm(x.width, centred=True))
+
+
+def cache_of(*layers, states=()):
+    """A cache that holds copies of these layers and states."""
+    cache = PagedCache.__new__(PagedCache)
+    cache.layers = tuple(LayerCache(each.keys.clone(), each.values.clone()) for each in layers)
+    cache.states = tuple(each.clone() for each in states)
+    return cache
