@@ -57,8 +57,8 @@ def task_named(name: str) -> type[Task]:
 def choose_task(name: str | None, checkpoint: Checkpoint) -> type[Task]:
     named = task_named(name) if name else None
     task = named or next((task for task in TASKS if task.suits(checkpoint)), None)
-    if not (task and task.media):
-        suited = (other.name for other in TASKS if other.media and other.suits(checkpoint))
+    if not (task and task.columns.media):
+        suited = (other.name for other in TASKS if other.columns.media and other.suits(checkpoint))
         unsupported.require_text_model(checkpoint, next(suited, None))
     if task:
         return task

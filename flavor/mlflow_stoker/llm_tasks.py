@@ -3,20 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import pyarrow as pa
 
 from .errors import InputError
 from .model_info.checkpoint import Checkpoint
-from .model_info.engine_config import EngineConfig
 from .params import ChatParams, CompletionParams, EmbeddingParams
 from .protocols.openai.chat import CHAT
 from .protocols.openai.completions import COMPLETIONS
 from .protocols.openai.embeddings import EMBEDDINGS, begin_embedding
 from .protocols.route import Context, Route
 from .services.output_processor import OutputProcessor, Result, Row
-from .tasks.columns import TRUNCATED, optional
+from .services.services import Services
+from .tasks.columns import TRUNCATED, Inputs, optional, unrepeatable
 from .tasks.task import P, Task
 
 _FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
@@ -34,8 +34,8 @@ class RouteTask(Task[P]):
         if route := vars(cls).get("route"):
             cls.name, cls.head, cls.Params = route.name, route.head, route.Params
             cls.streams, cls.span_type = route.streams, route.span_type
-            cls.span_attributes = route.span_attributes
-            cls.optional = tuple(n for n in route.request.columns() if n not in cls.required)
+            (main,) = (n for n, field in route.request.model_fields.items() if field.is_required())
+            cls.columns = Inputs((main,), route.request.columns()).without(main)
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
@@ -43,19 +43,16 @@ class RouteTask(Task[P]):
 
     @classmethod
     def options(cls) -> list[str]:
-        return list(cls.optional)
+        return list(cls.columns.optional)
 
     def begin(self, row: Row, params: P, *, stream: bool = False) -> OutputProcessor:
         return self.route.start(row, Context(self.services, params, self.model_name, stream))
 
 
 class _Generation(RouteTask[CompletionParams]):
-    columns_only = ("stop",)  # OpenAI's is either a string or a list
-    unrepeatable = ("id", "created")
-
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        self._generator = self.services.generator
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        self._generator = services.generator
 
     def check_params(self, params: CompletionParams) -> None:
         self._generator.decoding(params)  # which refuses an unknown adapter
@@ -68,13 +65,13 @@ class _Generation(RouteTask[CompletionParams]):
 def _response_schema(answer: dict[str, pa.DataType]) -> pa.Schema:
     choice = {"index": pa.int64(), "finish_reason": pa.string(), **answer}
     usage = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), pa.int64())
-    head = dict.fromkeys(("object", "model", "id"), pa.string()) | {"created": pa.int64()}
-    return pa.schema(head | {"choices": pa.list_(pa.struct(choice)), "usage": pa.struct(usage)})
+    call = unrepeatable("id", pa.string()), unrepeatable("created", pa.int64())
+    body = ("choices", pa.list_(pa.struct(choice))), ("usage", pa.struct(usage))
+    return pa.schema([("object", pa.string()), ("model", pa.string()), *call, *body])
 
 
 class Completions(_Generation):
     route = COMPLETIONS
-    required = ("prompt",)
     example: ClassVar[Row] = {"prompt": "Hi", "max_tokens": 2}
 
     @classmethod
@@ -84,7 +81,6 @@ class Completions(_Generation):
 
 class Chat(_Generation):
     route = CHAT
-    required = ("messages",)
     example: ClassVar[Row] = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 
     @classmethod
@@ -96,7 +92,7 @@ class Chat(_Generation):
         return _response_schema({"message": pa.struct(message)})
 
     @classmethod
-    def is_one_cell(cls, items: Sequence[Any]) -> bool:
+    def is_one_cell(cls, items: Sequence[object]) -> bool:
         return all(isinstance(item, Mapping) and "role" in item for item in items)
 
     def check_storable(self, row: Row) -> None:
@@ -115,12 +111,11 @@ class Embeddings(RouteTask[EmbeddingParams]):
     """MLflow's callers get the mark of a truncated input, which the signature declares."""
 
     route = replace(EMBEDDINGS, begin=partial(begin_embedding, may_truncate=True))
-    required = ("input",)
     example: ClassVar[Row] = {"input": "Hi"}
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        self._embedder = self.services.embedder
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        self._embedder = services.embedder
 
     def check_params(self, params: EmbeddingParams) -> None:
         self._embedder.check_params(params)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -28,6 +28,8 @@ _HUGE = 1e30  # logits that are scaled by more than this overflow float32
 class Params(Strict):
     """The base, and the whole set for a task that has no params."""
 
+    needed: ClassVar[Mapping[str, object]] = {}  # those that no call can do without, with examples
+
     @classmethod
     def of(cls, values: Mapping[str, Any] | None) -> Self:
         if not isinstance(values, Mapping | None):
@@ -44,7 +46,15 @@ class Params(Strict):
 
     def overridden(self, values: Mapping[str, Any] | None) -> Self:
         """These params, except where `values` has one."""
-        return self.model_copy(update=self.of(values).given()) if values else self
+        if isinstance(values, Mapping | None) and not values:
+            return self
+        return self.model_copy(update=self.of(values).given())
+
+    def require_needed(self, task: str) -> None:
+        """For a call's params. A model may be logged without them."""
+        for name in self.needed:
+            if not getattr(self, name):
+                raise InputError(f"{task} needs the param `{name}`. Give it, or log a default.")
 
     def with_adapters(self) -> Self:
         """As the defaults of a model that holds adapters. Only its rows can name one."""

@@ -44,7 +44,7 @@ def stopped(tmp_path):
 def test_a_table_whose_text_is_named_gives_only_the_options_that_are_mapped(task, way):
     task = task_named(task)
     given = ("Note" if way == "column" else None, "{Note}" if way == "template" else None)
-    text = {task.required[0]: "Note"} if way == "map" else {}
+    text = {task.columns.required[0]: "Note"} if way == "map" else {}
     for mapped in ({}, {"seed": "seed"}):
         binding = Selection(task, *given, text | mapped).bind([*WEATHER, "SYSTEM"])
         assert sorted(binding.sources) == ["Note", *mapped]

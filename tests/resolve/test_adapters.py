@@ -124,8 +124,8 @@ def test_choices_beams_and_echo_are_those_of_the_merged_model(tiny, saved, eight
         with stoker.load_model(uri, **settings) as model:
             chosen = model.predict(PROMPT, adapter | {"choices": ["ab", "ac", "d"]}).scores[0]
             beam = model.predict(PROMPT, adapter | RAW | {"num_beams": 3}).text[0]
-            task, params = Completions(scorer_of(model).engine_config, "m"), Completions.Params()
-            scorer_of(model).task = task
+            scorer_of(model).task = Completions(scorer_of(model).task.services, "m")
+            params = Completions.Params()
             echo = {"prompt": PROMPT, "echo": True, "logprobs": 0, "max_tokens": 0}
             ((_, reply),) = scorer_of(model).score([echo], params.overridden(adapter))
         return beam, [*np.log(chosen), *reply["choices"][0]["logprobs"]["token_logprobs"][1:]]

@@ -206,9 +206,9 @@ def of_table(task, row):
     """By param and column, the dimensions of a body for `/invocations`."""
 
     def body(rows=None, **params):
-        one = row | {"cell": row[task.required[-1]]} if "template" in params else row
+        one = row | {"cell": row[task.columns.required[-1]]} if "template" in params else row
         more = beside(task.name, next(iter(params), None))
-        return {"inputs": rows or [one], "params": {**task.needs, **more, **params}}
+        return {"inputs": rows or [one], "params": {**task.Params.needed, **more, **params}}
 
     def column(name, value):
         masked = f"[MASK] {value}" if task.name == "fill-mask" else value
@@ -222,7 +222,7 @@ def of_table(task, row):
         ]
         for name, part in schema.root["properties"].items()
     }
-    for name in (name for name in (*task.required, *task.optional) if name not in task.media):
+    for name in (name for name in task.columns.names if name not in task.columns.media):
         part = schema.root["properties"].get(name, {"type": "string"})
         found[f"column {name}"] = [
             each.within(f"column {name}", partial(column, name))
@@ -234,7 +234,7 @@ def of_table(task, row):
 def table_tasks():
     """One that only adds images to another's columns has that one's params."""
     tasks = [task for task in TASKS if task.tabular]
-    return [task for task in tasks if not (task.media and task.__base__ in tasks)]
+    return [task for task in tasks if not (task.columns.media and task.__base__ in tasks)]
 
 
 def distinct_routes():

@@ -40,7 +40,7 @@ class SilentDetokenizer:
 def running(folder, task="text-generation", **settings):
     kind = task_named(task)
     engine_config = create_engine_config(Checkpoint(Path(folder)), kind.head, Settings.of(settings))
-    scorer = Scorer(engine_config, kind, kind.Params(), "test")
+    scorer = Scorer.start(engine_config, kind, kind.Params(), "test")
     try:
         yield scorer
     finally:

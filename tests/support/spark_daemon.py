@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 from pyspark import TaskContext, daemon
 
-from mlflow_stoker.api.scorer import Scorer
+from mlflow_stoker.api.scorer import Engines, Scorer
 from tests.support import faults, preloaded  # noqa: F401
 
 FOLDER = Path(os.environ["SPARK_TEST_FOLDER"])
-load, score = Scorer.__init__, Scorer.score
+load, score = Engines.__init__, Scorer.score
 
 
 def recorded_load(self, *arguments):
@@ -26,7 +26,7 @@ def recorded_load(self, *arguments):
         "daemon": os.getppid(),
         "threads": torch.get_num_threads(),
         "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
-        "settings": self.settings.given(),
+        "settings": self.config.settings.given(),
     }
     with (FOLDER / "loads").open("a") as file:
         file.write(json.dumps(record) + "\n")
@@ -46,6 +46,6 @@ def mortal_score(self, rows, *arguments):
 
 
 if __name__ == "__main__":
-    Scorer.__init__, Scorer.score = recorded_load, mortal_score
+    Engines.__init__, Scorer.score = recorded_load, mortal_score
     faults.inject()
     daemon.manager()

@@ -14,11 +14,11 @@ import mlflow_stoker as stoker
 from mlflow_stoker import catalog
 from mlflow_stoker.api.table import stored_schema
 from mlflow_stoker.model_info.checkpoint import Head
-from mlflow_stoker.model_info.sentence_config import SentenceConfig
 from mlflow_stoker.params import Params
 from mlflow_stoker.protocols import routes
 from mlflow_stoker.protocols.route import RequestBody, Route
-from mlflow_stoker.services.encoding import Encoding, encoder_input
+from mlflow_stoker.services.encoding import Encoding
+from mlflow_stoker.tasks.columns import Inputs
 from mlflow_stoker.tasks.task import Task
 from mlflow_stoker.validation import Count
 from tests.support.internals import make_app, scorer_of, smoke_test
@@ -39,13 +39,13 @@ class Peaks(Task):
     name = "peak-finding"
     head = Head.EMBED
     Params = PeakParams
-    required = ("phrase",)
+    columns = Inputs(("phrase",))
     example: ClassVar = {"phrase": "Hi"}
     span_type = "PARSER"
 
-    def __init__(self, engine_config, model_name):
-        super().__init__(engine_config, model_name)
-        self._input = encoder_input(engine_config, SentenceConfig(), pairs=False)
+    def __init__(self, services, model_name):
+        super().__init__(services, model_name)
+        self._input = services.plain_input
 
     @classmethod
     def suits(cls, checkpoint):

@@ -15,7 +15,7 @@ from .frames import as_frame, bind_frame, to_frame
 from .prompt_registry import with_prompt_text
 from .scorer import Scorer
 from .table import score_rows, score_table
-from .tracing import Call, list_arrays, trace_call, traced_stream
+from .tracing import list_arrays, trace_call, trace_stream
 
 
 class Model:
@@ -83,7 +83,7 @@ class Model:
         row = binding.read_row(next(batch))
         if not self._scorer.settings.tracing:
             return self._scorer.stream(row, checked)
-        return traced_stream(self._scorer, row, checked, params)
+        return trace_stream(self._scorer, row, checked, params)
 
     def predict_fn(self, **params: Any) -> Callable[..., Any]:
         """A `predict_fn` for `mlflow.genai.evaluate`, whose `inputs` are one row's columns.
@@ -95,10 +95,10 @@ class Model:
         inputs = task.inputs(checked := self._params(params))
 
         def predict(**cells: Any) -> Any:
-            with Call(scorer, params) as call:
+            with trace_call(scorer, params, always=True) as traced:
                 frame = as_frame([cells], task, inputs, params)
                 batch, binding = bind_frame(frame, inputs, self._folder)
-                outcome = _answer(call.watching(scorer), binding.read_rows(batch), checked)
+                outcome = _answer(traced, binding.read_rows(batch), checked)
                 return outcome[task.main_output] if task.main_output else list_arrays(outcome)
 
         return predict

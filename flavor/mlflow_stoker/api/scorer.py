@@ -5,8 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any, Self, cast
@@ -18,19 +17,14 @@ from ..engine.engine import create_engine
 from ..engine.events import Delta, Failed, Finished
 from ..engine.job import AnyJob, EncodeJob, Job
 from ..engine.replicas import Replicas, Stream
-from ..errors import (
-    ClosedError,
-    DeadlineError,
-    DoesNotFitError,
-    InputError,
-    StokerError,
-)
+from ..errors import ClosedError, DeadlineError, DoesNotFitError, InputError, StokerError
 from ..identity import Identity
 from ..loader.load import start_replicas
 from ..logs import VERBATIM, logger, phase
 from ..model_info.engine_config import EngineConfig
 from ..params import Params
 from ..services.output_processor import OutputProcessor, Result, Row
+from ..settings import Settings
 from ..tasks.encoding import NumberedRow, RowSlice, SlicedTask
 from ..tasks.task import Task
 
@@ -41,56 +35,74 @@ _WINDOW_MEDIA = 2**28  # bytes of prepared images
 _CHUNK_ROWS = 512  # that are tokenized at once, for a task that takes slices
 
 Outcome = tuple[int, Result | StokerError]
+Watch = Callable[[Row, Callable[[], OutputProcessor]], OutputProcessor]  # it starts the row itself
 
 
-class Scorer:
-    identity = Identity()
-    adapters: Mapping[str, Identity] = {}  # those that a server offers by name
+class Engines:
+    """The running replicas of one model. Closing it, or dropping it, ends them."""
 
-    def __init__(
-        self, engine_config: EngineConfig, task: type[Task], defaults: Params, model_name: str
-    ) -> None:
-        self.plan, self.settings = engine_config.plan, engine_config.settings
-        if not self.plan.fits:
-            raise DoesNotFitError(f"No weights were read.\n{self.plan}")
-        logger.info("%s", self.plan, extra=VERBATIM)
-        with phase("Reading the tokenizer"):
-            self.task = task(engine_config, model_name)
-        self.defaults = defaults.with_adapters() if engine_config.adapters else defaults
-        self.engine_config, replicas = start_replicas(engine_config)
-        self._cleanup = ExitStack()
+    def __init__(self, config: EngineConfig) -> None:
+        self.config, replicas = start_replicas(config)  # the check at load may change it
+        self.report, self.cleanup = replicas[0].report, ExitStack()
         for replica in replicas:
-            self._cleanup.callback(replica.runner.close)
-        self.plan, self.report = self.engine_config.plan, replicas[0].report
-        tokens = self.plan.max_batch_tokens
+            self.cleanup.callback(replica.runner.close)
+        tokens = self.config.plan.max_batch_tokens
         engines = [
             create_engine(r.scheduler, r.runner, r.max_rows, tokens, overlaps=r.overlaps)
             for r in replicas
         ]
-        self.replicas = Replicas(engines, self.settings.max_queue, respect_cpu_limit)
-        self.close = weakref.finalize(self, _shut_down, self.replicas, self._cleanup, os.getpid())
-        if self.engine_config is not engine_config:  # the check at load changed it
+        self.replicas = Replicas(engines, config.settings.max_queue, respect_cpu_limit)
+        self.close = weakref.finalize(self, _shut_down, self.replicas, self.cleanup, os.getpid())
+
+
+@dataclass(eq=False)
+class Scorer:
+    """Several may share their engines: each adapter that a server names has one."""
+
+    engines: Engines
+    task: Task
+    defaults: Params
+    settings: Settings
+    identity: Identity = field(default_factory=Identity)
+    adapters: Mapping[str, Identity] = field(default_factory=dict)  # that a server offers by name
+    watch: Watch | None = None  # for a call that is traced
+
+    def __post_init__(self) -> None:
+        engines = self.engines
+        self.engine_config, self.plan = engines.config, engines.config.plan
+        self.report, self.replicas, self.close = engines.report, engines.replicas, engines.close
+
+    @classmethod
+    def start(
+        cls, config: EngineConfig, kind: type[Task], defaults: Params, name: str, **fields: Any
+    ) -> Self:
+        """Loads the model. The task is made first, so that it can refuse before a weight is
+        read."""
+        if not config.plan.fits:
+            raise DoesNotFitError(f"No weights were read.\n{config.plan}")
+        logger.info("%s", config.plan, extra=VERBATIM)
+        with phase("Reading the tokenizer"):
+            task = kind.create(config, name)
+        engines = Engines(config)
+        if engines.config is not config:
             with ExitStack() as on_failure:
-                on_failure.callback(self.close)
-                self.task = task(self.engine_config, model_name)
+                on_failure.callback(engines.close)
+                task = kind.create(engines.config, name)
                 on_failure.pop_all()
-        logger.info("Ready, with %s.", self.report)
+        logger.info("Ready, with %s.", engines.report)
+        defaults = defaults.with_adapters() if config.adapters else defaults
+        return cls(engines, task, defaults, config.settings, **fields)
 
-    def on_close(self, callback: Callable[[], None]) -> None:
-        self._cleanup.callback(callback)
+    def for_adapter(self, name: str) -> Self:
+        """Its rows get one of `adapters` by default, and its replies say so."""
+        task = type(self.task)(self.task.services, name)
+        defaults = self.defaults.overridden({"adapter": name})
+        return replace(self, task=task, defaults=defaults, identity=self.adapters[name])
 
-    def under(self, adapter: str) -> Self:
-        """A view whose rows get one of `adapters` by default, and whose replies say so."""
-        view, task = copy(self), copy(self.task)
-        task.model_name = adapter
-        view.task, view.identity = task, self.adapters[adapter]
-        view.defaults = self.defaults.overridden({"adapter": adapter})
-        return view
-
-    def params(self, given: Mapping[str, Any] | None) -> Params:
+    def params(self, given: Mapping[str, object] | None) -> Params:
         """A call's params over the logged ones."""
-        params = self.defaults.overridden(self.defaults.of(given).given())
-        self.task.require_needs(params)
+        params = self.defaults.overridden(given)
+        params.require_needed(self.task.name)
         self.task.check_params(params)
         return params
 
@@ -134,8 +146,9 @@ class Scorer:
     def _slice_rows(
         self, rows: Iterator[NumberedRow], params: Params, deadline: Deadline
     ) -> Iterator[RowSlice | NumberedRow]:
-        while isinstance(self.task, SlicedTask) and (chunk := list(islice(rows, _CHUNK_ROWS))):
-            yield from deadline.run(partial(self.task.slice_rows, chunk, params))
+        if isinstance(self.task, SlicedTask) and not self.watch:
+            while chunk := list(islice(rows, _CHUNK_ROWS)):
+                yield from deadline.run(partial(self.task.slice_rows, chunk, params))
         yield from rows
 
     def _start(
@@ -144,16 +157,20 @@ class Scorer:
         try:
             if isinstance(row, InputError):
                 raise row
-            return deadline.run(partial(self.task.start, row, params))
+            return self._begin(row, params, deadline, stream=False)
         except InputError as error:
             return error.with_traceback(None)
+
+    def _begin(self, row: Row, params: Params, deadline: Deadline, stream: bool) -> OutputProcessor:
+        start = partial(self.task.start, row, params, stream=stream)
+        return deadline.run(partial(self.watch, row, start) if self.watch else start)
 
     def stream(self, row: Row, params: Params) -> Iterator[Result]:
         """The chunks of one row. Closing the iterator stops the work."""
         if not self.task.streams:
             raise InputError(f"The task {self.task.name} does not stream. Use `predict`.")
         deadline = Deadline(self.settings.timeout)
-        processor = deadline.run(partial(self.task.start, row, params, stream=True))
+        processor = self._begin(row, params, deadline, stream=True)
         self.warn_of_truncation(processor.truncated)
         return self._chunks(processor, deadline)
 

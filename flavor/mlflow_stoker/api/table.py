@@ -21,7 +21,7 @@ from ..logs import logger, progress
 from ..params import Params
 from ..preprocess.media_cells import is_media_item, resolve_paths
 from ..services.output_processor import Row
-from ..tasks.columns import blank, check_temperature
+from ..tasks.columns import blank, check_temperature, is_repeatable
 from ..tasks.task import Task
 from .scorer import Outcome, Scorer
 
@@ -132,7 +132,7 @@ def stored_schema(task: type[Task], params: Params, truncation: str | None) -> p
     """For files, Spark and Ray. It has only what is the same each time that a row is scored, and
     an object's fields are sorted, as in MLflow's signature."""
     declared = task.result_schema(params, truncation)
-    kept = (field for field in declared if field.name not in task.unrepeatable)
+    kept = (field for field in declared if is_repeatable(field))
     return pa.schema([(field.name, _sort_fields(field.type)) for field in kept])
 
 

@@ -1,17 +1,16 @@
 """One MLflow span for each call. With `tracing` off, nothing here runs."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
-from typing import Any, Self
+from dataclasses import replace
 
 import mlflow
 import numpy as np
 
 from ..engine.events import Delta, Finished
 from ..errors import StokerError
+from ..llm_tasks import RouteTask
 from ..params import Params
 from ..preprocess.media_cells import describe_cell
 from ..protocols.route import Route
@@ -29,19 +28,18 @@ class Call:
     in another thread, or long after a stream was returned."""
 
     def __init__(
-        self, scorer: Scorer, params: Mapping[str, Any] | None = None, *, route: Route | None = None
+        self, scorer: Scorer, params: Mapping[str, object] | None = None, route: Route | None = None
     ) -> None:
-        self._task, subject = scorer.task, route or scorer.task
-        self._media = subject.media
+        task = scorer.task
+        route = route or (task.route if isinstance(task, RouteTask) else None)
+        subject, self._media = route or task, route.media if route else task.columns.media
         self._inputs: list[Row] = []
-        self._outputs: dict[int, Any] = {}
+        self._outputs: dict[int, Result] = {}
         self._rows = self._answered = self._prompt_tokens = self._completion_tokens = 0
         self._refusal: str | None = None
         self._ended = False
-        attributes: dict[str, Any] = {
-            "mlflow.llm.model": scorer.task.model_name,
-            **subject.span_attributes,
-        }
+        attributes: dict[str, object] = {"mlflow.llm.model": task.model_name}
+        attributes |= route.span_attributes if route else {}
         if params:
             attributes["stoker.params"] = params
         facts = {**scorer.identity.known(), "request_id": request_id.get()}
@@ -56,19 +54,6 @@ class Call:
             tags=None if parent else tags,
             metadata={_MODEL_ID: model_id} if model_id and not parent else None,
         )
-
-    def __getattr__(self, name: str) -> Any:
-        """It stands in for its task."""
-        return getattr(self._task, name)
-
-    def watching(self, scorer: Scorer) -> Scorer:
-        """A view of `scorer`, on the same engines, whose rows pass through this call."""
-        view = copy.copy(scorer)
-        view.task = self  # type: ignore[assignment]
-        return view
-
-    def start(self, row: Row, params: Params, *, stream: bool = False) -> OutputProcessor:
-        return self.watch(row, partial(self._task.start, row, params, stream=stream))
 
     def watch(self, row: Row, start: Callable[[], OutputProcessor]) -> OutputProcessor:
         position, self._rows = self._rows, self._rows + 1
@@ -114,29 +99,30 @@ class Call:
             span.record_exception(error)
         span.end(status="ERROR" if isinstance(error, Exception) else "OK")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self.end(error)
-
 
 @contextmanager
-def trace_call(scorer: Scorer, params: Mapping[str, Any] | None) -> Iterator[Scorer]:
-    """The scorer for one call, which is traced if `tracing` is on."""
-    if not scorer.settings.tracing:
+def trace_call(
+    scorer: Scorer, params: Mapping[str, object] | None, *, always: bool = False
+) -> Iterator[Scorer]:
+    """The scorer for one call, which is traced `always`, or if `tracing` is on."""
+    if not (always or scorer.settings.tracing):
         yield scorer
         return
-    with Call(scorer, params) as call:
-        yield call.watching(scorer)
+    call = Call(scorer, params)
+    try:
+        yield replace(scorer, watch=call.watch)
+    except BaseException as error:
+        call.end(error)
+        raise
+    call.end()
 
 
-def traced_stream(
-    scorer: Scorer, row: Row, checked: Params, given: Mapping[str, Any] | None
+def trace_stream(
+    scorer: Scorer, row: Row, checked: Params, given: Mapping[str, object] | None
 ) -> Iterator[Result]:
     def chunks() -> Iterator[Result]:
-        with Call(scorer, given) as call:
-            stream = call.watching(scorer).stream(row, checked)
+        with trace_call(scorer, given) as traced:
+            stream = traced.stream(row, checked)
             yield {}
             yield from stream
 
@@ -145,7 +131,7 @@ def traced_stream(
     return started
 
 
-def list_arrays(result: Mapping[str, Any]) -> Result:
+def list_arrays(result: Result) -> Result:
     return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in result.items()}
 
 

@@ -109,7 +109,7 @@ def _check_answers(folder: Path, stock: transformers.PreTrainedModel, **settings
     measured = gpus[0] if len(gpus) == 1 else None  # ranks are other processes
     if measured:
         torch.cuda.reset_peak_memory_stats(measured.name)
-    scorer = Scorer(engine_config, task, task.Params(), "trial")
+    scorer = Scorer.start(engine_config, task, task.Params(), "trial")
     try:
         rows = [{"prompt": " ".join(map(str, prompt))} for prompt in prompts]
         results = dict(scorer.score(rows, scorer.params({"max_tokens": _ANSWER})))

@@ -76,7 +76,7 @@ def describe_job(
     text, params = _resolve_prompt(task, template, params, pins)
     given = task.Params.of(params).given()
     merged = task.Params.picked_from(manifest.params).overridden(given)
-    task.require_needs(merged)
+    merged.require_needed(task.name)
     if adapters:
         merged = merged.with_adapters()
         resolved = resolved.model_copy(update={"adapters": adapters})

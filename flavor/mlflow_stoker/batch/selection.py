@@ -220,10 +220,10 @@ class JobBinding(Binding):
 
 
 def _parse(template: str, option: str, task: type[Task]) -> Template:
-    if task.required[-1] in task.media:
+    if task.columns.required[-1] in task.columns.media:
         raise SettingsError(f"{option} makes text, and {task.name} reads none. Leave it out.")
     try:
-        return parse_template(template, may_be_constant=bool(task.media))
+        return parse_template(template, may_be_constant=bool(task.columns.media))
     except ValueError as error:
         raise SettingsError(f"{option} {error}") from None
 

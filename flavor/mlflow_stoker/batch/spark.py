@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..errors import CheckpointError, InputError
+from ..flavor.signature import param_names
 from ..flavor.spark_model import PACKED
 from ..flavor.spark_worker import SLOTS_VARIABLE
 from ..model_info.checkpoint import Head
@@ -43,7 +44,7 @@ def spark_udf(
             f"before, or give it named columns: `stoker log {job.uri} --no-compatible`."
         )
     given, inputs = job.given, job.task.inputs(job.params)
-    for name in given.keys() & job.task.columns_only:  # MLflow would drop it
+    for name in given.keys() - param_names(job.task):  # MLflow would drop it
         raise InputError(
             f"Under Spark, {job.task.name} cannot take `{name}` as a param. Pass it as a field of "
             "the struct, or log the model with it."

@@ -12,11 +12,12 @@ from ..generation.decoding import check_search
 from ..generation.generator import JobOptions
 from ..generation.grammar import schema_grammar
 from ..model_info.checkpoint import Head
-from ..model_info.engine_config import EngineConfig
 from ..params import CompletionParams, GenerationParams
 from ..preprocess.tokenizer import encode_texts, require_text
 from ..preprocess.truncation import clip
 from ..services.output_processor import OutputProcessor, Row
+from ..services.services import Services
+from ..tasks.columns import Inputs
 from ..tasks.task import Task
 from ..validation import Count
 
@@ -29,14 +30,14 @@ class Continuation(Task[ContinuationParams]):
     name = "text-generation"
     head = Head.GENERATE
     Params = ContinuationParams
-    required = ("prompt",)
-    optional = ("max_length",)  # as in `generate`, it counts the tokens that the reply follows
+    # As in `generate`, `max_length` counts the tokens that the reply follows.
+    columns = Inputs(("prompt",), ("max_length",))
     example: ClassVar[Row] = {"prompt": "Hi", "max_length": 4}
     span_type = "LLM"
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        self._generator = self.services.generator
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        self._generator = services.generator
 
     @classmethod
     def outputs(cls, params: ContinuationParams) -> pa.Schema:

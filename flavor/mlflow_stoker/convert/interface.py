@@ -199,7 +199,7 @@ def translate_defaults(
     prefix, prompt = options.pop("prefix", ""), interface.prompt_template
     params, others = translate_options(options, kind, checkpoint, max_context)
     if prefix or prompt:
-        template = _translate_template(prefix, prompt or "{prompt}", kind.required[-1])
+        template = _translate_template(prefix, prompt or "{prompt}", kind.columns.required[-1])
         if "template" not in kind.Params.model_fields or not template:
             lost = {"prefix": prefix, "prompt_template": prompt}
             return params, others | {name: text for name, text in lost.items() if text}

@@ -4,11 +4,9 @@ MLflow's own wrappers go around them, so its reading of inputs and shaping of re
 here. The wrappers tell pipelines apart by their classes, and use only a few keys of each result.
 """
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -33,7 +31,6 @@ from .interface import SENTENCES, Options, PipelineInterface, format_options, tr
 
 Texts = str | list[Any]
 _WRAPPERS_OWN = ("include_prompt", "collapse_whitespace")  # options that no pipeline sees
-_tasks: WeakKeyDictionary[Scorer, Task] = WeakKeyDictionary()  # each copies a tokenizer
 
 
 class EnginePipeline:
@@ -46,13 +43,11 @@ class EnginePipeline:
     def __init__(self, scorer: Scorer, interface: PipelineInterface) -> None:
         self.task, self._defaults = interface.pipeline, interface.defaults
         self.tokenizer = scorer.engine_config.checkpoint.tokenizer
-        if scorer not in _tasks:
-            _tasks[scorer] = task = self.kind(scorer.engine_config, scorer.task.model_name)
-            if isinstance(task, EncoderTask):
-                task.takes_blanks = True
-        self._scorer, self._view = scorer, copy.copy(scorer)  # the engines live with the first
-        self._view.task, self._view.defaults = _tasks[scorer], self.kind.Params()
-        self._view.settings = scorer.settings.model_copy(update={"on_error": "raise"})
+        task = self.kind(scorer.task.services, scorer.task.model_name)
+        if isinstance(task, EncoderTask):
+            task.takes_blanks = True
+        settings = scorer.settings.model_copy(update={"on_error": "raise"})
+        self._scorer = Scorer(scorer.engines, task, task.Params(), settings, scorer.identity)
 
     @classmethod
     def refused_options(
@@ -81,7 +76,7 @@ class EnginePipeline:
 
     def _score(self, rows: Texts, options: Options) -> pd.DataFrame:
         """As in a pipeline, one bad row fails the call."""
-        return Model(self._view).predict(_as_list(rows), self._params(options))
+        return Model(self._scorer).predict(_as_list(rows), self._params(options))
 
 
 def _apply_defaults(defaults: Options, options: Options) -> dict[str, Any]:

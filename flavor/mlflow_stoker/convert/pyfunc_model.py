@@ -1,6 +1,7 @@
 """A converted model, as the callers of its first flavor know it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import pandas as pd
@@ -17,12 +18,11 @@ from .interface import SENTENCES, Options, PipelineInterface
 _STOP = {"stop": "stop_strings"}
 
 
+@dataclass(eq=False, kw_only=True)
 class CompatibleScorer(Scorer):
     """That of a model which was converted with `compatible=True`."""
 
-    def __init__(self, stored: Options, *arguments: Any) -> None:
-        self.interface = PipelineInterface.from_stored(stored)
-        super().__init__(*arguments)
+    interface: PipelineInterface
 
 
 def model_config(interface: PipelineInterface | None) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import mlflow
 from ..api.model import Model
 from ..api.scorer import Scorer
 from ..catalog import choose_task, task_named
+from ..convert.interface import PipelineInterface
 from ..convert.pyfunc_model import CompatibleScorer
 from ..convert.resolver import ConvertingResolver
 from ..devices.host import inspect_host
@@ -121,15 +122,18 @@ class Planned:
         """`name` is what replies call it, in place of its source's."""
         source, base, defaults = self.model.source, self.model.base, self.model.defaults
         params, name = self.kind.Params.picked_from(defaults.params), name or source.origin.name
-        build = partial(CompatibleScorer, defaults.compatible) if defaults.compatible else Scorer
+        start = Scorer.start
+        if defaults.compatible:
+            interface = PipelineInterface.from_stored(defaults.compatible)
+            start = partial(CompatibleScorer.start, interface=interface)
         with ExitStack() as on_failure:
             with checking(base.folder, base.unchecked):
-                scorer = build(self.engine_config, self.kind, params, name or "model")
+                scorer = start(self.engine_config, self.kind, params, name or "model")
                 on_failure.callback(scorer.close)
             on_failure.pop_all()
         scorer.identity = source.identity
         scorer.adapters = {name: adapter.identity for name, adapter in self.adapters.items()}
-        scorer.on_close(self.resolver.close)
+        scorer.engines.cleanup.callback(self.resolver.close)
         return scorer
 
 

@@ -341,5 +341,5 @@ def _prepare_example(example: Any, spec: SaveSpec) -> Any:
     if example is None or (isinstance(example, dict) and not spec.task.tabular):
         return example
     frame = as_frame(example, spec.task, spec.task.inputs(spec.params)).infer_objects()
-    media = (name for name in spec.task.media if name in frame)
+    media = (name for name in spec.task.columns.media if name in frame)
     return frame.assign(**{name: frame[name].map(serialize_cell) for name in media})

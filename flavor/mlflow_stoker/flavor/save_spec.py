@@ -115,7 +115,7 @@ def _create_spec(
         params = with_prompt_text(dict.fromkeys(drop) | params, kind.Params.model_fields)
         kept = {name: value for name, value in model.defaults.params.items() if name not in drop}
         defaults = kind.Params.picked_from(kept).overridden(params)
-        kind(config, "").check_params(defaults)
+        kind.create(config, "").check_params(defaults)
     except InputError as error:
         raise SettingsError(f"For the task {kind.name}: {error}") from None
     stored = config.footprint.quantization  # which is kept, even if a host would expand it

@@ -30,7 +30,8 @@ PLACEHOLDER = "_request"
 
 
 def param_names(task: type[Task]) -> list[str]:
-    return [name for name in task.Params.model_fields if name not in task.columns_only]
+    """OpenAI's `stop` is either a string or a list, and a signature's param has one type."""
+    return [name for name in task.Params.model_fields if task.tabular or name != "stop"]
 
 
 def signature_of(task: type[Task], defaults: Params, truncation: str | None) -> ModelSignature:

@@ -65,7 +65,7 @@ class SparkTaskModel(StokerModel):
                     scorer, batch, binding, checked, schema, index=frame.index, report=True
                 )
         # The signature has these, and may have `truncated` though this load truncates nothing.
-        absent = {TRUNCATED: False} if task.tabular else dict.fromkeys(task.unrepeatable)
+        absent = {TRUNCATED: False} if task.tabular else dict.fromkeys(task.outputs(checked).names)
         columns = {name: _to_spark(results[name]) for name in schema.names}
         return pd.DataFrame(
             columns | {n: absent[n] for n in absent if n not in columns}, frame.index

@@ -26,7 +26,9 @@ class Service:
 
     def attach(self, scorers: Sequence[Scorer]) -> None:
         models = [Served(scorer) for scorer in scorers]
-        adapters = [Served(m.scorer.under(name), m) for m in models for name in m.scorer.adapters]
+        adapters = [
+            Served(m.scorer.for_adapter(name), m) for m in models for name in m.scorer.adapters
+        ]
         self.targets = {m.name: Target(m.name, m, m.scorer.identity) for m in models + adapters}
         self.models = models
 

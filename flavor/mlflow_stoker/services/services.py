@@ -6,8 +6,11 @@ from tokenizers import Tokenizer
 
 from ..generation.generator import Generator
 from ..model_info.engine_config import EngineConfig
+from ..model_info.sentence_config import SentenceConfig
+from ..preprocess.encoder_input import EncoderInput
 from ..preprocess.tokenizer import copy_backend
-from .encoding import Classifier, Embedder
+from ..preprocess.windows import WindowSplitter
+from .encoding import Classifier, Embedder, encoder_input
 from .speech.transcriber import Transcriber
 
 
@@ -28,6 +31,19 @@ class Services:
     @cached_property
     def classifier(self) -> Classifier:
         return Classifier(self.config)
+
+    @cached_property
+    def splitter(self) -> WindowSplitter:
+        config, checkpoint = self.config, self.config.checkpoint
+        vocabulary = checkpoint.config.get_text_config().vocab_size
+        return WindowSplitter(
+            checkpoint.tokenizer, config.plan.max_context, config.settings.truncation, vocabulary
+        )
+
+    @cached_property
+    def plain_input(self) -> EncoderInput:
+        """It heeds nothing that the checkpoint declares for sentence-transformers."""
+        return encoder_input(self.config, SentenceConfig(), pairs=False)
 
     @cached_property
     def transcriber(self) -> Transcriber:

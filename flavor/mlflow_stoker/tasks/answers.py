@@ -9,11 +9,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import InputError
 from ..model_info.checkpoint import Head
-from ..model_info.engine_config import EngineConfig
 from ..preprocess.windows import BEGINS_WORD, END, START, WindowedText, strip_span
 from ..services.encoding import Encoding
 from ..services.output_processor import OutputProcessor, Result, Row
+from ..services.services import Services
 from ..validation import Count
+from .columns import Inputs
 from .encoding import SpanTask, WindowParams, softmax
 
 _ANSWER_TOKENS = 15
@@ -29,13 +30,13 @@ class QuestionAnswering(SpanTask[AnswerParams]):
     name = "question-answering"
     head = Head.ANSWER
     Params = AnswerParams
-    required = ("question", "context")
+    columns = Inputs(("question", "context"))
     example: ClassVar[Row] = {"question": "Who?", "context": "Me."}
     main_output = "answer"
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        tokenizer = engine_config.checkpoint.tokenizer
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        tokenizer = services.config.checkpoint.tokenizer
         self._no_answer = tokenizer.cls_token_id
         # transformers trains a model that pads on the left with its context first.
         self._context = int(tokenizer.padding_side == "right")

@@ -8,11 +8,12 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..model_info.checkpoint import Checkpoint, Head, tuned_head
-from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import ranking_activation, saved_as
 from ..params import ClassificationParams, TextParams
 from ..services.encoding import require_classifier, require_ranker
 from ..services.output_processor import Result, Row
+from ..services.services import Services
+from .columns import Inputs
 from .encoding import SlicedTask, pick_top, top_schema
 from .text import P
 
@@ -24,9 +25,9 @@ def _classifies(checkpoint: Checkpoint) -> bool:
 class _Classifying(SlicedTask[P]):
     head = Head.CLASSIFY
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        self._input, self._config = self.services.classifier.input, engine_config.checkpoint.config
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        self._input, self._config = services.classifier.input, services.config.checkpoint.config
 
     def _prompt(self, params: P) -> tuple[str, int]:
         return self.services.classifier.prompt, 0
@@ -35,7 +36,7 @@ class _Classifying(SlicedTask[P]):
 class TextClassification(_Classifying[ClassificationParams]):
     name = "text-classification"
     Params = ClassificationParams
-    optional = ("text_pair",)
+    columns = Inputs(("text",), ("text_pair",))
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -69,13 +70,13 @@ def pick_labels(logits: np.ndarray, config: PreTrainedConfig, top_k: int | None)
 class TextRanking(_Classifying[TextParams]):
     name = "text-ranking"
     Params = TextParams
-    required = ("query", "text")
+    columns = Inputs(("query", "text"))
     example: ClassVar[Row] = {"query": "Hi", "text": "Hi"}
     span_type = "RERANKER"
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        self._activation = ranking_activation(engine_config.checkpoint)
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        self._activation = ranking_activation(services.config.checkpoint)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..errors import InputError
+from ..preprocess import audio, image
 
 TRUNCATED = "truncated"
 VECTOR = pa.list_(pa.float32())
@@ -15,12 +16,14 @@ CHOICE_COLUMNS = pa.schema(
     {"label": pa.string(), "score": pa.float64(), "scores": pa.list_(pa.float64())}
 )
 _OPTIONAL = {b"optional": b""}
+_UNREPEATABLE = {b"unrepeatable": b""}
+_SUFFIXES = {"image": image.SUFFIXES, "audio": audio.SUFFIXES}
 _HOTTEST = 2  # as in OpenAI's protocols
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The columns that a task reads, given its params."""
+    """The columns that a task reads."""
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
@@ -30,6 +33,11 @@ class Inputs:
     @property
     def names(self) -> tuple[str, ...]:
         return (*self.required, *self.optional)
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        """Of the files in a folder that the first column of `media` takes."""
+        return _SUFFIXES[self.media[0]] if self.media else ()
 
     def without(self, *optional: str) -> "Inputs":
         return replace(self, optional=tuple(n for n in self.optional if n not in optional))
@@ -55,6 +63,15 @@ def optional(name: str, kind: pa.DataType) -> pa.Field:
 
 def is_optional(field: pa.Field) -> bool:
     return field.metadata == _OPTIONAL
+
+
+def unrepeatable(name: str, kind: pa.DataType) -> pa.Field:
+    """A column that differs each time that a row is scored, and that batch jobs leave out."""
+    return pa.field(name, kind, metadata=_UNREPEATABLE)
+
+
+def is_repeatable(field: pa.Field) -> bool:
+    return field.metadata != _UNREPEATABLE
 
 
 def blank(field: pa.Field) -> object:

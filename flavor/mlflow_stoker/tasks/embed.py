@@ -4,11 +4,10 @@ import numpy as np
 import pyarrow as pa
 
 from ..model_info.checkpoint import Checkpoint, Head
-from ..model_info.engine_config import EngineConfig
-from ..model_info.sentence_config import SentenceConfig, read_pooling_spec, saved_as
+from ..model_info.sentence_config import read_pooling_spec, saved_as
 from ..params import EmbeddingParams, FeatureParams, TextParams
-from ..services.encoding import encoder_input
 from ..services.output_processor import Result
+from ..services.services import Services
 from .columns import VECTOR
 from .encoding import SlicedTask
 
@@ -19,9 +18,9 @@ class FeatureExtraction(SlicedTask[FeatureParams]):
     Params = FeatureParams
     span_type = "EMBEDDING"
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        self._embedder = self.services.embedder
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        self._embedder = services.embedder
         self._input = self._embedder.input
 
     @classmethod
@@ -55,9 +54,9 @@ class TokenEmbedding(SlicedTask[TextParams]):
     Params = TextParams
     span_type = "EMBEDDING"
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        self._input = encoder_input(engine_config, SentenceConfig(), pairs=False)
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        self._input = services.plain_input
 
     @classmethod
     def outputs(cls, params: TextParams) -> pa.Schema:

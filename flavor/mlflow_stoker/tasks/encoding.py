@@ -15,15 +15,14 @@ from ..engine.events import Failed, Finished
 from ..engine.request import EncodeRequest
 from ..errors import InputError, StokerError
 from ..model_info.checkpoint import Checkpoint, tuned_head
-from ..model_info.engine_config import EngineConfig
 from ..params import TextParams
 from ..preprocess.encoder_input import EncoderInput
 from ..preprocess.tokenizer import require_text
-from ..preprocess.windows import WindowSplitter
 from ..services.encoding import Encoding, require_head
 from ..services.output_processor import OutputProcessor, Result, Row
+from ..services.services import Services
 from ..validation import NOT_BOOLEAN
-from .columns import TRUNCATED
+from .columns import TRUNCATED, Inputs
 from .text import P, TextTask
 
 _SLICE_ROWS = 64
@@ -48,7 +47,7 @@ class RowSlice(NamedTuple):
 
 
 class EncoderTask(TextTask[P]):
-    required: ClassVar[tuple[str, ...]] = ("text",)
+    columns = Inputs(("text",))
     example: ClassVar[Row] = {"text": "Hi"}
     truncates = True
     takes_blanks = False  # only for the callers of an old flavor, which scored them
@@ -112,9 +111,9 @@ class Windowed(EncoderTask[W]):
 
     truncates = False
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        self._windows = make_splitter(engine_config)
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        self._windows = services.splitter
 
     def check_params(self, params: W) -> None:
         self._windows.check_stride(params.stride)
@@ -138,14 +137,6 @@ class SpanTask(Windowed[W]):
                 "`truncation` would cut the cells of the `template`, and move the offsets of all "
                 "that follows them. Load without it, to read long texts in windows."
             )
-
-
-def make_splitter(engine_config: EngineConfig) -> WindowSplitter:
-    checkpoint, truncation = engine_config.checkpoint, engine_config.settings.truncation
-    vocabulary = checkpoint.config.get_text_config().vocab_size
-    return WindowSplitter(
-        checkpoint.tokenizer, engine_config.plan.max_context, truncation, vocabulary
-    )
 
 
 def top_schema(name: str, top_k: int | None) -> pa.Schema:

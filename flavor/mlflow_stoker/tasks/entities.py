@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from ..cancellation import raise_if_stopped
 from ..model_info.checkpoint import Head
-from ..model_info.engine_config import EngineConfig
 from ..preprocess.windows import END, START, WindowedText, strip_span
 from ..services.encoding import Encoding
 from ..services.output_processor import OutputProcessor, Result, Row
+from ..services.services import Services
 from .encoding import SpanTask, WindowParams, softmax
 
 _OUTSIDE = "O"
@@ -38,10 +38,10 @@ class TokenClassification(SpanTask[EntityParams]):
     head = Head.TOKEN_CLASSIFY
     Params = EntityParams
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        tokenizer = engine_config.checkpoint.tokenizer
-        self._labels = engine_config.checkpoint.config.id2label
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        tokenizer = services.config.checkpoint.tokenizer
+        self._labels = services.config.checkpoint.config.id2label
         self._unknown, self._piece = tokenizer.unk_token, tokenizer.backend_tokenizer.id_to_token
         self._marks_subwords = getattr(
             tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None

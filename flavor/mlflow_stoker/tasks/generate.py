@@ -18,12 +18,12 @@ from ..generation.grammar import columns_grammar, regex_grammar, schema_grammar
 from ..generation.tool_parsers.parser import FormatParser
 from ..generation.tool_parsers.reply_format import Thinking
 from ..model_info.checkpoint import Checkpoint, Head, is_generating
-from ..model_info.engine_config import EngineConfig
 from ..model_info.sentence_config import saved_as
 from ..params import GenerationParams
 from ..preprocess.prompts import Content, Prompt, Renderer
 from ..preprocess.tokenizer import require_text
 from ..services.output_processor import OutputProcessor, Result, Row
+from ..services.services import Services
 from .columns import CHOICE_COLUMNS, Inputs, check_temperature
 from .text import TextTask
 from .typed_columns import check_property_names, shape_of
@@ -35,17 +35,16 @@ class TextGeneration(TextTask[GenerationParams]):
     name = "text-generation"
     head = Head.GENERATE
     Params = GenerationParams
-    required = ("prompt",)
-    optional: ClassVar[tuple[str, ...]] = ("system", *_SAMPLING_COLUMNS, "adapter")
+    columns = Inputs(("prompt",), ("system", *_SAMPLING_COLUMNS, "adapter"))
     example: ClassVar[Row] = {"prompt": "Hi", "max_tokens": 2}
     main_output = "text"
     streams = True
     span_type = "LLM"
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        self._generator = self.services.generator
-        self._scorer = ChoiceScorer(engine_config.checkpoint, self._generator)
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        self._generator = services.generator
+        self._scorer = ChoiceScorer(services.config.checkpoint, self._generator)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -123,7 +122,7 @@ class TextGeneration(TextTask[GenerationParams]):
     def begin(self, row: Row, params: GenerationParams, *, stream: bool = False) -> OutputProcessor:
         text = self.content(row)
         check_temperature(row)
-        names = (name for name in self.optional if name not in self.media)
+        names = (name for name in self.columns.optional if name not in self.columns.media)
         # A spreadsheet cannot tell an empty cell from a null one.
         params = params.overridden({n: row[n] for n in names if row.get(n, "") != ""})
         self.check_params(params)

@@ -4,7 +4,6 @@ from typing import cast
 
 from ..errors import CheckpointError, InputError
 from ..model_info.checkpoint import Checkpoint
-from ..model_info.engine_config import EngineConfig
 from ..model_info.meta_model import read_spec
 from ..model_info.processors import whole_processor
 from ..model_info.vision import has_tower, with_vision
@@ -14,19 +13,19 @@ from ..preprocess.media_cells import split_cell
 from ..preprocess.multimodal import ImagePart
 from ..preprocess.prompts import Content
 from ..services.output_processor import Row
+from ..services.services import Services
 from ..settings import Settings
+from .columns import Inputs
 from .generate import TextGeneration
 
 
 class ImageTextToText(TextGeneration):
     name = "image-text-to-text"
     Params = ImageTextParams
-    optional = ("image", *TextGeneration.optional)
-    media = ("image",)
-    suffixes = SUFFIXES
+    columns = Inputs(("prompt",), ("image", *TextGeneration.columns.optional), media=("image",))
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
         try:
             self._generator.renderer.image_processor()
         except (InputError, CheckpointError) as error:

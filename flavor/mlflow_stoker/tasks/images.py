@@ -11,12 +11,12 @@ from ..engine.job import EncodeJob
 from ..engine.request import EncodeRequest, Media
 from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
-from ..model_info.engine_config import EngineConfig
 from ..params import LabelParams, Params
-from ..preprocess.image import EXAMPLE, SUFFIXES, ImageInputs, read_image
+from ..preprocess.image import EXAMPLE, ImageInputs, read_image
 from ..services.output_processor import Collector, OutputProcessor, Result, Row
+from ..services.services import Services
 from .classify import pick_labels
-from .columns import VECTOR
+from .columns import VECTOR, Inputs
 from .encoding import top_schema
 from .task import P, Task
 
@@ -27,22 +27,21 @@ def reads_only_images(checkpoint: Checkpoint) -> bool:
 
 
 class _ImageTask(Task[P]):
-    required = media = ("image",)
-    suffixes = SUFFIXES
+    columns = Inputs(("image",), media=("image",))
     example: ClassVar[Row] = {"image": EXAMPLE}
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
         for name in ("max_context", "truncation"):
-            if getattr(engine_config.settings, name) is not None:
+            if getattr(services.config.settings, name) is not None:
                 raise SettingsError(
                     f"`{name}` does not apply to {self.name}: the model's processor gives each "
                     "image its size. Leave it out."
                 )
-        self._inputs = ImageInputs(engine_config.checkpoint)
-        self._config = engine_config.checkpoint.config
-        self._max_pixels = engine_config.settings.max_image_pixels
-        self._patches = engine_config.footprint.context
+        self._inputs = ImageInputs(services.config.checkpoint)
+        self._config = services.config.checkpoint.config
+        self._max_pixels = services.config.settings.max_image_pixels
+        self._patches = services.config.footprint.context
 
     def _begin(self, row: Row, finish: Callable[[np.ndarray], Result]) -> OutputProcessor:
         media = Media.of(read_image(row.get("image"), "image", self._max_pixels, self._inputs))

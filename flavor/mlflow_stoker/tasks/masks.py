@@ -9,12 +9,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from ..errors import CheckpointError, InputError
 from ..model_info.checkpoint import Checkpoint, Head
-from ..model_info.engine_config import EngineConfig
 from ..params import ClassificationParams
 from ..preprocess.windows import ID
 from ..services.encoding import Encoding
 from ..services.output_processor import OutputProcessor, Result, Row
-from .encoding import EncoderTask, make_splitter, pick_top, top_schema
+from ..services.services import Services
+from .encoding import EncoderTask, pick_top, top_schema
 
 
 class FillMask(EncoderTask[ClassificationParams]):
@@ -25,13 +25,13 @@ class FillMask(EncoderTask[ClassificationParams]):
     Params = ClassificationParams
     main_output = "token"
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        self._tokenizer = tokenizer = engine_config.checkpoint.tokenizer
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        self._tokenizer = tokenizer = services.config.checkpoint.tokenizer
         if tokenizer.mask_token_id is None:
             raise CheckpointError("fill-mask needs a tokenizer with a `mask_token`.")
         self._mask, self._spelt = tokenizer.mask_token_id, tokenizer.mask_token
-        self._windows = make_splitter(engine_config)
+        self._windows = services.splitter
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:

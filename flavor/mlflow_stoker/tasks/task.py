@@ -1,12 +1,11 @@
 """What every task has in common. The rest of the package knows tasks only through this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Sequence
+from typing import ClassVar, Generic, Self, TypeVar
 
 import pyarrow as pa
 
-from ..errors import InputError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..params import Params
@@ -21,23 +20,20 @@ class Task(ABC, Generic[P]):
     name: ClassVar[str]
     head: ClassVar[Head]
     Params: type[P] = Params  # type: ignore[assignment]  # the signature takes its types from it
-    required: ClassVar[tuple[str, ...]]  # the columns that `begin` reads
-    optional: ClassVar[tuple[str, ...]] = ()
-    media: ClassVar[tuple[str, ...]] = ()  # those of them that hold images or audio
-    suffixes: ClassVar[tuple[str, ...]] = ()  # of the files in a folder that such a column takes
+    columns: ClassVar[Inputs] = Inputs(())  # those that `begin` reads
     example: ClassVar[Row]  # a cheap row, which a new deployment must answer
-    needs: ClassVar[Mapping[str, Any]] = {}  # params that no call can do without, with examples
     main_output: ClassVar[str | None] = None  # what is evaluated, if not the whole result
     streams: ClassVar[bool] = False
     span_type: ClassVar[str] = "TASK"  # in MLflow's traces
-    span_attributes: ClassVar[Mapping[str, str]] = {}
     tabular: ClassVar[bool] = True  # otherwise its rows are requests in OpenAI's shape
-    columns_only: ClassVar[tuple[str, ...]] = ()  # params that have no one type for a signature
-    unrepeatable: ClassVar[tuple[str, ...]] = ()  # outputs that batch jobs leave out
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        self.model_name = model_name
-        self.services = Services(engine_config, self.name)
+    def __init__(self, services: Services, model_name: str) -> None:
+        """A task takes the services that it needs here, so that their refusals come at load."""
+        self.services, self.model_name = services, model_name
+
+    @classmethod
+    def create(cls, config: EngineConfig, model_name: str) -> Self:
+        return cls(Services(config, cls.name), model_name)
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -51,26 +47,19 @@ class Task(ABC, Generic[P]):
     @classmethod
     def inputs(cls, params: P) -> Inputs:
         """The columns that a caller gives."""
-        return Inputs(cls.required, cls.optional, cls.media)
+        return cls.columns
 
     @classmethod
     def options(cls) -> list[str]:
         """The optional columns that say how a row is answered, and not what it asks."""
-        return [name for name in cls.optional if name in cls.Params.model_fields]
+        return [name for name in cls.columns.optional if name in cls.Params.model_fields]
 
     def example_for(self, params: P) -> Row:
         """The example, in the columns that these params call for."""
         inputs, example = self.inputs(params), self.example
-        row = dict.fromkeys(inputs.quoted, example[self.required[-1]])
+        row = dict.fromkeys(inputs.quoted, example[self.columns.required[-1]])
         names = (*inputs.names, *self.options())
         return row | {n: example[n] for n in names if n in example and n not in row}
-
-    @classmethod
-    def require_needs(cls, params: P) -> None:
-        """For a call's params. A model may be logged without them."""
-        for name in cls.needs:
-            if not getattr(params, name):
-                raise InputError(f"{cls.name} needs the param `{name}`. Give it, or log a default.")
 
     @classmethod
     @abstractmethod
@@ -89,7 +78,7 @@ class Task(ABC, Generic[P]):
         return pa.schema([*cls.outputs(params), *mark, ("error", pa.string())])
 
     @classmethod
-    def is_one_cell(cls, items: Sequence[Any]) -> bool:
+    def is_one_cell(cls, items: Sequence[object]) -> bool:
         """Whether a list given to `predict` is one row's input, and not a list of rows."""
         return False
 

@@ -26,13 +26,14 @@ class TextTask(Task[P]):
         """A table that a template reads was not made for the model, so its `temperature` is data
         unless `option_columns` names it. An `adapter` cannot be mistaken, since it must be one that
         the model holds."""
+        own = cls.columns
         if (template := _template(params)) is None:
-            return super().inputs(params)
-        required = tuple(dict.fromkeys([*cls.required[:-1], *template.columns])) or cls.media
-        media = tuple(name for name in cls.media if name not in template.columns)
+            return own
+        required = tuple(dict.fromkeys([*own.required[:-1], *template.columns])) or own.media
+        media = tuple(name for name in own.media if name not in template.columns)
         read = ("adapter", *(getattr(params, "option_columns", None) or ()))
         options = (name for name in cls.options() if name not in read)
-        return Inputs(required, cls.optional, media, template.columns).without(*required, *options)
+        return Inputs(required, own.optional, media, template.columns).without(*required, *options)
 
     @classmethod
     def may_truncate(cls, truncation: str | None) -> bool:
@@ -45,7 +46,7 @@ class TextTask(Task[P]):
         return _Marked(processor) if marks else processor
 
     def _fill_and_begin(self, row: Row, params: P, stream: bool) -> OutputProcessor:
-        *others, main = self.required
+        (*others, main), media = self.columns.required, self.columns.media
         if not isinstance(filled := row.get(main), Filled):
             if (template := _template(params)) is None:
                 return self.begin(row, params, stream=stream)
@@ -53,8 +54,8 @@ class TextTask(Task[P]):
             if filled.cells and not any(cell.strip() for cell in filled.cells.values()):
                 raise InputError(f"Every cell of the template is blank: {', '.join(filled.cells)}.")
             row = {n: cell for n, cell in row.items() if n in others or n not in filled.cells}
-        if not (filled.cells or any(split_cell(row.get(name)) for name in self.media)):
-            raise InputError(f"`{self.media[0]}` is blank, and the template names no other column.")
+        if not (filled.cells or any(split_cell(row.get(name)) for name in media)):
+            raise InputError(f"`{media[0]}` is blank, and the template names no other column.")
         config = self.services.config
         side = config.settings.truncation or config.checkpoint.tokenizer.truncation_side
         return _fit_to_context(

@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from ..errors import SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
-from ..model_info.engine_config import EngineConfig
 from ..model_info.speech import require_transcriber, transcribes
 from ..params import SpeechParams
-from ..preprocess.audio import SUFFIXES
 from ..services.output_processor import OutputProcessor, Row
+from ..services.services import Services
 from ..services.speech.transcript import Transcript
+from .columns import Inputs
 from .task import Task
 
 
@@ -20,25 +20,22 @@ class SpeechRecognition(Task[SpeechParams]):
     name = "automatic-speech-recognition"
     head = Head.TRANSCRIBE
     Params = SpeechParams
-    required: ClassVar[tuple[str, ...]] = ("audio",)
-    optional: ClassVar[tuple[str, ...]] = ("language",)
-    media: ClassVar[tuple[str, ...]] = ("audio",)
-    suffixes = SUFFIXES
+    columns = Inputs(("audio",), ("language",), media=("audio",))
     example: ClassVar[Row] = {  # a tenth of a second of silence
         "audio": "data:audio/flac;base64,"
         "ZkxhQ4AAACIQABAAAAANAAANA+gA8AAABkCfCt/b50DLnNgYijV2HiR2//h1CAAGPzQAAABnvw=="
     }
     main_output = "text"
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
         for name in ("max_context", "truncation"):
-            if getattr(engine_config.settings, name) is not None:
+            if getattr(services.config.settings, name) is not None:
                 raise SettingsError(
                     f"`{name}` does not apply to {SpeechRecognition.name}, which reads all of a "
                     "clip. Leave it out, and limit a clip's length with `max_audio_seconds`."
                 )
-        self._transcriber = self.services.transcriber
+        self._transcriber = services.transcriber
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
@@ -55,7 +52,7 @@ class SpeechRecognition(Task[SpeechParams]):
         return pa.schema({"text": pa.string(), **more})
 
     @classmethod
-    def is_one_cell(cls, items: Sequence[Any]) -> bool:
+    def is_one_cell(cls, items: Sequence[object]) -> bool:
         return isinstance(items[0], float) and items[0] == items[0]  # NaN is a null cell
 
     def check_params(self, params: SpeechParams) -> None:

@@ -10,11 +10,11 @@ from pydantic import AfterValidator, Field
 
 from ..errors import CheckpointError, InputError
 from ..model_info.checkpoint import Checkpoint, Head
-from ..model_info.engine_config import EngineConfig
 from ..params import Choices
 from ..preprocess.tokenizer import require_text
 from ..services.encoding import Encoding, require_head
 from ..services.output_processor import OutputProcessor, Result, Row
+from ..services.services import Services
 from ..validation import NOT_BOOLEAN
 from .columns import CHOICE_COLUMNS
 from .encoding import Windowed, WindowParams, softmax
@@ -37,6 +37,8 @@ _Hypothesis = Annotated[str, Field(max_length=_LONGEST_HYPOTHESIS), AfterValidat
 
 
 class ZeroShotParams(WindowParams):
+    needed: ClassVar[Row] = {"choices": ["yes"]}
+
     choices: Choices | None = None
     hypothesis_template: _Hypothesis | None = None
     multi_label: bool | None = None
@@ -49,12 +51,11 @@ class ZeroShotClassification(Windowed[ZeroShotParams]):
     name = "zero-shot-classification"
     head = Head.CLASSIFY
     Params = ZeroShotParams
-    needs: ClassVar[Row] = {"choices": ["yes"]}
     main_output = "label"
 
-    def __init__(self, engine_config: EngineConfig, model_name: str) -> None:
-        super().__init__(engine_config, model_name)
-        config = engine_config.checkpoint.config
+    def __init__(self, services: Services, model_name: str) -> None:
+        super().__init__(services, model_name)
+        config = services.config.checkpoint.config
         self._labels = config.id2label
         ids = [*(config.label2id or {}).items(), *((n, id) for id, n in self._labels.items())]
         self._named = next((int(id) for n, id in ids if n.lower().startswith("entail")), None)

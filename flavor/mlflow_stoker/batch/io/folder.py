@@ -68,10 +68,11 @@ class MediaFolder(_Folder):
 
     def __init__(self, path: Path, task: type[Task], limit: int | None, by_suffix: bool) -> None:
         self._types = MimeTypes().types_map[True]  # Python's own, which are alike on every host
-        self._kinds = {self._kind(suffix) for suffix in task.suffixes} & {"image", "audio", "video"}
-        super().__init__(path, task.suffixes, by_suffix)
+        suffixes = task.columns.suffixes
+        self._kinds = {self._kind(suffix) for suffix in suffixes} & {"image", "audio", "video"}
+        super().__init__(path, suffixes, by_suffix)
         self._files = self._files[:limit]
-        self.names, self.rows = [task.media[0]], len(self._files)
+        self.names, self.rows = [task.columns.media[0]], len(self._files)
 
     def chunks(self, size: int) -> Iterator[list[Cells]]:
         return split_chunks(({self.names[0]: name} for name in self._files), size)

@@ -56,7 +56,7 @@ def open_reader(
     if sheet is not None and kind != "xlsx":
         raise SettingsError(f"`--sheet` is for a workbook, and {path} is none. Leave it out.")
     match kind:
-        case "folder" if task.media and not _has_only_parts(path, task):
+        case "folder" if task.columns.media and not _has_only_parts(path, task):
             return MediaFolder(path, task, limit, by_suffix)
         case "folder":
             return ParquetFolder(path, limit, by_suffix)
@@ -90,5 +90,5 @@ def _is_inside(path: Path, folder: Path) -> bool:
 def _has_only_parts(folder: Path, task: type[Task]) -> bool:
     names = [name.lower() for name in list_files(folder)]
     return any(name.endswith(".parquet") for name in names) and not any(
-        name.endswith(task.suffixes) for name in names
+        name.endswith(task.columns.suffixes) for name in names
     )

@@ -24,7 +24,7 @@ _WIDTHS = "vector widths"
 
 def smoke_test(scorer: Scorer, subject: str = "It") -> dict[str, Any]:
     """Its answer, which is empty if it was cut short."""
-    params = scorer.defaults.overridden(scorer.task.needs)
+    params = scorer.defaults.overridden(scorer.defaults.needed)
     ((_, outcome),) = scorer.score([scorer.task.example_for(params)], params)
     if isinstance(outcome, CutShortError):
         return {}

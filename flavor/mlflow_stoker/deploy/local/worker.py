@@ -145,7 +145,7 @@ def _load_release(folder: Folder, supervisor: _Supervisor) -> list[Scorer]:
         with phase(f"Smoke test of {(model := scorer.task.model_name)}"):
             check.check_answer(model, smoke_test(scorer, model if len(scorers) > 1 else "It"))
             for name in scorer.adapters:
-                smoke_test(scorer.under(name), f"The adapter {name!r}")
+                smoke_test(scorer.for_adapter(name), f"The adapter {name!r}")
     return scorers
 
 
