@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +11,7 @@ from mlflow_stoker.engine.batch import Token
 from mlflow_stoker.engine.flatten import FlatBatch
 from mlflow_stoker.engine.kv_cache.groups import CacheConfig
 from mlflow_stoker.engine.kv_cache.manager import CacheManager
-from mlflow_stoker.engine.request import Request, Sampling, Sequence
+from mlflow_stoker.engine.request import Media, Request, Sampling, Sequence
 from mlflow_stoker.engine.scheduler import TokenScheduler
 from mlflow_stoker.engine.spec_decode.proposals import verify_drafts
 
@@ -37,10 +38,13 @@ class Simulation:
         self.slots, self.live, self.finished = {}, {}, []
         self.window_slots, self.states = {}, {-1: []}
         self.turns = {}  # by id, the outputs that a row has yet to go on from
-        self.count = self.computed = 0
+        self.count = self.computed = self.overrun = 0
 
-    def add(self, tokens, max_tokens, caller=0, forced=0, turns=()):
-        request = Request(tuple(tokens), max_tokens)
+    def add(self, tokens, max_tokens, caller=0, forced=0, turns=(), image=range(0)):
+        """The tokens at the places in `image` attend both ways."""
+        media = (Media(b"image", {}, np.array(image), bidirectional=True),) if image else ()
+        request = Request(tuple(tokens), max_tokens, media=media)
+        self.overrun = max(self.overrun, len(image))
         given = Sampling(forced=tuple(expected(request)[len(tokens) :][:forced]))
         sequence = Sequence(self.count, caller, replace(request, sampling=given))
         self.count += 1
@@ -83,7 +87,7 @@ class Simulation:
         batch = self.scheduler.next_batch(*self.limits)
         assert bool(batch) == bool(self.live), "it must make progress"
         assert len({(span.id, span.start) for span in batch}) == len(batch) <= self.limits[0]
-        assert sum(span.size for span in batch) <= self.limits[1]
+        assert sum(span.size for span in batch) <= self.limits[1] + self.overrun
         writes = [
             (self.slot(s, p), s.history[: p + 1]) for s in batch for p in range(s.start, s.end)
         ]
@@ -185,6 +189,34 @@ def test_every_request_ends_once_with_its_own_answer(
     assert all(sequence.tokens == expected(sequence.request) for sequence in run.finished)
     assert all(g.pool.available == g.pool.count and not g.tables for g in run.pool.groups)
     assert run.scheduler.usage()["waiting"] == run.scheduler.usage()["running"] == 0
+
+
+pictured_rows = st.tuples(prompts, st.integers(0, 6), prompts, st.integers(1, 12), st.booleans())
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(pictured_rows, min_size=2, max_size=8),
+    st.sampled_from([1, 2, 4]),
+    st.integers(1, 24),
+    st.sampled_from([0, 5]),
+    st.sampled_from([1, 3, 8]),
+    st.sampled_from([1, 2, 12]),
+)
+def test_images_and_draft_tokens_get_all_their_blocks_in_sliding_layers(
+    rows, size, tokens, drafts, window, spare
+):
+    blocks = -(-(window + 6) // size) + spare
+    run = Simulation(96 // size, size, 6, tokens, True, drafts, window=window, window_blocks=blocks)
+    for before, length, after, limit, caller in rows:
+        image = range(len(before), len(before) + length)
+        run.add(before + [2] * length + after, limit, caller, image=image)
+        run.step()
+    for batch in iter(run.step, []):
+        assert not any(span.request.uncut(span.end) for span in batch), "an image was cut"
+    assert len(run.finished) == len(rows)
+    assert all(sequence.tokens == expected(sequence.request) for sequence in run.finished)
+    assert all(g.pool.available == g.pool.count for g in run.pool.groups)
 
 
 KINDS = [{}, {"window": 6, "window_blocks": 32}, {"states": 8}]

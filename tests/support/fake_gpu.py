@@ -37,8 +37,8 @@ from tests.support.triton import T4
 
 # A CPU build has no device guard for CUDA, and indexing needs one.
 _GUARD = """#include <c10/core/impl/DeviceGuardImplInterface.h>
-using RequestMiddleware = c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>;
-C10_REGISTER_GUARD_IMPL(CUDA, RequestMiddleware);
+using Guard = c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>;
+C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 """
 _QWEN_14B = transformers.Qwen2Config(**QWEN_14B_SHAPE)
 

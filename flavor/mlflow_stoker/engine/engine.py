@@ -14,7 +14,7 @@ from ..logs import logger
 from .batch import Batch, EncodeRow, Result, Scheduler
 from .events import Channel, Delta, Event, Failed, Finished
 from .flatten import FlatBatch, FlatRows
-from .job import AnyJob, EncodeJob, Job
+from .job import AnyJob, EncodeJob, Events, Job
 from .micro_batcher import EncodeBatcher
 from .request import Sequence
 from .scheduler import TokenScheduler
@@ -210,12 +210,21 @@ class Engine(ABC, Generic[J, Step, Output]):
         if self.observer:
             self.observer.step(rows, tokens)
 
-    def _deliver(self, by_job: Mapping[int, list[Event]]) -> None:
-        """Each of these jobs has had an output, which may have made no event yet."""
+    def _report(self, ids: Iterable[int], advance: Callable[[int, J], Events]) -> list[int]:
+        """Each of these jobs has a result, which `advance` turns into its caller's events. Returns
+        those that go on with another request: a search's next probe, or a clip's next window."""
         self.last_progress = time.monotonic()
         outbox: dict[Channel, list[Event]] = defaultdict(list)
-        for id, events in by_job.items():
+        turning = []
+        for id in ids:
             channel, job = self._jobs[id]
+            try:
+                events = advance(id, job)
+            except Exception as error:
+                events = [Failed(job.key, EngineError(f"Decoding failed: {describe(error)}"))]
+            if events is None:
+                turning.append(id)
+                continue
             if self.observer and not channel.answered:
                 self.observer.first_output(time.monotonic() - channel.deadline.opened)
             channel.answered = True
@@ -233,6 +242,7 @@ class Engine(ABC, Generic[J, Step, Output]):
         for channel, events in outbox.items():
             channel.deliver(events)
         self._sweep()
+        return turning
 
     def _retire(self, id: int) -> J:
         self._remove(id)
@@ -327,7 +337,7 @@ class GenerateEngine(Engine[Job, PendingStep, SampledTokens]):
         except Exception as error:
             lost = self._scheduler.abort(step.batch)
             if failure := self._recover(error, [span.size for span in lost], len(lost[0].history)):
-                self._report({lost[0].id: failure})
+                self._advance({lost[0].id: failure})
             return None
         if following:
             following.follow(step, output)
@@ -335,7 +345,7 @@ class GenerateEngine(Engine[Job, PendingStep, SampledTokens]):
         return output
 
     def _postprocess(self, step: PendingStep, output: SampledTokens) -> None:
-        turning = [id for results in step.flat.results(output) for id in self._report(results)]
+        turning = [id for results in step.flat.results(output) for id in self._advance(results)]
         self._scheduler.commit(step.batch)
         for id in filter(self._jobs.__contains__, turning):
             self._scheduler.restart(self._sequences[id], self._jobs[id][1].running)
@@ -354,25 +364,15 @@ class GenerateEngine(Engine[Job, PendingStep, SampledTokens]):
         with scheduler.schedule_ahead(batch, limits.rows, limits.tokens) as following:
             return PendingStep(following) if following else None
 
-    def _report(self, results: Mapping[int, Result]) -> list[int]:
-        """Returns the rows whose search has turned to another probe."""
-        by_job, turning = {}, []
-        for id, result in results.items():
-            if (sequence := self._sequences.get(id)) is None:
-                continue
-            if isinstance(result, EngineError) and self._scheduler.isolate(sequence):
-                continue
-            job = self._jobs[id][1]
-            try:
-                events = job.advance(sequence, result)
-            except Exception as error:
-                events = [_decoding_failed(job, error)]
-            if events is None:
-                turning.append(id)
-            else:
-                by_job[id] = events
-        self._deliver(by_job)
-        return turning
+    def _advance(self, results: Mapping[int, Result]) -> list[int]:
+        rows = self._sequences
+        ids = [
+            id
+            for id, result in results.items()
+            if id in rows
+            and not (isinstance(result, EngineError) and self._scheduler.isolate(rows[id]))
+        ]
+        return self._report(ids, lambda id, job: job.advance(rows[id], results[id]))
 
 
 class EncodeEngine(Engine[EncodeJob, list[EncodeRow], list[EncodeResult]]):
@@ -403,19 +403,12 @@ class EncodeEngine(Engine[EncodeJob, list[EncodeRow], list[EncodeResult]]):
             return None
 
     def _postprocess(self, step: list[EncodeRow], output: list[EncodeResult]) -> None:
-        by_job: dict[int, list[Event]] = {}
-        for id, results in self._scheduler.commit(step, output).items():
+        complete = self._scheduler.commit(step, output)
+        turning = self._report(complete, lambda id, job: job.advance(complete[id]))
+        for id in filter(self._jobs.__contains__, turning):
             channel, job = self._jobs[id]
-            try:
-                event = job.finish(results)
-            except Exception as error:
-                event = _decoding_failed(job, error)
-            if event:
-                by_job[id] = [event]
-            else:
-                self._remove(id)
-                self._add(id, channel.id, job)
-        self._deliver(by_job)
+            self._remove(id)
+            self._add(id, channel.id, job)
 
 
 AnyEngine = GenerateEngine | EncodeEngine
@@ -432,7 +425,3 @@ def create_engine(
     if isinstance(scheduler, EncodeBatcher):
         return EncodeEngine(scheduler, cast(EncodeRunner, runner), rows, tokens)
     return GenerateEngine(scheduler, cast(Runner, runner), rows, tokens, overlaps)
-
-
-def _decoding_failed(job: AnyJob, error: Exception) -> Failed:
-    return Failed(job.key, EngineError(f"Decoding failed: {describe(error)}"))

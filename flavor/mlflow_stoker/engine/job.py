@@ -10,6 +10,9 @@ from .events import Delta, Event, Failed, Finished
 from .request import EncodeRequest, Request, Sampling, Sequence
 from .step import EncodeResult
 
+# The events that follow a job's result, or None if it goes on with another `running` request.
+Events = list[Event] | None
+
 
 @dataclass(frozen=True, slots=True)
 class Probe:
@@ -87,9 +90,7 @@ class Job:
         """What the engine is to compute now."""
         return self.search.probe(self.request) if self.search else self.request
 
-    def advance(self, sequence: Sequence, output: Result) -> list[Event] | None:
-        """Take in what the runner reported for this row, and return the events that follow, or
-        None if its search has turned to another probe."""
+    def advance(self, sequence: Sequence, output: Result) -> Events:
         if isinstance(output, StokerError):
             return [Failed(self.key, output)]
         if self.search is None:
@@ -150,16 +151,15 @@ class EncodeJob:
     def running(self) -> EncodeRequest:
         return self.request
 
-    def finish(self, results: list[EncodeResult]) -> Finished | Failed | None:
-        """The job's one event, or None if it has more to compute."""
+    def advance(self, results: list[EncodeResult]) -> Events:
         tokens, errors = self.request.size, []
         for place, result in enumerate(results):
             if isinstance(result, StokerError):
                 errors.append(result)
                 tokens -= self.request.positions or len(self.request.tokens[place])
         if len(errors) == len(results) and len(set(map(str, errors))) == 1:
-            return Failed(self.key, errors[0])
-        return Finished(self.key, "", tokens, outputs=results)
+            return [Failed(self.key, errors[0])]
+        return [Finished(self.key, "", tokens, outputs=results)]
 
 
 AnyJob = Job | EncodeJob

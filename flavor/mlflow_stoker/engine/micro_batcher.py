@@ -5,17 +5,16 @@ over the waiting rows of all callers that are nearest to it in length. Nothing w
 to fill.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from itertools import repeat
-from typing import NamedTuple, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from .batch import Batch, EncodeRow, Span
 from .request import EncodeRequest, Request, Sequence
 from .step import EncodeResult
-
-T = TypeVar("T")
 
 # A pass has a fixed cost, so a little padding is cheaper than a second pass.
 _FREE_PADDING = 48  # tokens
@@ -56,27 +55,68 @@ class Padding:
             and (self.max_cached is None or shape.padded <= self.max_cached)
         )
 
-    def grow_batch(
-        self,
-        first: int,
-        row_at: Callable[[int], tuple[_Shape, int] | None],
-        max_rows: int,
-        max_tokens: int,
-    ) -> slice:
-        """Over sorted rows, to whichever side adds less padding. `row_at` gives a row's shape, and
-        how many from it outwards have that shape, or None if it cannot join the first."""
-        low = high = first
-        shape, _ = cast(tuple[_Shape, int], row_at(first))
+
+class _GenerateRow(NamedTuple):
+    """Rows sort by these, so that those which can share a batch lie together."""
+
+    max_tokens: int
+    begun: int
+    size: int
+    tokens: tuple[int, ...]
+    id: int
+    sequence: Sequence
+
+
+Row = TypeVar("Row", bound=EncodeRow | _GenerateRow)
+
+
+class _Batcher(ABC, Generic[Row]):
+    def __init__(self, padding: Padding) -> None:
+        self._padding = padding
+        self._sorted: list[Row] = []
+        # By caller in order of turn, then by id in order of arrival, then by place in the job.
+        self._callers: dict[int, dict[int, dict[int, Row]]] = {}
+        self._running: Sized = ()
+
+    def usage(self) -> dict[str, int]:
+        running, rows = len(self._running), len(self._sorted)
+        return {"running": min(running, rows), "waiting": max(0, rows - running)}
+
+    @abstractmethod
+    def _measure(self, index: int, first: int) -> tuple[_Shape, int] | None:
+        """The shape of the sorted row at `index`, and how many from it outwards have that shape.
+        None if it cannot join the row at `first`."""
+
+    def _enqueue(self, id: int, caller: int, rows: Iterable[Row]) -> dict[int, Row]:
+        waiting = self._callers.setdefault(caller, {})[id] = dict(enumerate(rows))
+        for row in waiting.values():
+            insort(self._sorted, row)
+        return waiting
+
+    def _dequeue(self, id: int, caller: int) -> None:
+        for row in self._callers[caller].pop(id).values():
+            del self._sorted[bisect_left(self._sorted, row)]
+        if not self._callers[caller]:
+            del self._callers[caller]
+
+    def _choose_rows(self, max_rows: int, max_tokens: int) -> list[Row]:
+        """The batch grows to whichever side adds less padding. Its caller goes to the back."""
+        caller = next(iter(self._callers))
+        self._callers[caller] = self._callers.pop(caller)
+        oldest_job = next(iter(self._callers[caller].values()))
+        low = high = first = bisect_left(self._sorted, next(iter(oldest_job.values())))
+        shape, _ = cast(tuple[_Shape, int], self._measure(first, first))
 
         def too_many(count: int) -> bool:
-            return not self.allows(shape.plus(row, count), max_tokens)
+            return not self._padding.allows(shape.plus(row, count), max_tokens)
 
         while shape.rows < max_rows:
             options = [
                 (grown.padded - grown.useful, index < first, *found)
                 for index in (high + 1, low - 1)
-                if (found := row_at(index))
-                and self.allows(grown := shape.plus(found[0]), max_tokens)
+                if 0 <= index < len(self._sorted)
+                and (found := self._measure(index, first))
+                and self._padding.allows(grown := shape.plus(found[0]), max_tokens)
             ]
             if not options:
                 break
@@ -85,20 +125,7 @@ class Padding:
             count = 1 + bisect_left(counts, True, key=too_many)
             shape = shape.plus(row, count)
             low, high = (low - count, high) if below else (low, high + count)
-        return slice(low, high + 1)
-
-
-def _take_turn(callers: dict[int, dict[int, T]]) -> T:
-    """The oldest work of the first caller, who goes to the back."""
-    caller = next(iter(callers))
-    callers[caller] = callers.pop(caller)
-    return next(iter(callers[caller].values()))
-
-
-def _leave(callers: dict[int, dict[int, T]], caller: int, id: int) -> None:
-    del callers[caller][id]
-    if not callers[caller]:
-        del callers[caller]
+        return self._sorted[low : high + 1]
 
 
 class _Slice(NamedTuple):
@@ -107,15 +134,12 @@ class _Slice(NamedTuple):
     results: dict[int, EncodeResult]
 
 
-class EncodeBatcher:
+class EncodeBatcher(_Batcher[EncodeRow]):
     """Rows arrive and leave in slices. A batch takes its rows from any of them."""
 
     def __init__(self, padding: Padding) -> None:
-        self._padding = padding
-        self._sorted: list[EncodeRow] = []
+        super().__init__(padding)
         self._slices: dict[int, _Slice] = {}
-        self._callers: dict[int, dict[int, _Slice]] = {}  # in order of turn, then of arrival
-        self._running = 0
 
     def add(self, id: int, caller: int, request: EncodeRequest) -> None:
         types = request.token_types or repeat(())
@@ -126,38 +150,20 @@ class EncodeBatcher:
             EncodeRow(request.positions, (), id, place, media=media)
             for place, media in enumerate(request.media)
         ]
-        for row in rows:
-            insort(self._sorted, row)
-        self._slices[id] = _Slice(caller, dict(enumerate(rows)), {})
-        self._callers.setdefault(caller, {})[id] = self._slices[id]
+        self._slices[id] = _Slice(caller, self._enqueue(id, caller, rows), {})
 
     def remove(self, id: int) -> None:
-        caller, waiting, _ = self._slices.pop(id)
-        _leave(self._callers, caller, id)
-        for row in waiting.values():
-            del self._sorted[bisect_left(self._sorted, row)]
+        self._dequeue(id, self._slices.pop(id).caller)
 
     def next_batch(self, max_rows: int, max_tokens: int) -> list[EncodeRow]:
-        if not (rows := self._sorted):
-            return []
-        first = bisect_left(rows, next(iter(_take_turn(self._callers).waiting.values())))
-
-        def row_at(index: int) -> tuple[_Shape, int] | None:
-            size = rows[index].size if 0 <= index < len(rows) else None
-            if size is None or (self._padding.equal_prompts and size != rows[first].size):
-                return None
-            low, high = (bisect_left(rows, (edge,)) for edge in (size, size + 1))
-            return _Shape(1, size, 0, size), index - low + 1 if index < first else high - index
-
-        batch = rows[self._padding.grow_batch(first, row_at, max_rows, max_tokens)]
-        self._running = len(batch)
+        self._running = batch = self._choose_rows(max_rows, max_tokens) if self._sorted else []
         return batch
 
     def commit(
         self, batch: list[EncodeRow], results: list[EncodeResult]
     ) -> dict[int, list[EncodeResult]]:
         """By id, the results of the slices that these rows complete."""
-        low, self._running, complete = bisect_left(self._sorted, batch[0]), 0, {}
+        low, self._running, complete = bisect_left(self._sorted, batch[0]), (), {}
         del self._sorted[low : low + len(batch)]
         for row, result in zip(batch, results, strict=True):
             _, waiting, own = self._slices[row.id]
@@ -167,50 +173,36 @@ class EncodeBatcher:
                 complete[row.id] = [own[place] for place in range(len(own))]
         return complete
 
-    def usage(self) -> dict[str, int]:
-        return _usage(self._running, len(self._sorted))
+    def _measure(self, index: int, first: int) -> tuple[_Shape, int] | None:
+        size = self._sorted[index].size
+        if self._padding.equal_prompts and size != self._sorted[first].size:
+            return None
+        low, high = (bisect_left(self._sorted, (edge,)) for edge in (size, size + 1))
+        return _Shape(1, size, 0, size), index - low + 1 if index < first else high - index
 
 
-def _usage(running: int, rows: int) -> dict[str, int]:
-    return {"running": min(running, rows), "waiting": max(0, rows - running)}
-
-
-_Order = tuple[int, int, int, tuple[int, ...], int]
-
-
-def _order(sequence: Sequence) -> _Order:
-    request = sequence.request
-    return request.max_tokens, len(request.begun), len(request.tokens), request.tokens, sequence.id
-
-
-def _search(request: Request) -> object:
+def _search_key(request: Request) -> object:
     """Equal for rows that can share one beam search. A penalty would count padding as tokens."""
     beams, penalty = request.sampling.beams, request.sampling.repetition_penalty
     return beams > 1 and (beams, request.max_tokens, penalty, penalty != 1 and len(request.tokens))
 
 
-class MicroBatcher:
+class MicroBatcher(_Batcher[_GenerateRow]):
     """For transformers' `generate`. A batch has every step until its last row ends."""
 
     def __init__(self, padding: Padding) -> None:
-        self._padding = padding
-        self._sorted: list[Sequence] = []
-        self._orders: list[_Order] = []  # theirs
-        self._callers: dict[int, dict[int, Sequence]] = {}  # in order of turn, then of arrival
+        super().__init__(padding)
         self._running: dict[int, Sequence] = {}
         self._first_step: Batch = []
 
     def add(self, sequence: Sequence) -> None:
-        place = self._place_of(sequence)
-        self._sorted.insert(place, sequence)
-        self._orders.insert(place, _order(sequence))
-        self._callers.setdefault(sequence.caller, {})[sequence.id] = sequence
+        request = sequence.request
+        order = request.max_tokens, len(request.begun), request.size, request.tokens
+        self._enqueue(sequence.id, sequence.caller, [_GenerateRow(*order, sequence.id, sequence)])
 
     def remove(self, sequence: Sequence) -> None:
         self._running.pop(sequence.id, None)
-        place = self._place_of(sequence)
-        del self._sorted[place], self._orders[place]
-        _leave(self._callers, sequence.caller, sequence.id)
+        self._dequeue(sequence.id, sequence.caller)
 
     def restart(self, sequence: Sequence, request: Request) -> None:
         self.remove(sequence)
@@ -221,17 +213,7 @@ class MicroBatcher:
     def next_batch(self, max_rows: int, max_tokens: int) -> Batch:
         if self._running or not self._callers:
             return [Span.of(row, row.pending) for row in self._running.values()]
-        first, rows = _take_turn(self._callers), self._sorted
-
-        def row_at(index: int) -> tuple[_Shape, int] | None:
-            if not (0 <= index < len(rows) and self._matches(first, rows[index])):
-                return None
-            request = rows[index].request
-            beams, width, steps = request.sampling.beams, request.size, request.max_tokens
-            return _Shape(beams, width, steps, beams * (width + steps)), 1
-
-        chosen = self._padding.grow_batch(self._place_of(first), row_at, max_rows, max_tokens)
-        self._running = {row.id: row for row in rows[chosen]}
+        self._running = {row.id: row.sequence for row in self._choose_rows(max_rows, max_tokens)}
         self._first_step = [Span.of(row, row.pending) for row in self._running.values()]
         return self._first_step
 
@@ -249,17 +231,15 @@ class MicroBatcher:
     def isolate(self, sequence: Sequence) -> bool:
         return False  # its rows share nothing
 
-    def usage(self) -> dict[str, int]:
-        return _usage(len(self._running), len(self._sorted))
-
-    def _place_of(self, sequence: Sequence) -> int:
-        return bisect_left(self._orders, _order(sequence))
-
-    def _matches(self, first: Sequence, other: Sequence) -> bool:
-        a, b, rules = first.request, other.request, self._padding
-        return (
-            first.generated == other.generated  # after a failure, rows retrace their tokens in step
-            and _search(a) == _search(b)
-            and (not rules.equal_prompts or len(a.tokens) == len(b.tokens))
-            and (not rules.equal_limits or a.max_tokens == b.max_tokens)
-        )
+    def _measure(self, index: int, first: int) -> tuple[_Shape, int] | None:
+        row, other = self._sorted[index], self._sorted[first]
+        if (
+            # After a failure, rows retrace their tokens in step.
+            row.sequence.generated != other.sequence.generated
+            or _search_key(row.sequence.request) != _search_key(other.sequence.request)
+            or (self._padding.equal_prompts and row.size != other.size)
+            or (self._padding.equal_limits and row.max_tokens != other.max_tokens)
+        ):
+            return None
+        beams = row.sequence.request.sampling.beams
+        return _Shape(beams, row.size, row.max_tokens, beams * (row.size + row.max_tokens)), 1

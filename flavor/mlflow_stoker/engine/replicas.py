@@ -56,8 +56,8 @@ class Replicas:
         with self._lock:
             self._queued = [c for c in self._queued if not (c.started or c.cancelled)]
             # Calls that will find a free place in the next step are not waiting.
-            free = sum(engine.free_rows for engine in self._engines)
-            if len(self._queued) >= self._max_queue + free:
+            excess = len(self._queued) - self._max_queue
+            if excess >= 0 and excess >= sum(engine.free_rows for engine in self._engines):
                 raise OverloadedError(
                     f"The queue is full: max_queue={self._max_queue} calls are waiting. Retry soon."
                 )

@@ -11,8 +11,8 @@ import numpy as np
 from transformers import SequenceFeatureExtractor
 
 from ...cancellation import raise_if_stopped
-from ...engine.events import Failed, Finished
-from ...engine.job import EncodeJob
+from ...engine.events import Finished
+from ...engine.job import EncodeJob, Events
 from ...engine.request import AudioWindow, EncodeRequest, Media, WindowOptions, hash_arrays
 from ...engine.step import AudioTokens, EncodeResult
 from ...model_info import compat
@@ -90,14 +90,14 @@ class _WindowsJob(EncodeJob):
     def running(self) -> EncodeRequest:
         return replace(self.request, media=[self.progress.next_window()])
 
-    def finish(self, results: list[EncodeResult]) -> Finished | Failed | None:
+    def advance(self, results: list[EncodeResult]) -> Events:
         (output,), progress = results, self.progress
         if not isinstance(output, AudioTokens):
-            return super().finish(results)
+            return super().advance(results)
         if not progress.take(output):
             return None
         written = sum(len(window.tokens) for run in progress.runs for window in run)
-        return Finished(self.key, "", len(progress.given + progress.start), written)
+        return [Finished(self.key, "", len(progress.given + progress.start), written)]
 
 
 class WindowTranscriber:
