@@ -58,3 +58,8 @@ def backend(request, replayer, monkeypatch):
 def compiled(request):
     torch.manual_seed(0)
     return NATIVE[request.param]
+
+
+@pytest.fixture
+def fastest():
+    return next(iter(NATIVE.values()))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mlflow_stoker as stoker
+from mlflow_stoker.backends.cpu.backend import CpuBackend
 from mlflow_stoker.devices import threads
 from tests.support.engine import runner_of
 from tests.support.processes import Forked, score_before_and_after_a_fork
@@ -55,6 +56,25 @@ def test_kernels_and_torch_stay_within_a_containers_cpu_limit(tiny, saved, monke
         assert (seen, threads.usable_threads(), torch.get_num_threads()) == ({2}, 2, 4)
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_load_stays_within_a_containers_cpu_limit(tiny, saved, monkeypatch):
+    teams, before, uri = {"pack": set(), "attention": set()}, torch.get_num_threads(), saved(tiny())
+
+    def note(name, stock):
+        return lambda *given: teams[name].add(torch.get_num_threads()) or stock(*given)
+
+    for name in teams:
+        monkeypatch.setattr(CpuBackend, name, note(name, getattr(CpuBackend, name)))
+    monkeypatch.setattr(threads, "cpu_limit", lambda: 2)
+    torch.set_num_threads(16)
+    try:
+        stoker.load_model(uri, backend="cpu").close()
+        assert torch.get_num_threads() == 16
+    finally:
+        torch.set_num_threads(before)
+    assert 1 in teams["pack"]  # each of two workers
+    assert max(teams["pack"] | teams["attention"]) == 2
 
 
 def test_the_kernels_survive_a_fork(tiny, saved, tmp_path):

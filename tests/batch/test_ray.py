@@ -16,6 +16,7 @@ from tests.support.processes import run_isolated
 def test_a_ray_job_equals_pandas_and_loads_once(saved, tiny, tmp_path, monkeypatch):
     uri = saved(tiny())
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.chdir(Path(__file__).parents[2])
     run_isolated(sys.executable, "-m", "tests.support.ray_job", uri, tmp_path)
     rows = sorted(json.loads((tmp_path / "rows.json").read_text()), key=lambda row: row["id"])
@@ -23,6 +24,7 @@ def test_a_ray_job_equals_pandas_and_loads_once(saved, tiny, tmp_path, monkeypat
     with stoker.load_model(uri) as model:
         assert rows == comparable(model.predict(TEXTS, {"max_tokens": 3}))
     assert (tmp_path / "loads").read_text() in ("0\n", "1\n")
+    assert "Pass `num_cpus` to `map_batches`" in (tmp_path / "log").read_text()
 
 
 def test_each_batch_format_gives_the_same_table(saved, tiny):

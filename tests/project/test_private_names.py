@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import mlflow_stoker
-from mlflow_stoker.devices.threads import openmp_fork
+from mlflow_stoker.devices.threads import openmp_entry_points
 from mlflow_stoker.model_info import compat
 from tests.support.engine import greedy, running
 from tests.support.tiny import tiny_model
@@ -61,7 +61,7 @@ def test_accelerate_still_marks_a_dispatched_model_with_hf_hook():
 
 
 def test_torch_still_links_gomp_parallel():
-    assert openmp_fork()
+    assert openmp_entry_points()
 
 
 def test_the_compute_plane_never_takes_a_model_or_gives_a_result_as_any():

@@ -1,6 +1,7 @@
 """A Ray Data job, as a script: `python -m tests.support.ray_job MODEL FOLDER`."""
 
 import json
+import logging
 import os
 import socket
 import sys
@@ -10,6 +11,7 @@ import pyarrow as pa
 import ray
 
 import mlflow_stoker as stoker
+from mlflow_stoker.logs import logger
 from tests.support.batch import TEXTS
 
 
@@ -20,6 +22,7 @@ def main(uri, folder):
         def __init__(self, *arguments, **options):
             # As where Ray is told to leave the variable alone: the predictor must set it.
             os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
+            logger.addHandler(logging.FileHandler(Path(folder, "log")))
             super().__init__(*arguments, **options)
             with Path(folder, "loads").open("a") as file:
                 file.write(os.environ["CUDA_VISIBLE_DEVICES"] + "\n")

@@ -27,24 +27,36 @@ static int64_t number(void) {
 typedef struct {
   void (*work)(void *);
   void *data;
+  int number;
 } Start;
 
+static _Thread_local int own_number;
+
+static int thread_num(void) { return own_number; }
+
+static int num_threads(void) { return THREADS; }
+
 static void *start(void *given) {
+  own_number = ((Start *)given)->number;
   ((Start *)given)->work(((Start *)given)->data);
   return NULL;
 }
 
 static void fork_threads(void (*work)(void *), void *data, unsigned count, unsigned flags) {
   pthread_t threads[THREADS];
-  Start own = {work, data};
+  Start starts[THREADS];
   (void)flags;
-  for (unsigned index = 0; index < count; index++)
-    pthread_create(threads + index, NULL, start, &own);
+  for (unsigned index = 0; index < count; index++) {
+    starts[index] = (Start){work, data, (int)index};
+    pthread_create(threads + index, NULL, start, starts + index);
+  }
   for (unsigned index = 0; index < count; index++)
     pthread_join(threads[index], NULL);
 }
 
 int main(int count, char **arguments) {
+  void *workspace = aligned_alloc(64, THREADS * (OWN_BYTES + COMMON_BYTES));
+  const Team team = {fork_threads, thread_num, num_threads, workspace, THREADS, NULL};
   while (count == 2) {
     char name[32];
     take(name, sizeof name);
@@ -61,7 +73,7 @@ int main(int count, char **arguments) {
       char *target = regions[link[2]] + link[3];
       memcpy(regions[link[0]] + link[1], &target, sizeof target);
     }
-    stoker_run(stoker_kernel(arguments[1], name), regions[0], fork_threads, THREADS);
+    stoker_run(stoker_kernel(arguments[1], name), regions[0], &team);
     for (int64_t index = 0; index < region_count; index++) {
       fwrite(regions[index], 1, sizes[index], stdout);
       free(regions[index]);

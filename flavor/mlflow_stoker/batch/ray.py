@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,11 +11,17 @@ import pyarrow as pa
 
 from ..api.columns import choose_free_names
 from ..api.table import score_table
+from ..devices.cgroups import cpu_limit
+from ..devices.threads import usable_threads
 from ..errors import SettingsError
 from ..flavor.load import open_any
 from ..flavor.worker_memory import confine_to_gpus, memory_share
+from ..logs import logger
 from .description import describe_job
 from .selection import Selection
+
+if TYPE_CHECKING:
+    from ray.runtime_context import RuntimeContext
 
 
 class RayPredictor:
@@ -51,6 +57,17 @@ class RayPredictor:
         share = memory_share(job.settings, per_host=1, per_gpu=_take_gpus())
         self._scorer = open_any(job.uri, settings | job.adapters, defaults={"max_memory": share})
         self._params, self._schema = self._scorer.params(job.given), job.schema
+        on_cpu = "cpu" in self._scorer.plan.device_map.values()
+        if (
+            _find_actor()
+            and on_cpu
+            and usable_threads() == 1 < min(os.cpu_count() or 1, cpu_limit())
+        ):
+            logger.warning(
+                "This actor computes on one thread, as Ray gives it one CPU unless it is told "
+                "otherwise. Pass `num_cpus` to `map_batches`: a few actors with many CPUs each "
+                "hold fewer copies of the model."
+            )
 
     def __call__(self, batch: pa.Table | pd.DataFrame | Mapping[str, np.ndarray]) -> pa.Table:
         table = _as_arrow(batch)
@@ -64,11 +81,18 @@ class RayPredictor:
         return table
 
 
-def _take_gpus() -> int:
-    """Returns how many actors may share each. Ray does not hide GPUs from one that has none."""
+def _find_actor() -> "RuntimeContext | None":
+    """That of the actor which this process is, if it is one."""
     import ray
 
     if not ray.is_initialized() or (context := ray.get_runtime_context()).get_actor_id() is None:
+        return None
+    return context
+
+
+def _take_gpus() -> int:
+    """Returns how many actors may share each. Ray does not hide GPUs from one that has none."""
+    if not (context := _find_actor()):
         return 1
     ids = context.get_accelerator_ids().get("GPU", [])
     confine_to_gpus(ids, "Do not use CUDA in the actor before RayPredictor is made.")

@@ -5,6 +5,10 @@ Two pools would fight: each keeps spinning on the cores for a while after its wo
 
 import ctypes
 import functools
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -16,16 +20,21 @@ _SOFT_PAUSE = 1
 
 @functools.cache
 def _symbol(name: str) -> "ctypes._NamedFuncPointer | None":
-    """A function of the OpenMP or MKL library that torch is linked to, if it has that one."""
+    """A function of the OpenMP or MKL library that torch calls, if it has that one. On Linux a
+    library that is preloaded comes before the one that torch is linked to."""
+    if sys.platform == "linux" and (found := getattr(ctypes.CDLL(None), name, None)):
+        return found
     for path in Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"):
         return getattr(ctypes.CDLL(str(path)), name, None)
     return None
 
 
-def openmp_fork() -> int | None:
-    """The address of the function that runs work on the pool. GNU's and LLVM's both have it."""
-    fork = _symbol("GOMP_parallel")
-    return None if fork is None else ctypes.cast(fork, ctypes.c_void_p).value
+def openmp_entry_points() -> list[int | None]:
+    """The addresses of the functions that run work on the pool, number a thread in it and count
+    its threads, or none if one is missing. GNU's, LLVM's and Intel's all have them."""
+    names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+    found = [ctypes.cast(own, ctypes.c_void_p).value for name in names if (own := _symbol(name))]
+    return found if len(found) == len(names) else []
 
 
 def usable_threads() -> int:
@@ -33,12 +42,34 @@ def usable_threads() -> int:
     return min(torch.get_num_threads(), cpu_limit())
 
 
-def respect_cpu_limit() -> None:
-    """Hold torch's operators to `usable_threads` too, for the calling thread alone."""
-    if (count := usable_threads()) < torch.get_num_threads():
+def _set_own_threads(count: int) -> None:
+    """For the calling thread alone, which `torch.set_num_threads` is not."""
+    if count != torch.get_num_threads():
         for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
             if limit := _symbol(name):
                 limit(count)
+
+
+def respect_cpu_limit() -> None:
+    """Hold torch's operators to `usable_threads` too, for the calling thread alone."""
+    _set_own_threads(usable_threads())
+
+
+@contextmanager
+def within_cpu_limit() -> Iterator[None]:
+    """`respect_cpu_limit` for a while, in a thread that is the caller's."""
+    before = torch.get_num_threads()
+    respect_cpu_limit()
+    try:
+        yield
+    finally:
+        _set_own_threads(before)
+
+
+def create_packing_pool() -> ThreadPoolExecutor:
+    """A few workers, among which the usable threads are divided."""
+    workers = min(threads := usable_threads(), 4)
+    return ThreadPoolExecutor(workers, initializer=_set_own_threads, initargs=(threads // workers,))
 
 
 def retire_openmp_threads() -> None:

@@ -1,15 +1,13 @@
 """A layer of experts that a backend computes. Tokens are grouped by expert, so that each expert's
 weights are read once in a step, and not at all if it has no token."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..backends.backend import Backend
 from ..backends.operands import Activation, GroupedLinear, Matrix
-from ..devices.threads import usable_threads
+from ..devices.threads import create_packing_pool
 from ..model_info.moe import HeldExperts, held_experts, hold_experts
 from .recognition import activation_of
 
@@ -33,7 +31,7 @@ class _Experts(nn.Module):
                 held.release(index)
             return packed
 
-        with ThreadPoolExecutor(min(usable_threads(), 4)) as pool:
+        with create_packing_pool() as pool:
             *gates, ups, downs = zip(*pool.map(pack, range(held.count)), strict=True)
         self._count, self._interleaved = held.count, held.interleaved
         self._activate, self._post_norm = held.activate, held.post_norm

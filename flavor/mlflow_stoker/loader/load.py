@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from ..backends.backend import OptionalPass
 from ..devices.memory import memory_errors, release_unused
-from ..devices.threads import retire_openmp_threads
+from ..devices.threads import retire_openmp_threads, within_cpu_limit
 from ..engine.kv_cache.groups import CacheConfig
 from ..engine.kv_cache.manager import CacheManager
 from ..engine.scheduler import TokenScheduler
@@ -93,6 +93,7 @@ def _passes_for(model: LoadReport) -> Sequence[Pass]:
     return _CONTINUOUS if model.path == "continuous" else _GENERATE
 
 
+@within_cpu_limit()
 def start_replicas(config: EngineConfig) -> tuple[EngineConfig, list[Replica]]:
     """The replicas, and the engine config that they follow. The caller closes their runners."""
     kept: list[PreTrainedModel] = []  # the first replica's, from the attempt before

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from ..backends.backend import Backend
 from ..backends.operands import Weight
 from ..devices.memory import discard
-from ..devices.threads import usable_threads
+from ..devices.threads import create_packing_pool
 from ..layers.linear import Linear
 from ..layers.moe import pack_experts
 from ..logs import phase, progress
@@ -68,7 +67,7 @@ def pack_linears(model: nn.Module, backend: Backend, plan: Plan) -> None:
 
     with (
         progress(len(places), "Packing weights", "layer", leave=False) as bar,
-        ThreadPoolExecutor(min(usable_threads(), 4)) as pool,
+        create_packing_pool() as pool,
     ):
         for _ in pool.map(pack, places):
             bar.update()

@@ -22,6 +22,7 @@ from ..operands import (
 )
 from . import structs
 from .matrix import PanelMatrix
+from .prefixes import find_shared_prefixes
 
 _FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16"}  # of activations and the cache
 _widened: WeakKeyDictionary[object, tuple[Tensor | None, ...]] = WeakKeyDictionary()
@@ -140,16 +141,25 @@ class Spans:
         else:
             require(sizes == seq_lens, "whole sequences, where there is no cache")
             self.slots = self.tokens
-        self.pointer = pointer(
-            structs.Spans(
-                self.kept(query_start_loc),
-                self.kept(seq_lens),
-                self.kept(blocks.tobytes()) if metadata.paged else None,
-                self.count,
-                table.shape[1],
-                metadata.block_size,
-            )
+        own = structs.Spans(
+            self.kept(query_start_loc),
+            self.kept(seq_lens),
+            self.kept(blocks.tobytes()) if metadata.paged else None,
+            self.count,
+            table.shape[1],
+            metadata.block_size,
         )
+        self.pointer = pointer(own)
+        if metadata.paged and self.count > 1 and (shared := find_shared_prefixes(metadata)):
+            prefixes, sharers = [0] * (3 * self.count), list[int]()
+            for length, spans in shared:
+                for span in spans:
+                    prefixes[3 * span : 3 * span + 2] = length, len(sharers)
+                    sharers += range(query_start_loc[span], query_start_loc[span + 1])
+                    own.longest_sharer = max(own.longest_sharer, seq_lens[span])
+                prefixes[3 * spans[0] + 2] = sum(sizes[span] for span in spans)
+            own.prefixes, own.sharers = self.kept(prefixes), self.kept(sharers)
+            own.sharer_count = len(sharers)
 
     def kept(self, integers: list[int] | bytes) -> int | None:
         """The address of a copy in int64, which lasts as long as the spans."""

@@ -4,12 +4,15 @@ import ctypes
 import functools
 import os
 import platform
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from ...devices.threads import openmp_fork, usable_threads
+import numpy as np
+
+from ...devices.threads import openmp_entry_points, usable_threads
 from .build import INSTRUCTION_SETS, BuildError, build, library_name
-from .structs import INTERFACE
+from .structs import COMMON_BYTES, INTERFACE, OWN_BYTES, Team, Trace
 
 _KERNELS = ("linear", "routed_linear", "norm", "attention", "convolution", "scan", "graph")
 
@@ -18,13 +21,31 @@ class Unavailable(Exception):
     """The message has the cause and the remedy."""
 
 
+class _Caller(threading.local):
+    """Each thread that calls the kernels has a team of its own, and a workspace for it. Pages that
+    are never written take no memory."""
+
+    def __init__(self) -> None:
+        self._team, self._room = Team(*openmp_entry_points()), 0
+
+    def team(self, threads: int) -> Team:
+        if threads > self._room:
+            self._workspace = np.empty(threads * (OWN_BYTES + COMMON_BYTES) + 64, np.uint8)
+            self._team.workspace, self._room = -(-self._workspace.ctypes.data // 64) * 64, threads
+        self._team.threads = threads
+        return self._team
+
+
+_caller = _Caller()
+
+
 class Kernels:
-    """Those for one instruction set."""
+    """Those for one instruction set. A `trace` is told how many tasks each phase has."""
 
     def __init__(self, library: ctypes.CDLL, instruction_set: str) -> None:
         self.instruction_set = instruction_set
         self._run: Callable[..., None] = library.stoker_run
-        self._fork = openmp_fork()
+        self.trace = Trace()
         self._addresses = {
             name: library.stoker_kernel(instruction_set.encode(), name.encode())
             for name in _KERNELS
@@ -33,8 +54,9 @@ class Kernels:
 
     def run(self, name: str, call: ctypes.Structure, *, threads: int = 0) -> None:
         """On all the usable threads, unless it is told how many."""
-        threads = threads or usable_threads()
-        self._run(self._addresses[name], ctypes.byref(call), self._fork, threads)
+        team = _caller.team(threads or usable_threads())
+        team.trace = self.trace
+        self._run(self._addresses[name], ctypes.byref(call), ctypes.byref(team))
 
 
 def open_library(path: Path) -> list[Kernels]:
@@ -44,7 +66,7 @@ def open_library(path: Path) -> list[Kernels]:
         raise OSError(f"{path} has another version of the interface")
     library.stoker_kernel.argtypes = ctypes.c_char_p, ctypes.c_char_p
     library.stoker_kernel.restype = pointer
-    library.stoker_run.argtypes = pointer, pointer, pointer, ctypes.c_int
+    library.stoker_run.argtypes = pointer, pointer, pointer
     library.stoker_run.restype = None
     every = (Kernels(library, name) for name in INSTRUCTION_SETS[platform.machine()])
     return [kernels for kernels in every if kernels.usable]

@@ -1,15 +1,18 @@
 """The structs of csrc/stoker.h, field for field."""
 
-from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_float, c_int64, c_void_p
 from typing import Any
 
-INTERFACE = 5
+INTERFACE = 6
 PANEL = 64
 MAX_WIDTH = 576
 MOST_MATRICES = 3
 MOST_BIASES = 2
 MOST_OPERANDS = 5
 MOST_INPUTS = 4
+KEYS_IN_CHUNK = 64
+OWN_BYTES = 1 << 20
+COMMON_BYTES = 3 << 20
 FORMATS = ("float32", "float16", "bfloat16", "int8", "nf4")
 ACTIVATIONS = ("identity", "relu", "silu", "gelu", "gelu_tanh")
 FUNCTIONS = (
@@ -71,7 +74,10 @@ class Heads(Structure):
 
 class Spans(Structure):
     _fields_ = _fields(
-        (c_void_p, "query_start_loc seq_lens table"), (c_int64, "count table_width block_size")
+        (c_void_p, "query_start_loc seq_lens table"),
+        (c_int64, "count table_width block_size"),
+        (c_void_p, "prefixes sharers"),
+        (c_int64, "sharer_count longest_sharer"),
     )
 
 
@@ -158,6 +164,17 @@ class Node(Structure):
         (c_void_p, "data states"),
         (Operand * MOST_MATRICES, "outputs"),
         (Operand * MOST_OPERANDS, "inputs"),
+    )
+
+
+Trace = CFUNCTYPE(None, c_char_p, c_int64)
+
+
+class Team(Structure):
+    _fields_ = _fields(
+        (c_void_p, "parallel thread_num num_threads workspace"),
+        (c_int64, "threads"),
+        (Trace, "trace"),
     )
 
 

@@ -1,5 +1,4 @@
 // One chunk of attention on dots.h, with queries, keys, weights and values rounded to bfloat16.
-// Outputs are [queries, width].
 #ifndef STOKER_ATTENTION_BFLOAT16_H
 #define STOKER_ATTENTION_BFLOAT16_H
 
@@ -55,11 +54,11 @@ static void score_pairs(const Attention *attention, const Keys *keys, const Keys
                         Tile *tile) {
   const Heads heads = attention->keys;
   const int64_t steps = parts(heads.width, STEP), count = keys->count;
-  __m512i left[MAX_WIDTH / STEP][KEYS_IN_CHUNK];
+  Floats *left = tile->copy;
   for (int64_t key = 0; key < count; key++) {
     prefetch_keys(attention, keys, next, key, 1);
     for (int64_t step = 0; step < steps; step++)
-      left[step][key] = step_of(&heads, keys->keys[key], step * STEP);
+      left[step * KEYS_IN_CHUNK + key] = (Floats)step_of(&heads, keys->keys[key], step * STEP);
   }
   dot((Dots){(char *)left, (char *)tile->queries, tile->scores, count, KEYS_IN_CHUNK,
              parts(tile->count, LANES), steps, 0, 1, NULL});
@@ -70,7 +69,7 @@ static void score_few_pairs(const Attention *attention, const Keys *keys, const 
   const Heads heads = attention->keys;
   const int64_t steps = parts(heads.width, STEP), vectors = parts(keys->count, LANES);
   const int64_t share = parts(LANES, steps);
-  Floats right[MAX_WIDTH / 2 * KEYS_IN_CHUNK / LANES];
+  Floats *right = tile->copy;
   for (int64_t v = 0; v < vectors; v++) {
     for (int64_t step = 0; step < steps; step++) {
       prefetch_keys(attention, keys, next, v * LANES + step * share, share);
@@ -131,10 +130,9 @@ static void mix_pairs(const Attention *attention, const Keys *keys, Tile *tile) 
     }
     dot((Dots){(char *)left, (char *)right, sums, tile->count, HEIGHT, across, steps, 0, 1, NULL});
     for (int64_t query = 0; query < tile->count; query++) {
-      const Floats decay = splat(lane_of(tile->decay, query));
       Floats *outputs = tile->outputs + query * stride + first;
       for (int64_t v = 0; v < across; v++)
-        outputs[v] = madd(outputs[v], decay, sums[query * across + v]);
+        merge_output(tile, query, outputs + v, sums[query * across + v]);
     }
   }
 }

@@ -1,4 +1,4 @@
-// One chunk of attention in float32, for a tile of many queries or of few. The two put other
+// One chunk of attention in float32, for a tile of many queries or of few. The two score with other
 // things in their lanes, but each sum has the same order in both, and so the same bits.
 #ifndef STOKER_ATTENTION_FLOAT32_H
 #define STOKER_ATTENTION_FLOAT32_H
@@ -7,14 +7,17 @@
 
 enum {
   QUERY_VECTORS = 3,
-  MOST_AT_ONCE = 8, // keys, or numbers of a value, whose sums are in registers together
-  VALUE_VECTORS = REGISTERS / 8, // of each of four queries' outputs, likewise
+  MOST_AT_ONCE = 8,              // keys whose scores are in registers together
+  MIXED_AT_ONCE = 6,             // queries whose outputs are
+  VALUE_VECTORS = REGISTERS / 8, // of each of those outputs
 };
 
 INLINE float number_of(const void *head, int64_t at) { return ((const float *)head)[at]; }
 
-INLINE void score_many(int vectors, int at_once, const Attention *attention, const Keys *keys,
-                       const Keys *next, Tile *tile) {
+// Lanes are queries, so keys are read a number at a time. It leaves their weights.
+INLINE void weigh_many(int vectors, const Attention *attention, const Keys *keys, const Keys *next,
+                       Tile *tile) {
+  const int at_once = vectors == 1 || REGISTERS > 16 ? 8 : 4;
   const int64_t width = attention->keys.width;
   for (int64_t key = 0; key < keys->count; key += at_once) {
     prefetch_keys(attention, keys, next, key, at_once);
@@ -34,38 +37,7 @@ INLINE void score_many(int vectors, int at_once, const Attention *attention, con
       UNROLL for (int v = 0; v < vectors; v++) tile->scores[(key + k) * vectors + v] = sums[k][v];
     }
   }
-}
-
-// Adds the weighted values to `at_once` numbers of the outputs, from number `at`.
-INLINE void mix_many(int vectors, int at_once, int64_t at, const Keys *keys, Tile *tile) {
-  Floats sums[MOST_AT_ONCE][QUERY_VECTORS], *outputs = tile->outputs + at * vectors;
-  UNROLL for (int n = 0; n < at_once; n++) {
-    UNROLL for (int v = 0; v < vectors; v++) sums[n][v] = outputs[n * vectors + v] * tile->decay[v];
-  }
-  _Pragma("GCC unroll 2") for (int64_t key = 0; key < keys->count; key++) {
-    UNROLL for (int n = 0; n < at_once; n++) {
-      Floats x = splat(number_of(keys->values[key], at + n));
-      UNROLL for (int v = 0; v < vectors; v++) {
-        sums[n][v] = madd(x, tile->scores[key * vectors + v], sums[n][v]);
-      }
-    }
-  }
-  UNROLL for (int n = 0; n < at_once; n++) {
-    UNROLL for (int v = 0; v < vectors; v++) outputs[n * vectors + v] = sums[n][v];
-  }
-}
-
-// Lanes are queries, so keys and values are read a number at a time. Outputs are [width, vectors].
-INLINE void attend_many(int vectors, const Attention *attention, const Keys *keys, const Keys *next,
-                        Tile *tile) {
-  const int at_once = vectors == 1 || REGISTERS > 16 ? 8 : 4;
-  score_many(vectors, at_once, attention, keys, next, tile);
   weigh(vectors, attention, keys, tile);
-  int64_t at = 0;
-  for (; at + at_once <= attention->values.width; at += at_once)
-    mix_many(vectors, at_once, at, keys, tile);
-  for (; at < attention->values.width; at++)
-    mix_many(vectors, 1, at, keys, tile);
 }
 
 // Lanes are keys.
@@ -94,54 +66,51 @@ static void score_few(const Attention *attention, const Keys *keys, const Keys *
 }
 
 // Lanes are numbers of a value: `vectors` of them from number `at`, for `queries` from `first`.
-INLINE void mix_few(int queries, int vectors, int64_t first, int64_t at, int64_t width,
-                    const Keys *keys, Tile *tile) {
-  const int64_t stride = parts(width, LANES), across = parts(keys->count, LANES);
-  Floats sums[4][VALUE_VECTORS], *outputs = tile->outputs + first * stride + at / LANES;
+INLINE void mix_vectors(int queries, int vectors, int64_t first, int64_t at, int64_t width,
+                        const Keys *keys, Tile *tile) {
+  const int few = tile->count <= FEW_QUERIES;
+  const int64_t query_step = few ? parts(keys->count, LANES) * LANES : 1;
+  const int64_t key_step = few ? 1 : parts(tile->count, LANES) * LANES;
+  const float *weights = (const float *)tile->scores + first * query_step;
+  Floats sums[MIXED_AT_ONCE][VALUE_VECTORS];
   UNROLL for (int q = 0; q < queries; q++) {
-    UNROLL for (int v = 0; v < vectors; v++) {
-      sums[q][v] = outputs[q * stride + v] * lane_of(tile->decay, first + q);
-    }
+    UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = splat(0);
   }
-  for (int64_t key = 0; key < keys->count; key++) {
+  for (int64_t key = 0; key < keys->count; key++, weights += key_step) {
     const float *value = (const float *)keys->values[key] + at;
+    Floats x[VALUE_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++) {
-      const Floats x = vectors > 1 ? load(value + v * LANES) : load_some(value, width - at);
-      UNROLL for (int q = 0; q < queries; q++) {
-        sums[q][v] = madd(x, splat(lane_of(tile->scores + (first + q) * across, key)), sums[q][v]);
-      }
+      x[v] = vectors > 1 ? load(value + v * LANES) : load_some(value, width - at);
+    }
+    UNROLL for (int q = 0; q < queries; q++) {
+      const Floats weight = splat(weights[q * query_step]);
+      UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = madd(x[v], weight, sums[q][v]);
     }
   }
   UNROLL for (int q = 0; q < queries; q++) {
-    UNROLL for (int v = 0; v < vectors; v++) outputs[q * stride + v] = sums[q][v];
+    Floats *outputs = tile->outputs + (first + q) * parts(width, LANES) + at / LANES;
+    UNROLL for (int v = 0; v < vectors; v++) merge_output(tile, first + q, outputs + v, sums[q][v]);
   }
 }
 
 INLINE void mix_queries(int queries, int64_t first, int64_t width, const Keys *keys, Tile *tile) {
   int64_t at = 0;
   for (; at + VALUE_VECTORS * LANES <= width; at += VALUE_VECTORS * LANES)
-    mix_few(queries, VALUE_VECTORS, first, at, width, keys, tile);
+    mix_vectors(queries, VALUE_VECTORS, first, at, width, keys, tile);
+  for (; VALUE_VECTORS > 2 && at + 2 * LANES <= width; at += 2 * LANES)
+    mix_vectors(queries, 2, first, at, width, keys, tile);
   for (; at < width; at += LANES)
-    mix_few(queries, 1, first, at, width, keys, tile);
+    mix_vectors(queries, 1, first, at, width, keys, tile);
 }
 
-// Outputs are [queries, width].
-static void attend_few(const Attention *attention, const Keys *keys, const Keys *next, Tile *tile) {
-  score_few(attention, keys, next, tile);
-  weigh_few(attention, keys, tile);
-  for (int64_t first = 0; first < tile->count; first += 4) {
-    switch (least(4, tile->count - first)) {
-#define CASE(n) \
-  case n: \
-    mix_queries(n, first, attention->values.width, keys, tile); \
-    break;
-      CASE(1)
-      CASE(2)
-      CASE(3)
-      CASE(4)
-#undef CASE
-    }
-  }
+// Merges the weighted values into the outputs.
+static void mix_values(int64_t width, const Keys *keys, Tile *tile) {
+  int64_t first = 0;
+#define QUERIES(n) \
+  for (; first + n <= tile->count; first += n) \
+    mix_queries(n, first, width, keys, tile);
+  QUERIES(MIXED_AT_ONCE) QUERIES(4) QUERIES(3) QUERIES(2) QUERIES(1);
+#undef QUERIES
 }
 
 static void widen_head(const void **head, int64_t width, float *to) {
@@ -157,8 +126,8 @@ static void widen_head(const void **head, int64_t width, float *to) {
 // A cache in bfloat16 is read through a float32 copy of the chunk.
 static void attend_in_float32(const Attention *attention, Keys *keys, const Keys *next,
                               Tile *tile) {
-  _Alignas(LINE) float copy[2 * KEYS_IN_CHUNK * MAX_WIDTH];
   if (attention->keys.format == BFLOAT16) {
+    float *copy = (float *)tile->copy;
     const int64_t key_width = attention->keys.width, value_width = attention->values.width;
     for (int64_t key = 0; key < keys->count; key++) {
       widen_head(keys->keys + key, key_width, copy + key * key_width);
@@ -167,14 +136,17 @@ static void attend_in_float32(const Attention *attention, Keys *keys, const Keys
     }
     repeat_last_key(keys);
   }
-  if (tile->count <= FEW_QUERIES)
-    attend_few(attention, keys, next, tile);
-  else if (tile->count <= LANES)
-    attend_many(1, attention, keys, next, tile);
-  else if (tile->count <= 2 * LANES)
-    attend_many(2, attention, keys, next, tile);
-  else
-    attend_many(3, attention, keys, next, tile);
+  if (tile->count <= FEW_QUERIES) {
+    score_few(attention, keys, next, tile);
+    weigh_few(attention, keys, tile);
+  } else if (tile->count <= LANES) {
+    weigh_many(1, attention, keys, next, tile);
+  } else if (tile->count <= 2 * LANES) {
+    weigh_many(2, attention, keys, next, tile);
+  } else {
+    weigh_many(3, attention, keys, next, tile);
+  }
+  mix_values(attention->values.width, keys, tile);
 }
 
 #endif

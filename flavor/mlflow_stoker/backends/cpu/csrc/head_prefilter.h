@@ -57,7 +57,7 @@ static void prefiltered_linear(const LinearCall *call, const HeadPrefilter *pref
     const int64_t end = least((task + 1) * PANELS_IN_TASK, panels);
     for (int64_t panel = task * PANELS_IN_TASK; panel < end; panel++)
       if (may_hold_largest(call, prefilter, bounds, panel))
-        linear_task((Task){.call = call, .packed = &packed, .rows = rows, .panel = panel});
+        linear_task(worker, (Task){.call = call, .packed = &packed, .rows = rows, .panel = panel});
   }
 }
 

@@ -69,21 +69,31 @@ typedef struct {
   ThreadPool pool;
   Kernel kernel;
   const void *call;
-  int threads;
+  const Team *team;
 } Job;
 
-static void work(void *data) {
-  Job *job = data;
-  const int64_t own = atomic_fetch_add(&job->pool.joined.value, 1);
-  job->kernel(job->call, &(Worker){.pool = &job->pool, .threads = job->threads, .own = own});
+// A thread has the same number in every call, and so the same shares and the same workspace.
+static void run_as(Job *job, int64_t own, int64_t threads) {
+  char *workspace = job->team->workspace;
+  job->kernel(job->call, &(Worker){.pool = &job->pool,
+                                   .threads = threads,
+                                   .own = own,
+                                   .workspace = workspace + own * OWN_BYTES,
+                                   .common = workspace + threads * OWN_BYTES,
+                                   .trace = own ? NULL : job->team->trace});
 }
 
-void stoker_run(Kernel kernel, const void *call, Fork fork, int threads) {
-  Job job = {.kernel = kernel, .call = call, .threads = fork ? threads : 1};
-  Counter taken[job.threads];
+static void work(void *data) { // OpenMP may start fewer threads than were asked for
+  Job *job = data;
+  run_as(job, job->team->thread_num(), job->team->num_threads());
+}
+
+void stoker_run(Kernel kernel, const void *call, const Team *team) {
+  Job job = {.kernel = kernel, .call = call, .team = team};
+  Counter taken[team->threads];
   job.pool.taken = memset(taken, 0, sizeof taken);
-  if (job.threads > 1)
-    fork(work, &job, (unsigned)threads, 0);
+  if (team->threads > 1 && team->parallel)
+    team->parallel(work, &job, (unsigned)team->threads, 0);
   else
-    work(&job);
+    run_as(&job, 0, 1);
 }

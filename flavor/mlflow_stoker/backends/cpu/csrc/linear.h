@@ -116,16 +116,18 @@ INLINE const Matrix *read_first(const LinearCall *call) {
   return call->gate ? call->gate : call->matrix;
 }
 
-static void linear_task(Task task) {
+_Static_assert(2 * sizeof(Product) <= OWN_BYTES, "products lie in their thread's workspace");
+
+static void linear_task(Worker *worker, Task task) {
   const LinearCall *call = task.call;
-  Product own, gates;
+  Product *own = worker->workspace, *gates = own + 1;
   if (call->gate)
-    find_product(&task, call->gate, task.place + 1, panel_of(call->matrix, task.panel), &gates);
-  find_product(&task, call->matrix, task.place, task.next, &own);
+    find_product(&task, call->gate, task.place + 1, panel_of(call->matrix, task.panel), gates);
+  find_product(&task, call->matrix, task.place, task.next, own);
   switch (call->activation) {
 #define CASE(activation) \
   case activation: \
-    finish(activation, task, *call, *call->matrix, *read_first(call), &own, &gates); \
+    finish(activation, task, *call, *call->matrix, *read_first(call), own, gates); \
     break;
     CASE(IDENTITY)
     CASE(RELU)
@@ -147,14 +149,16 @@ static void narrow_all(const LinearCall *calls, int count, Worker *worker) {
 }
 
 // The rows are shared evenly among the fewest blocks, in whole tiles. A block's inputs should stay
-// in the second-level cache while the panels pass by.
-INLINE int64_t block_rows_of(int64_t rows, const PackedActivations *packed) {
+// in the second-level cache while the panels pass by. There are `wanted` blocks, if the tiles
+// allow.
+INLINE int64_t block_rows_of(int64_t rows, int64_t wanted, const PackedActivations *packed) {
   int64_t tile = TILE_ROWS, largest = 22 * TILE_ROWS;
   if (packed->format == INT8)
     tile = 32 / DIGITS, largest = BLOCK_ROWS / DIGITS;
   else if (packed->count)
     tile = 32, largest = packed->count > 1 ? BLOCK_ROWS / 2 : BLOCK_ROWS;
-  return tile * parts(rows, parts(rows, largest) * tile);
+  return tile *
+         least(parts(rows, parts(rows, largest) * tile), most(1, parts(rows, tile) / wanted));
 }
 
 // Several linear layers on the same rows, which make one phase. One that has a gate comes alone.
@@ -195,7 +199,8 @@ static void linears(const Linears *all, const Linears *then, Worker *worker) {
     narrow_all(calls, all->count, worker);
   const int64_t rows = calls->rows.count, panels = panels_of(all);
   const PackedActivations packed = all->from.count ? all->from : pack_activations(calls, worker);
-  const int64_t block_rows = block_rows_of(rows, &packed), blocks = parts(rows, block_rows);
+  const int64_t block_rows = block_rows_of(rows, parts(worker->threads, panels), &packed);
+  const int64_t blocks = parts(rows, block_rows);
   const int64_t share_end = share_start(worker, blocks * panels, worker->own + 1);
   worker->wanted = (Bytes){0};
   if (then) {
@@ -207,14 +212,14 @@ static void linears(const Linears *all, const Linears *then, Worker *worker) {
     const int64_t first = task / panels * block_rows, place = place_of(all, &panel);
     const Bytes next =
         task + 1 == share_end ? worker->wanted : weights_from(all, (task + 1) % panels);
-    linear_task((Task){.call = calls + place,
-                       .packed = &packed,
-                       .into = &all->into,
-                       .place = place,
-                       .first = first,
-                       .rows = least(block_rows, rows - first),
-                       .panel = panel,
-                       .next = next.from});
+    linear_task(worker, (Task){.call = calls + place,
+                               .packed = &packed,
+                               .into = &all->into,
+                               .place = place,
+                               .first = first,
+                               .rows = least(block_rows, rows - first),
+                               .panel = panel,
+                               .next = next.from});
   }
 }
 
@@ -287,18 +292,18 @@ static void routed_linears(const RoutedCall *call, Worker *worker) {
         .output = call->output,
         .activation = call->activation,
     };
-    const int64_t size = block_rows_of(end - first, &packed);
+    const int64_t size = block_rows_of(end - first, 1, &packed);
     const int64_t low = task % runs * panels / runs, high = (task % runs + 1) * panels / runs;
     for (int64_t row = first; row < end; row += size) {
       for (int64_t panel = low; panel < high; panel++)
-        linear_task(
-            (Task){.call = &own,
-                   .packed = &packed,
-                   .places = sorted.places,
-                   .first = row,
-                   .rows = least(size, end - row),
-                   .panel = panel,
-                   .next = panel + 1 < high ? panel_of(read_first(&own), panel + 1) : NULL});
+        linear_task(worker, (Task){.call = &own,
+                                   .packed = &packed,
+                                   .places = sorted.places,
+                                   .first = row,
+                                   .rows = least(size, end - row),
+                                   .panel = panel,
+                                   .next = panel + 1 < high ? panel_of(read_first(&own), panel + 1)
+                                                            : NULL});
     }
   }
 }

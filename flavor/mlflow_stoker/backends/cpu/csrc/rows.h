@@ -5,11 +5,14 @@
 #include "simd.h"
 #include "thread_pool.h"
 
-enum { ROWS_IN_TASK = 16 };
+INLINE int64_t rows_in_task(const Worker *worker, int64_t rows) {
+  return most(1, least(16, rows / worker->threads));
+}
 
 #define FOR_EACH_ROW(row, worker, rows) \
-  FOR_EACH_TASK(task, worker, parts(rows, ROWS_IN_TASK)) \
-    for (int64_t row = task * ROWS_IN_TASK; row < least((task + 1) * ROWS_IN_TASK, rows); row++)
+  FOR_EACH_TASK(task, worker, parts(rows, rows_in_task(worker, rows))) \
+    for (int64_t step = rows_in_task(worker, rows), row = task * step; \
+         row < least((task + 1) * step, rows); row++)
 
 static void norm_row(const Norm *norm, const float *input, float *output) {
   const int64_t width = norm->width, whole = width / LANES * LANES;

@@ -8,16 +8,19 @@
 
 #include <stdint.h>
 
-#define STOKER_INTERFACE 5
+#define STOKER_INTERFACE 6
 
 enum {
-  PANEL = 64,        // a matrix is stored in panels of this many outputs
-  NF4_GROUP = 64,    // inputs that share one scale
-  MAX_WIDTH = 576,   // of an attention head, or of a latent
-  MOST_MATRICES = 3, // that one phase multiplies by
-  MOST_BIASES = 2,   // of one attention
-  MOST_OPERANDS = 5, // that a node reads
-  MOST_INPUTS = 4,   // of a graph
+  PANEL = 64,             // a matrix is stored in panels of this many outputs
+  NF4_GROUP = 64,         // inputs that share one scale
+  MAX_WIDTH = 576,        // of an attention head, or of a latent
+  MOST_MATRICES = 3,      // that one phase multiplies by
+  MOST_BIASES = 2,        // of one attention
+  MOST_OPERANDS = 5,      // that a node reads
+  MOST_INPUTS = 4,        // of a graph
+  KEYS_IN_CHUNK = 64,     // that attention sums together
+  OWN_BYTES = 1 << 20,    // of a thread's workspace
+  COMMON_BYTES = 3 << 20, // that each thread adds to the workspace of all
 };
 
 enum Format { FLOAT32, FLOAT16, BFLOAT16, INT8, NF4 };
@@ -77,12 +80,22 @@ typedef struct {
   int64_t format;                          // FLOAT32 or BFLOAT16
 } Heads;
 
+// The keys that a span has in the same blocks as some others, before any of their tokens.
+typedef struct {
+  int64_t length;  // in whole chunks; 0 if it shares none
+  int64_t place;   // of its first token among the sharers
+  int64_t sharers; // the tokens of all those spans, if this is the first of them; or else 0
+} Prefix;
+
 // A step's tokens, in spans that each continue one sequence.
 typedef struct {
   const int64_t *query_start_loc; // [count + 1], where each span starts among the tokens
   const int64_t *seq_lens;        // [count], of each sequence at the end of its span
   const int64_t *table; // [count, table_width] blocks; NULL if a token's slot is its own index
   int64_t count, table_width, block_size;
+  const Prefix *prefixes; // [count], if there are any sharers
+  const int64_t *sharers; // [sharer_count] tokens. Those that share a prefix lie together
+  int64_t sharer_count, longest_sharer; // the second is the longest of their sequences
 } Spans;
 
 // A term of the attention scores that depends on how far a query is from a key. It is
@@ -297,9 +310,19 @@ typedef struct {
 typedef struct Worker Worker;
 typedef void (*Kernel)(const void *call, Worker *worker);
 
-// Runs `work(data)` on each of a pool of threads, and returns when all have. This is the
-// signature of OpenMP's GOMP_parallel, so the caller can lend the threads that it already has.
-typedef void (*Fork)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
+// It is told of each phase. Most have the name of the function that they are in.
+typedef void (*Trace)(const char *phase, int64_t tasks);
+
+// The threads that the caller lends, through OpenMP's GOMP_parallel, omp_get_thread_num and
+// omp_get_num_threads. Without those, the calling thread does all the work.
+typedef struct {
+  void (*parallel)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
+  int (*thread_num)(void), (*num_threads)(void);
+  void
+      *workspace; // it starts a line of the cache, and has OWN_BYTES + COMMON_BYTES for each thread
+  int64_t threads;
+  Trace trace; // or NULL
+} Team;
 
 #pragma GCC visibility push(default)
 
@@ -309,8 +332,7 @@ int stoker_interface(void);
 // it.
 Kernel stoker_kernel(const char *instruction_set, const char *name);
 
-// With no `fork`, the calling thread does all the work.
-void stoker_run(Kernel kernel, const void *call, Fork fork, int threads);
+void stoker_run(Kernel kernel, const void *call, const Team *team);
 
 #pragma GCC visibility pop
 
