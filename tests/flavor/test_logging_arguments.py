@@ -50,6 +50,26 @@ def test_a_folder_is_given_a_tokenizer_and_left_as_it_is(tiny, saved, tmp_path):
         stoker.save_model(tiny(), tmp_path / "other", tokenizer=3)
 
 
+@pytest.mark.parametrize(
+    ("auto", "override"),
+    [
+        ("AutoModel", {"tokenizer": byte_tokenizer()}),
+        ("AutoModel", {"pooling": "cls"}),
+        ("AutoModelForSequenceClassification", {"labels": ["no", "yes"]}),
+    ],
+)
+def test_an_override_keeps_included_files_at_any_depth(tiny, tmp_path, auto, override):
+    source = shutil.copytree(tiny("bert", auto=auto, num_labels=2), tmp_path / "source")
+    for folder in (source / "data", tmp_path / "elsewhere"):
+        (folder / "a" / "b").mkdir(parents=True)
+        (folder / "a" / "b" / "words.txt").write_text("kept")
+    (source / "linked").symlink_to(tmp_path / "elsewhere")
+    include = ["data/**/*.txt", "linked"]
+    stoker.save_model(source, tmp_path / "model", include=include, **override)
+    for name in ("data", "linked"):
+        assert (tmp_path / f"model/artifacts/checkpoint/{name}/a/b/words.txt").read_text() == "kept"
+
+
 def test_a_sentence_transformer_is_saved_as_it_is_now(tiny, tmp_path):
     folder = write_embedder(tiny("bert"), tmp_path / "source")
     (folder / "README.md").write_text("---\nlicense: mit\n---\n")

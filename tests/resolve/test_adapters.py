@@ -201,6 +201,22 @@ def test_adapters_that_are_logged_with_the_base_travel_with_it(tiny, eight, fram
     assert model.predict({"prompt": [PROMPT]}, RAW).text[0] == pefts_text(tiny(), eight["mlp"])
 
 
+def test_stored_adapters_stay_when_the_tokenizer_is_replaced(tiny, saved, eight, tmp_path):
+    first = saved(tiny(), adapters={"mlp": eight["mlp"]}, adapter="mlp")
+    stoker.save_model(first, tmp_path / "again", tokenizer=byte_tokenizer())
+    with stoker.load_model(tmp_path / "again") as model:
+        assert model.predict(PROMPT, RAW).text[0] == pefts_text(tiny(), eight["mlp"])
+
+
+def test_a_merge_is_refused_if_it_would_change_a_stored_adapter(tiny, saved, eight, tmp_path):
+    first = saved(eight["all"], merge=False, adapters={"mlp": eight["mlp"]})
+    with pytest.raises(SettingsError, match=r"would change.*mlp.*adapters=\{\}"):
+        stoker.save_model(first, tmp_path / "merged")
+    stoker.save_model(first, tmp_path / "merged", adapters={})
+    with stoker.load_model(tmp_path / "merged") as model:
+        assert model.predict(PROMPT, RAW).text[0] == pefts_text(tiny(), eight["all"])
+
+
 def test_logged_unmerged_it_is_small_and_loads_alone(tiny, eight, tracking, tmp_path):
     stoker.register_model(stoker.log_model(tiny()).model_uri, "base", alias="live")
     uri = stoker.log_model(eight["all"], base="models:/base@live", merge=False).model_uri

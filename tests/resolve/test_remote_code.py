@@ -11,6 +11,8 @@ from click.testing import CliRunner
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
+from mlflow_stoker.deploy.local.releases import build_release
+from mlflow_stoker.deploy.local.state import Folder
 from mlflow_stoker.flavor import spark_worker
 from mlflow_stoker.resolve.logged import LoggedModel
 from mlflow_stoker.resolve.manifest import CHECKPOINT, Manifest
@@ -108,6 +110,17 @@ def test_each_door_needs_the_callers_consent(model, tiny, tmp_path, ran, version
     assert not ran()
     assert stoker.plan(model, trust_remote_code=True).fits
     assert ran()
+
+
+def test_a_deployment_copies_all_that_the_code_of_a_base_may_read(source, tiny, saved, tmp_path):
+    base = shutil.copytree(source, tmp_path / "base")
+    (base / "data" / "en").mkdir(parents=True)
+    (base / "data" / "en" / "words.txt").write_text("kept")
+    adapter = write_adapter(tmp_path / "adapter", tiny())
+    logged = saved(adapter, base=base, merge=False, trust_remote_code=True)
+    (folder := Folder(tmp_path / "web")).path.mkdir()
+    build_release(folder, None, {None: str(logged)}, {}, {})
+    assert [path.read_text() for path in folder.releases.glob("*/data/en/words.txt")] == ["kept"]
 
 
 def test_mlmodel_cannot_give_consent(model, tmp_path):

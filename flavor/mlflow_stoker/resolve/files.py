@@ -4,7 +4,7 @@ import ast
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatch
 from itertools import chain
 from pathlib import Path
@@ -239,7 +239,8 @@ def list_present(checkpoint: Checkpoint, names: list[str]) -> list[str]:
 
 
 def listing(folder: Path) -> list[str]:
-    """Names at the top of a folder and one level down, which is as deep as a checkpoint goes."""
+    """Names at the top of a folder and one level down, which is as deep as transformers reads.
+    Stored adapters and included files may lie deeper."""
     paths = (*folder.glob("*"), *folder.glob("*/*"))
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
@@ -256,15 +257,20 @@ def require_inside(root: Path, path: Path) -> None:
 
 
 def overlay(
-    source: Path, target: Path, written: Mapping[str, Any], without: Iterable[str] = ()
+    source: Path, target: Path, written: Mapping[str, Any], without: Collection[str] = ()
 ) -> None:
     """Makes `target` a view of `source`, in which the `written` JSON files have new contents."""
     for name, content in written.items():
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (target / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
-    for name in {*listing(source)} - {*without, *listing(target)}:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (target / name).symlink_to((source / name).absolute())
+    # `rglob` enters no linked folder, which is linked whole unless a file in it changes.
+    opened = {source / parent for name in (*written, *without) for parent in Path(name).parents}
+    paths = {*source.rglob("*"), *(path for folder in opened for path in folder.glob("*"))}
+    leaves = paths - {path.parent for path in paths}
+    for name in {path.relative_to(source).as_posix() for path in leaves} - {*without}:
+        if not (link := target / name).exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to((source / name).absolute())
 
 
 def copy_files(source: Checkpoint, names: Iterable[str], target: Path) -> None:

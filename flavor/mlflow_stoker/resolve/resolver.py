@@ -89,6 +89,11 @@ class Resolver:
             if name in held:
                 raise SettingsError(f"The model has an adapter {name!r} already. Use another name.")
             if reference in stored.values():  # it was checked when it was logged with the model
+                if model.merged:
+                    raise SettingsError(
+                        f"Merging would change the base of the stored adapter {name!r}. Pass "
+                        "merge=False to keep both, or adapters={} to leave that one behind."
+                    )
                 folder = Checkpoint(model.source.folder).path(str(reference))
                 held[name] = Source(folder, identity=model.source.identity)
             else:

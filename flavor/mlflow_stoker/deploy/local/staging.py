@@ -127,7 +127,10 @@ def stage_base(folder: Folder, model: Copy) -> None:
         phase("Fetching its base"),
     ):
         base = resolver.open_base(source)
-        _copy_files(base.folder, files.listing(base.folder), draft := resolver.new_folder())
+        names = files.listing(base.folder)
+        if source.remote_code:  # which may read files at any depth
+            names += (n for n in checksums.sizes_in(base.folder) if not checksums.is_litter(n))
+        _copy_files(base.folder, names, draft := resolver.new_folder())
         shutil.rmtree(target, ignore_errors=True)
         draft.replace(target)
 
