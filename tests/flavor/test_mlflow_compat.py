@@ -17,6 +17,31 @@ from mlflow_stoker.flavor.signature import PLACEHOLDER, input_schema
 from mlflow_stoker.mlflow_compat import patches
 from mlflow_stoker.params import GenerationParams, Params
 
+SERVER = "mlflow.pyfunc.scoring_server"
+PIPELINE_WRAPPER = "mlflow.transformers:_TransformersWrapper"
+SENTENCE_WRAPPER = "mlflow.sentence_transformers:_SentenceTransformerModelWrapper"
+# What `patches` takes from MLflow, each with the words that it relies on in its source.
+NAMES = {
+    f"{SERVER}:infer_and_parse_data": (),
+    f"{SERVER}:invocations": ("(data, content_type, model, input_schema)", "parse_csv_input("),
+    f"{SERVER}:parse_csv_input": ("(csv_input, schema",),
+    f"{SERVER}:predictions_to_json": (),
+    f"{SERVER}:unwrapped_predictions_to_json": (),
+    f"{SERVER}:_async_catch_mlflow_exception": ("serialize_as_json", "get_http_status_code"),
+    "mlflow.pyfunc.utils.serving_data_parser:is_unified_llm_input": (),
+    "mlflow.pyfunc:PythonModel": ("_skip_type_hint_validation", "predict_type_hints"),
+    "mlflow.pyfunc:spark_udf": ("input_schema.input_names()",),
+    "mlflow.pyfunc:_convert_struct_values": (".astype(", "_convert_array_values(field_value,"),
+    "mlflow.pyfunc:_convert_array_values": ("(values, result_type)",),
+    "mlflow.pyfunc.model:CONFIG_KEY_ARTIFACT_URI": (),
+    "mlflow.models.model:MODEL_CODE_PATH": (),
+    "mlflow.models:Model.log": ("validate_serving_input", "flavor.save_model("),
+    "mlflow.tracking.fluent:_get_experiment_id": (),
+    "mlflow.types:Schema.input_names": (),
+    "mlflow.pyfunc:_validate_prediction_input": ("params, input_schema, params_schema",),
+    PIPELINE_WRAPPER: ("pipeline, flavor_config=None, model_config=None, prompt_template=None",),
+    SENTENCE_WRAPPER: ("(self, model, task=None)", "self.model.encode("),
+}
 DOCUMENTED = {
     "mlflow",
     "mlflow.deployments",
@@ -29,10 +54,10 @@ DOCUMENTED = {
 }
 
 
-@pytest.mark.parametrize("name", patches.NAMES)
+@pytest.mark.parametrize("name", NAMES)
 def test_mlflow_still_has(name):
     found = patches.find(name)
-    for words in patches.NAMES[name]:
+    for words in NAMES[name]:
         assert words in inspect.getsource(found), f"{name} no longer has {words!r}"
 
 

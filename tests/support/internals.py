@@ -14,7 +14,7 @@ from mlflow_stoker.protocols.routes import routes_by_path
 from mlflow_stoker.server import invocations
 from mlflow_stoker.server.app import App
 from mlflow_stoker.server.auth import Keys, Policy
-from mlflow_stoker.server.served import Served
+from mlflow_stoker.server.service import Served
 from tests.support.engine import scorer_in
 
 

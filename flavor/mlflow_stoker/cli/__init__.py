@@ -42,11 +42,10 @@ class _Commands(click.Group):
             ) from error
 
 
-_FOR_MODELS = (container, doctor, log, plan, register, score, serve)
-_FOR_DEPLOYMENTS = (deploy, logs, rollback, status, stop)
+_ALL = [container, deploy, doctor, log, logs, plan, register, rollback, score, serve, status, stop]
 
 
-@click.group(cls=_Commands, commands=[*_FOR_MODELS, *_FOR_DEPLOYMENTS])
+@click.group(cls=_Commands, commands=_ALL)
 @click.version_option(__version__, prog_name="stoker")
 def main() -> None:
     """Log, plan, serve and deploy Hugging Face models with MLflow."""

@@ -64,8 +64,7 @@ def deploy(
     if target == "stoker":
         from ..deploy.local import lifecycle
 
-        change = lifecycle.update if lifecycle.exists(name) else lifecycle.create
-        _report(change(name, sources, given | own))
+        _report(lifecycle.create_or_update(name, sources, given | own))
     else:
         if list(sources) != [None] or own:
             raise click.UsageError("A Databricks endpoint takes one MODEL_URI, and no --set.")

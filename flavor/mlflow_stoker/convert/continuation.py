@@ -50,11 +50,9 @@ class Continuation(Task[ContinuationParams]):
     def begin(
         self, row: Row, params: ContinuationParams, *, stream: bool = False
     ) -> OutputProcessor:
-        renderer, engine_config = self._generator.renderer, self.services.config
+        renderer, config = self._generator.renderer, self.services.config
         text = require_text(row.get("prompt"), "prompt", allow_blank=True)
-        text = clip(
-            text, engine_config.plan.max_context, engine_config.settings.truncation or "error"
-        )
+        text = clip(text, config.plan.max_context, config.settings.truncation or "error")
         (encoding,) = encode_texts(renderer.backend, [text], special=True)
         prompt = renderer.tokens(encoding.ids, params.max_tokens)
         if limit := row.get("max_length"):

@@ -35,9 +35,7 @@ _WRAPPERS_OWN = ("include_prompt", "collapse_whitespace")  # options that no pip
 
 class EnginePipeline:
     kind: ClassVar[type[Task]]
-    truncates: ClassVar[bool] = (
-        False  # its pipeline truncated a long text, where our task reads windows
-    )
+    truncates: ClassVar[bool] = False  # its pipeline did, where our task reads windows
     _answer: ClassVar[Callable[..., Any]]  # it names the options that it applies itself
 
     def __init__(self, scorer: Scorer, interface: PipelineInterface) -> None:
@@ -55,11 +53,8 @@ class EnginePipeline:
     ) -> Options:
         """Those of the model's logged options that would fail every call."""
         applied = {*inspect.signature(cls._answer).parameters, *_WRAPPERS_OWN}
-        options = {
-            n: v
-            for n, v in _apply_defaults(interface.defaults, interface.options).items()
-            if n not in applied
-        }
+        logged = _apply_defaults(interface.defaults, interface.options)
+        options = {name: value for name, value in logged.items() if name not in applied}
         return translate_options(options, cls.kind, checkpoint, context)[1]
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:

@@ -42,22 +42,18 @@ class CompatibleModel:
         self._interface = interface = scorer.interface
         if (kind := pipeline_for(interface)) is None:
             raise InputError(f"This release cannot answer as a {interface.pipeline} pipeline did.")
+        pipeline = kind(scorer, interface)
         if interface.pipeline == SENTENCES:
-            self._wrapper = patches.sentence_wrapper(
-                kind(scorer, interface), interface.inference_task
-            )
+            self._wrapper = patches.sentence_wrapper(pipeline, interface.inference_task)
             return
-        own = interface.config | {
-            n: v for n, v in (config or {}).items() if n not in Settings.model_fields
-        }
+        given = {n: v for n, v in (config or {}).items() if n not in Settings.model_fields}
+        own = _rename_stop(interface.config | given)
         flavor = {
             "inference_task": interface.inference_task,
             "instance_type": kind.__name__,
             "source_model_name": interface.model_name,
         }
-        self._wrapper = patches.pipeline_wrapper(
-            kind(scorer, interface), flavor, _rename_stop(own), interface.prompt_template
-        )
+        self._wrapper = patches.pipeline_wrapper(pipeline, flavor, own, interface.prompt_template)
 
     @classmethod
     def of(cls, scorer: Scorer, config: Mapping[str, Any] | None = None) -> Self | None:

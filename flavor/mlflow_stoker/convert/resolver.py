@@ -110,10 +110,8 @@ class ConvertingResolver(Resolver):
             _link_parts([logged.fetch(adapter), *parts], target)
             if weights and name and head is Head.EMBED:  # a base that is stored here has no modules
                 unknown = add_companions(name, commit, target, head)
-            base, commit = (
-                (str(weights or flavor.get("local_base_model_path") or name), commit),
-                None,
-            )
+            base = str(weights or flavor.get("local_base_model_path") or name), commit
+            commit = None  # it is the base's
         elif weights:
             _link_parts([weights, *parts], target)
             if name and not (target / "modules.json").exists():

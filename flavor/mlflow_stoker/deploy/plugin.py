@@ -10,11 +10,7 @@ from mlflow.exceptions import MlflowException
 from ..errors import SettingsError, StokerError
 from ..mlflow_compat.patches import error_code
 from ..server.auth import Keys
-from ..server.options import (
-    ServerOptions,
-    parse_model_uri,
-    require_owners,
-)
+from ..server.options import ServerOptions, parse_model_uri, require_owners
 from ..settings import Settings
 from .local import client, lifecycle
 from .local.config import Config, parse_config

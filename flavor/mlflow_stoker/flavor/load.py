@@ -106,9 +106,7 @@ class Planned:
     holds one for each, and divides the memory among their engine configs, before it loads any."""
 
     model: Resolved
-    resolver: (
-        Resolver  # it stays open as long as the model does, since disk offload reads its files
-    )
+    resolver: Resolver  # open as long as the model is, since disk offload reads its files
     kind: type[Task]
     engine_config: EngineConfig
 

@@ -47,9 +47,8 @@ def open_models(
         for planned in lineup.values():
             on_failure.callback(planned.resolver.close)
         if len(lineup) > 1:
-            lineup = divide_memory(
-                lineup, inspect_hardware(lineup).capped(read_memory_cap(lineup, shared))
-            )
+            host = inspect_hardware(lineup).capped(read_memory_cap(lineup, shared))
+            lineup = divide_memory(lineup, host)
         scorers = load_all(lineup)
         on_failure.pop_all()
     return scorers
@@ -148,11 +147,8 @@ def divide_memory(lineup: Lineup, host: Hardware) -> Lineup:
 def load_all(lineup: Lineup) -> list[Scorer]:
     several, scorers = len(lineup) > 1, []
     if several:
-        logger.info(
-            "The models fit together.\n%s",
-            multi_model.summary(collect_plans(lineup)),
-            extra=VERBATIM,
-        )
+        summary = multi_model.summary(collect_plans(lineup))
+        logger.info("The models fit together.\n%s", summary, extra=VERBATIM)
     with ExitStack() as on_failure:
         for name, planned in lineup.items():
             with phase(f"Loading {name}") if several else nullcontext():

@@ -96,11 +96,9 @@ def describe_version(
     flavor = logged.flavors[FLAVOR]
     facts: dict[str, Any] = {
         "source": flavor["source"]["name"],
-        "revision": flavor["source"]["revision"],
-        "license": flavor["source"]["license"],
-        "base": flavor["source"].get("base"),
+        **{key: flavor["source"].get(key) for key in ("revision", "license", "base")},
         "task": flavor["task"],
-        "size_bytes": logged.size,
+        "size_bytes": logged.model.model_size_bytes,
         "quantization": flavor["quantization"],
     }
     try:

@@ -246,10 +246,8 @@ def _write(
         sizes = checksums.sizes_in(folder)
         sizes = {name: size for name, size in sizes.items() if not checksums.is_litter(name)}
         sums = checksums.compute(folder, sizes)
-    draft = spec.model.draft
-    origin = replace(
-        spec.model.source.origin, draft_model=(draft.origin.label or None) if draft else None
-    )
+    drafted_by = spec.model.draft.origin.label if spec.model.draft else ""
+    origin = replace(spec.model.source.origin, draft_model=drafted_by or None)
     needed = {line for each in checkpoints for line in checkpoint_requirements(each)}
     _add_requirements(path, sorted(needed), extras)
     remote_code = any(each.trust_remote_code and files.own_code(each) for each in checkpoints)

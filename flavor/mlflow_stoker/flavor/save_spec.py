@@ -131,9 +131,8 @@ def _choose_included(model: Resolved, include: Collection[str] | None) -> tuple[
         return ()
     if include is not None:
         return tuple(files.list_included(model.checkpoint, include))
-    mentioned = (
-        files.list_mentioned_data(model.checkpoint) if model.checkpoint.trust_remote_code else []
-    )
+    checkpoint = model.checkpoint
+    mentioned = files.list_mentioned_data(checkpoint) if checkpoint.trust_remote_code else []
     if unnamed := [name for name in mentioned if name not in model.defaults.included]:
         raise SettingsError(
             f"The checkpoint's code names {', '.join(unnamed)}, which would not be stored. If it "

@@ -2,6 +2,7 @@
 terms.
 
 A patch is made once in a process, and passes on to MLflow's own code for any schema but ours.
+tests/flavor/test_mlflow_compat.py lists each name, with what is relied on in its source.
 """
 
 import json
@@ -26,30 +27,6 @@ from ..errors import InputError, StokerError, error_body
 from ..logs import logger
 
 _SERVER = "mlflow.pyfunc.scoring_server"
-_PIPELINE_WRAPPER = "mlflow.transformers:_TransformersWrapper"
-_SENTENCE_WRAPPER = "mlflow.sentence_transformers:_SentenceTransformerModelWrapper"
-# What this module takes from MLflow, each with the words that it relies on in its source.
-NAMES: dict[str, tuple[str, ...]] = {
-    f"{_SERVER}:infer_and_parse_data": (),
-    f"{_SERVER}:invocations": ("(data, content_type, model, input_schema)", "parse_csv_input("),
-    f"{_SERVER}:parse_csv_input": ("(csv_input, schema",),
-    f"{_SERVER}:predictions_to_json": (),
-    f"{_SERVER}:unwrapped_predictions_to_json": (),
-    f"{_SERVER}:_async_catch_mlflow_exception": ("serialize_as_json", "get_http_status_code"),
-    "mlflow.pyfunc.utils.serving_data_parser:is_unified_llm_input": (),
-    "mlflow.pyfunc:PythonModel": ("_skip_type_hint_validation", "predict_type_hints"),
-    "mlflow.pyfunc:spark_udf": ("input_schema.input_names()",),
-    "mlflow.pyfunc:_convert_struct_values": (".astype(", "_convert_array_values(field_value,"),
-    "mlflow.pyfunc:_convert_array_values": ("(values, result_type)",),
-    "mlflow.pyfunc.model:CONFIG_KEY_ARTIFACT_URI": (),
-    "mlflow.models.model:MODEL_CODE_PATH": (),
-    "mlflow.models:Model.log": ("validate_serving_input", "flavor.save_model("),
-    "mlflow.tracking.fluent:_get_experiment_id": (),
-    "mlflow.types:Schema.input_names": (),
-    "mlflow.pyfunc:_validate_prediction_input": ("params, input_schema, params_schema",),
-    _PIPELINE_WRAPPER: ("pipeline, flavor_config=None, model_config=None, prompt_template=None",),
-    _SENTENCE_WRAPPER: ("(self, model, task=None)", "self.model.encode("),
-}
 _CODES = {
     400: "INVALID_PARAMETER_VALUE",
     401: "UNAUTHENTICATED",
@@ -140,9 +117,8 @@ class ScoringError(MlflowException):
 
     @property
     def body(self) -> dict[str, Any]:
-        return {"error_code": self.error_code, "message": str(self._error)} | error_body(
-            self._error
-        )
+        mlflows = {"error_code": self.error_code, "message": str(self._error)}
+        return mlflows | error_body(self._error)
 
     def get_http_status_code(self) -> int:
         return self._error.status
@@ -213,11 +189,12 @@ def _invocations(stock: Any, data: Any, content_type: str, model: Any, input_sch
 def pipeline_wrapper(
     pipeline: Any, flavor: dict[str, Any], config: dict[str, Any], prompt_template: str | None
 ) -> Any:
-    return find(_PIPELINE_WRAPPER)(pipeline, flavor, config, prompt_template)
+    wrapper = find("mlflow.transformers:_TransformersWrapper")
+    return wrapper(pipeline, flavor, config, prompt_template)
 
 
 def sentence_wrapper(model: Any, task: str | None) -> Any:
-    return find(_SENTENCE_WRAPPER)(model, task)
+    return find("mlflow.sentence_transformers:_SentenceTransformerModelWrapper")(model, task)
 
 
 def invoke(

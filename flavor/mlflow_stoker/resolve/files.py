@@ -77,7 +77,7 @@ def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     ]
 
 
-def small_files(names: Iterable[str], *, config_only: bool, code: bool) -> list[str]:
+def small_files(names: Iterable[str], config_only: bool = False, code: bool = False) -> list[str]:
     """The files that are needed besides the weights and the `companions`. With `code`, also all
     that a checkpoint's code might be or read: those are for fetching, and never for storing."""
     names = list(names)
@@ -229,7 +229,7 @@ def list_mentioned_data(checkpoint: Checkpoint) -> list[str]:
             nodes = ast.walk(ast.parse(checkpoint.path(name).read_bytes()))
         spelt |= {str(n.value).split("/")[-1] for n in nodes if isinstance(n, ast.Constant)}
     names = listing(checkpoint.folder)
-    stored = {*small_files(names, config_only=False, code=False), *_NOT_DATA}
+    stored = {*small_files(names), *_NOT_DATA}
     stored -= {*spare_vocabularies(names)}
     return [n for n in matching(names, _DATA) if n in spelt and not matching([n], stored)]
 

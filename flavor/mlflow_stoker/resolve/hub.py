@@ -16,13 +16,7 @@ from huggingface_hub import errors as hub_errors
 
 from ..errors import CheckpointError, describe
 from ..logs import logger
-from ..model_info.checkpoint import (
-    WEIGHTS,
-    Checkpoint,
-    Head,
-    is_generating,
-    tuned_head,
-)
+from ..model_info.checkpoint import WEIGHTS, Checkpoint, Head, is_generating, tuned_head
 from ..model_info.processors import declared_for_audio, declared_for_images
 from ..model_info.sentence_config import TRANSFORMER_CONFIGS
 from . import files
@@ -269,18 +263,15 @@ class Repository:
 
     def _first_file(self) -> str:
         """Asks without the retries of a download, so that an outage is noticed at once."""
-
-        def ask(name: str) -> str:
+        for name in _FIRST:
             url = hub.hf_hub_url(self.name, name, revision=self._revision)
-            hub.get_hf_file_metadata(url, timeout=_PATIENCE)
-            return name
-
-        try:
-            return ask(_FIRST[0])
-        except hub_errors.HfHubHTTPError as error:
-            if _status(error) not in (403, 404):
-                raise
-            return ask(_FIRST[1])
+            try:
+                hub.get_hf_file_metadata(url, timeout=_PATIENCE)
+                break
+            except hub_errors.HfHubHTTPError as error:
+                if _status(error) not in (403, 404) or name == _FIRST[-1]:
+                    raise
+        return name
 
     def _listing(self) -> tuple[set[str], bool]:
         """The names that the Hub lists, and whether they are all that this commit has."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
@@ -69,18 +69,6 @@ class LoggedModel:
         # The copy in a container says which version it was made from.
         copied = None if ":/" in self.uri else ours.get("registered_as")
         self.identity = Identity.of(str(copied or self.uri), self.uuid)
-        self.size: int | None = model.model_size_bytes
-
-    @classmethod
-    def of_this_flavor(cls, uri: str, scratch: Path) -> Self:
-        logged = cls(uri, scratch)
-        if FLAVOR not in logged.flavors:
-            raise CheckpointError(
-                f"{uri} has the flavors {list(logged.flavors)}, and not {FLAVOR}. To convert a "
-                "model of `mlflow.transformers` or `mlflow.sentence_transformers`, pass its URI to "
-                "`log_model` or `stoker log`."
-            )
-        return logged
 
     def fetch(self, name: str) -> Path:
         """Bring one file or folder of the model to its place under `folder`."""

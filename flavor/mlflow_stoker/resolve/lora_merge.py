@@ -108,9 +108,7 @@ def _copy_small_files(
 ) -> None:
     """The adapter's files are used in place of the base's."""
     theirs, own = (
-        files.small_files(
-            files.listing(c.folder), config_only=config_only, code=c.trust_remote_code
-        )
+        files.small_files(files.listing(c.folder), config_only, code=c.trust_remote_code)
         for c in (base, adapter)
     )
     if files.matching(own, files.VOCABULARIES):
@@ -186,7 +184,7 @@ def _plain(key: str) -> str:
     """A weight's name in a model that has no adapter."""
     for wrapper in _WRAPPED:
         key = key.replace(wrapper, ".")
-    return key.removeprefix("base_model.model.")
+    return key.removeprefix(_WRAPPER)
 
 
 def _add_tokens(model: Any, adapter: Checkpoint, rows: dict[str, int]) -> None:
@@ -304,9 +302,8 @@ def _answer(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
 
 
 def _require_same(expected: torch.Tensor, found: torch.Tensor) -> None:
-    if found.shape != expected.shape or not (found - expected).abs().max() <= (
-        1e-3 * expected.abs().max()
-    ):
+    tolerance = 1e-3 * expected.abs().max()
+    if found.shape != expected.shape or not (found - expected).abs().max() <= tolerance:
         raise CheckpointError(
             "Merging this adapter changes the model's answers, so it cannot be served as one "
             "checkpoint. Train it as a plain LoRA."

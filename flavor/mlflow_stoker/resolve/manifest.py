@@ -73,11 +73,8 @@ class Manifest:
     carried: Checksums = field(default_factory=dict)  # of the script and the package's copy
 
     def write(self, folder: Path) -> None:
-        content = {
-            "format_version": FORMAT_VERSION,
-            **asdict(self),
-            "source": self.source.to_dict(),
-        }
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        content["source"] = self.source.to_dict()
         if self.compatible is None:
             del content["compatible"]
         content["checksum"] = _checksum(content)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -25,7 +25,7 @@ from .source import Resolved, Source
 from .store import store_checkpoint
 
 
-class Resolver:
+class Resolver(ExitStack):
     """It owns the scratch folders, so what it returns can be read until it is closed.
 
     A reference is a Hub id, a folder, a model URI, a model in memory, a `LoggedModel` or a
@@ -44,8 +44,9 @@ class Resolver:
     ) -> None:
         """The `given` settings beat those that were logged, which beat `defaults`. With
         `config_only` no model's weights are fetched. The scratch folders are made in `parent`."""
+        super().__init__()
         self._given, self._defaults = given.given() if given else {}, defaults or {}
-        self._config_only, self._parent, self._cleanup = config_only, parent, ExitStack()
+        self._config_only, self._parent = config_only, parent
         self._code = self._settings_over({}).trust_remote_code
 
     def resolve(
@@ -104,7 +105,14 @@ class Resolver:
 
     def locate(self, uri: str | os.PathLike[str]) -> LoggedModel:
         """A model of this flavor, of which only MLmodel is fetched."""
-        return LoggedModel.of_this_flavor(os.path.expanduser(uri), self.new_folder())
+        logged = LoggedModel(uri := os.path.expanduser(uri), self.new_folder())
+        if FLAVOR not in logged.flavors:
+            raise CheckpointError(
+                f"{uri} has the flavors {list(logged.flavors)}, and not {FLAVOR}. To convert a "
+                "model of `mlflow.transformers` or `mlflow.sentence_transformers`, pass its URI to "
+                "`log_model` or `stoker log`."
+            )
+        return logged
 
     def pin(self, reference: str) -> str:
         """With an alias or a stage replaced by the version that it stands for."""
@@ -162,20 +170,11 @@ class Resolver:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
-    def close(self) -> None:
-        self._cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     @cached_property
     def _scratch(self) -> Path:
         """Made on first use, and removed even if the resolver is only dropped."""
         folder = Path(tempfile.mkdtemp(prefix="stoker-", dir=self._parent))
-        self._cleanup.callback(weakref.finalize(self, _remove_scratch, folder, os.getpid()))
+        self.callback(weakref.finalize(self, _remove_scratch, folder, os.getpid()))
         return folder
 
     def _settings_over(self, logged: Mapping[str, Any]) -> Settings:

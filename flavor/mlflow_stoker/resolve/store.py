@@ -28,8 +28,7 @@ def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: 
         )
     source.tensors()  # refuses a missing or truncated file, by name
     _refuse_code_from_elsewhere(source)
-    names = files.listing(source.folder)
-    small = files.small_files(names, config_only=False, code=False)
+    small = files.small_files(files.listing(source.folder))
     small += files.own_code(source) if source.trust_remote_code else []
     later = files.spare_vocabularies(small)
     files.copy_files(source, [name for name in small if name not in later], target)

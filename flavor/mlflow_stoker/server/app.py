@@ -74,18 +74,16 @@ class App:
 
         @api.exception_handler(StokerError)
         async def refuse(request: Request, error: StokerError) -> Response:
-            return error_response(error, service.route(request.scope["path"]))
+            return error_response(error, service.routes.get(request.scope["path"]))
 
         @api.exception_handler(HTTPException)
         async def no_route(request: Request, error: HTTPException) -> Response:
             message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-            if error.status_code == 404 and service.loaded:
+            if error.status_code == 404 and service.models:
                 paths = ", ".join(filter(service.serves, service.routes))
                 mlflows = "/models/NAME" * (len(service.models) > 1) + "/invocations"
                 message += f". The routes that score are {paths} and {mlflows}."
-            response = error_response(
-                HttpError(error.status_code, message), service.route(request.scope["path"])
-            )
+            response = await refuse(request, HttpError(error.status_code, message))
             response.headers.update(error.headers or {})  # a 405 names the methods that work
             return response
 

@@ -11,7 +11,7 @@ from starlette.types import Scope
 from ..api.tracing import request_id
 from ..engine.events import current_usage
 from ..logs import logger
-from .served import Target
+from .service import Served
 
 _IN_SCOPE = "stoker.context"
 _IDS = ("x-request-id", "request-id")  # where OpenAI's client looks, and where Anthropic's does
@@ -30,7 +30,7 @@ class RequestContext:
         offered = Headers(scope=scope).get(_IDS[0], "")
         self.id = offered if re.fullmatch(r"[\w.:-]{1,128}", offered, re.A) else uuid.uuid4().hex
         self.status: int | None = None
-        self.target: Target | None = None
+        self.target: Served | None = None
         self._scope, self._start = scope, time.perf_counter()
         self._tokens: list[tuple[int, int]] = []
         scope[_IN_SCOPE] = self
@@ -41,11 +41,10 @@ class RequestContext:
     def of(scope: Scope) -> "RequestContext":
         return scope[_IN_SCOPE]
 
-    def admit(self, target: Target) -> Target:
+    def admit(self, target: Served) -> None:
         """Raises if its model is full."""
         self.target = target
-        target.model.take_place()
-        return target
+        target.take_place()
 
     @property
     def seconds(self) -> float:

@@ -30,8 +30,7 @@ from .context import RequestContext
 from .limits import HttpError
 from .options import FORMS
 from .responses import Chunk, event_stream
-from .served import Target
-from .service import Service
+from .service import Served, Service
 
 JSON, CSV, PARQUET = "application/json", "text/csv", "application/vnd.apache.parquet"
 
@@ -45,15 +44,14 @@ def mlflow_route(path: str) -> str | None:
 def invocation_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    async def read(request: Request) -> tuple[Target, bytes, str]:
-        target = RequestContext.of(request.scope).admit(
-            service.choose(request.path_params.get("name"))
-        )
+    async def read(request: Request) -> tuple[Served, bytes, str]:
+        target = service.choose(request.path_params.get("name"))
+        RequestContext.of(request.scope).admit(target)
         return target, await request.body(), request.headers.get("content-type", "")
 
     async def whole(request: Request) -> Response:
         target, body, kind = await read(request)
-        answer = await asyncio.to_thread(invoke, target.model.scorer, body, kind)
+        answer = await asyncio.to_thread(invoke, target.scorer, body, kind)
         return Response(answer, media_type=JSON)
 
     async def streamed(request: Request) -> Response:
@@ -77,9 +75,8 @@ def invocation_routes(service: Service) -> APIRouter:
 def invoke(scorer: Scorer, body: bytes, content_type: str) -> bytes:
     """The JSON of the response."""
     data, params, bare = _parse(scorer, body, content_type)
-    if compatible := CompatibleModel.of(
-        scorer
-    ):  # the body is within the limits, so MLflow may read it
+    if compatible := CompatibleModel.of(scorer):
+        # The body is within the limits, so MLflow may read it.
         return compatible.invoke(body, _media_type(content_type)).encode()
     deadline, response = Deadline(scorer.settings.timeout), TextIOWrapper(_Reply(), "utf-8")
     result = Model(scorer).predict(data, params)
@@ -95,11 +92,11 @@ class _Reply(BytesIO):
         return super().write(piece)
 
 
-def _predict_stream(target: Target, body: bytes, content_type: str) -> Iterator[Chunk]:
-    if isinstance(target.model.scorer, CompatibleScorer):
+def _predict_stream(target: Served, body: bytes, content_type: str) -> Iterator[Chunk]:
+    if isinstance(target.scorer, CompatibleScorer):
         raise InputError("A model that was converted with compatible=True does not stream here.")
-    data, params, _ = _parse(target.model.scorer, body, content_type)
-    return map(target.stamp, Model(target.model.scorer).predict_stream(data, params))
+    data, params, _ = _parse(target.scorer, body, content_type)
+    return map(target.stamp, Model(target.scorer).predict_stream(data, params))
 
 
 def _parse(scorer: Scorer, body: bytes, content_type: str) -> tuple[Any, Any, bool]:

@@ -10,8 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ..engine.engine import Observer
-from .served import Target
-from .service import Service
+from .service import Served, Service
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _GAUGES = {
@@ -59,12 +58,8 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
         registry.register(self)
         shared: dict[str, Any] = {"namespace": "stoker", "registry": registry}
-        self._requests = Counter(
-            "requests",
-            "Requests; 499 is a client that left.",
-            ["route", "status", *label],
-            **shared,
-        )
+        counted = "Requests; 499 is a client that left."
+        self._requests = Counter("requests", counted, ["route", "status", *label], **shared)
         self._latency = Histogram(
             "request_seconds", "Whole requests.", ["route", *label], buckets=_SECONDS, **shared
         )
@@ -81,16 +76,16 @@ class Metrics(Collector):
     def observer(self, model: str) -> Observer:
         return _Observer(*(each.labels(model) if self._label else each for each in self._observed))
 
-    def request(self, route: str, target: Target | None, status: int, seconds: float) -> None:
+    def request(self, route: str, target: Served | None, status: int, seconds: float) -> None:
         model = [target.name if target else ""] * len(self._label)
         self._requests.labels(route, status, *model).inc()
         self._latency.labels(route, *model).observe(seconds)
 
     def collect(self) -> Iterator[Any]:
         service = self._service
-        ready = service.loaded and service.fault() is None
+        ready = bool(service.models) and service.fault() is None
         yield GaugeMetricFamily("stoker_ready", "1 while every model can score.", ready)
-        if service.loaded:
+        if service.models:
             yield self._info()
             yield from self._usage()
             yield from self._memory()
@@ -98,7 +93,7 @@ class Metrics(Collector):
     def _info(self) -> GaugeMetricFamily:
         info = GaugeMetricFamily("stoker_model_info", "1 for each that is served.", labels=_INFO)
         for name, target in self._service.targets.items():
-            facts = {"model": name, "task": target.model.scorer.task.name} | target.identity.known()
+            facts = {"model": name, "task": target.scorer.task.name} | target.identity.known()
             info.add_metric([facts.get(label, "") for label in _INFO], 1)
         return info
 

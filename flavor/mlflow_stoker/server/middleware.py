@@ -18,8 +18,7 @@ from .invocations import mlflow_route
 from .limits import SMALL_BODY, HttpError, Uploads, check_json, check_size, discard_body
 from .metrics import Metrics
 from .responses import error_response
-from .served import QUEUE_FULL
-from .service import Service
+from .service import QUEUE_FULL, Service
 
 _PROBES = {"/ping", "/health", "/livez", "/readyz", "/version"}
 _CLIENT_LEFT = 499
@@ -76,12 +75,10 @@ class RequestMiddleware:
                 logger.exception("The request %s to %r failed.", context.id, path)
                 error = StokerError("The server failed on this request. Its log has the cause.")
             if context.status is None:
-                await error_response(error, self._service.route(path))(scope, receive, sign)
+                await error_response(error, self._service.routes.get(path))(scope, receive, sign)
         route = path if path in self._known else mlflow_route(path) or "other"
-        context.log(context.status or _CLIENT_LEFT)
-        self._metrics.request(
-            route, context.target, context.status or _CLIENT_LEFT, context.seconds
-        )
+        context.log(status := context.status or _CLIENT_LEFT)
+        self._metrics.request(route, context.target, status, context.seconds)
 
     async def _admit(self, policy: Policy, scope: Scope, receive: Receive, send: Send) -> None:
         timeout = self._service.timeout
@@ -114,7 +111,7 @@ class RequestMiddleware:
         self, work: CancelScope, scope: Scope, body: bytes, receive: Receive, send: Send
     ) -> None:
         kind = Headers(scope=scope).get("content-type", "").lower()
-        form = (own := self._service.route(scope["path"])) and own.form
+        form = (own := self._service.routes.get(scope["path"])) and own.form
         table = bool(mlflow_route(scope["path"]))
         if not (form or table) or "json" in kind:
             if len(body) < SMALL_BODY:

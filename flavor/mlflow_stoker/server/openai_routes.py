@@ -20,8 +20,7 @@ from ..services.output_processor import OutputProcessor
 from .bodies import read_form, read_json_object
 from .context import RequestContext
 from .responses import Chunk, dump_json, dump_large_json, event_stream, json_response
-from .served import Target
-from .service import Service
+from .service import Served, Service
 
 # Tokenizing this much takes less than a hand-over to a thread. A chat template or a schema can take
 # long whatever its size.
@@ -33,8 +32,8 @@ _INLINE_JOBS, _INLINE_TOKENS = 16, 1024
 def openai_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    def describe(target: Target) -> dict[str, Any]:
-        scorer = target.model.scorer
+    def describe(target: Served) -> dict[str, Any]:
+        scorer = target.scorer
         return {
             "id": target.name,
             "object": "model",
@@ -47,7 +46,7 @@ def openai_routes(service: Service) -> APIRouter:
             "max_input_tokens": scorer.plan.max_context,
             "max_context": scorer.plan.max_context,
             "task": scorer.task.name,
-            **({"parent": parent} if (parent := target.model.parent) else {}),
+            **({"parent": parent} if (parent := target.parent) else {}),
             **asdict(target.identity),
         }
 
@@ -104,11 +103,11 @@ def _begin(
     route: Route,
     path: str,
     read: Callable[[], dict[str, Any]],
-) -> tuple[Target, OutputProcessor, Deadline, bool]:
+) -> tuple[Served, OutputProcessor, Deadline, bool]:
     fields = read()
-    target = context.admit(service.choose(fields.get("model")))
-    scorer, streaming = target.model.scorer, fields.get("stream") is True
-    model = replace(service.context(target.model, path), stream=streaming)
+    context.admit(target := service.choose(fields.get("model")))
+    scorer, streaming = target.scorer, fields.get("stream") is True
+    model = replace(service.context(target, path), stream=streaming)
     start = partial(route.start, fields, model)
     if scorer.settings.tracing and route.computes and (scope := current_scope.get()):
         call = Call(scorer, route=route)
@@ -126,11 +125,11 @@ def _echoes(job: AnyJob) -> bool:
 
 
 def _submit(
-    target: Target, processor: OutputProcessor, deadline: Deadline
+    target: Served, processor: OutputProcessor, deadline: Deadline
 ) -> AsyncIterator[list[Chunk]]:
     """Submits at once, so that a refusal has its own status even where a stream was asked for.
     The middleware cancels the work when the request ends, however it does."""
-    scorer = target.model.scorer
+    scorer = target.scorer
     loop = asyncio.get_running_loop()
     arrivals: asyncio.Queue[list[Event]] = asyncio.Queue()
 

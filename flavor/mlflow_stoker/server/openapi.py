@@ -63,7 +63,7 @@ _ERROR = {
 
 def description(service: Service, *, keyed: bool) -> Schema:
     """It lists only the routes that these models can serve."""
-    scorers = {name: target.model.scorer for name, target in service.targets.items()}
+    scorers = {name: target.scorer for name, target in service.targets.items()}
     served = dict.fromkeys(route for path, route in service.routes.items() if service.serves(path))
     requests = [route.request for route in served]
     schemas = _schemas([*dict.fromkeys(each.task.Params for each in scorers.values()), *requests])

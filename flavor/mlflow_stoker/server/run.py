@@ -165,7 +165,7 @@ def serve(
     server.run_on(listener)
     if failures:
         raise failures[0]
-    if not app.service.loaded:
+    if not app.service.models:
         os._exit(0)  # a thread inside torch cannot be stopped, and aborts an orderly exit
     for model in app.service.models:
         model.scorer.close()

@@ -1,14 +1,17 @@
 """The models behind the server, from before they have loaded until they are closed."""
 
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from ..api.scorer import Scorer
-from ..errors import ClosedError, InputError, StokerError
+from ..cancellation import current_scope
+from ..errors import CheckpointError, ClosedError, InputError, OverloadedError, StokerError
 from ..protocols.route import Context, Route
 from ..protocols.routes import routes_by_path
-from .served import Served, Target
+
+QUEUE_FULL = "The queue is full (`max_queue`). Retry soon."
 
 
 class UnknownModel(StokerError):
@@ -16,12 +19,58 @@ class UnknownModel(StokerError):
     code = "model_not_found"
 
 
+class Served:
+    """A model or an adapter, which a request's `model` names. Every route that the checkpoint can
+    serve is served, whichever task was logged."""
+
+    def __init__(self, scorer: Scorer, base: "Served | None" = None) -> None:
+        """An adapter has a `base`, whose queue it shares."""
+        self.scorer, self.name = scorer, scorer.task.model_name
+        self.identity = scorer.identity
+        self.parent: str | None = base.name if base else None
+        plan = scorer.plan
+        # Requests in progress: a full step on each replica, and a full queue.
+        self.capacity = plan.max_sequences * len(plan.replicas) + scorer.settings.max_queue
+        self._places: threading.Semaphore = (
+            base._places if base else threading.Semaphore(self.capacity)
+        )
+        self.contexts = {route: self._context(route) for route in routes_by_path().values()}
+
+    def _context(self, route: Route) -> Context | str:
+        """Or why this model cannot serve the route."""
+        services = self.scorer.task.services
+        try:
+            route.require(services)
+        except CheckpointError as error:
+            return str(error)
+        return Context(services, route.Params.picked_from(self.scorer.defaults.given()), self.name)
+
+    def can(self, route: Route) -> bool:
+        return not isinstance(self.contexts[route], str)
+
+    def take_place(self) -> None:
+        """Until the request ends. Each model has its own, so a busy one keeps no other out."""
+        if scope := current_scope.get():
+            if not self._places.acquire(blocking=False):
+                raise OverloadedError(QUEUE_FULL)
+            scope.watch(self._places.release)
+
+    def stamp(self, reply: dict[str, Any]) -> dict[str, Any]:
+        """A reply or a stream's chunk, with the version beside the name of its model."""
+        if not (known := self.identity.known()):
+            return reply
+        if "model" in reply:
+            return reply | {"served": known}
+        inner = (key for key in ("response", "message") if isinstance(reply.get(key), dict))
+        return reply | {key: self.stamp(reply[key]) for key in inner}
+
+
 class Service:
     def __init__(self, stalled_after: float) -> None:
         self.routes = routes_by_path()
         self._stalled_after = stalled_after
         self.models: list[Served] = []
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, Served] = {}  # the models and their adapters, by name
         self.created = int(time.time())
 
     def attach(self, scorers: Sequence[Scorer]) -> None:
@@ -29,15 +78,8 @@ class Service:
         adapters = [
             Served(m.scorer.for_adapter(name), m) for m in models for name in m.scorer.adapters
         ]
-        self.targets = {m.name: Target(m.name, m, m.scorer.identity) for m in models + adapters}
+        self.targets = {each.name: each for each in models + adapters}
         self.models = models
-
-    def route(self, path: str) -> Route | None:
-        return self.routes.get(path)
-
-    @property
-    def loaded(self) -> bool:
-        return bool(self.models)
 
     def require_loaded(self) -> None:
         if not self.models:
@@ -53,7 +95,7 @@ class Service:
         """The longest of the models'. Each engine keeps to its own."""
         return max((model.scorer.settings.timeout or 0 for model in self.models), default=0) or None
 
-    def choose(self, name: Any) -> Target:
+    def choose(self, name: Any) -> Served:
         """The target of a request's `model`. A server of one answers to any name, unless it has
         adapters: a misspelt one must not get the base."""
         self.require_loaded()

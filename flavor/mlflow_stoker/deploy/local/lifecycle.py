@@ -123,8 +123,9 @@ def delete(name: str) -> None:
         _remove(folder)
 
 
-def exists(name: str) -> bool:
-    return Folder.named(name).record.exists()
+def create_or_update(name: str, sources: Sources, config: Config) -> dict[str, Any]:
+    change = update if Folder.named(name).record.exists() else create
+    return change(name, sources, config)
 
 
 def _choose_release(
@@ -248,6 +249,7 @@ def describe(name: str) -> dict[str, Any]:
     outdated = folder.is_outdated() and control.describe_outdated(name)
     following = folder.follow.exists() and not outdated
     findings = (read_json(folder.aliases) if following else None) or {}
+    models = [_describe_copy(copy, current, findings) for copy in current.copies] if current else []
     return {
         "name": name,
         "flavor": "stoker",
@@ -257,9 +259,7 @@ def describe(name: str) -> dict[str, Any]:
         "requested_uri": current and current.join_field("requested_uri"),
         "previous_uri": previous and previous.join_field("model_uri"),
         "task": current and current.join_field("task"),
-        "models": [_describe_copy(copy, current, findings) for copy in current.copies]
-        if current
-        else [],
+        "models": models,
         "follow_alias": following,
         "settings": current.settings if current else {},
         "pid": record.pid if running else None,
@@ -273,9 +273,8 @@ def describe(name: str) -> dict[str, Any]:
 def _describe_copy(copy: Copy, release: Release, findings: dict[str, Any]) -> dict[str, Any]:
     base = copy.base or release.models[0].identity.registered_name or release.models[0].model_uri
     refusal = findings.get("refused", {}).get(copy.requested_uri)
-    refused = (
-        None if not refusal or copy.is_of(refusal["uri"], refusal.get("uuid")) else refusal["error"]
-    )
+    stands = refusal and not copy.is_of(refusal["uri"], refusal.get("uuid"))
+    refused = refusal["error"] if stands else None
     return {
         "name": copy.name or copy.identity.registered_name,
         "task": copy.task,

@@ -103,8 +103,7 @@ def stage_adapter(folder: Folder, model: Copy, name: str, uri: str, current: Cop
         copy = Copy(_new_id(), requested, resolved, model_id, model.task, name, model.name)
         target, present = folder.releases / copy.id, files.listing(adapter.folder)
         # A Trainer's checkpoint also holds the optimizer's state.
-        wanted = files.small_files(present, config_only=False, code=False)
-        wanted += files.matching(present, files.ADAPTER_WEIGHTS)
+        wanted = files.small_files(present) + files.matching(present, files.ADAPTER_WEIGHTS)
         _copy_files(adapter.folder, wanted, target)
     same = current if current and current.origin == copy.origin else None
     if same and _have_same_files(target, folder.releases / same.id):

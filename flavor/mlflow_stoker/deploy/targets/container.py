@@ -1,10 +1,8 @@
 """A Docker build context for one model: the Dockerfile, the weights, and this package."""
 
 import json
-import os
 import re
 import shutil
-import tempfile
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -18,6 +16,7 @@ from ...planning.hardware import parse_gpus
 from ...planning.plan import Plan
 from ...resolve.logged import LoggedModel
 from ...resolve.manifest import CHECKPOINT, FLAVOR
+from ...resolve.resolver import Resolver
 from ...server.options import TIMEOUT
 from ...settings import Settings, parse_size
 from ...version import __version__
@@ -87,9 +86,8 @@ def write_container(
         raise SettingsError(f"{target} already exists and is not empty. Choose another path.")
     target.parent.mkdir(parents=True, exist_ok=True)
     # Built beside its place and then renamed, so that half a model is never taken for a whole.
-    with tempfile.TemporaryDirectory(prefix=".stoker-", dir=target.parent) as scratch:
-        context, fetched = Path(scratch, "context"), Path(scratch, "fetched")
-        logged = LoggedModel.of_this_flavor(os.path.expanduser(model_uri), fetched)
+    with Resolver(parent=target.parent) as resolver:
+        logged, context = resolver.locate(model_uri), resolver.new_folder()
         intended = resolve_target_settings(logged, given)
         plan = plan_for_target(logged.uri, intended, memory=_AMPLE, gpus=gpus)
         count = _count_gpus(plan, intended, gpus)
@@ -110,7 +108,7 @@ def write_container(
             (model := context / "model").mkdir()
             _write_mlmodel(logged, model / "MLmodel")
             (model / CHECKPOINT).parent.mkdir(parents=True, exist_ok=True)
-            if logged.folder == fetched:
+            if logged.is_remote:
                 logged.fetch(CHECKPOINT).rename(model / CHECKPOINT)
             else:
                 shutil.copytree(logged.fetch(CHECKPOINT), model / CHECKPOINT, symlinks=True)
