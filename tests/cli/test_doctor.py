@@ -51,6 +51,6 @@ def test_a_card_that_torch_was_not_built_for_is_named(monkeypatch, capability, b
 def test_what_triton_lacks_is_named(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", "")
-    assert "Install gcc" in doctor._triton().remedy
+    assert "Install gcc" in doctor._check_triton().remedy
     monkeypatch.setattr(doctor, "find_spec", lambda name: None)
-    assert "Triton is missing" in doctor._triton().state
+    assert "Triton is missing" in doctor._check_triton().state

@@ -87,6 +87,6 @@ def test_a_worker_that_cannot_be_started_fails_only_its_update(running, monkeypa
 def test_a_log_is_emptied_even_if_its_copy_cannot_be_made(tmp_path, monkeypatch):
     monkeypatch.setattr(log_file, "MAX_BYTES", 1)
     (log := tmp_path / "web.log").write_text("a line\n")
-    log_file.older(log).mkdir()
+    log_file.older_path(log).mkdir()
     log_file.rotate(log)
     assert log.read_text() == ""

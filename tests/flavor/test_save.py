@@ -59,10 +59,10 @@ def test_only_the_needed_files_are_chosen(tmp_path):
         "train.py",
         "consolidated.safetensors",
     ]
-    chosen = files.small_files(needed + others, config_only=False, code=False)
+    chosen = files.list_small_files(needed + others, config_only=False, code=False)
     for name in ("model.safetensors", "pytorch_model.bin", "consolidated.safetensors"):
         (tmp_path / name).touch()
-    assert chosen + files.model_weights(store.Checkpoint(tmp_path)) == needed
+    assert chosen + files.list_weights(store.Checkpoint(tmp_path)) == needed
 
 
 @pytest.mark.parametrize("kind", ["pair", "pipeline", "shards", "pickle", "stoker", "transformers"])

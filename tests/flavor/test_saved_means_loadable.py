@@ -142,4 +142,4 @@ def test_a_conversion_leaves_behind_only_what_it_is_told_to(tiny, tmp_path):
 
 @pytest.mark.parametrize("name", ["sentence_xlnet_config.json", "quantize_config.json"])
 def test_a_side_file_that_changes_answers_is_chosen(name):
-    assert name in files.small_files(files.USUAL, config_only=True, code=False)
+    assert name in files.list_small_files(files.USUAL, config_only=True, code=False)

@@ -200,14 +200,14 @@ def test_a_spark_worker_checks_a_model_when_it_loads_and_not_for_each_task(model
     task = SimpleNamespace(resources=dict, stageId=lambda: 0)
     monkeypatch.setattr(spark_worker, "current_task", lambda: task)
     monkeypatch.setattr(spark_worker, "_loaded", {})
-    held = spark_worker.lender(model / CHECKPOINT, {})()
+    held = spark_worker.make_lender(model / CHECKPOINT, {})()
     with monkeypatch.context() as patch:
         patch.delattr(checksums, "_crc")
-        assert spark_worker.lender(model / CHECKPOINT, {})() is held
+        assert spark_worker.make_lender(model / CHECKPOINT, {})() is held
     held.close()
     zero_half(model / CHECKPOINT / WEIGHTS)
     with pytest.raises(stoker.CheckpointError, match="is damaged"):
-        spark_worker.lender(model / CHECKPOINT, {})()
+        spark_worker.make_lender(model / CHECKPOINT, {})()
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -143,7 +143,7 @@ def test_loading_a_pyfunc_is_consent_unless_it_says_otherwise(model, ran, monkey
     task = SimpleNamespace(resources=dict, stageId=lambda: 0)
     monkeypatch.setattr(spark_worker, "current_task", lambda: task)
     monkeypatch.setattr(spark_worker, "_loaded", {})
-    spark_worker.lender(Path(model, CHECKPOINT), {})().close()
+    spark_worker.make_lender(Path(model, CHECKPOINT), {})().close()
     assert ran()
 
 

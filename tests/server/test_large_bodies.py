@@ -47,8 +47,8 @@ def test_pieces_of_any_size_give_what_the_whole_does(value, size, encoding):
         patch.setattr(limits, "_SLICE", size)
         body = json.dumps(reply := {"data": value}).encode(encoding)
         assert read_json_object(body) == reply
-        assert json.loads(b"".join(responses.pieces(reply, dumps))) == reply
-        assert b"".join(map(bytes, limits._structure(body))).decode() == marks(reply)
+        assert json.loads(b"".join(responses.dump_pieces(reply, dumps))) == reply
+        assert b"".join(map(bytes, limits._scan_structure(body))).decode() == marks(reply)
 
 
 def test_other_threads_can_run_between_the_values_of_a_large_body():
@@ -64,7 +64,7 @@ def test_other_threads_can_run_between_the_values_of_a_large_body():
 
 def test_no_piece_of_a_reply_grows_with_its_choices_or_their_tokens():
     choice = {"logprobs": {"top_logprobs": [{"a": 0.5}] * 5000}}
-    assert max(map(len, responses.pieces({"choices": [choice] * 3}, dumps))) < 15_000
+    assert max(map(len, responses.dump_pieces({"choices": [choice] * 3}, dumps))) < 15_000
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def edit_stored(model, name=None, **changes):
     manifest = Manifest.read(folder := model / CHECKPOINT)
     if name:
         edit(folder / name, **changes)
-    sizes = checksums.sizes_in(folder)
+    sizes = checksums.list_sizes(folder)
     del sizes[MANIFEST]
     manifest = replace(manifest, files=sizes, checksums=checksums.compute(folder, sizes))
     replace(manifest, **{} if name else changes).write(folder)

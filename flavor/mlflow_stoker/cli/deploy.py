@@ -101,17 +101,17 @@ def status(name: str | None, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(found[0] if name else found, indent=2))
     else:
-        blocks = ["\n".join(_lines(deployment)) for deployment in found]
+        blocks = ["\n".join(_format_status(deployment)) for deployment in found]
         click.echo("\n\n".join(blocks) or f"There are no deployments in {home()}.")
 
 
-def _lines(deployment: dict[str, Any]) -> Iterator[str]:
+def _format_status(deployment: dict[str, Any]) -> Iterator[str]:
     facts = [deployment["status"], deployment.get("url")]
     if restarts := deployment.get("restarts"):
         facts.append(f"{restarts} restart(s)")
     yield f"{deployment['name']}: {', '.join(filter(None, facts))}"
     if models := deployment.get("models", []):
-        rows = [_COLUMNS, *(_row(model, deployment["follow_alias"]) for model in models)]
+        rows = [_COLUMNS, *(_format_row(model, deployment["follow_alias"]) for model in models)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     for problem in (deployment["error"], *(model["alias_error"] for model in models)):
@@ -119,7 +119,7 @@ def _lines(deployment: dict[str, Any]) -> Iterator[str]:
             yield "  ! " + problem.replace("\n", "\n    ")
 
 
-def _row(model: dict[str, Any], following: bool) -> tuple[str, ...]:
+def _format_row(model: dict[str, Any], following: bool) -> tuple[str, ...]:
     requested = model["requested_uri"]
     resolved = "@" in requested and requested != model["model_uri"]
     alias = requested[requested.rfind("@") :] if resolved else None

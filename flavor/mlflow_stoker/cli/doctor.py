@@ -64,12 +64,12 @@ def _versions() -> Iterator[Finding]:
     for needed in map(Requirement, metadata.requires("mlflow-stoker") or []):
         if needed.marker:
             continue
-        found = _installed(needed.name)
+        found = _find_version(needed.name)
         good = found is not None and needed.specifier.contains(found, prereleases=True)
         remedy = None if good else f"pip install '{needed}'"
         yield Finding(needed.name, found or "not installed", remedy, fatal=not good)
     # The two write the same files, so an upgrade of one alone leaves a mixture.
-    whole, skinny = _installed("mlflow"), _installed("mlflow-skinny")
+    whole, skinny = _find_version("mlflow"), _find_version("mlflow-skinny")
     if whole is None:
         yield Finding("mlflow", "not installed; only `mlflow server` and `mlflow ui` need it")
     elif skinny and whole != skinny:
@@ -77,7 +77,7 @@ def _versions() -> Iterator[Finding]:
         yield Finding("mlflow", f"{whole}, beside mlflow-skinny {skinny}", remedy)
 
 
-def _installed(name: str) -> str | None:
+def _find_version(name: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=name)), None)
 
 
@@ -87,7 +87,7 @@ def _companions() -> Iterator[Finding]:
             from transformers import PreTrainedModel  # noqa: F401
     except CompanionError as error:
         name = str(error.name)
-        state = f"{_installed(name)}, beside torch {_installed('torch')}"
+        state = f"{_find_version(name)}, beside torch {_find_version('torch')}"
         yield Finding(name, state, str(error), fatal=True)
 
 
@@ -113,7 +113,7 @@ def _devices() -> Iterator[Finding]:
     yield Finding(
         "cpu", f"{host.cpu_threads} threads, {vectors}, {size(host.cpu_free)} free{limited}"
     )
-    driver = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    driver = _read_output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     if driver:
         yield Finding("driver", f"NVIDIA {driver.splitlines()[0]}, torch CUDA {torch.version.cuda}")
     for gpu in host.gpus:
@@ -168,10 +168,10 @@ def _kernels() -> Iterator[Finding]:
     bitsandbytes.functional.quantize_4bit(torch.ones(64, 64, device=device), quant_type="nf4")
     yield Finding("quantization", f"bitsandbytes works on {device}")
     if device == "cuda":
-        yield _triton()
+        yield _check_triton()
 
 
-def _triton() -> Finding:
+def _check_triton() -> Finding:
     """It compiles a little C for Python at its first launch."""
     slower = "so the slower reference runs"
     if find_spec("triton") is None:
@@ -200,14 +200,14 @@ def _trials() -> Iterator[Finding]:
 
 def _java() -> Iterator[Finding]:
     home = os.environ.get("JAVA_HOME")
-    banner = _output(os.path.join(home, "bin", "java") if home else "java", "-version")
+    banner = _read_output(os.path.join(home, "bin", "java") if home else "java", "-version")
     version = re.search(r'version "((\d+)[^"]*)"', banner)
     remedy = "Only Spark needs it: install a JDK, 17 or later, and set JAVA_HOME."
     enough = version is not None and int(version[2]) >= 17
     yield Finding("java", version[1] if version else "not found", None if enough else remedy)
 
 
-def _output(*command: str) -> str:
+def _read_output(*command: str) -> str:
     if shutil.which(command[0]) is None:
         return ""
     done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)

@@ -122,7 +122,7 @@ class ConvertingResolver(Resolver):
             )
         dtype = (flavor.get("torch_dtype") or "").removeprefix("torch.")
         defaults = Defaults(task, {"dtype": dtype} if dtype.endswith("16") else {})
-        origin = Origin.from_card(target, _label(name), commit)
+        origin = Origin.from_card(target, _shorten_name(name), commit)
         return _PipelineSource(
             target, origin, defaults, base=base, unknown_pooling=unknown, interface=interface
         )
@@ -190,7 +190,7 @@ def _open_sentence_transformers(logged: LoggedModel) -> Source:
     folder, task = logged.fetch(pyfunc["data"]), (pyfunc.get("config") or {}).get("task")
     name = logged.flavors["sentence_transformers"].get("source_model_name") or ""
     interface = PipelineInterface(SENTENCES, task, name, _read_signature(logged))
-    origin = Origin.from_card(folder, _label(name) or "model", None)
+    origin = Origin.from_card(folder, _shorten_name(name) or "model", None)
     return _PipelineSource(folder, origin, Defaults(task), interface=interface)
 
 
@@ -212,7 +212,7 @@ def _head_of(task: str) -> Head | None:
     return next((kind.head for kind in TASKS if kind.name == task), None)
 
 
-def _label(name: str) -> str:
+def _shorten_name(name: str) -> str:
     return Path(name).name if Path(name).is_absolute() or Path(name).is_dir() else name
 
 
@@ -233,7 +233,7 @@ def _write_overlay(
         config.pop("_from_model_config", None)
     if plain and kind.head is Head.EMBED:
         written |= pooling_files("cls")  # as `llm/v1/embeddings` did
-    files.overlay(source.folder, target, written, files.companions(source) if plain else [])
+    files.overlay(source.folder, target, written, files.list_companions(source) if plain else [])
     return Checkpoint(target, trust_remote_code=source.trust_remote_code)
 
 

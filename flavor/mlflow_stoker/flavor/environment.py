@@ -65,7 +65,7 @@ mlflow.models.set_model(entry.python_model())
 
 
 def default_requirements() -> list[str]:
-    pins = [_pinned(name) for name in _REQUIRED]
+    pins = [_pin(name) for name in _REQUIRED]
     # Without that very release here, its caps are unknown, so pip may go lower to meet them.
     if mlflow.__version__ not in {each.version for each in metadata.distributions(name="mlflow")}:
         pins = [p.replace("==", "<=") if p.partition("==")[0] in _CAPPED else p for p in pins]
@@ -76,24 +76,24 @@ def default_requirements() -> list[str]:
 
 def checkpoint_requirements(stored: Checkpoint) -> list[str]:
     """What this checkpoint's own code, inputs or quantization need besides the defaults."""
-    names = files.listing(stored.folder)
-    needed = set(packages_for(stored))
-    needed |= media_packages(stored)
-    if files.matching(names, files.NEED_A_LIBRARY):  # stored only if tokenizer.json would not do
-        needed |= {name for name in ("sentencepiece", "protobuf", "tiktoken") if _installed(name)}
-    if imported := {n for file in files.own_code(stored) for n in get_imports(stored.path(file))}:
+    needed = {*packages_for(stored), *media_packages(stored)}
+    # Such a file is stored only if tokenizer.json would not do.
+    if files.select(files.list_files(stored.folder), files.NEED_A_LIBRARY):
+        needed |= {*filter(_is_installed, ("sentencepiece", "protobuf", "tiktoken"))}
+    code = map(stored.path, files.list_own_code(stored))
+    if imported := {name for path in code for name in get_imports(path)}:
         providers = metadata.packages_distributions()
         needed |= {provider for name in imported for provider in providers.get(name, ())}
     needed = {re.sub(r"[-_.]+", "-", name).lower() for name in needed}
     needed -= {*_REQUIRED, "mlflow-skinny", "mlflow-tracing", "mlflow-stoker"}
-    return [_pinned(name) if _installed(name) else name for name in sorted(needed)]
+    return [_pin(name) if _is_installed(name) else name for name in sorted(needed)]
 
 
-def _installed(name: str) -> bool:
+def _is_installed(name: str) -> bool:
     return any(metadata.distributions(name=name))
 
 
-def _pinned(name: str) -> str:
+def _pin(name: str) -> str:
     """Without a local label such as `+cpu`, which no index can resolve."""
     # mlflow-skinny may be all that is installed here, but serving platforms ask for the whole.
     version = mlflow.__version__ if name == "mlflow" else metadata.version(name)

@@ -30,10 +30,10 @@ from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import draft_checkpoint, naming_the_draft
 from ..model_info.sentence_config import read_pooling_spec
 from ..preprocess.media_cells import serialize_cell
-from ..resolve import checksums, files
+from ..resolve import checksums, files, manifest
 from ..resolve.adapters import OWN
 from ..resolve.logged import require_client
-from ..resolve.manifest import CHECKPOINT, CONSENT, DRAFT, FLAVOR, FORMAT_VERSION, Manifest, code_in
+from ..resolve.manifest import CHECKPOINT, CONSENT, DRAFT, FLAVOR, FORMAT_VERSION, Manifest
 from ..resolve.source import Resolved
 from ..resolve.store import store_checkpoint
 from ..tasks.task import Task
@@ -86,7 +86,7 @@ def save_model(
     target = Path(path).expanduser().absolute()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise SettingsError(f"{target} already exists and is not empty. Choose another path.")
-    environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
+    environment = _choose_environment(pip_requirements, extra_pip_requirements, conda_env)
     options = SourceOptions(
         tokenizer, task, revision, base, merge, compatible, labels, pooling, drop, include
     )
@@ -136,7 +136,7 @@ def log_model(
         check_name(registered_model_name)
     if alias and registered_model_name is None:
         raise SettingsError("`alias` names a registered version. Give `registered_model_name` too.")
-    environment = _environment(pip_requirements, extra_pip_requirements, conda_env)
+    environment = _choose_environment(pip_requirements, extra_pip_requirements, conda_env)
     require_client(patches.artifact_location())
     options = SourceOptions(
         tokenizer, task, revision, base, merge, compatible, labels, pooling, drop, include
@@ -181,7 +181,7 @@ def _writing(place: object) -> Iterator[None]:
         ) from error
 
 
-def _environment(pip: Any, extra: Any, conda: Any) -> dict[str, Any]:
+def _choose_environment(pip: Any, extra: Any, conda: Any) -> dict[str, Any]:
     if sum(given is not None for given in (pip, extra, conda)) > 1:
         raise SettingsError(
             "Give only one of `pip_requirements`, `extra_pip_requirements` and `conda_env`."
@@ -243,14 +243,14 @@ def _write(
     folder = path / CHECKPOINT
     with phase("Writing the checkpoint"):
         checkpoints, settings = _write_checkpoint(spec, folder)
-        sizes = checksums.sizes_in(folder)
+        sizes = checksums.list_sizes(folder)
         sizes = {name: size for name, size in sizes.items() if not checksums.is_litter(name)}
         sums = checksums.compute(folder, sizes)
     drafted_by = spec.model.draft.origin.label if spec.model.draft else ""
     origin = replace(spec.model.source.origin, draft_model=drafted_by or None)
     needed = {line for each in checkpoints for line in checkpoint_requirements(each)}
     _add_requirements(path, sorted(needed), extras)
-    remote_code = any(each.trust_remote_code and files.own_code(each) for each in checkpoints)
+    remote_code = any(each.trust_remote_code and files.list_own_code(each) for each in checkpoints)
     Manifest(
         task.name,
         settings,
@@ -261,7 +261,7 @@ def _write(
         compatible,
         remote_code=remote_code,
         included=list(spec.included),
-        carried=checksums.compute(path, [loader.name, *code_in(path)]),
+        carried=checksums.compute(path, [loader.name, *manifest.list_code(path)]),
     ).write(folder)
     patches.forget_temporary_paths(model, loader.name, {ARTIFACT: CHECKPOINT})
     model.add_flavor(
@@ -314,7 +314,7 @@ def _write_adapters(model: Resolved, folder: Path) -> dict[str, str]:
         files.copy_files(own, [*configs, lora.WEIGHTS], folder / place)
     if model.is_unmerged and model.base.address:
         own = Checkpoint(model.source.folder)
-        files.copy_files(own, files.matching(files.listing(own.folder), files.CARD), folder)
+        files.copy_files(own, files.select(files.list_files(own.folder), files.CARD), folder)
         uri, commit = model.base.address
         config = own.json(lora.CONFIG) | {"base_model_name_or_path": uri, "revision": commit}
         (folder / lora.CONFIG).write_text(json.dumps(config, indent=2), "utf-8")

@@ -30,7 +30,7 @@ def current_task() -> Any:
     return module.TaskContext.get() if module else None
 
 
-def lender(folder: Path, arguments: Mapping[str, Any]) -> Callable[[], Scorer]:
+def make_lender(folder: Path, arguments: Mapping[str, Any]) -> Callable[[], Scorer]:
     """A function that returns the model, and loads it if this worker does not hold it."""
     settings = Settings.resolve(Manifest.read(folder).settings, arguments)
     # Not the folder: each call of `spark_udf` makes another copy of the model.

@@ -20,7 +20,7 @@ __all__ = ["FORMAT_VERSION", "python_model"]
 
 def python_model() -> StokerModel:
     if spark_worker.current_task():
-        return SparkTaskModel(spark_worker.lender)
+        return SparkTaskModel(spark_worker.make_lender)
     return StokerModel(_open)
 
 

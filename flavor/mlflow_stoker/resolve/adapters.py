@@ -27,7 +27,7 @@ def pin_base(adapter: Source, base: Source, scratch: Path) -> Source:
         raise SettingsError(
             "merge=False needs a `base` that can be found again: a model URI, a Hub id or a folder."
         )
-    if any(files.PICKLED in name for name in files.model_weights(Checkpoint(base.folder))):
+    if any(files.PICKLED in name for name in files.list_weights(Checkpoint(base.folder))):
         raise CheckpointError(
             f"The adapter's base, {uri}, has only pickled weights. Log it, which converts them, "
             "and pass its URI as `base`."
@@ -43,7 +43,7 @@ def pin_base(adapter: Source, base: Source, scratch: Path) -> Source:
         license=adapter.origin.license or base.origin.license,
         base="@".join(filter(None, (uri, commit))),
         base_name=base.origin.name,
-        base_weights=_fingerprint(base),
+        base_weights=_fingerprint_weights(base),
         # Nothing else keeps a plain folder as it is.
         base_files=_digest_folder(base) if is_folder and not base.unchecked else None,
     )
@@ -59,13 +59,13 @@ def inherit_defaults(own: Defaults, base: Defaults) -> Defaults:
 
 def require_base(name: str, adapter: Source, base: Source) -> None:
     """Shapes cannot tell a model from its fine-tunes, so the weights do, or else the names."""
-    wanted, found = adapter.origin.base_weights, _fingerprint(base)
+    wanted, found = adapter.origin.base_weights, _fingerprint_weights(base)
     named = Checkpoint(adapter.folder).json(CONFIG).get("base_model_name_or_path")
     theirs, ours = adapter.origin.base_name or named, base.origin.name
     if wanted and found:
         same = wanted == found
     else:
-        same = not (theirs and ours) or _short_name(theirs) == _short_name(ours)
+        same = not (theirs and ours) or _shorten_name(theirs) == _shorten_name(ours)
     if not same:
         raise CheckpointError(
             f"The adapter {name!r} is for another base: {adapter.origin.base or theirs}, and not "
@@ -104,7 +104,7 @@ def convert_pickle(adapter: Checkpoint, target: Path) -> Path:
     return target
 
 
-def _fingerprint(base: Source) -> str | None:
+def _fingerprint_weights(base: Source) -> str | None:
     """Of a logged model's weights. Quantizing changes them, and leaves the same base."""
     if not base.unchecked or Checkpoint(base.folder).json("config.json").get("quantization_config"):
         return None
@@ -119,6 +119,6 @@ def _digest(sums: checksums.Checksums) -> str:
     return hashlib.sha256(json.dumps(sorted(sums.values())).encode()).hexdigest()[:16]
 
 
-def _short_name(name: str) -> str:
+def _shorten_name(name: str) -> str:
     """A model keeps this part of its name in a folder, in the Hub's cache and in a mirror."""
     return name.partition("/snapshots/")[0].replace("--", "/").rstrip("/").split("/")[-1].lower()

@@ -26,7 +26,7 @@ _LITTER = (
 Checksums = Mapping[str, list[str]]  # by the file's name
 
 
-def sizes_in(folder: Path) -> dict[str, int]:
+def list_sizes(folder: Path) -> dict[str, int]:
     """Every file under `folder`, by name."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
@@ -62,10 +62,10 @@ def checking(folder: Path, recorded: Checksums) -> Iterator[None]:
 def _compare(found: Checksums, recorded: Checksums) -> None:
     for name, checksum in recorded.items():
         if found[name] != checksum:
-            raise damaged(name)
+            raise damage_error(name)
 
 
-def damaged(name: str) -> CheckpointError:
+def damage_error(name: str) -> CheckpointError:
     return CheckpointError(
         f"The model's file {name} is damaged or altered: its checksum is not the one that was "
         "logged. Fetch or copy the model again, or log it again from its source."

@@ -67,7 +67,7 @@ USUAL = (
 )
 
 
-def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+def select(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     """As in a shell, `*` does not cross a slash."""
     patterns = list(patterns)
     return [
@@ -77,32 +77,34 @@ def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     ]
 
 
-def small_files(names: Iterable[str], config_only: bool = False, code: bool = False) -> list[str]:
-    """The files that are needed besides the weights and the `companions`. With `code`, also all
+def list_small_files(
+    names: Iterable[str], config_only: bool = False, code: bool = False
+) -> list[str]:
+    """The files that are needed besides the weights and the companions. With `code`, also all
     that a checkpoint's code might be or read: those are for fetching, and never for storing."""
     names = list(names)
     patterns = [*_DESCRIPTIONS, *(["*.py", CUSTOM_GENERATE] if code else [])]
     if not config_only:
         patterns += [*TOKENIZER, *CARD, *(_DATA if code else [])]
-    unwanted = matching(names, _NOT_DATA)
-    return [name for name in matching(names, patterns) if name not in unwanted]
+    unwanted = select(names, _NOT_DATA)
+    return [name for name in select(names, patterns) if name not in unwanted]
 
 
 def has_vocabulary(checkpoint: Checkpoint) -> bool:
-    return bool(matching(listing(checkpoint.folder), VOCABULARIES))
+    return bool(select(list_files(checkpoint.folder), VOCABULARIES))
 
 
-def spare_vocabularies(names: Iterable[str]) -> list[str]:
+def list_spare_vocabularies(names: Iterable[str]) -> list[str]:
     """Stored only if the tokenizer cannot do without: they need a library, or may be data."""
-    found = matching(names, VOCABULARIES)
-    return [name for name in found if name not in USUAL or matching([name], NEED_A_LIBRARY)]
+    found = select(names, VOCABULARIES)
+    return [name for name in found if name not in USUAL or select([name], NEED_A_LIBRARY)]
 
 
 def refuse_gguf(names: Iterable[str]) -> None:
     """Unless weights that we can read lie beside it."""
     names = list(names)
     gguf = [name for name in names if name.lower().endswith(".gguf")]
-    if gguf and not matching(names, ("*.safetensors", "*.bin")):
+    if gguf and not select(names, ("*.safetensors", "*.bin")):
         raise CheckpointError(
             f"{gguf[0]} is a GGUF file, which is llama.cpp's format and is not supported. Start "
             "from the safetensors checkpoint that it was made from, and set `quantization` to "
@@ -110,13 +112,13 @@ def refuse_gguf(names: Iterable[str]) -> None:
         )
 
 
-def weight_entries(checkpoint: Checkpoint) -> list[str]:
+def list_weight_entries(checkpoint: Checkpoint) -> list[str]:
     """The weight files, or indexes of shards, that a load could start from, best first."""
     named = checkpoint.named_weights
     return [named] if named else [WEIGHTS, WEIGHTS_INDEX, PICKLED, PICKLED_INDEX]
 
 
-def weights_from(entry: str, checkpoint: Checkpoint) -> list[str]:
+def list_weights_from(entry: str, checkpoint: Checkpoint) -> list[str]:
     """`entry`, its shards, and any files that this kind of model keeps beside them."""
     kind = (checkpoint.json("config.json") or {}).get("model_type")
     known = kind in transformers.CONFIG_MAPPING  # its `get` finds nothing, since it loads lazily
@@ -125,23 +127,23 @@ def weights_from(entry: str, checkpoint: Checkpoint) -> list[str]:
     return [entry, *shards, *getattr(config, "extra_files", ())]
 
 
-def model_weights(checkpoint: Checkpoint) -> list[str]:
+def list_weights(checkpoint: Checkpoint) -> list[str]:
     """One format of the model's own weights. Empty if it has none."""
-    entries = list_present(checkpoint, weight_entries(checkpoint))
-    return list_present(checkpoint, weights_from(entries[0], checkpoint)) if entries else []
+    entries = list_present(checkpoint, list_weight_entries(checkpoint))
+    return list_present(checkpoint, list_weights_from(entries[0], checkpoint)) if entries else []
 
 
-def modules(checkpoint: Checkpoint) -> dict[str, str]:
+def read_modules(checkpoint: Checkpoint) -> dict[str, str]:
     """The folder of each sentence-transformers module after the transformer, and its kind."""
     with checkpoint.reading("modules.json"):
         listed = checkpoint.json("modules.json") or []
         return {m["path"]: m["type"].rpartition(".")[2] for m in listed if m["path"]}
 
 
-def companions(checkpoint: Checkpoint) -> list[str]:
+def list_companions(checkpoint: Checkpoint) -> list[str]:
     """The files that sentence-transformers adds to a model, with its modules' weights."""
-    names = matching(listing(checkpoint.folder), SENTENCE_TRANSFORMERS)
-    for folder in modules(checkpoint):
+    names = select(list_files(checkpoint.folder), SENTENCE_TRANSFORMERS)
+    for folder in read_modules(checkpoint):
         names += list_present(checkpoint, [f"{folder}/config.json"])
         names += list_present(checkpoint, [f"{folder}/{WEIGHTS}", f"{folder}/{PICKLED}"])[:1]
     return names
@@ -154,45 +156,45 @@ def companions_suit(origin: Checkpoint, head: Head) -> bool:
     return head == (tuned_head(classes[0]) or Head.EMBED)
 
 
-def own_classes(checkpoint: Checkpoint) -> list[str]:
+def list_own_classes(checkpoint: Checkpoint) -> list[str]:
     """The classes, as "module.Class", that the checkpoint's own code provides."""
     found: list[str] = []
     for name in ("config.json", "tokenizer_config.json", *PROCESSOR):
         with checkpoint.reading(name):
-            for key, declared in _items(checkpoint.json(name)):
+            for key, declared in _walk_items(checkpoint.json(name)):
                 if key == "auto_map" and declared:
                     for entry in declared.values() if isinstance(declared, dict) else declared:
                         found += filter(None, entry if isinstance(entry, list) else [entry])
     return found
 
 
-def _items(content: Any) -> Iterator[tuple[str, Any]]:
+def _walk_items(content: Any) -> Iterator[tuple[str, Any]]:
     """At every depth, since the parts of a model or a processor have configs within its own."""
     for key, value in content.items() if isinstance(content, dict) else ():
         yield key, value
-        yield from _items(value)
+        yield from _walk_items(value)
 
 
 def refuse_reaching_out(checkpoint: Checkpoint) -> None:
     """transformers would fetch and run a kernel that a config names, and read any file of this
     host as a vocabulary."""
-    for key, value in _items(checkpoint.json("config.json")):
+    for key, value in _walk_items(checkpoint.json("config.json")):
         if key.endswith("_implementation") and "/" in str(value):
             raise CheckpointError(
                 f"`{key}` in config.json would run code from the Hub: {value!r:.200}. Remove it "
                 "from a copy of the checkpoint."
             )
-    for key, value in _items(checkpoint.json("tokenizer_config.json")):
+    for key, value in _walk_items(checkpoint.json("tokenizer_config.json")):
         if key in ("vocab", "merges") and isinstance(value, str):
             raise CheckpointError(
                 f"`{key}` in tokenizer_config.json names a file outside its folder: {value!r:.200}."
             )
 
 
-def own_code(checkpoint: Checkpoint, fetch: Callable[[str], object] = str) -> list[str]:
+def list_own_code(checkpoint: Checkpoint, fetch: Callable[[str], object] = str) -> list[str]:
     """The files of those classes, and all that they import from beside them. Each is given to
     `fetch` before it is looked for."""
-    modules = (name.rpartition(".")[0] for name in own_classes(checkpoint) if "--" not in name)
+    modules = (name.rpartition(".")[0] for name in list_own_classes(checkpoint) if "--" not in name)
     waiting, found = [f"{module}.py" for module in modules], []
     while waiting:
         fetch(name := waiting.pop())
@@ -224,21 +226,21 @@ def list_included(checkpoint: Checkpoint, patterns: Iterable[str]) -> list[str]:
 def list_mentioned_data(checkpoint: Checkpoint) -> list[str]:
     """The files that would not be stored, though its code spells out their names."""
     spelt = set()
-    for name in own_code(checkpoint):
+    for name in list_own_code(checkpoint):
         with checkpoint.reading(name):
             nodes = ast.walk(ast.parse(checkpoint.path(name).read_bytes()))
         spelt |= {str(n.value).split("/")[-1] for n in nodes if isinstance(n, ast.Constant)}
-    names = listing(checkpoint.folder)
-    stored = {*small_files(names), *_NOT_DATA}
-    stored -= {*spare_vocabularies(names)}
-    return [n for n in matching(names, _DATA) if n in spelt and not matching([n], stored)]
+    names = list_files(checkpoint.folder)
+    stored = {*list_small_files(names), *_NOT_DATA}
+    stored -= {*list_spare_vocabularies(names)}
+    return [n for n in select(names, _DATA) if n in spelt and not select([n], stored)]
 
 
 def list_present(checkpoint: Checkpoint, names: list[str]) -> list[str]:
     return [name for name in names if checkpoint.path(name).is_file()]
 
 
-def listing(folder: Path) -> list[str]:
+def list_files(folder: Path) -> list[str]:
     """Names at the top of a folder and one level down, which is as deep as transformers reads.
     Stored adapters and included files may lie deeper."""
     paths = (*folder.glob("*"), *folder.glob("*/*"))

@@ -40,11 +40,11 @@ def fetch(
     files.refuse_gguf([repo])
     fetcher = _Fetcher(repo, revision, target)
     files.refuse_gguf(fetcher.repository.listed)
-    fetcher.get(files.small_files(fetcher.names, config_only=config_only, code=code))
-    fetcher.get(files.matching(fetcher.names, ["[0-9]*_*/config.json"]))  # an embedder's modules
+    fetcher.get(files.list_small_files(fetcher.names, config_only=config_only, code=code))
+    fetcher.get(files.select(fetcher.names, ["[0-9]*_*/config.json"]))  # an embedder's modules
     if code:  # without a listing, the modules are found from `auto_map` and from their imports
-        files.own_code(fetcher.checkpoint, lambda name: fetcher.get_first([name]))
-    head = head or likely_head(fetcher.checkpoint)
+        files.list_own_code(fetcher.checkpoint, lambda name: fetcher.get_first([name]))
+    head = head or guess_head(fetcher.checkpoint)
     fetcher.get_modules(head, weights=not config_only)
     if not config_only:
         if head.modality != "text":
@@ -59,11 +59,11 @@ def fetch_companions(repo: str, revision: str | None, target: Path, head: Head) 
     """Only what a model in memory does not carry: its card, and the modules around it."""
     fetcher = _Fetcher(repo, revision, target)
     modules = () if head is Head.GENERATE else files.SENTENCE_TRANSFORMERS
-    fetcher.get(files.matching(fetcher.names, ["config.json", *files.CARD, *modules]))
+    fetcher.get(files.select(fetcher.names, ["config.json", *files.CARD, *modules]))
     fetcher.get_modules(head, weights=head is Head.EMBED)
 
 
-def likely_head(checkpoint: Checkpoint) -> Head:
+def guess_head(checkpoint: Checkpoint) -> Head:
     """From the JSON alone, since the config's class may be code that is not trusted."""
     config = checkpoint.json("config.json") or {}
     architecture = (config.get("architectures") or [""])[0]
@@ -110,7 +110,7 @@ class _Fetcher:
             return
         self.repository.require_known(["config_sentence_transformers.json"])
         self.get_first(list(TRANSFORMER_CONFIGS))
-        for folder, kind in files.modules(self.checkpoint).items():
+        for folder, kind in files.read_modules(self.checkpoint).items():
             self.get([f"{folder}/config.json"])
             if kind != "Normalize":
                 self.repository.require_known([f"{folder}/config.json"])
@@ -136,8 +136,8 @@ class _Fetcher:
     def get_weights(self) -> None:
         if self.checkpoint.json(files.ADAPTER_CONFIG) is not None:
             self.get_first(list(files.ADAPTER_WEIGHTS))
-        elif entry := self.get_first(files.weight_entries(self.checkpoint)):
-            self.get(parts := files.weights_from(entry, self.checkpoint))
+        elif entry := self.get_first(files.list_weight_entries(self.checkpoint)):
+            self.get(parts := files.list_weights_from(entry, self.checkpoint))
             self.repository.require_known(parts)
 
 
@@ -155,7 +155,7 @@ class Repository:
         self._unknown: dict[str, Exception] = {}
         self._outage: Exception | None = None  # while there is one, only the cache is read
         self._snapshot = self._locate()
-        self.listed, self._listed_all = self._cached_listing() if self._outage else self._listing()
+        self.listed, self._listed_all = self._list_cached() if self._outage else self._list_files()
 
     @property
     def commit(self) -> str | None:
@@ -188,7 +188,7 @@ class Repository:
         if self._outage:
             if (self._snapshot / name).is_file():
                 self.found[name] = self._snapshot / name
-            elif self._note(name).exists() or self._cached(name) is not None:
+            elif self._locate_note(name).exists() or self._find_cached(name) is not None:
                 self._absent.add(name)
             else:
                 self._unknown[name] = self._outage
@@ -196,13 +196,13 @@ class Repository:
         try:
             path = self._download(name, self._revision)
         except Exception as error:
-            if _status(error) == 404 and name not in self.listed:
+            if _read_status(error) == 404 and name not in self.listed:
                 return self._note_absent(name)
-            withheld = _status(error) in (403, 404) and not isinstance(
+            withheld = _read_status(error) in (403, 404) and not isinstance(
                 error, hub_errors.GatedRepoError
             )
-            if not withheld and not files.matching([name], files.CARD):
-                raise self._failure(name, error) from error
+            if not withheld and not files.select([name], files.CARD):
+                raise self._explain_failure(name, error) from error
             self._unknown[name] = error.__cause__ or error  # type: ignore[assignment]
             return None
         if _snapshot_of(name, path) != self._snapshot:  # the branch has moved meanwhile
@@ -214,29 +214,29 @@ class Repository:
     def _download(self, name: str, revision: str | None) -> Path:
         return Path(hub.hf_hub_download(self.name, name, revision=revision))
 
-    def _cached(self, name: str) -> object:
+    def _find_cached(self, name: str) -> object:
         """A path, the library's mark for a file that is known to be absent, or None."""
         return hub.try_to_load_from_cache(self.name, name, revision=self._revision)
 
-    def _note(self, name: str) -> Path:
+    def _locate_note(self, name: str) -> Path:
         return self._snapshot.parents[1] / ".stoker_absent" / self._snapshot.name / name
 
     def _note_absent(self, name: str) -> None:
         """For offline use. The library keeps such notes only if a 404 has the Hub's own headers."""
         self._absent.add(name)
         with suppress(OSError):  # a cache may be read-only
-            self._note(name).parent.mkdir(parents=True, exist_ok=True)
-            self._note(name).touch()
+            self._locate_note(name).parent.mkdir(parents=True, exist_ok=True)
+            self._locate_note(name).touch()
 
     def _locate(self) -> Path:
         """The revision's folder in the Hub cache."""
         try:
-            first = self._first_file()
+            first = self._find_first_file()
         except hub_errors.HFValidationError as error:
-            raise self._refusal(error) from None
+            raise self._explain_refusal(error) from None
         except Exception as error:
             for name in _FIRST:
-                if isinstance(path := self._cached(name), str):
+                if isinstance(path := self._find_cached(name), str):
                     logger.warning(
                         "The Hub cannot be reached (%s). Using the cached %s.",
                         describe(error),
@@ -244,16 +244,16 @@ class Repository:
                     )
                     self._outage = error
                     return Path(path).parent
-            if _status(error) != 429 and _status(error) < 500:
-                raise self._refusal(error) from None
+            if _read_status(error) != 429 and _read_status(error) < 500:
+                raise self._explain_refusal(error) from None
             first = None  # the Hub is busy, and a download is retried
         for name in [first] if first else _FIRST:
             try:
                 snapshot = self._download(name, self._revision).parent
                 break
             except Exception as error:
-                if _status(error) != 404 or name == (first or _FIRST[-1]):
-                    raise self._failure(name, error) from error
+                if _read_status(error) != 404 or name == (first or _FIRST[-1]):
+                    raise self._explain_failure(name, error) from error
         if _COMMIT.fullmatch(self._revision or "") and snapshot.name != self._revision:
             raise CheckpointError(
                 f"Asked for {self.name} at revision {self._revision}, the Hub sent {snapshot.name}."
@@ -261,7 +261,7 @@ class Repository:
             )
         return snapshot
 
-    def _first_file(self) -> str:
+    def _find_first_file(self) -> str:
         """Asks without the retries of a download, so that an outage is noticed at once."""
         for name in _FIRST:
             url = hub.hf_hub_url(self.name, name, revision=self._revision)
@@ -269,11 +269,11 @@ class Repository:
                 hub.get_hf_file_metadata(url, timeout=_PATIENCE)
                 break
             except hub_errors.HfHubHTTPError as error:
-                if _status(error) not in (403, 404) or name == _FIRST[-1]:
+                if _read_status(error) not in (403, 404) or name == _FIRST[-1]:
                     raise
         return name
 
-    def _listing(self) -> tuple[set[str], bool]:
+    def _list_files(self) -> tuple[set[str], bool]:
         """The names that the Hub lists, and whether they are all that this commit has."""
         names, commit = set(), None
         with suppress(Exception):
@@ -283,22 +283,22 @@ class Repository:
             names = names or set(hub.list_repo_files(self.name, revision=self._revision))
         return names, commit == self._snapshot.name and bool(names.intersection(_FIRST))
 
-    def _cached_listing(self) -> tuple[set[str], bool]:
+    def _list_cached(self) -> tuple[set[str], bool]:
         with suppress(Exception):  # `hf download` leaves one, in the library's newer releases
             tree = hub.get_cached_repo_tree(self.name, revision=self._snapshot.name)
             return {file.path for file in tree}, True
-        names = set(files.listing(self._snapshot))
+        names = set(files.list_files(self._snapshot))
         return names, ".gitattributes" in names  # only a download of everything fetches that
 
-    def _failure(self, name: str, error: Exception) -> CheckpointError:
+    def _explain_failure(self, name: str, error: Exception) -> CheckpointError:
         if isinstance(error, hub_errors.RepositoryNotFoundError):
-            return self._refusal(error)
+            return self._explain_refusal(error)
         return UnknownFileError(
             f"The download of {name} from {self.name} failed "
             f"({describe(error.__cause__ or error)}). Try again. HF_HOME chooses where it is kept."
         )
 
-    def _refusal(self, error: Exception) -> CheckpointError:
+    def _explain_refusal(self, error: Exception) -> CheckpointError:
         if isinstance(error, hub_errors.GatedRepoError):
             return CheckpointError(
                 f"{self.name} is gated. Accept its terms on huggingface.co, then run "
@@ -321,7 +321,7 @@ def _snapshot_of(name: str, path: Path) -> Path:
     return path.parents[len(Path(name).parts) - 1]
 
 
-def _status(error: BaseException) -> int:
+def _read_status(error: BaseException) -> int:
     """The HTTP status behind an error, or 0. A bare 404 is the cause of a "not in the cache"."""
     answers = (e for e in (error, error.__cause__) if isinstance(e, hub_errors.HfHubHTTPError))
     return next((answer.response.status_code for answer in answers), 0)

@@ -16,7 +16,7 @@ from ..model_info.lora import CONFIG, GENERATION
 from ..model_info.meta_model import building
 from . import files, hub
 from .hub import UnknownFileError
-from .lora_merge import has_adapter, without_wrapper, write_merged
+from .lora_merge import has_adapter, unwrap_model, write_merged
 from .manifest import Origin
 from .source import Source
 
@@ -37,7 +37,7 @@ def write_model(source: Any, target: Path, head: Head | None, *, config_only: bo
             "or pass a (model, tokenizer) pair."
         )
     given, *preparers = _split_parts(source)
-    model = without_wrapper(given)
+    model = unwrap_model(given)
     savable = preparers and all(hasattr(each, "save_pretrained") for each in preparers)
     if not (isinstance(model, transformers.PreTrainedModel) and savable):
         raise SettingsError(
@@ -70,7 +70,7 @@ def write_adapter(source: object, folder: Path) -> Source:
         )
     model.save_pretrained(folder)
     folder = folder if (folder / CONFIG).is_file() else folder / name
-    if (plain := without_wrapper(model)).can_generate():
+    if (plain := unwrap_model(model)).can_generate():
         plain.generation_config.to_json_file(folder / GENERATION)
     for each in [source.tokenizer] if isinstance(source, transformers.Pipeline) else preparers:
         if each is not None:
@@ -87,7 +87,7 @@ def _split_parts(source: object) -> list[Any]:
 
 
 def is_bare_model(source: object) -> bool:
-    return isinstance(without_wrapper(source), transformers.PreTrainedModel)
+    return isinstance(unwrap_model(source), transformers.PreTrainedModel)
 
 
 def _is_sentence_model(source: Any) -> bool:
@@ -101,7 +101,7 @@ def _write_sentence_model(source: Any, target: Path) -> Source:
     if not (model := next(filter(is_bare_model, source.modules()), None)):
         raise CheckpointError(f"This {type(source).__name__} has no transformer, and needs one.")
     # It has saved its own modules. As for a model that generates, only the card is added.
-    return _add_origin(without_wrapper(model), target, Head.GENERATE)
+    return _add_origin(unwrap_model(model), target, Head.GENERATE)
 
 
 def _add_origin(model: transformers.PreTrainedModel, target: Path, head: Head | None) -> Source:
@@ -131,7 +131,7 @@ def read_tokenizer(
 
 def _write_with_adapter(model: Any, target: Path) -> None:
     """Merges a copy: the caller's own model is left as it is."""
-    plain = without_wrapper(model)
+    plain = unwrap_model(model)
     if getattr(plain, "is_quantized", False):
         raise CheckpointError(
             "An adapter cannot be merged exactly into a quantized base. Save the adapter, log its "
@@ -146,7 +146,7 @@ def _write_with_adapter(model: Any, target: Path) -> None:
 def add_companions(name: str, commit: str | None, target: Path, head: Head | None) -> str | None:
     """Copy the card and the pooling modules, which a model in memory does not carry, from where it
     was loaded. If an embedder's pooling stays unknown, returns why."""
-    head = head or hub.likely_head(Checkpoint(target))
+    head = head or hub.guess_head(Checkpoint(target))
     origin = Checkpoint(Path(name) if Path(name).is_dir() else target.with_suffix(".origin"))
     try:
         if not origin.folder.is_dir():
@@ -158,9 +158,9 @@ def add_companions(name: str, commit: str | None, target: Path, head: Head | Non
             raise
         logger.warning("The model's card and licence are unknown: %s", error)
         return None
-    names = files.matching(files.listing(origin.folder), files.CARD)
+    names = files.select(files.list_files(origin.folder), files.CARD)
     if files.companions_suit(origin, head):
-        names += files.companions(origin)
+        names += files.list_companions(origin)
     # A file that is there already may be a link into the old model, which is never written to.
     files.copy_files(origin, [name for name in names if not (target / name).exists()], target)
     return None

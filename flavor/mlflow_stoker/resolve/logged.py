@@ -90,10 +90,11 @@ class LoggedModel:
         if not config_only:
             return self.fetch(CHECKPOINT)
         names = (manifest := self.fetch_manifest()).files
-        small = files.small_files(names, config_only=True, code=True)
-        drafts = (name.removeprefix(f"{DRAFT}/") for name in names if name.startswith(f"{DRAFT}/"))
-        small += (f"{DRAFT}/{n}" for n in files.small_files(drafts, config_only=True, code=True))
-        for name in {*small, *manifest.included, *files.matching(names, _ALSO_PLANNED_FROM)}:
+        small: list[str] = []
+        for prefix in ("", f"{DRAFT}/"):
+            within = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+            small += (prefix + n for n in files.list_small_files(within, config_only, code=True))
+        for name in {*small, *manifest.included, *files.select(names, _ALSO_PLANNED_FROM)}:
             self.fetch(f"{CHECKPOINT}/{name}")
         return self.folder / CHECKPOINT
 
@@ -107,11 +108,11 @@ class LoggedModel:
             if isinstance(error, ImportError) or "ModuleNotFoundError" in str(error):
                 require_client(self._location)
             raise CheckpointError(
-                f"Cannot read the model {self._given}: {describe(error)}{_which_store(self._given)}"
+                f"Cannot read the model {self._given}: {describe(error)}{_name_store(self._given)}"
             ) from error
 
 
-def _which_store(uri: str) -> str:
+def _name_store(uri: str) -> str:
     """By default MLflow has a store in each folder. A server's address may hold a password."""
     store = mlflow.get_tracking_uri()
     if uri.startswith(("models:/", "runs:/")) and store.startswith("sqlite:"):

@@ -71,7 +71,7 @@ def merge(
         )
     own_config = adapter.json("config.json") is not None  # it names a classifier's labels
     config = copy.deepcopy((adapter if own_config else base).config)
-    head = _head(adapter, base)
+    head = _choose_head(adapter, base)
     auto = base.auto_class(head) if head else getattr(transformers, base.architecture, None)
     auto = auto or base.auto_class(Head.GENERATE)
     stored = getattr(torch, "float32" if dtype == "auto" else dtype)
@@ -86,9 +86,9 @@ def merge(
         write_merged(lambda: _attach(adapter, base, auto, config), target, stored)
 
 
-def _head(adapter: Checkpoint, base: Checkpoint) -> Head | None:
+def _choose_head(adapter: Checkpoint, base: Checkpoint) -> Head | None:
     """None stands for the base's own."""
-    if "Pooling" in files.modules(adapter).values():
+    if "Pooling" in files.read_modules(adapter).values():
         return Head.EMBED
     config = read_config(adapter)
     trained = (config.get("auto_mapping") or {}).get("base_model_class", "")
@@ -108,19 +108,19 @@ def _copy_small_files(
 ) -> None:
     """The adapter's files are used in place of the base's."""
     theirs, own = (
-        files.small_files(files.listing(c.folder), config_only, code=c.trust_remote_code)
+        files.list_small_files(files.list_files(c.folder), config_only, code=c.trust_remote_code)
         for c in (base, adapter)
     )
-    if files.matching(own, files.VOCABULARIES):
-        theirs = [name for name in theirs if not files.matching([name], files.TOKENIZER)]
-    unwanted = {*files.companions(base), *files.companions(adapter), files.ADAPTER_CONFIG}
+    if files.select(own, files.VOCABULARIES):
+        theirs = [name for name in theirs if not files.select([name], files.TOKENIZER)]
+    unwanted = {*files.list_companions(base), *files.list_companions(adapter), files.ADAPTER_CONFIG}
     files.copy_files(base, [name for name in theirs if name not in unwanted], target)
-    unwanted |= {"config.json", *files.matching(own, files.CARD)}  # the base's licence stays
+    unwanted |= {"config.json", *files.select(own, files.CARD)}  # the base's licence stays
     files.copy_files(adapter, [name for name in own if name not in unwanted], target)
     if adapter.json("modules.json"):
-        files.copy_files(adapter, files.companions(adapter), target)
+        files.copy_files(adapter, files.list_companions(adapter), target)
     elif head is None or files.companions_suit(base, head):
-        files.copy_files(base, files.companions(base), target)
+        files.copy_files(base, files.list_companions(base), target)
 
 
 def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> Any:
@@ -128,13 +128,13 @@ def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> An
         import peft
     except ModuleNotFoundError:
         raise CheckpointError("Merging an adapter needs PEFT: pip install peft") from None
-    if not files.matching(files.listing(adapter.folder), files.ADAPTER_WEIGHTS):
+    if not files.select(files.list_files(adapter.folder), files.ADAPTER_WEIGHTS):
         raise CheckpointError(
             f"The adapter has no weights: {files.ADAPTER_WEIGHTS[0]} is missing. If it was merged "
             f"already, remove {files.ADAPTER_CONFIG}."
         )
     weights = peft.load_peft_weights(str(adapter.folder), device="cpu")
-    rows = _rows(weights)
+    rows = _count_rows(weights)
     for key in ("score.weight", "classifier.weight", "classifier.out_proj.weight"):
         if key in rows and rows[key] != config.num_labels:
             config.num_labels = rows[key]
@@ -153,8 +153,8 @@ def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> An
             **base.options,
         )
     with tempfile.TemporaryDirectory(prefix="stoker-") as scratch:
-        folder = str(with_current_names(adapter, weights, model, Path(scratch)))
-        rows = _rows(peft.load_peft_weights(folder, device="cpu"))
+        folder = str(rename_layers(adapter, weights, model, Path(scratch)))
+        rows = _count_rows(peft.load_peft_weights(folder, device="cpu"))
         if model.main_input_name == "input_ids" or model.config.is_encoder_decoder:
             _add_tokens(model, adapter, rows)
         peft_model = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
@@ -163,11 +163,11 @@ def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> An
     unset = {key for key in unset - rows.keys() if not _UNREAD.search(key)}
     # PEFT saves copies that it never reads: of `modules_to_save`, and of a tied head's tokens.
     copies = {
-        _plain(key).removesuffix(".default")
+        _unwrap_key(key).removesuffix(".default")
         for key in peft_model.state_dict()
         if ".original_module." in key or ".trainable_tokens_delta." in key
     }
-    unused = {key for key in loaded.unexpected_keys if _plain(key) not in copies}
+    unused = {key for key in loaded.unexpected_keys if _unwrap_key(key) not in copies}
     if gaps := sorted({*unset, *loaded.missing_keys, *unused}):
         raise CheckpointError(
             f"The adapter and its base do not match at {', '.join(gaps[:5])}. Check "
@@ -176,11 +176,11 @@ def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> An
     return peft_model
 
 
-def _rows(weights: dict[str, torch.Tensor]) -> dict[str, int]:
-    return {_plain(key): len(tensor) for key, tensor in weights.items() if tensor.ndim}
+def _count_rows(weights: dict[str, torch.Tensor]) -> dict[str, int]:
+    return {_unwrap_key(key): len(tensor) for key, tensor in weights.items() if tensor.ndim}
 
 
-def _plain(key: str) -> str:
+def _unwrap_key(key: str) -> str:
     """A weight's name in a model that has no adapter."""
     for wrapper in _WRAPPED:
         key = key.replace(wrapper, ".")
@@ -212,11 +212,11 @@ def has_adapter(model: Any) -> bool:
     return isinstance(model, torch.nn.Module) and bool(getattr(model, "peft_config", None))
 
 
-def without_wrapper(model: Any) -> Any:
+def unwrap_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def with_current_names(
+def rename_layers(
     adapter: Checkpoint, weights: dict[str, torch.Tensor], model: Any, scratch: Path
 ) -> Path:
     """A folder from which PEFT finds the adapter's layers in this model. Experts that have been
@@ -241,10 +241,10 @@ def write_merged(build: Callable[[], Any], target: Path, dtype: torch.dtype) -> 
     """`build` makes a float32 model with an adapter, which is used up here and freed early.
     `target` has the model's processor. A generation config there is left as it is."""
     model = build().eval()
-    inputs = _probe(without_wrapper(model), Checkpoint(target))
-    expected = _answer(without_wrapper(model), inputs)
+    inputs = _make_probe(unwrap_model(model), Checkpoint(target))
+    expected = _run_probe(unwrap_model(model), inputs)
     model = _merge(model)
-    _require_same(expected, _answer(model, inputs))
+    _require_same(expected, _run_probe(model, inputs))
 
     kept = target / "generation_config.json"
     content = kept.read_bytes() if kept.is_file() else None
@@ -259,11 +259,11 @@ def write_merged(build: Callable[[], Any], target: Path, dtype: torch.dtype) -> 
     del model
     release_unused()
     if dtype == torch.float32:  # reading ties weights again, by rules that differ between families
-        _require_same(expected, _answer(kind.from_pretrained(target, dtype=dtype), inputs))
+        _require_same(expected, _run_probe(kind.from_pretrained(target, dtype=dtype), inputs))
         release_unused()
 
 
-def _probe(model: Any, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+def _make_probe(model: Any, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
     """One input of each kind that the model cannot do without."""
     taken, noise = inspect.signature(model.forward).parameters, torch.Generator().manual_seed(0)
     inputs: dict[str, torch.Tensor] = {}
@@ -272,7 +272,7 @@ def _probe(model: Any, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
         waveform = torch.randn(rate, generator=noise).numpy()
         inputs |= extractor(waveform, sampling_rate=rate, return_tensors="pt")
     elif "input_ids" in taken:
-        inputs["input_ids"] = _tokens(model)
+        inputs["input_ids"] = _probe_tokens(model)
     if (
         "pixel_values" in taken
         and model.config.model_type not in IMAGE_TEXT
@@ -283,11 +283,11 @@ def _probe(model: Any, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
         channels = getattr(tower, "num_channels", 3)
         inputs["pixel_values"] = torch.randn(1, channels, side, side, generator=noise)
     if getattr(model.config, "is_encoder_decoder", False):
-        inputs["decoder_input_ids"] = _tokens(model)
+        inputs["decoder_input_ids"] = _probe_tokens(model)
     return inputs
 
 
-def _tokens(model: Any) -> torch.Tensor:
+def _probe_tokens(model: Any) -> torch.Tensor:
     """From both ends of the vocabulary, since added ones come last."""
     size = model.config.get_text_config().vocab_size
     ids = torch.tensor([[*range(3, 11), *range(size - 4, size)]])
@@ -297,7 +297,7 @@ def _tokens(model: Any) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _answer(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+def _run_probe(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
     return model(**{name: ids.to(model.device) for name, ids in inputs.items()})[0].cpu()
 
 
@@ -311,7 +311,7 @@ def _require_same(expected: torch.Tensor, found: torch.Tensor) -> None:
 
 
 def _merge(model: Any) -> Any:
-    plain = without_wrapper(model)
+    plain = unwrap_model(model)
     untied = _untie(plain)
     if plain is model:
         _merge_layers(model)

@@ -14,7 +14,7 @@ from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import Checkpoint
 from . import checksums
 from .checksums import Checksums
-from .files import ADAPTER_CONFIG, matching, require_inside
+from .files import ADAPTER_CONFIG, require_inside, select
 
 FLAVOR = "stoker"
 FORMAT_VERSION = 4
@@ -93,7 +93,7 @@ class Manifest:
                     "which can run the code that the model carries."
                 )
             if version >= 4 and content.pop("checksum") != _checksum(content):
-                raise checksums.damaged(MANIFEST)
+                raise checksums.damage_error(MANIFEST)
             del content["format_version"]
             trusted = content["settings"].pop(CONSENT, False)  # a model cannot vouch for itself
             if version < 4:
@@ -110,13 +110,13 @@ class Manifest:
         for name, size in self.files.items():
             path = checkpoint.path(name)
             if not path.is_file():
-                raise _incomplete(name)
+                raise _missing_error(name)
             if (found := path.stat().st_size) != size:
                 raise CheckpointError(
                     f"The model's file {name} is truncated or altered: it has {found:,} bytes, "
                     f"and had {size:,} when it was logged."
                 )
-        _refuse_added(checksums.sizes_in(folder), {*self.files, MANIFEST})
+        _refuse_added(checksums.list_sizes(folder), {*self.files, MANIFEST})
         with checkpoint.reading("tokenizer_config.json"):  # transformers opens these as they stand
             declared = checkpoint.json("tokenizer_config.json") or {}
             for name in declared.get("fast_tokenizer_files", ()):
@@ -132,18 +132,18 @@ class Manifest:
         """What MLflow runs. An installed package needs no copy, so that may be gone as a whole."""
         if not self.carried:
             return
-        found = code_in(root)
+        found = list_code(root)
         _refuse_added(found, self.carried)
         needed = {n: sums for n, sums in self.carried.items() if found or "/" not in n}
         for name in needed:
             if not Checkpoint(root).path(name).is_file():
-                raise _incomplete(name)
+                raise _missing_error(name)
         checksums.check(root, needed)
 
 
-def code_in(root: Path) -> list[str]:
+def list_code(root: Path) -> list[str]:
     """The files that MLflow puts on `sys.path`, by their names in the model's folder."""
-    names = checksums.sizes_in(root / CODE)
+    names = checksums.list_sizes(root / CODE)
     return [f"{CODE}/{name}" for name in names if not checksums.is_litter(name)]
 
 
@@ -160,7 +160,7 @@ def _upgrade(content: dict[str, Any], version: int, trusted: bool, checkpoint: C
     """Spells out what formats 1 to 3 implied, so that such a model keeps its answers."""
     if version < 2:
         content["checksums"] = None
-    code = matching(content["files"], ("*.py", f"{DRAFT}/*.py", ADAPTER_CONFIG))
+    code = select(content["files"], ("*.py", f"{DRAFT}/*.py", ADAPTER_CONFIG))
     content["remote_code"], params = bool(trusted and code), content["params"]
     if content["task"] in ("text-generation", "image-text-to-text"):
         if params.keys() & {"top_p", "top_k", "min_p"}:
@@ -181,7 +181,7 @@ def _checksum(content: dict[str, Any]) -> str:
     return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
 
-def _incomplete(name: str) -> CheckpointError:
+def _missing_error(name: str) -> CheckpointError:
     return CheckpointError(f"The model is incomplete: {name} is missing. Log it again.")
 
 

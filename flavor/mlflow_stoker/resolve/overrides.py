@@ -52,7 +52,7 @@ def set_labels(model: Resolved, head: Head, labels: Labels | None, target: Path)
 
 def set_tokenizer(source: Source, tokenizer: PreTrainedTokenizerBase, target: Path) -> Source:
     tokenizer.save_pretrained(target)
-    replaced = files.matching(files.listing(source.folder), files.TOKENIZER)
+    replaced = files.select(files.list_files(source.folder), files.TOKENIZER)
     files.overlay(source.folder, target, {}, replaced)
     return replace(source, folder=target)
 
@@ -62,7 +62,7 @@ def set_pooling(source: Source, mode: str, target: Path) -> Source:
     if mode not in MODES.values():
         raise SettingsError(f"Unknown `pooling` {mode!r}. {nearest(mode, MODES.values())}")
     checkpoint, written = Checkpoint(source.folder), pooling_files(mode)
-    for folder, kind in files.modules(checkpoint).items():
+    for folder, kind in files.read_modules(checkpoint).items():
         if kind == "Pooling":
             declared = checkpoint.json(name := f"{folder}/config.json") or {}
             kept = {key: value for key, value in declared.items() if key not in MODES}

@@ -161,7 +161,7 @@ class Resolver(ExitStack):
     def convert_pickles(self, source: Source, head: Head) -> Source:
         """A load reads only safetensors."""
         checkpoint = source.checkpoint(self._code)
-        weights = (*files.model_weights(checkpoint), *files.companions(checkpoint))
+        weights = (*files.list_weights(checkpoint), *files.list_companions(checkpoint))
         if self._config_only or not any(files.PICKLED in name for name in weights):
             return source
         store_checkpoint(checkpoint, head, "none", folder := self.new_folder())
@@ -209,7 +209,7 @@ class Resolver(ExitStack):
 
     def _open_path(self, text: str, config_only: bool) -> Source:
         path = Path(text).absolute()
-        files.refuse_gguf(files.listing(path) if path.is_dir() else [path.name])
+        files.refuse_gguf(files.list_files(path) if path.is_dir() else [path.name])
         if config_only and path.is_file():
             return Source(shutil.copyfile(path, self.new_folder() / "config.json").parent)
         if not path.is_dir():

@@ -21,16 +21,16 @@ _SAMPLE = " Ünï  côde ﬁ①, it's 12345!\n\t日本語 😀 "  # where tokeni
 def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: Path) -> Checkpoint:
     """Safetensors are copied unread. Only quantizing, or converting a pickle, loads a model."""
     require_reader(source)
-    weights = files.model_weights(source)
+    weights = files.list_weights(source)
     if not weights:
         raise CheckpointError(
-            f"The checkpoint has no weights: {files.weight_entries(source)[0]} is missing."
+            f"The checkpoint has no weights: {files.list_weight_entries(source)[0]} is missing."
         )
     source.tensors()  # refuses a missing or truncated file, by name
     _refuse_code_from_elsewhere(source)
-    small = files.small_files(files.listing(source.folder))
-    small += files.own_code(source) if source.trust_remote_code else []
-    later = files.spare_vocabularies(small)
+    small = files.list_small_files(files.list_files(source.folder))
+    small += files.list_own_code(source) if source.trust_remote_code else []
+    later = files.list_spare_vocabularies(small)
     files.copy_files(source, [name for name in small if name not in later], target)
     if head.has_tokenizer:
         _complete_tokenizer(source, later, target)
@@ -41,7 +41,7 @@ def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: 
             _rewrite(source, head, quantization, target)
     else:
         files.copy_files(source, weights, target)
-    for name in files.companions(source):
+    for name in files.list_companions(source):
         if name.endswith(files.PICKLED):
             (target / name).parent.mkdir(exist_ok=True)
             with source.reading(name):
@@ -59,12 +59,12 @@ def read_pickle(path: Path) -> dict[str, torch.Tensor]:
 def _complete_tokenizer(source: Checkpoint, vocabularies: list[str], target: Path) -> None:
     """Store the first of these that reads back as the source's tokenizer: the files as they are,
     transformers' own tokenizer.json, or that with the spare `vocabularies`."""
-    expected = _behaviour(source.tokenizer)
+    expected = _probe_tokenizer(source.tokenizer)
 
     def same() -> bool:
         stored = Checkpoint(target, trust_remote_code=source.trust_remote_code)
         try:
-            return _behaviour(stored.tokenizer) == expected
+            return _probe_tokenizer(stored.tokenizer) == expected
         except CheckpointError:
             return False
 
@@ -73,9 +73,9 @@ def _complete_tokenizer(source: Checkpoint, vocabularies: list[str], target: Pat
     files.copy_files(source, versions, target)
     if (target / "tokenizer.json").is_file() and same():
         return
-    before = set(files.listing(target))
+    before = set(files.list_files(target))
     source.tokenizer.save_pretrained(target)
-    for name in files.matching(set(files.listing(target)) - before, files.NEED_A_LIBRARY):
+    for name in files.select(set(files.list_files(target)) - before, files.NEED_A_LIBRARY):
         (target / name).unlink()
     if same():
         return
@@ -87,7 +87,7 @@ def _complete_tokenizer(source: Checkpoint, vocabularies: list[str], target: Pat
         )
 
 
-def _behaviour(tokenizer: PreTrainedTokenizerBase) -> tuple[object, ...]:
+def _probe_tokenizer(tokenizer: PreTrainedTokenizerBase) -> tuple[object, ...]:
     ids = []
     with suppress(Exception):  # what `tokenizers` raises if a vocabulary has no unknown token
         ids = tokenizer(_SAMPLE, _SAMPLE, verbose=False)["input_ids"]
@@ -108,7 +108,7 @@ def _rewrite(source: Checkpoint, head: Head, quantization: str, target: Path) ->
 
 
 def _refuse_code_from_elsewhere(source: Checkpoint) -> None:
-    elsewhere = [name for name in files.own_classes(source) if "--" in name]
+    elsewhere = [name for name in files.list_own_classes(source) if "--" in name]
     if source.trust_remote_code and elsewhere:
         raise CheckpointError(
             f"The checkpoint's code is in another repository ({elsewhere[0]}), and a logged model "

@@ -16,7 +16,7 @@ from .limits import HttpError
 from .metrics import Metrics
 from .middleware import RequestMiddleware
 from .openai_routes import openai_routes
-from .openapi import description
+from .openapi import describe_api
 from .responses import error_response, json_response
 from .service import Service
 
@@ -49,7 +49,7 @@ class App:
 
         @api.get("/openapi.json")
         async def openapi() -> Response:
-            return json_response(description(service, keyed=bool(self._policy().keys)))
+            return json_response(describe_api(service, keyed=bool(self._policy().keys)))
 
         @api.get("/livez")
         async def live() -> Response:

@@ -87,7 +87,7 @@ class Policy:
         """Why a request with these headers, which came to this address, is forbidden, if it is."""
         if self.keys:
             return None
-        name = _name(host or "")
+        name = _parse_name(host or "")
         if host and not ({"*", name} & {*self.hosts, address} or _is_local(name, private=True)):
             return (
                 f"This server has no API key, and does not answer to the Host {host!r:.200}. "
@@ -95,7 +95,7 @@ class Policy:
             )
         if origin and not (
             {"*", origin.lower()} & {*self.origins}
-            or _is_local(_name(origin.partition("://")[2]), private=False)
+            or _is_local(_parse_name(origin.partition("://")[2]), private=False)
         ):
             return (
                 f"This server has no API key, and does not answer pages from {origin!r:.200}. "
@@ -104,7 +104,7 @@ class Policy:
         return None
 
 
-def _name(host: str) -> str:
+def _parse_name(host: str) -> str:
     found = re.fullmatch(_HOST, host.lower())
     return found[1].strip("[]") if found else ""
 
@@ -143,7 +143,7 @@ def parse_hosts(given: Iterable[str]) -> list[str]:
     """Without their ports, which a proxy may change."""
     hosts = []
     for host in filter(None, given):
-        if not (name := host if host == "*" else _name(host)):
+        if not (name := host if host == "*" else _parse_name(host)):
             raise SettingsError(
                 f"--allow-host {host!r} is not a host's name. Write one like models.example.com."
             )

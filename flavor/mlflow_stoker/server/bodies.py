@@ -25,11 +25,11 @@ class _Decoder(json.JSONDecoder):
     seconds in which no health check is answered."""
 
     def __init__(self) -> None:
-        super().__init__(object_pairs_hook=_object)
+        super().__init__(object_pairs_hook=_build_object)
         self.scan_once = py_make_scanner(self)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     raise_if_stopped()
     limits.check_members(len(pairs))
     return dict(pairs)
@@ -88,14 +88,14 @@ def read_form(content_type: str, body: bytes) -> dict[str, Any]:
 def read_parquet(body: bytes) -> pd.DataFrame:
     """In Parquet a few bytes can stand for any amount of data."""
     try:
-        return _table(body).to_pandas()
+        return _read_table(body).to_pandas()
     except StokerError:
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise InputError(f"The body is not valid Parquet: {describe(error)}") from None
 
 
-def _table(body: bytes) -> pa.Table:
+def _read_table(body: bytes) -> pa.Table:
     file = pq.ParquetFile(pa.BufferReader(body))
     facts, schema = file.metadata, file.schema_arrow
     limits.check_table(facts.num_rows, facts.num_columns)
@@ -118,7 +118,7 @@ def _table(body: bytes) -> pa.Table:
             limits.check_unpacked(size := size + parts[-1].nbytes)
         columns.append(pa.chunked_array(parts, schema.field(name).type).combine_chunks())
     containers = sum(
-        len(part) for column in columns for part in _parts(column) if part.type.num_fields
+        len(part) for column in columns for part in _walk_parts(column) if part.type.num_fields
     )
     limits.check_count(containers, limits.MAX_CONTAINERS, "lists and objects")
     return pa.Table.from_arrays(columns, schema=schema)
@@ -133,16 +133,16 @@ def _check_lists(body: bytes, with_dictionary: set[str]) -> None:
     if paths:
         file = pq.ParquetFile(pa.BufferReader(body), read_dictionary=paths)
         groups = (file.read_row_group(n, paths) for n in range(file.num_row_groups))
-        parts = (part for group in groups for column in group.columns for part in _parts(column))
+        parts = (part for group in groups for each in group.columns for part in _walk_parts(each))
         coded = (part for part in parts if isinstance(part, pa.DictionaryArray))
         sizes = (pc.binary_length(part.dictionary).take(part.indices) for part in coded)
         limits.check_unpacked(sum(pc.sum(each).as_py() or 0 for each in sizes))
 
 
-def _parts(array: Any) -> Iterator[pa.Array]:
+def _walk_parts(array: Any) -> Iterator[pa.Array]:
     """It, and all that is nested in it."""
     for chunk in getattr(array, "chunks", [array]):
         yield chunk
         if chunk.type.num_fields:
             for inner in chunk.flatten() if pa.types.is_struct(chunk.type) else [chunk.values]:
-                yield from _parts(inner)
+                yield from _walk_parts(inner)

@@ -134,7 +134,7 @@ def _from_json(fields: dict[str, Any], task: type[Task]) -> Any:
         return _check_size(data, task)
     if not isinstance(data, dict) or not isinstance(data.get("data"), list | dict):
         raise InputError("`dataframe_split` should be an object with lists `columns` and `data`.")
-    rows, columns = _shape(data["data"])
+    rows, columns = _measure_table(data["data"])
     cells = max(map(_length, data["data"]), default=0) if rows <= limits.MAX_ROWS else 0
     limits.check_table(
         max(rows, _length(data.get("index"))), max(columns, cells, _length(data.get("columns")))
@@ -147,11 +147,11 @@ def _from_json(fields: dict[str, Any], task: type[Task]) -> Any:
 
 def _check_size(data: Any, task: type[Task]) -> Any:
     whole_request = isinstance(data, dict) and not task.tabular
-    limits.check_table(*((1, len(data)) if whole_request else _shape(data)))
+    limits.check_table(*((1, len(data)) if whole_request else _measure_table(data)))
     return data
 
 
-def _shape(data: Any) -> tuple[int, int]:
+def _measure_table(data: Any) -> tuple[int, int]:
     """The rows and columns of the table that a list of rows, or a dict of columns, would make."""
     if isinstance(data, dict):
         return max(map(_length, data.values()), default=0), len(data)

@@ -75,7 +75,7 @@ def check_json(body: bytes, *, table: bool) -> None:
     if len(body) < MAX_VALUES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
         return
     depth = opened = commas = keys = 0
-    for marks in _structure(body):
+    for marks in _scan_structure(body):
         opens = (marks == ord("[")) | (marks == ord("{"))
         closes = (marks == ord("]")) | (marks == ord("}"))
         depths = depth + np.cumsum(opens.astype(np.int32) - closes)
@@ -92,7 +92,7 @@ def check_json(body: bytes, *, table: bool) -> None:
         keys = int(runs[-1])
 
 
-def _structure(body: bytes) -> Iterator[np.ndarray]:
+def _scan_structure(body: bytes) -> Iterator[np.ndarray]:
     """The brackets, commas and colons that stand outside strings, some at a time."""
     if not (encoding := json.detect_encoding(body)).startswith("utf-8"):  # as `loads` reads it
         body = body.decode(encoding, "replace").encode()

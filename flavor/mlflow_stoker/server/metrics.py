@@ -86,18 +86,18 @@ class Metrics(Collector):
         ready = bool(service.models) and service.fault() is None
         yield GaugeMetricFamily("stoker_ready", "1 while every model can score.", ready)
         if service.models:
-            yield self._info()
-            yield from self._usage()
-            yield from self._memory()
+            yield self._collect_info()
+            yield from self._collect_usage()
+            yield from self._collect_memory()
 
-    def _info(self) -> GaugeMetricFamily:
+    def _collect_info(self) -> GaugeMetricFamily:
         info = GaugeMetricFamily("stoker_model_info", "1 for each that is served.", labels=_INFO)
         for name, target in self._service.targets.items():
             facts = {"model": name, "task": target.scorer.task.name} | target.identity.known()
             info.add_metric([facts.get(label, "") for label in _INFO], 1)
         return info
 
-    def _usage(self) -> Iterable[Any]:
+    def _collect_usage(self) -> Iterable[Any]:
         label = self._label
         families: dict[str, Any] = {
             key: GaugeMetricFamily(f"stoker_{name}", text, labels=label)
@@ -111,7 +111,7 @@ class Metrics(Collector):
                 family.add_metric([model.name] * len(label), usage.get(key, 0))
         return families.values()
 
-    def _memory(self) -> Iterable[GaugeMetricFamily]:
+    def _collect_memory(self) -> Iterable[GaugeMetricFamily]:
         labels = ["device", *self._label]
         planned = GaugeMetricFamily("stoker_planned_bytes", "The plan's total.", labels=labels)
         reserved = GaugeMetricFamily("stoker_gpu_bytes", "What torch holds.", labels=["device"])

@@ -58,7 +58,7 @@ class RequestMiddleware:
 
     async def _answer(self, policy: Policy, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        if path in _PROBES or (path == "/metrics" and not _refusal(policy, scope)):
+        if path in _PROBES or (path == "/metrics" and not _find_refusal(policy, scope)):
             return await self._app(scope, receive, send)
         context = RequestContext(scope)
 
@@ -144,14 +144,14 @@ async def _send_in_slices(message: Message, send: Send) -> None:
     await send({**message, "body": body[start:]} if start else message)
 
 
-def _refusal(policy: Policy, scope: Scope) -> str | None:
+def _find_refusal(policy: Policy, scope: Scope) -> str | None:
     headers, (address, _) = Headers(scope=scope), scope.get("server") or (None, None)
     return policy.refusal(headers.get("host"), headers.get("origin"), address)
 
 
 def _authenticate(policy: Policy, scope: Scope) -> bytes:
     """What tells this caller from those with other keys. Raises if it may not call."""
-    if refusal := _refusal(policy, scope):
+    if refusal := _find_refusal(policy, scope):
         raise HttpError(403, refusal)
     headers = Headers(scope=scope)
     scheme, _, key = headers.get("authorization", "").partition(" ")

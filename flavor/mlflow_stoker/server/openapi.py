@@ -61,12 +61,13 @@ _ERROR = {
 }
 
 
-def description(service: Service, *, keyed: bool) -> Schema:
+def describe_api(service: Service, *, keyed: bool) -> Schema:
     """It lists only the routes that these models can serve."""
     scorers = {name: target.scorer for name, target in service.targets.items()}
     served = dict.fromkeys(route for path, route in service.routes.items() if service.serves(path))
     requests = [route.request for route in served]
-    schemas = _schemas([*dict.fromkeys(each.task.Params for each in scorers.values()), *requests])
+    params = dict.fromkeys(each.task.Params for each in scorers.values())
+    schemas = _build_schemas([*params, *requests])
     unknown = _errors({404: "No model has that name."}) if len(scorers) > 1 else {}
     starts = {"": service.models[0].scorer} if len(service.models) == 1 else {}
     if unknown:
@@ -76,27 +77,28 @@ def description(service: Service, *, keyed: bool) -> Schema:
     paths: Schema = {}
     for start, scorer in starts.items():
         task = type(scorer.task)
-        whole = _invocations(task, task.inputs(scorer.defaults), schemas)
+        whole = _describe_invocations(task, task.inputs(scorer.defaults), schemas)
         paths[f"{start}/invocations"] = {"post": whole}
         if task.streams:
-            paths[f"{start}/invocations/stream"] = {"post": _streamed(whole)}
+            paths[f"{start}/invocations/stream"] = {"post": _describe_stream(whole)}
     for route in served:
-        answers = {JSON: _having(*route.keys)}
+        answers = {JSON: _require(*route.keys)}
         answers |= {"text/event-stream": _EVENT} if route.streams else {}
         answers |= {PLAIN_TEXT: _TEXT} if route.form else {}
-        operation = _scoring(
-            {FORM if route.form else JSON: _named(route.request.__name__)}, answers
+        operation = _describe_post(
+            {FORM if route.form else JSON: _ref(route.request.__name__)}, answers
         )
         operation["responses"] |= unknown | _errors({415: _OTHER_TYPE} if route.form else {})
         paths |= {path: {"post": operation} for path in (route.path, *route.aliases)}
     any_name = {"name": "model", "in": "path", "required": True, "schema": _TEXT}
-    paths["/v1/models"] = {"get": _reading("The models.", _having("object", "data"))}
-    named = _reading(
-        "One model. The only one has any name.", _having("id", "object", "max_context")
+    paths["/v1/models"] = {"get": _describe_get("The models.", _require("object", "data"))}
+    named = _describe_get(
+        "One model. The only one has any name.", _require("id", "object", "max_context")
     )
     named["responses"] |= unknown or _errors({404: "The name holds a line break."})
     paths["/v1/models/{model}"] = {"get": {"parameters": [any_name], **named}}
-    paths["/openapi.json"] = {"get": _reading("This description.", _having("openapi", "paths"))}
+    itself = _describe_get("This description.", _require("openapi", "paths"))
+    paths["/openapi.json"] = {"get": itself}
     for path, (meaning, kind) in _OPEN_ROUTES.items():
         answer = {"200": {"description": meaning, "content": {kind: {}}}}
         unready = _errors({503: _REFUSALS[503]}) if path not in _ALWAYS_UP else {}
@@ -116,7 +118,7 @@ def description(service: Service, *, keyed: bool) -> Schema:
     }
 
 
-def _schemas(models: list[type[BaseModel]]) -> Schema:
+def _build_schemas(models: list[type[BaseModel]]) -> Schema:
     _, found = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )
@@ -143,45 +145,45 @@ def _as_parsed(model: type[RequestBody], schema: Schema) -> Schema:
     return fields
 
 
-def _invocations(task: type[Task], inputs: Inputs, schemas: Schema) -> Schema:
-    requests = [_named(task.route.request.__name__)] if issubclass(task, RouteTask) else []
+def _describe_invocations(task: type[Task], inputs: Inputs, schemas: Schema) -> Schema:
+    requests = [_ref(task.route.request.__name__)] if issubclass(task, RouteTask) else []
     as_params = schemas[task.Params.__name__]["properties"]
     columns = {name: as_params.get(name, _CELL) for name in inputs.names}
     columns |= {name: {} for name in inputs.quoted}
-    table_row = {**_having(*inputs.required), "properties": columns}
+    table_row = {**_require(*inputs.required), "properties": columns}
     row = requests[0] if requests else table_row
     by_column = {"properties": {name: _rows(_CELL) for name in inputs.required}}
-    data = {"anyOf": [row, _rows(row), _rows(_CELL), _TEXT, _having(*inputs.required) | by_column]}
+    data = {"anyOf": [row, _rows(row), _rows(_CELL), _TEXT, _require(*inputs.required) | by_column]}
     split = {
         "columns": {"type": "array", "items": {"enum": list(columns)}},
         "data": _rows({"type": "array"}),
         "index": _rows({}),
     }
     forms = {
-        "dataframe_split": {**_having("columns", "data"), "properties": split},
+        "dataframe_split": {**_require("columns", "data"), "properties": split},
         "dataframe_records": _rows(row),
         "inputs": data,
         "instances": data,
     }
-    params = _named(task.Params.__name__)
+    params = _ref(task.Params.__name__)
     wrapped = [
-        {**_having(name), "properties": {name: form, "params": params}}
+        {**_require(name), "properties": {name: form, "params": params}}
         for name, form in forms.items()
     ]
     bodies = {JSON: {"anyOf": wrapped + requests}, CSV: _TEXT, PARQUET: {}}
-    operation = _scoring(bodies, {JSON: {"type": ["object", "array"]}})
+    operation = _describe_post(bodies, {JSON: {"type": ["object", "array"]}})
     operation["responses"] |= _errors({415: _OTHER_TYPE})
     note = "A row that cannot be scored, such as a null, gets its own `error` in `predictions`."
     return {"summary": f"MLflow's protocol, for {task.name}", "description": note, **operation}
 
 
-def _streamed(whole: Schema) -> Schema:
+def _describe_stream(whole: Schema) -> Schema:
     answer = {"description": "The answer.", "content": _content({"text/event-stream": _EVENT})}
     note = "It takes one row, and sends the chunks of `predict_stream`."
     return whole | {"description": note, "responses": whole["responses"] | {"200": answer}}
 
 
-def _scoring(bodies: Schema, answers: Schema) -> Schema:
+def _describe_post(bodies: Schema, answers: Schema) -> Schema:
     answer = {"description": "The answer.", "content": _content(answers)}
     return {
         "requestBody": {"required": True, "content": _content(bodies)},
@@ -189,13 +191,13 @@ def _scoring(bodies: Schema, answers: Schema) -> Schema:
     }
 
 
-def _reading(meaning: str, answer: Schema) -> Schema:
+def _describe_get(meaning: str, answer: Schema) -> Schema:
     found = {"description": meaning, "content": _content({JSON: answer})}
     return {"responses": {"200": found} | _errors(_REFUSALS)}
 
 
 def _errors(meanings: dict[int, str]) -> Schema:
-    body = _content({JSON: _named("Error")})
+    body = _content({JSON: _ref("Error")})
     return {
         str(status): {"description": text, "content": body} for status, text in meanings.items()
     }
@@ -205,11 +207,11 @@ def _content(schemas: Schema) -> Schema:
     return {kind: {"schema": schema} for kind, schema in schemas.items()}
 
 
-def _named(name: str) -> Schema:
+def _ref(name: str) -> Schema:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
-def _having(*keys: str) -> Schema:
+def _require(*keys: str) -> Schema:
     return {**_OBJECT, "required": list(keys)}
 
 

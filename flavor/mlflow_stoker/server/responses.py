@@ -41,10 +41,10 @@ def dump_json(value: Any) -> bytes:
 
 def dump_large_json(value: Any, dumps: Callable[[Any], bytes] = dump_json) -> bytes:
     """In many calls, since one of a writer in C holds the interpreter's lock to its end."""
-    return b"".join(pieces(value, dumps))
+    return b"".join(dump_pieces(value, dumps))
 
 
-def pieces(value: Any, dumps: Callable[[Any], bytes], depth: int = 0) -> Iterator[bytes]:
+def dump_pieces(value: Any, dumps: Callable[[Any], bytes], depth: int = 0) -> Iterator[bytes]:
     """Joined, they are `value` as JSON. A reply's choices or vectors are written one by one, and
     the long lists inside them in slices."""
     if not isinstance(value, dict | list) or not value:
@@ -52,12 +52,12 @@ def pieces(value: Any, dumps: Callable[[Any], bytes], depth: int = 0) -> Iterato
     elif isinstance(value, dict):
         for at, (key, item) in enumerate(value.items()):
             yield (b"," if at else b"{") + dumps(str(key)) + b":"
-            yield from pieces(item, dumps, depth + 1)
+            yield from dump_pieces(item, dumps, depth + 1)
         yield b"}"
     elif depth == 1 and isinstance(value[0], dict):
         for at, item in enumerate(value):
             yield b"," if at else b"["
-            yield from pieces(item, dumps, depth + 1)
+            yield from dump_pieces(item, dumps, depth + 1)
         yield b"]"
     else:
         for at in range(0, len(value), _ITEMS):

@@ -29,16 +29,17 @@ def describe_outdated(name: str) -> str:
 
 
 def require_same_registry(folder: Folder, record: Record) -> None:
-    if folder.is_running() and record.registry != _registry_digest():
+    if folder.is_running() and record.registry != _digest_registry():
         raise DeploymentError(
             f"{record.name!r} would follow aliases in the registry that it was started with, and "
             f"this command uses another. Use that one, or run `stoker stop {record.name}` first."
         )
 
 
-def _registry_digest() -> str:
+def _digest_registry() -> str:
     """Tells one registry from another, without the password that an address may hold."""
-    return hashlib.sha256(_stores()["MLFLOW_REGISTRY_URI"].rstrip("/").encode()).hexdigest()[:16]
+    address = _locate_stores()["MLFLOW_REGISTRY_URI"].rstrip("/")
+    return hashlib.sha256(address.encode()).hexdigest()[:16]
 
 
 def await_turn(folder: Folder) -> Record:
@@ -72,7 +73,7 @@ def submit(
         record = folder.read()
         with listener or listen(record.host, record.port) as bound:
             folder.stop.unlink(missing_ok=True)
-            folder.write(replace(record, registry=_registry_digest(), status="starting"))
+            folder.write(replace(record, registry=_digest_registry(), status="starting"))
             folder.keep_log()
             write_json(folder.request, request)
             try:
@@ -89,7 +90,7 @@ def submit(
         return None
     full = not shutil.disk_usage(folder.path).free
     cause = "The disk is full" if full or folder.is_running() else "The supervisor stopped"
-    return f"{cause}. The log ends:\n{_tail(folder)}"
+    return f"{cause}. The log ends:\n{_read_tail(folder)}"
 
 
 def stop(folder: Folder) -> None:
@@ -119,19 +120,19 @@ def _launch(folder: Folder, listener: socket.socket) -> None:
             stdout=log,
             stderr=log,
             cwd=folder.path,
-            env=_environment(),
+            env=_build_environment(),
             pass_fds=[*inherited, own.fileno(), protocol.fileno()],
             start_new_session=True,
         )
     if started.returncode:
-        raise DeploymentError(f"The supervisor did not start:\n{_tail(folder)}")
+        raise DeploymentError(f"The supervisor did not start:\n{_read_tail(folder)}")
 
 
-def _tail(folder: Folder) -> str:
+def _read_tail(folder: Folder) -> str:
     return next(log_file.read(folder.log, 10)).decode(errors="replace")
 
 
-def _stores() -> dict[str, str]:
+def _locate_stores() -> dict[str, str]:
     import mlflow  # slow, and `status`, `logs` and `stop` do without
 
     def absolute(uri: str) -> str:
@@ -144,11 +145,11 @@ def _stores() -> dict[str, str]:
     }
 
 
-def _environment() -> dict[str, str]:
+def _build_environment() -> dict[str, str]:
     """Ours, less what the release records, and made independent of the working directory."""
     recorded = {variable_for(name) for name in (*Settings.model_fields, "api_key")}
     environment = {name: value for name, value in os.environ.items() if name not in recorded}
-    environment |= _stores() | {"STOKER_HOME": str(home().parent)}
+    environment |= _locate_stores() | {"STOKER_HOME": str(home().parent)}
     if paths := environment.get("PYTHONPATH"):
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
     return environment

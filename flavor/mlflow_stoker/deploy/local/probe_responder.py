@@ -19,7 +19,7 @@ _HEAD = 2**16  # bytes
 _PROBE = re.compile(rb"GET (/livez|/ping|/health|/readyz|/metrics)[ ?]")
 
 
-def _response(status: HTTPStatus, body: str, kind: str = "application/json") -> bytes:
+def _render_response(status: HTTPStatus, body: str, kind: str = "application/json") -> bytes:
     head = [f"HTTP/1.1 {status.value} {status.phrase}", f"content-type: {kind}"]
     head += [f"content-length: {len(body)}", "connection: close"]
     if status == HTTPStatus.SERVICE_UNAVAILABLE:
@@ -28,15 +28,15 @@ def _response(status: HTTPStatus, body: str, kind: str = "application/json") -> 
 
 
 _LOADING = ClosedError("The deployment has no worker that is ready. `get` gives its status.")
-_NOT_READY = _response(
+_NOT_READY = _render_response(
     HTTPStatus.SERVICE_UNAVAILABLE,
     json.dumps(
         {"error_code": "TEMPORARILY_UNAVAILABLE", "message": str(_LOADING)} | error_body(_LOADING)
     ),
 )
 _ANSWERS = {
-    b"/livez": _response(HTTPStatus.OK, "\n"),
-    b"/metrics": _response(
+    b"/livez": _render_response(HTTPStatus.OK, "\n"),
+    b"/metrics": _render_response(
         HTTPStatus.OK,
         "# HELP stoker_ready 1 while the model can score.\n"
         "# TYPE stoker_ready gauge\n"

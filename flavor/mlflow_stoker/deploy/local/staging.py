@@ -101,9 +101,9 @@ def stage_adapter(folder: Folder, model: Copy, name: str, uri: str, current: Cop
         requested = resolved if Path(resolved).is_absolute() else uri
         model_id = adapter.identity.model_id
         copy = Copy(_new_id(), requested, resolved, model_id, model.task, name, model.name)
-        target, present = folder.releases / copy.id, files.listing(adapter.folder)
+        target, present = folder.releases / copy.id, files.list_files(adapter.folder)
         # A Trainer's checkpoint also holds the optimizer's state.
-        wanted = files.small_files(present) + files.matching(present, files.ADAPTER_WEIGHTS)
+        wanted = files.list_small_files(present) + files.select(present, files.ADAPTER_WEIGHTS)
         _copy_files(adapter.folder, wanted, target)
     same = current if current and current.origin == copy.origin else None
     if same and _have_same_files(target, folder.releases / same.id):
@@ -126,9 +126,9 @@ def stage_base(folder: Folder, model: Copy) -> None:
         phase("Fetching its base"),
     ):
         base = resolver.open_base(source)
-        names = files.listing(base.folder)
+        names = files.list_files(base.folder)
         if source.remote_code:  # which may read files at any depth
-            names += (n for n in checksums.sizes_in(base.folder) if not checksums.is_litter(n))
+            names += (n for n in checksums.list_sizes(base.folder) if not checksums.is_litter(n))
         _copy_files(base.folder, names, draft := resolver.new_folder())
         shutil.rmtree(target, ignore_errors=True)
         draft.replace(target)
@@ -167,5 +167,5 @@ def _is_intact(copy: Path) -> bool:
 
 
 def _have_same_files(*folders: Path) -> bool:
-    first, second = (checksums.compute(each, checksums.sizes_in(each)) for each in folders)
+    first, second = (checksums.compute(each, checksums.list_sizes(each)) for each in folders)
     return first == second

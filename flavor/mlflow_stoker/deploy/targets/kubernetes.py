@@ -46,10 +46,10 @@ def manifest(
         "image": image,
         "ports": [{"name": "http", "containerPort": PORT}],
         "env": [{"name": "STOKER_API_KEY", "valueFrom": key}] if keyed else [],
-        "resources": {"limits": _limits(plan, gpus), "requests": _limits(plan, gpus)},
-        "startupProbe": _probe("/readyz", seconds_to_start(plan)),
-        "readinessProbe": _probe("/readyz", 15),
-        "livenessProbe": _probe("/livez", 30),
+        "resources": {"limits": _build_limits(plan, gpus), "requests": _build_limits(plan, gpus)},
+        "startupProbe": _build_probe("/readyz", seconds_to_start(plan)),
+        "readinessProbe": _build_probe("/readyz", 15),
+        "livenessProbe": _build_probe("/livez", 30),
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_UNLISTED)]}}},
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -95,14 +95,14 @@ def memory_limit(plan: Plan, gpus: int) -> int:
     return -(-memory // _MIB) * _MIB
 
 
-def _limits(plan: Plan, gpus: int) -> dict[str, Any]:
+def _build_limits(plan: Plan, gpus: int) -> dict[str, Any]:
     memory = f"{memory_limit(plan, gpus) // _MIB}Mi"
     busy = len(plan.replicas) + sum(map(len, plan.ranks))
     limits = {"cpu": str(max(2, gpus, busy)), "memory": memory}
     return limits | ({"nvidia.com/gpu": str(gpus)} if gpus else {})
 
 
-def _probe(path: str, seconds: int) -> dict[str, Any]:
+def _build_probe(path: str, seconds: int) -> dict[str, Any]:
     return {
         "httpGet": {"path": path, "port": "http"},
         "periodSeconds": _PERIOD,
