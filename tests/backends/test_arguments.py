@@ -38,6 +38,7 @@ def test_linears_and_norms(compiled):
         lambda: compiled.routed_linear(x[:, None], replace(pair, gates=(matrix,)), choices),
         lambda: compiled.routed_linear(x[:, None], GroupedLinear((matrix, narrow)), choices),
         lambda: compiled.routed_linear(x[:, None], GroupedLinear((matrix, int8)), choices),
+        lambda: compiled.routed_linear(x[:, None], replace(pair, gates=(int8, int8)), choices),
         lambda: compiled.norm(x, norm(7)),
     ):
         with refused():

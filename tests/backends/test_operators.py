@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.backends.operands import AttentionOptions, GroupedLinear, Weight
 from mlflow_stoker.backends.reference import ACTIVATIONS, ReferenceBackend
 from mlflow_stoker.graph import ops
 from mlflow_stoker.graph.executor import Interpreter, compile_graph
-from tests.support.graphs import Builder, cache_of
+from tests.support.graphs import Builder, cache_of, whole_sequences
 from tests.support.operands import FORMATS, norm, paged_step, weight
 
 REFERENCE = ReferenceBackend()
@@ -19,10 +18,6 @@ REFERENCE = ReferenceBackend()
 
 def close(actual, expected, tolerance=2e-5):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
-
-
-def whole_sequences(sizes):
-    return ops.Step(AttentionMetadata(np.cumsum([0, *sizes]), np.array(sizes)))
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,8 +1,10 @@
 """Graphs that are written by hand, in the plain nodes that a recording gives."""
 
+import numpy as np
 import torch
 
 from mlflow_stoker.backends.kv_cache import LayerCache, PagedCache
+from mlflow_stoker.backends.metadata import AttentionMetadata
 from mlflow_stoker.backends.operands import AttentionOptions
 from mlflow_stoker.graph import ops
 from tests.support.operands import norm, weight
@@ -34,6 +36,12 @@ class Builder:
 
     def apply(self, function, *inputs):
         return self.add(ops.Pointwise(function), *inputs)
+
+    def gather(self, columns, *inputs):
+        return self.add(ops.Gather(columns, self.device), *inputs, width=len(columns))
+
+    def join(self, *inputs):
+        return self.gather(np.arange(sum(value.width for value in inputs)), *inputs)
 
     def linear(self, x, matrix):
         return self.add(ops.Linear((self.place(matrix),)), x, width=matrix.outputs)
@@ -78,6 +86,10 @@ class Builder:
         x = self.norm(self.apply("add", x, linear(attended)), norm(x.width, centred=True))
         y = linear(self.apply(activation, linear(x, 70)))
         return self.norm(self.apply("add", x, y), norm(x.width, centred=True))
+
+
+def whole_sequences(sizes):
+    return ops.Step(AttentionMetadata(np.cumsum([0, *sizes]), np.array(sizes)))
 
 
 def cache_of(*layers, states=()):

@@ -3,25 +3,24 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from ..backends.backend import Backend
 from ..backends.cpu.backend import CpuBackend
 from . import ops
 from .fuse import fuse, select_tokens
-from .ops import Graph, Step, Value
+from .ops import Graph, Node, Step, Value
 from .program import Program
 
 # They compute in the type of their result, to which the stock model had cast their first inputs.
 _CAST: dict[type, int] = {
+    **dict.fromkeys([ops.RoutedLinear, ops.Sum, ops.SpanSum, ops.Convolution, ops.Scatter], 1),
     ops.Linear: 2,
-    ops.RoutedLinear: 1,
-    ops.Sum: 1,
-    ops.SpanSum: 1,
-    ops.Convolution: 1,
-    ops.Scan: 5,
     ops.Pointwise: 3,
+    ops.Scan: 5,
 }
+_UNCAST = {ops.Pointwise(name) for name in ("eq", "ne", "lt", "le", "trunc")}
 
 
 class Executor(Protocol):
@@ -54,24 +53,52 @@ class Interpreter:
 
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self.graph, self._backend = graph, backend
-        last = {value: at for at, node in enumerate(graph.nodes) for value in node.inputs}
+        constants, nodes = graph.split_constants()
+        last = {value: at for at, node in enumerate(nodes) for value in node.inputs}
         last.pop(graph.output, None)
-        self._freed = [
-            {v for v in node.inputs if last.get(v) == at} for at, node in enumerate(graph.nodes)
+        self._nodes = [
+            (node, _reads(node, constants), {v for v in node.inputs if last.get(v) == at})
+            for at, node in enumerate(nodes)
         ]
 
     def __call__(self, inputs: Sequence[Tensor], step: Step) -> Tensor:
-        held: dict[Value, Tensor] = dict(zip(self.graph.inputs, inputs, strict=True))
-        for (op, reads, outputs), freed in zip(self.graph.nodes, self._freed, strict=True):
-            casts = _CAST.get(type(op), 0) if outputs and outputs[0].dtype.is_floating_point else 0
+        held, rows = dict(zip(self.graph.inputs, inputs, strict=True)), len(inputs[0])
+        for (op, values, outputs), reads, freed in self._nodes:
+            if isinstance(op, ops.Select) and step.selected is not None:
+                rows = len(step.selected)
             given = []
-            for at, value in enumerate(reads):
-                if (x := held[value]).dim() and outputs:  # layers may be split among devices
-                    x = held[value] = x.to(outputs[0].device)
-                    x = x.to(outputs[0].dtype) if at < casts else x
-                given.append(x)
+            for value, (constant, dtype) in zip(values, reads, strict=True):
+                if constant is not None:
+                    given.append(constant.expand(rows, -1) if constant.dim() else constant)
+                    continue
+                if outputs:  # layers may be split among devices
+                    held[value] = held[value].to(outputs[0].device)
+                given.append(held[value] if dtype is None else held[value].to(dtype))
             made = op.run(self._backend, step, *given)
             held.update(zip(outputs, [made] if isinstance(made, Tensor) else made, strict=True))
             for value in freed:
-                del held[value]
+                held.pop(value, None)
         return held[self.graph.output]
+
+
+def _reads(
+    node: Node, constants: dict[Value, Tensor]
+) -> list[tuple[Tensor | None, torch.dtype | None]]:
+    """For each input, its numbers if it is a constant, and the type to cast it to. A recording has
+    no casts. Constants are cast and moved here, so that no step copies one."""
+    op, reads = node.op, list[tuple[Tensor | None, torch.dtype | None]]()
+    pointwise, where = isinstance(op, ops.Pointwise), op == ops.Pointwise("where")
+    for at, value in enumerate(node.inputs):
+        result, dtype = (node.outputs or node.inputs)[0], None
+        if isinstance(op, ops.Normalize):  # its input may be too large for the type of its result
+            dtype = torch.promote_types(value.dtype, result.dtype)
+        elif at < _CAST.get(type(op), 0) and not (pointwise and op in _UNCAST):
+            dtype = torch.bool if where and not at else result.dtype
+        own = constants.get(value)
+        # Arithmetic takes a number from the host as an argument, and in float32.
+        if own is not None and (
+            own.dim() or where or not pointwise or constants.keys() >= {*node.inputs}
+        ):
+            own = own.to(result.device, dtype).flatten()
+        reads.append((own, dtype))
+    return reads

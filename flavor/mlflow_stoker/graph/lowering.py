@@ -1,7 +1,7 @@
 """From a graph's nodes to the structs that csrc/graph.h runs. C trusts them, so each size is
 checked here."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from ctypes import pointer
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,7 +52,32 @@ class Lowering:
         self._kept: list[object] = []
         self.reach = 2**31  # the most tokens in a row, where attention has a bias
 
-    def __call__(self, node: Node) -> Iterator[Lowered]:
+    def lower_all(
+        self, graph: ops.Graph, nodes: Sequence[Node], constants: Container[Value]
+    ) -> list[Lowered]:
+        lowered, selected = list[Lowered](), False
+        rows = dict.fromkeys(graph.inputs, False)  # whether a value has only the selected tokens'
+        for node in nodes:
+            select = isinstance(node.op, ops.Select)
+            known = (
+                v in constants or rows.get(v) == (selected and not select) for v in node.inputs
+            )
+            require(all(known), "values that were made earlier, for the same tokens")
+            selected |= select
+            rows |= dict.fromkeys(node.outputs, selected)
+            for own in self._lower(node):
+                own.selected = selected
+                lowered.append(own)
+                by_place = own.bind or own.kind in ("attention", "span_sum")
+                by_place = by_place or any(matrix.lora for matrix in own.matrices)
+                require(not (selected and by_place), "every token, to know a token by its place")
+        computes = rows.get(graph.output) == selected and graph.output not in graph.inputs
+        require(computes, "a graph that computes")
+        whole = any(own.kind == "attention" and not own.bind for own in lowered)
+        require(not (whole and any(own.bind for own in lowered)), "a cache for all layers, or none")
+        return lowered
+
+    def _lower(self, node: Node) -> Iterator[Lowered]:
         op, inputs, outputs = node
         widths, made = [value.width for value in inputs], sum(value.width for value in outputs)
 
@@ -61,101 +86,66 @@ class Lowering:
 
         match op:
             case ops.Pointwise(function):
-                require(
-                    len(inputs) == structs.arity(function) and {*widths} <= {1, made},
-                    "operands of one width",
-                )
+                require(len(inputs) == structs.arity(function), "each operand of a function")
+                require({*widths, 1} == {made, 1}, "operands of one width")
                 yield of("pointwise", function=structs.FUNCTIONS.index(function))
             case ops.Gather(columns):
-                require(
-                    len(columns) == made and 0 <= columns.min() <= columns.max() < sum(widths),
-                    "columns that exist",
-                )
+                require(len(columns) == made, "a column for each number")
+                require(0 <= columns.min() <= columns.max() < sum(widths), "columns that exist")
                 for value, start in zip(inputs, np.cumsum([0, *widths]), strict=False):
                     (places,) = np.nonzero((columns >= start) & (columns < start + value.width))
-                    runs = self._keep(
-                        torch.tensor(_runs(columns[places] - start, places), dtype=torch.int64)
-                    )
-                    yield Lowered(
-                        "copy", [value], outputs, {"count": len(runs), "data": runs.data_ptr()}
-                    )
+                    runs = self._keep(_runs(columns[places] - start, places))
+                    fields = {"count": len(runs), "data": runs.data_ptr()}
+                    yield Lowered("copy", [value], outputs, fields)
             case ops.Select():
                 require(widths == [made], "operands of one width")
                 yield of("select")
             case ops.Sum(groups, size):
-                require(widths == [made * size] and made % groups == 0, "whole groups")
+                _require_groups(groups, made)
+                require(widths == [made * size], "whole groups")
                 yield of("sum", count=groups, size=size)
             case ops.Maximum(groups) | ops.TopK(groups):
-                _require_groups(groups, widths[0], made)
-                require(
-                    made <= widths[0] and (made == groups or isinstance(op, ops.TopK)),
-                    "whole groups",
-                )
-                yield of("top_k" if isinstance(op, ops.TopK) else "maximum", count=groups)
+                _require_groups(groups, widths[0])
+                kind, each = ("top_k", op.k) if isinstance(op, ops.TopK) else ("maximum", 1)
+                require(made == groups * each <= widths[0], "whole groups")
+                yield of(kind, count=groups)
             case ops.Take(groups) | ops.Scatter(groups):
                 _require_groups(groups, *widths)
                 take = isinstance(op, ops.Take)
-                require(
-                    widths[1:] == [made] if take else widths == [made, widths[1], widths[1]],
-                    "an index for each number",
-                )
+                wanted = [widths[0], made] if take else [made, widths[1], widths[1]]
+                require(widths == wanted, "an index for each number")
                 yield of("take" if take else "scatter", count=groups)
             case ops.Embedding(table):
-                format = str(table.dtype).removeprefix("torch.")
-                table, format = (
-                    (table, format) if format in structs.FORMATS[:3] else (table.float(), "float32")
-                )
-                require(
-                    table.is_cpu and made == widths[0] * table.shape[1],
-                    "a row of a table for each id",
-                )
+                count, size = table.shape
+                require(table.is_cpu and count and made == widths[0] * size, "a row for each id")
+                table = table if table.dtype in (torch.float16, torch.bfloat16) else table.float()
+                format = structs.FORMATS.index(str(table.dtype).removeprefix("torch."))
                 data = self._keep(table.contiguous()).data_ptr()
-                yield of(
-                    "embedding",
-                    function=structs.FORMATS.index(format),
-                    count=len(table),
-                    size=table.shape[1],
-                    data=data,
-                )
+                yield of("embedding", function=format, count=count, size=size, data=data)
             case ops.Normalize(norm):
-                require(widths == [made] and made % len(norm.gain) == 0, "whole groups")
-                yield of(
-                    "norm",
-                    count=made // len(norm.gain),
-                    norm=pointer(norm_struct(norm, len(norm.gain))),
-                )
+                _require_groups(size := len(norm.gain), made)
+                require(widths == [made], "operands of one width")
+                yield of("norm", count=made // size, norm=pointer(norm_struct(norm, size)))
             case ops.Rotary():
-                require(
-                    widths == [made, widths[1], widths[1]]
-                    and made % widths[1] == widths[1] % 2 == 0,
-                    "heads of an even width",
-                )
-                yield of("rotary", count=made // widths[1])
+                require(widths == [made, size := widths[1], size], "angles of one width")
+                require(made % size == size % 2 == 0, "heads of an even width")
+                yield of("rotary", count=made // size)
             case ops.Linear():
                 yield from self._linears(op, inputs, outputs)
             case ops.RoutedLinear(grouped):
                 matrices = [*map(self._packed, grouped.matrices)]
                 size, chosen = matrices[0].inputs, widths[1]
-                require(
-                    widths[0] in (size, chosen * size) and made == chosen * matrices[0].outputs,
-                    "a row for each choice",
-                )
-                own = self._matrices(
-                    "routed_linear",
-                    inputs,
-                    [*outputs, temporary(chosen * (size + 5))],
-                    matrices,
-                    grouped.gates,
-                    grouped.activation,
-                )
-                yield own
+                require(widths[0] in (size, chosen * size), "a row for each choice, or one for all")
+                require(made == chosen * matrices[0].outputs, "a result for each choice")
+                gates = [*map(self._packed, grouped.gates or ())]
+                require(len(gates) in (0, len(matrices)), "a gate for each matrix")
+                fields = _matrix_fields(matrices, gates, grouped.activation, matrices[0])
+                written = [*outputs, temporary(chosen * (size + 5))]
+                yield Lowered("routed_linear", inputs, written, fields, matrices=matrices + gates)
             case ops.Store(layer, window):
-                yield Lowered(
-                    "store",
-                    inputs,
-                    (),
-                    bind=lambda cache: _bind_store(cache.layers[layer], window, widths),
-                )
+                own = of("store")
+                own.bind = lambda cache: _bind_store(cache.layers[layer], window, widths)
+                yield own
             case ops.Attention():
                 yield self._attention(op, inputs, outputs[0])
             case ops.Convolution(state, taps):
@@ -183,44 +173,24 @@ class Lowering:
         assert isinstance(packed, PanelMatrix)
         return packed
 
-    def _matrices(
-        self,
-        kind: str,
-        inputs: Sequence[Value],
-        outputs: Sequence[Value],
-        matrices: Sequence[PanelMatrix],
-        gates: Sequence[Matrix] | None,
-        activation: str,
-    ) -> Lowered:
-        own = [*map(self._packed, gates or ())]
-        fields = {"count": len(matrices), "function": structs.FUNCTIONS.index(activation)}
-        alike = matrices[0] if kind == "routed_linear" or own else None
-        require(len(own) in (0, len(matrices)), "a gate for each matrix")
-        arrays = {
-            "matrices": matrix_array(matrices, alike),
-            "gates": matrix_array(own, alike) if own else None,
-        }
-        return Lowered(kind, inputs, outputs, fields | arrays, matrices=[*matrices, *own])
-
     def _linears(
         self, op: ops.Linear, inputs: Sequence[Value], outputs: Sequence[Value]
     ) -> Iterator[Lowered]:
         if any(map(callable, (*op.matrices, op.gate))):  # such as a layer that ranks share
             yield from self._layers(op, inputs, outputs)
             return
-        matrices = [*map(self._packed, op.matrices)]
-        shapes = [(inputs[0].width, value.width) for value in outputs]
-        require(
-            [(m.inputs, m.outputs) for m in matrices] == shapes, "matrices of their rows' widths"
+        matrices, gates = (
+            [*map(self._packed, op.matrices)],
+            [self._packed(op.gate)] if op.gate else [],
         )
-        alone = len(matrices) == 1 and all(value.width == outputs[0].width for value in inputs[1:])
-        require(
-            alone or (len(inputs) == 1 and not op.gate and len(matrices) <= structs.MOST_MATRICES),
-            "one matrix, to add to",
-        )
-        yield self._matrices(
-            "linear", inputs, outputs, matrices, [op.gate] if op.gate else None, op.activation
-        )
+        x, *residuals = (value.width for value in inputs)
+        shapes = [(x, value.width) for value in outputs]
+        fit = [(m.inputs, m.outputs) for m in matrices + gates] == shapes + shapes[: len(gates)]
+        require(fit and residuals in ([], [outputs[0].width]), "matrices of their rows' widths")
+        plain = op == ops.Linear(op.matrices) and not residuals
+        require(len(matrices) <= (structs.MOST_MATRICES if plain else 1), "fewer matrices at once")
+        fields = _matrix_fields(matrices, gates, op.activation, None)
+        yield Lowered("linear", inputs, outputs, fields, matrices=matrices + gates)
 
     def _layers(
         self, op: ops.Linear, inputs: Sequence[Value], outputs: Sequence[Value]
@@ -250,15 +220,13 @@ class Lowering:
             return Lowered(
                 "attention", inputs[:1], [output], bind=lambda cache: bind(cache.layers[layer])
             )
-        parts = (
-            torch.empty(1, value.width, dtype=torch.float32).unflatten(1, (op.key_heads, -1))
-            for value in inputs[1:3]
-        )
-        fields = bind(LayerCache(*parts))
+        require(len(inputs) - 3 == len(op.biases) <= structs.MOST_BIASES, "values for each bias")
+        _require_groups(op.key_heads, *(value.width for value in inputs[1:3]))
+        _require_groups(op.heads, *(value.width for value in inputs[3:]))
+        shapes = ((1, op.key_heads, value.width // op.key_heads) for value in inputs[1:3])
+        fields = bind(LayerCache(*(torch.empty(own, dtype=torch.float32) for own in shapes)))
         fields["attention"].contents.keys.data = fields["attention"].contents.values.data = None
         if op.biases:
-            _require_groups(op.heads, *(value.width for value in inputs[3:]))
-            require(len(op.biases) == len(inputs) - 3 <= structs.MOST_BIASES, "fewer biases")
             biases = [
                 bias_struct(self._keep(columns.contiguous()), value.width // op.heads, by_key)
                 for (columns, by_key), value in zip(op.biases, inputs[3:], strict=True)
@@ -269,39 +237,34 @@ class Lowering:
 
     def _scan(self, op: ops.Scan, inputs: Sequence[Value], output: Value) -> Iterator[Lowered]:
         queries, keys, values, decay, *strength = inputs
-        key_width, value_width = keys.width // op.key_heads, values.width // op.heads
         _require_groups(op.key_heads, keys.width, op.heads)
-        require(
-            queries.width == keys.width and values.width == output.width == op.heads * value_width,
-            "whole heads",
-        )
-        require(
-            decay.width in (op.heads, op.heads * key_width),
-            "a decay for each head, or each number of a key",
-        )
-        require(all(value.width == op.heads for value in strength), "a strength for each head")
-        fields: dict[str, Any] = {"count": op.heads, "size": op.key_heads}
+        _require_groups(op.heads, values.width)
+        shape = heads, key_width, _ = op.heads, keys.width // op.key_heads, values.width // op.heads
+        require((queries.width, output.width) == (keys.width, values.width), "whole heads")
+        require(decay.width in (heads, heads * key_width), "a decay for each head, or each row")
+        require([value.width for value in strength] in ([], [heads]), "a strength for each head")
+        fields: dict[str, Any] = {"count": heads, "size": op.key_heads}
         if op.rates is None:
-            yield Lowered(
-                "pointwise",
-                [decay],
-                [kept := temporary(decay.width)],
-                {"function": structs.FUNCTIONS.index("exp")},
-            )
+            kept, exp = temporary(decay.width), structs.FUNCTIONS.index("exp")
+            yield Lowered("pointwise", [decay], [kept], {"function": exp})
         else:
-            require(
-                value_width == 1 and decay.width == op.heads and not strength,
-                "heads of one channel, to have rates",
-            )
-            kept, fields["data"] = decay, address(self._keep(wide(op.rates)), (op.heads, key_width))
-        shape = op.heads, key_width, value_width
-        yield Lowered(
-            "scan",
-            [queries, keys, values, kept, *strength],
-            [output],
-            fields,
-            lambda cache: _bind_states(cache.states[op.state], *shape),
-        )
+            alone = values.width == decay.width == heads and not strength
+            require(alone, "heads of one channel, to have rates")
+            kept, fields["data"] = decay, address(self._keep(wide(op.rates)), (heads, key_width))
+        own = Lowered("scan", [queries, keys, values, kept, *strength], [output], fields)
+        own.bind = lambda cache: _bind_states(cache.states[op.state], *shape)
+        yield own
+
+
+def _matrix_fields(
+    matrices: Sequence[Matrix], gates: Sequence[Matrix], activation: str, like: Matrix | None
+) -> dict[str, Any]:
+    return {
+        "count": len(matrices),
+        "function": structs.FUNCTIONS.index(activation),
+        "matrices": matrix_array(matrices, like),
+        "gates": matrix_array(gates, like) if gates else None,
+    }
 
 
 def _require_groups(groups: int, *widths: int) -> None:
@@ -309,32 +272,24 @@ def _require_groups(groups: int, *widths: int) -> None:
 
 
 def _bind_store(cache: LayerCache, window: int | None, widths: list[int]) -> dict[str, Any]:
-    require(
-        widths == [part[0].numel() for part in (cache.keys, cache.values)],
-        "heads of the cache's widths",
-    )
-    return {
-        "attention": pointer(
-            attention_struct(cache.keys.shape[1], cache, ops.AttentionOptions(1, window))
-        )
-    }
+    held = [part[0].numel() for part in (cache.keys, cache.values)]
+    require(widths == held, "heads of the cache's widths")
+    own = attention_struct(cache.keys.shape[1], cache, ops.AttentionOptions(1, window))
+    return {"attention": pointer(own)}
 
 
 def _bind_states(states: Tensor, *shape: int) -> dict[str, Any]:
     return {"states": address(states, (len(states), *shape))}
 
 
-def _runs(sources: np.ndarray, targets: np.ndarray) -> list[tuple[int, ...]]:
+def _runs(sources: np.ndarray, targets: np.ndarray) -> Tensor:
     """As `structs.Run` has them: the longest in which both are evenly spaced."""
-    steps = np.stack(
-        [np.diff(sources, append=sources[-1:]), np.diff(targets, append=targets[-1:])], 1
-    )
+    steps = np.stack([np.diff(own, append=own[-1:]) for own in (sources, targets)], 1)
     ends = np.append(np.flatnonzero(np.diff(steps, axis=0).any(1)) + 1, len(sources) - 1)
     runs, start = list[tuple[int, ...]](), 0
     while start < len(sources):
         last = ends[min(int(ends.searchsorted(start, "right")), len(ends) - 1)]
-        runs.append(
-            (last + 1 - start, sources[start], steps[start, 0], targets[start], steps[start, 1])
-        )
+        own = last + 1 - start, sources[start], steps[start, 0], targets[start], steps[start, 1]
+        runs.append(own)
         start = last + 1
-    return runs
+    return torch.tensor(runs, dtype=torch.int64)

@@ -1,7 +1,8 @@
 """A graph, and its operators. Each one's `run` specifies it in plain torch, on a backend.
 
 A value is a row of numbers for each token of a step, so a graph holds at any length and for any
-batch. Where an operator speaks of groups, a row is cut into equal parts that are taken alone.
+batch. Where an operator speaks of groups, a row is cut into equal parts that are taken alone. An
+index that is out of range is an error in torch, and gives NaN in the CPU's kernels.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -86,6 +87,11 @@ class Graph:
                 kept.append(node)
         return replace(self, nodes=tuple(reversed(kept)))
 
+    def split_constants(self) -> tuple[dict[Value, Tensor], list[Node]]:
+        """The numbers of its constants, and its other nodes."""
+        numbers = {n.outputs[0]: n.op.numbers for n in self.nodes if isinstance(n.op, Constant)}
+        return numbers, [node for node in self.nodes if not isinstance(node.op, Constant)]
+
 
 def _groups(x: Tensor, count: int) -> Tensor:
     return x.unflatten(1, (count, -1))
@@ -112,10 +118,7 @@ class Gather:
         return None if in_order else torch.from_numpy(self.columns).to(self.device)
 
     def run(self, backend: Backend, step: Step, *inputs: Tensor) -> Tensor:
-        rows = max(len(x) for x in inputs if x.dim() == 2)
-        joined = (
-            inputs[0] if len(inputs) == 1 else torch.cat([x.expand(rows, -1) for x in inputs], 1)
-        )
+        joined = inputs[0] if len(inputs) == 1 else torch.cat(inputs, 1)
         if self._index is None:
             return joined.narrow(1, int(self.columns[0]), len(self.columns))
         return joined.index_select(1, self._index)
@@ -152,7 +155,7 @@ class Maximum:
 
 @dataclass(frozen=True)
 class TopK:
-    """The indices of each group's largest numbers, from the largest down."""
+    """The indices of each group's largest numbers, from the largest down. NaN is the largest."""
 
     groups: int
     k: int
@@ -167,8 +170,7 @@ class Take:
     groups: int
 
     def run(self, backend: Backend, step: Step, x: Tensor, indices: Tensor) -> Tensor:
-        own = _groups(x.expand(len(indices), -1), self.groups)
-        return own.gather(2, _groups(indices.long(), self.groups)).flatten(1)
+        return _groups(x, self.groups).gather(2, _groups(indices.long(), self.groups)).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -176,8 +178,8 @@ class Scatter:
     groups: int
 
     def run(self, backend: Backend, step: Step, x: Tensor, indices: Tensor, new: Tensor) -> Tensor:
-        x, new = (_groups(each.expand(len(indices), -1), self.groups) for each in (x, new))
-        return x.scatter(2, _groups(indices.long(), self.groups), new.to(x.dtype)).flatten(1)
+        x, indices, new = (_groups(each, self.groups) for each in (x, indices.long(), new))
+        return x.scatter(2, indices, new.to(x.dtype)).flatten(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,9 +244,7 @@ class RoutedLinear:
 
     def run(self, backend: Backend, step: Step, x: Tensor, choices: Tensor) -> Tensor:
         rows = x.unflatten(1, (-1, self.grouped.matrices[0].inputs))
-        return backend.routed_linear(rows, self.grouped, choices.expand(len(x), -1).long()).flatten(
-            1
-        )
+        return backend.routed_linear(rows, self.grouped, choices.long()).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -272,13 +272,10 @@ class RotaryStore:
 
     def run(self, backend: Backend, step: Step, *inputs: Tensor) -> Tensor:
         assert step.cache
-        cache, metadata = (
-            step.cache.layers[self.store.layer],
-            step.metadata.of_layer(self.store.window),
-        )
-        return backend.rotate_and_store(
-            inputs[:3], self.norms, inputs[3:], cache, metadata
-        ).flatten(1)
+        cache = step.cache.layers[self.store.layer]
+        metadata = step.metadata.of_layer(self.store.window)
+        queries = backend.rotate_and_store(inputs[:3], self.norms, inputs[3:], cache, metadata)
+        return queries.flatten(1)
 
 
 class BiasColumns(NamedTuple):
@@ -307,7 +304,7 @@ class Attention:
             assert step.cache
             cache = step.cache.layers[self.layer]
         if self.biases:
-            tables = (_groups(x.expand(len(queries), -1), self.heads) for x in others[2:])
+            tables = (_groups(x, self.heads) for x in others[2:])
             biases = (RelativeBias(x, *own) for x, own in zip(tables, self.biases, strict=True))
             options = replace(options, biases=tuple(biases))
         heads, metadata = _groups(queries, self.heads), step.metadata.of_layer(options.window)
@@ -337,9 +334,7 @@ class Scan:
         assert step.cache
         queries, keys = (_groups(x, self.key_heads) for x in inputs[:2])
         values, decay, *strength = (_groups(x, self.heads) for x in inputs[2:])
-        recurrence = Recurrence(
-            queries, keys, values, decay, next(iter(strength), None), self.rates
-        )
+        recurrence = Recurrence(queries, keys, values, decay, *strength)._replace(rates=self.rates)
         return backend.scan(recurrence, step.cache.states[self.state], step.metadata).flatten(1)
 
 
@@ -354,7 +349,9 @@ class SpanSum:
     def run(self, backend: Backend, step: Step, x: Tensor) -> Tensor:
         parts = []
         for span in x.split(step.metadata.sizes.tolist()):
-            sums = torch.cat([span[: self.skipped] * 0, span[self.skipped :]]).cumsum(0)
+            sums = torch.cat([torch.zeros_like(span[: self.skipped]), span[self.skipped :]]).cumsum(
+                0
+            )
             total = sums[-1] / (len(span) - self.skipped) if self.kind == "mean" else sums[-1]
             parts.append(sums if self.kind == "running" else total.expand_as(sums))
         return torch.cat(parts)

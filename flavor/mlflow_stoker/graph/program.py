@@ -39,16 +39,9 @@ class Program:
         linear = (node for node in graph.nodes if isinstance(node.op, ops.Linear))
         self._bfloat16 = next(linear, graph.nodes[-1]).outputs[0].dtype == torch.bfloat16
         self._lower = Lowering(backend, self._bfloat16)
-        constants = {
-            n.outputs[0]: n.op.numbers for n in graph.nodes if isinstance(n.op, ops.Constant)
-        }
-        self._nodes: list[Lowered] = []
-        self._selects = False
-        for node in graph.nodes:
-            self._selects |= isinstance(node.op, ops.Select)
-            for lowered in () if isinstance(node.op, ops.Constant) else self._lower(node):
-                lowered.selected = self._selects
-                self._nodes.append(lowered)
+        constants, nodes = graph.split_constants()
+        self._nodes = self._lower.lower_all(graph, nodes, constants)
+        self._selects = self._nodes[-1].selected
         self._prefilter = self._add_prefilter(constants) if prefiltered else None
         self._constants, fixed = self._fixed_operands(constants)
         self._buffers = Buffers(self._accesses(constants), fixed)
@@ -62,9 +55,7 @@ class Program:
         self._in_torch = [at for at, node in enumerate(self._nodes) if node.function]
         self._needs_cache = any(node.bind for node in self._nodes)
         self._cache: PagedCache | None = None
-        self._slots: dict[
-            bool, int
-        ] = {}  # that the cache has, for layers with a window and without
+        self._slots: dict[bool, int] = {}  # in the cache, for layers with a window and without
         self._scratch = torch.empty(0, dtype=torch.float32)
 
     @property
@@ -114,10 +105,8 @@ class Program:
             selects=self._selects,
             greedy=step.greedy,
             lora=mapping_pointer(self._lora, tokens),
-            arithmetic=arithmetic(
-                self._bfloat16, *((capacity * rows, size) for rows, size in self._products)
-            ),
         )
+        products = [(capacity * rows, size) for rows, size in self._products]
         if step.cache and step.cache.states:
             call.state_segments = segments_struct(
                 metadata, tokens, min(map(len, step.cache.states))
@@ -127,6 +116,8 @@ class Program:
                 byref(self._structs, (before + 1) * sizeof(structs.Node)), POINTER(structs.Node)
             )
             call.count = end - before - 1
+            # Each time, since a node of torch's may call a kernel that replaces this memory.
+            call.arithmetic = arithmetic(self._bfloat16, *products)
             self._backend.run("graph", call, threads=threads)
             if end < len(self._nodes):
                 spaces = [self._scratch, self._constants, self._scratch[local:], output, *given]
@@ -164,7 +155,7 @@ class Program:
         starts = step.metadata.query_start_loc
         tokens = int(starts[-1])
         count = -(-tokens // (threads * _GROUP_TOKENS))
-        if count == 1 or step.cache or self._in_torch:
+        if count == 1 or step.cache or self._in_torch or self._lora:
             return [0, 0, len(starts) - 1, len(selected)], tokens
         spans = np.unique(starts.searchsorted(np.arange(count + 1) * tokens // count))
         bounds = np.stack([spans, np.searchsorted(selected, starts[spans])], 1)
@@ -185,33 +176,26 @@ class Program:
 
     def _add_prefilter(self, constants: dict[Value, Tensor]) -> object:
         """The head's logits may then go through a scale or a soft cap, which keep their order."""
-        for node in reversed(self._nodes):
-            if (
-                node.kind == "linear"
-                and len(node.inputs) == len(node.matrices) == 1
-                and not node.fields["function"]
-            ):
+        logits = self.graph.output
+        for op, inputs, outputs in reversed(self.graph.nodes):
+            if outputs == (logits,) and isinstance(op, ops.Pointwise):
+                own = [constants.get(value, torch.empty(0)) for value in inputs[1:]]
+                positive = all(x.numel() == 1 and x.item() > 0 for x in own)
+                if op.function in ("mul", "div", "tanh") and positive:
+                    logits = inputs[0]
+        for node in self._nodes:
+            plain = len(node.inputs) == len(node.matrices) == 1 and not node.fields["function"]
+            if plain and node.outputs[0] is logits and not node.matrices[0].lora:
                 prefilter = self._backend.prefilter(node.matrices[0])
-                node.fields["prefilter"], node.outputs = (
-                    prefilter.pointer,
-                    [*node.outputs, temporary(2)],
-                )
+                node.fields["prefilter"], node.outputs = prefilter.pointer, [logits, temporary(2)]
                 return prefilter
-            if node.kind != "pointwise" or any(
-                v not in constants or v.width > 1 for v in node.inputs[1:]
-            ):
-                break
         return None
 
     def _fixed_operands(
         self, constants: dict[Value, Tensor]
     ) -> tuple[Tensor, dict[Value, structs.Operand]]:
         space, graph = structs.SPACES.index, self.graph
-        require(
-            len(graph.inputs) <= structs.MOST_INPUTS
-            and graph.output not in (*graph.inputs, *constants),
-            "a graph that computes",
-        )
+        require(len(graph.inputs) <= structs.MOST_INPUTS, "fewer inputs")
         fixed = {
             v: structs.Operand(space("inputs") + at, 0, v.width, v.width)
             for at, v in enumerate(graph.inputs)

@@ -78,7 +78,8 @@ def panels(matrix: Matrix, inputs: int, outputs: int) -> PanelMatrix:
 def matrix_array(matrices: Sequence[Matrix], like: Matrix | None) -> Array[structs.Matrix]:
     """Their structs, side by side. They must all be of the shape and format of `like`, if given."""
     own = [panels(each, (like or each).inputs, (like or each).outputs).struct for each in matrices]
-    require(not like or len({each.format for each in own}) == 1, "matrices of one format")
+    if isinstance(like, PanelMatrix):
+        require({each.format for each in own} == {like.struct.format}, "matrices of one format")
     return (structs.Matrix * len(own))(*own)
 
 

@@ -43,8 +43,8 @@ static void pointwise(const Node *node, float *const *inputs, float *output) {
     VECTORS(SUB, A - B)
     VECTORS(MUL, A * B)
     VECTORS(DIV, A / B)
-    VECTORS(LARGER, where(A < B, B, A))
-    VECTORS(SMALLER, where(B < A, B, A))
+    VECTORS(LARGER, where((A < B) | (B != B), B, A))
+    VECTORS(SMALLER, where((B < A) | (B != B), B, A))
     VECTORS(EQ, truth(A == B))
     VECTORS(NE, truth(A != B))
     VECTORS(LT, truth(A < B))
@@ -98,10 +98,13 @@ static void sum_groups(const Node *node, const float *input, float *output) {
   }
 }
 
+// NaN counts as the largest, as in torch, so that it is never hidden.
+INLINE int exceeds(float a, float b) { return !(a <= b) && b == b; }
+
 static void largest_of(const float *input, int64_t size, float *output) {
   float peak = *input;
   for (int64_t at = 1; at < size; at++)
-    peak = input[at] > peak || input[at] != input[at] ? input[at] : peak;
+    peak = exceeds(input[at], peak) ? input[at] : peak;
   *output = peak;
 }
 
@@ -109,7 +112,7 @@ static void largest_of(const float *input, int64_t size, float *output) {
 static void top_indices(const float *input, int64_t size, float *output, int64_t wanted) {
   for (int64_t index = 0; index < size; index++) {
     int64_t at = least(index, wanted);
-    for (; at && input[index] > input[(int64_t)output[at - 1]]; at--)
+    for (; at && exceeds(input[index], input[(int64_t)output[at - 1]]); at--)
       if (at < wanted)
         output[at] = output[at - 1];
     if (at < wanted)
@@ -128,10 +131,11 @@ static void take(const float *input, int64_t size, const float *indices, int64_t
 
 static void scatter(const float *indices, const float *values, int64_t count, float *output,
                     int64_t size) {
-  for (int64_t at = 0; at < count; at++) {
-    const int good = is_index(indices[at], size);
-    output[good ? (int64_t)indices[at] : 0] = good ? values[at] : NAN;
-  }
+  int64_t at = 0;
+  for (; at < count && is_index(indices[at], size); at++)
+    output[(int64_t)indices[at]] = values[at];
+  for (int64_t column = 0; at < count && column < size; column++)
+    output[column] = NAN;
 }
 
 static void look_up_row(const Node *node, float index, float *output, int64_t width) {
