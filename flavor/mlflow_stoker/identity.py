@@ -1,7 +1,7 @@
 """Which logged model is running, in the registry's terms."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Self
 
 
@@ -21,4 +21,4 @@ class Identity:
         return cls(found[1], found[2], model_id) if found else cls(model_id=model_id)
 
     def known(self) -> dict[str, str]:
-        return {key: value for key, value in asdict(self).items() if value}
+        return {key: value for key, value in vars(self).items() if value}

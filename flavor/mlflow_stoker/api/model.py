@@ -10,11 +10,10 @@ from ..errors import InputError, StokerError, error_body
 from ..params import Params
 from ..planning.plan import Plan
 from ..services.output_processor import Result, Row
-from ..tasks.columns import Inputs
 from .frames import as_frame, bind_frame, to_frame
 from .prompt_registry import with_prompt_text
 from .scorer import Scorer
-from .table import score_rows, score_table
+from .table import Binding, Cells, score_rows, score_table
 from .tracing import list_arrays, trace_call, trace_stream
 
 
@@ -36,7 +35,7 @@ class Model:
         """Where the model was placed on this host, and what it costs."""
         return self._scorer.plan
 
-    def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:
+    def predict(self, data: object, params: Mapping[str, object] | None = None) -> Any:
         """Score a DataFrame, a dict, a string, or a list of strings or dicts.
 
         Table tasks return a DataFrame with the input's index; a row that cannot be scored has its
@@ -44,62 +43,48 @@ class Model:
         fails; for several they return a list, with an error object for each that failed.
         """
         with trace_call(self._scorer, params) as scorer:
-            frame, inputs, checked = self._read(data, params)
-            batch, binding = bind_frame(frame, inputs, self._folder)
+            checked = self._check_params(params)
+            index, batch, binding = self._read_table(data, checked, params)
             if scorer.task.tabular:
                 schema = scorer.task.result_schema(checked, scorer.settings.truncation)
                 results = score_table(
-                    scorer, batch, binding, checked, schema, index=frame.index, report=True
+                    scorer, batch, binding, checked, schema, index=index, report=True
                 )
-                return to_frame(results, frame.index)
+                return to_frame(results, index)
             # A response may have fields that no schema has, such as `logprobs`.
             rows = binding.read_rows(batch)
-            if len(frame) == 1:
+            if len(index) == 1:
                 return _answer(scorer, rows, checked)
-            found = dict(score_rows(scorer, rows, checked, frame.index, report=True))
-            outcomes = (found[position] for position in range(len(frame)))
+            found = dict(score_rows(scorer, rows, checked, index, report=True))
+            outcomes = (found[position] for position in range(len(index)))
             return [error_body(o) if isinstance(o, StokerError) else o for o in outcomes]
 
-    def _params(self, given: Mapping[str, Any] | None) -> Params:
-        """Only in the caller's own process is a registered prompt fetched."""
-        known = self._scorer.task.Params.model_fields
-        return self._scorer.params(with_prompt_text(given, known) if self._folder else given)
-
-    def _read(
-        self, data: object, params: Mapping[str, Any] | None
-    ) -> tuple[pd.DataFrame, Inputs, Params]:
-        task, checked = type(self._scorer.task), self._params(params)
-        inputs = task.inputs(checked)
-        return as_frame(data, task, inputs, params), inputs, checked
-
     def predict_stream(
-        self, data: Any, params: Mapping[str, Any] | None = None
+        self, data: object, params: Mapping[str, object] | None = None
     ) -> Iterator[Result]:
         """Chunks of the answer to one row, as it is generated. Closing the iterator stops it."""
-        frame, inputs, checked = self._read(data, params)
-        if len(frame) != 1:
-            raise InputError(f"`predict_stream` takes one row, and the input has {len(frame)}.")
-        batch, binding = bind_frame(frame, inputs, self._folder)
+        checked = self._check_params(params)
+        index, batch, binding = self._read_table(data, checked, params)
+        if len(index) != 1:
+            raise InputError(f"`predict_stream` takes one row, and the input has {len(index)}.")
         row = binding.read_row(next(batch))
         if not self._scorer.settings.tracing:
             return self._scorer.stream(row, checked)
         return trace_stream(self._scorer, row, checked, params)
 
-    def predict_fn(self, **params: Any) -> Callable[..., Any]:
+    def predict_fn(self, **params: object) -> Callable[..., str | Result]:
         """A `predict_fn` for `mlflow.genai.evaluate`, whose `inputs` are one row's columns.
 
         It returns the text for `text-generation`, and the whole row or response for other tasks.
         It raises if the row fails, and is always traced, since evaluation reads the traces.
         """
-        scorer, task = self._scorer, type(self._scorer.task)
-        inputs = task.inputs(checked := self._params(params))
+        checked, main = self._check_params(params), self._scorer.task.main_output
 
-        def predict(**cells: Any) -> Any:
-            with trace_call(scorer, params, always=True) as traced:
-                frame = as_frame([cells], task, inputs, params)
-                batch, binding = bind_frame(frame, inputs, self._folder)
-                outcome = _answer(traced, binding.read_rows(batch), checked)
-                return outcome[task.main_output] if task.main_output else list_arrays(outcome)
+        def predict(**cells: object) -> str | Result:
+            with trace_call(self._scorer, params, always=True) as scorer:
+                _, batch, binding = self._read_table([cells], checked, params)
+                result = _answer(scorer, binding.read_rows(batch), checked)
+                return result[main] if main else list_arrays(result)
 
         return predict
 
@@ -115,6 +100,19 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<stoker.Model {self._scorer.task.model_name!r}, {self.task}>"
+
+    def _check_params(self, given: Mapping[str, object] | None) -> Params:
+        """Only in the caller's own process is a registered prompt fetched."""
+        known = self._scorer.task.Params.model_fields
+        return self._scorer.params(with_prompt_text(given, known) if self._folder else given)
+
+    def _read_table(
+        self, data: object, checked: Params, given: Mapping[str, object] | None
+    ) -> tuple[pd.Index, Iterator[Cells], Binding]:
+        task = type(self._scorer.task)
+        inputs = task.inputs(checked)
+        frame = as_frame(data, task, inputs, given)
+        return frame.index, *bind_frame(frame, inputs, self._folder)
 
 
 def _answer(scorer: Scorer, rows: Iterable[Row | InputError], params: Params) -> Result:

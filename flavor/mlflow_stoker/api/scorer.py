@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 from ..cancellation import Deadline
 from ..devices.memory import release_unused
 from ..devices.threads import respect_cpu_limit
 from ..engine.engine import create_engine
-from ..engine.events import Delta, Failed, Finished
+from ..engine.events import Delta, Event, Failed
 from ..engine.job import AnyJob, EncodeJob, Job
 from ..engine.replicas import Replicas, Stream
 from ..errors import ClosedError, DeadlineError, DoesNotFitError, InputError, StokerError
@@ -34,6 +34,7 @@ _WINDOW_TOKENS = 2**18
 _WINDOW_MEDIA = 2**28  # bytes of prepared images
 _CHUNK_ROWS = 512  # that are tokenized at once, for a task that takes slices
 
+T = TypeVar("T")
 Outcome = tuple[int, Result | StokerError]
 Watch = Callable[[Row, Callable[[], OutputProcessor]], OutputProcessor]  # it starts the row itself
 
@@ -120,18 +121,19 @@ class Scorer:
         window = _Window(max(_WINDOW_TOKENS, 2 * self.plan.kv_tokens * len(self.plan.replicas)))
         deadline = Deadline(self.settings.timeout)
         pending, truncated = self._slice_rows(enumerate(rows), params, deadline), 0
+        start = partial(self._start, params=params, deadline=deadline)
         with Stream(self.replicas, deadline) as stream:
             while True:
                 if window.fullness <= 0.5:
                     for item in pending:
                         if isinstance(item, RowSlice):
-                            window.add_slice(item)
-                        elif isinstance(row := self._start(item[1], params, deadline), InputError):
+                            window.add(EncodeJob(0, item.request), cast(_Reader, item.outcomes))
+                        elif isinstance(row := catch_refusal(start, item[1]), InputError):
                             self.replicas.count_refused_row()
                             yield item[0], row
                         else:
                             truncated += row.truncated
-                            window.add(item[0], row)
+                            window.add_row(item[0], row)
                             if any(job.request.media for job in row.jobs):  # slow to prepare
                                 stream.submit(window.take_new_jobs())
                         if window.fullness >= 1:
@@ -140,7 +142,7 @@ class Scorer:
                         stream.submit(jobs)
                 if not window.rows:
                     break
-                yield from window.receive(stream)
+                yield from window.receive(stream.next_event())
         (on_truncation or self.warn_of_truncation)(truncated)
 
     def _slice_rows(
@@ -152,16 +154,8 @@ class Scorer:
         yield from rows
 
     def _start(
-        self, row: Row | InputError, params: Params, deadline: Deadline
-    ) -> OutputProcessor | InputError:
-        try:
-            if isinstance(row, InputError):
-                raise row
-            return self._begin(row, params, deadline, stream=False)
-        except InputError as error:
-            return error.with_traceback(None)
-
-    def _begin(self, row: Row, params: Params, deadline: Deadline, stream: bool) -> OutputProcessor:
+        self, row: Row, params: Params, deadline: Deadline, *, stream: bool = False
+    ) -> OutputProcessor:
         start = partial(self.task.start, row, params, stream=stream)
         return deadline.run(partial(self.watch, row, start) if self.watch else start)
 
@@ -170,7 +164,7 @@ class Scorer:
         if not self.task.streams:
             raise InputError(f"The task {self.task.name} does not stream. Use `predict`.")
         deadline = Deadline(self.settings.timeout)
-        processor = self._begin(row, params, deadline, stream=True)
+        processor = self._start(row, params, deadline, stream=True)
         self.warn_of_truncation(processor.truncated)
         return self._chunks(processor, deadline)
 
@@ -193,6 +187,14 @@ class Scorer:
             )
 
 
+def catch_refusal(step: Callable[[Row], T], row: Row | InputError) -> T | InputError:
+    """A row that is refused, here or by an earlier step, goes on as its error."""
+    try:
+        return row if isinstance(row, InputError) else step(row)
+    except InputError as error:
+        return error.with_traceback(None)
+
+
 def _shut_down(replicas: Replicas, cleanup: ExitStack, owner: int) -> None:
     if os.getpid() == owner:  # a forked child has no threads to end, and its parent needs the files
         replicas.close()
@@ -200,14 +202,15 @@ def _shut_down(replicas: Replicas, cleanup: ExitStack, owner: int) -> None:
         release_unused()
 
 
+_Reader = Callable[[Event], Iterable[Outcome]]  # gives the outcomes of the rows that an event ends
+
+
 class _Window:
     """The rows of one call that are with the engine."""
 
     def __init__(self, max_tokens: int) -> None:
         self.rows = 0
-        self._jobs: dict[int, tuple[int, OutputProcessor, AnyJob]] = {}  # by key in the stream
-        self._slices: dict[int, RowSlice] = {}
-        self._failed: weakref.WeakSet[OutputProcessor] = weakref.WeakSet()
+        self._jobs: dict[int, tuple[AnyJob, _Reader]] = {}  # by key in the stream
         self._new: list[AnyJob] = []
         self._keys = count()
         self._tokens = 0
@@ -220,17 +223,28 @@ class _Window:
         rows, media = self.rows / _WINDOW_ROWS, self._media_bytes / _WINDOW_MEDIA
         return max(rows, self._tokens / self._max_tokens, media)
 
-    def add(self, index: int, processor: OutputProcessor) -> None:
-        for job in processor.jobs:
-            key = next(self._keys)
-            self._jobs[key] = index, processor, job
-            self._new.append(replace(job, key=key))
-            self._count(job, 1)
-
-    def add_slice(self, rows: RowSlice) -> None:
-        self._new.append(job := EncodeJob(next(self._keys), rows.request))
-        self._slices[job.key] = rows
+    def add(self, job: AnyJob, read: _Reader) -> None:
+        self._new.append(job := replace(job, key=next(self._keys)))
+        self._jobs[job.key] = job, read
         self._count(job, 1)
+
+    def add_row(self, position: int, processor: OutputProcessor) -> None:
+        failed = False
+
+        def read(key: int, event: Event) -> Iterator[Outcome]:
+            nonlocal failed
+            if failed:  # in another of its jobs
+                return
+            if isinstance(event, Failed):
+                failed = True
+                yield position, event.error
+                return
+            processor.feed(key, event)
+            if processor.done:
+                yield position, _read_result(processor)
+
+        for job in processor.jobs:
+            self.add(job, partial(read, job.key))
 
     def _count(self, job: AnyJob, change: int) -> None:
         self.rows += change * job.rows
@@ -248,31 +262,17 @@ class _Window:
         jobs, self._new = self._new, []
         return sorted(jobs, key=lambda job: -job.request.max_tokens if isinstance(job, Job) else 0)
 
-    def receive(self, stream: Stream) -> Iterator[Outcome]:
-        """Wait for one event, and give the outcomes of the rows that it ends."""
-        event = stream.next_event()
+    def receive(self, event: Event) -> Iterable[Outcome]:
         if isinstance(event, Failed) and isinstance(event.error, ClosedError | DeadlineError):
             raise event.error  # the call's failure, not the row's
-        if rows := self._slices.pop(event.key, None):
-            self._count(EncodeJob(event.key, rows.request), -1)
-            yield from rows.outcomes(cast(Finished | Failed, event))
-            return
-        index, processor, job = self._jobs[event.key]
+        job, read = self._jobs[event.key]
         if not isinstance(event, Delta):
             del self._jobs[event.key]
             self._count(job, -1)
-        if processor in self._failed:
-            return
-        if isinstance(event, Failed):
-            self._failed.add(processor)
-            yield index, event.error
-            return
-        processor.feed(job.key, event)
-        if processor.done:
-            yield index, _result_of(processor)
+        return read(event)
 
 
-def _result_of(processor: OutputProcessor) -> Result | StokerError:
+def _read_result(processor: OutputProcessor) -> Result | StokerError:
     try:
         return processor.result()
     except (ClosedError, DeadlineError):

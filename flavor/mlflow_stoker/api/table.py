@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -23,7 +24,7 @@ from ..preprocess.media_cells import is_media_item, resolve_paths
 from ..services.output_processor import Row
 from ..tasks.columns import blank, check_temperature, is_repeatable
 from ..tasks.task import Task
-from .scorer import Outcome, Scorer
+from .scorer import Outcome, Scorer, catch_refusal
 
 Cells: TypeAlias = Mapping[str, object]  # one row of a table, under the table's own names
 Batch: TypeAlias = pa.RecordBatch | pa.Table | Iterable[Cells]
@@ -42,11 +43,7 @@ class Binding:
         return list(dict.fromkeys(self.columns.values()))
 
     def read_rows(self, batch: Batch) -> Iterator[Row | InputError]:
-        for cells in read_cells(batch, self.sources):
-            try:
-                yield self.read_row(cells)
-            except InputError as error:
-                yield error.with_traceback(None)
+        return (catch_refusal(self.read_row, cells) for cells in read_cells(batch, self.sources))
 
     def read_row(self, cells: Cells) -> Row:
         """A null cell is left out, so that the row takes the param of that name."""
@@ -78,7 +75,7 @@ def score_table(
     """
     task, rows = scorer.task, binding.read_rows(batch)
     if not task.tabular:  # a table task checks its own, since a template may quote `temperature`
-        rows = (_refuse_unstorable(task, row) for row in rows)
+        rows = (catch_refusal(partial(_require_storable, task), row) for row in rows)
     nothing = {field.name: blank(field) for field in task.outputs(params)}
     records: list[Cells] = [nothing] * len(index)
     with closing(score_rows(scorer, rows, params, index, report, on_truncation)) as outcomes:
@@ -118,13 +115,9 @@ def score_rows(
         logger.warning("%d of %d rows failed; see `error`. %s", failures, len(index), first[1])
 
 
-def _refuse_unstorable(task: Task, row: Row | InputError) -> Row | InputError:
-    try:
-        if not isinstance(row, InputError):
-            task.check_storable(row)
-            check_temperature(row)
-    except InputError as error:
-        return error.with_traceback(None)
+def _require_storable(task: Task, row: Row) -> Row:
+    task.check_storable(row)
+    check_temperature(row)
     return row
 
 

@@ -38,8 +38,8 @@ def release_unused(*, collect: bool = True) -> None:
 
 
 def trim_heap() -> None:
-    if hasattr(_LIBC, "malloc_trim"):  # glibc only
-        _LIBC.malloc_trim(0)  # type: ignore[union-attr]
+    if malloc_trim := getattr(_LIBC, "malloc_trim", None):  # glibc only
+        malloc_trim(0)
 
 
 @contextmanager
