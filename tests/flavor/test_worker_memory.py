@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from mlflow_stoker.batch.spark import slots
+from mlflow_stoker.batch.spark import count_slots
 from mlflow_stoker.errors import SettingsError
 from mlflow_stoker.flavor import worker_memory
 from mlflow_stoker.flavor.spark_worker import gpu_ids
@@ -34,7 +34,7 @@ def gpus(executor, task):
 )
 def test_tasks_that_run_at_once(master, conf, per_host, per_gpu):
     values = {f"spark.{name}": str(value) for name, value in {"master": master, **conf}.items()}
-    assert slots(values.get) == {"per_host": per_host, "per_gpu": per_gpu}
+    assert count_slots(values.get) == {"per_host": per_host, "per_gpu": per_gpu}
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,19 @@ _RENAMED = {"stop_sequences": "stop"} | dict.fromkeys(
 )
 
 
-def with_prompt_text(params: Any, known: Collection[str] = GenerationParams.model_fields) -> Any:
+def with_prompt_text(
+    params: Any,
+    known: Collection[str] = GenerationParams.model_fields,
+    pins: dict[str, str] | None = None,
+) -> Any:
     """The params, with the text of the prompt in place of its URI, over the prompt's own.
-    `known` are the names of the task's params."""
+    `known` are the names of the task's params. `pins` has the version to read for an alias, or
+    else is given the one that was read."""
     uri = params.get("template") if isinstance(params, Mapping) else None
     if not (isinstance(uri, str) and uri.startswith(REGISTRY)):
         return params
+    pins = {} if pins is None else pins
+    uri = pins.get(uri, uri)
     try:
         prompt = mlflow.MlflowClient().load_prompt(uri, cache_ttl_seconds=0)
     except mlflow.MlflowException as error:
@@ -31,6 +38,7 @@ def with_prompt_text(params: Any, known: Collection[str] = GenerationParams.mode
     if prompt is None:
         raise InputError(f"Cannot read the `template` {uri}: there is no such prompt.")
     if uri != prompt.uri:
+        pins[uri] = prompt.uri
         logger.info("%s is %s.", uri, prompt.uri)
     defaults = _read_defaults(prompt, params)
     if unknown := [name for name in defaults if name not in known]:

@@ -2,11 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import mlflow
 import pyarrow as pa
 
 from ..api.prompt_registry import with_prompt_text
@@ -95,11 +93,5 @@ def _resolve_prompt(
     text = params.get("template") if template is None else template
     if not (isinstance(text, str) and text.startswith(REGISTRY)):
         return template, params
-    if text not in pins:
-        with suppress(mlflow.MlflowException):  # which `with_prompt_text` explains
-            prompt = mlflow.MlflowClient().load_prompt(text, cache_ttl_seconds=0)
-            pins |= {text: prompt.uri} if prompt and prompt.uri != text else {}
-    params = with_prompt_text(
-        {**params, "template": pins.get(text, text)}, task.Params.model_fields
-    )
+    params = with_prompt_text({**params, "template": text}, task.Params.model_fields, pins)
     return None if template is None else params.pop("template"), params

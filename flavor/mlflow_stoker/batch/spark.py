@@ -66,7 +66,7 @@ def spark_udf(
         result_type=from_arrow_type(pa.struct(fields)),
         env_manager="local",
         params=given or None,
-        extra_env=variables | {SLOTS_VARIABLE: json.dumps(slots(partial(_read_conf, spark)))},
+        extra_env=variables | {SLOTS_VARIABLE: json.dumps(count_slots(partial(_read_conf, spark)))},
     )
     declared = job.signature.inputs
     needed = [name for name in declared.input_names() if name != "adapter" or name in inputs.names]
@@ -154,7 +154,7 @@ def _read_conf(spark: Any, key: str, default: Any) -> Any:
         return default
 
 
-def slots(conf: Callable[[str, Any], Any]) -> dict[str, int | None]:
+def count_slots(conf: Callable[[str, Any], Any]) -> dict[str, int | None]:
     """How many tasks run at once on a host, and on a GPU. None leaves it to the worker to count."""
     master, executors = conf("spark.master", None) or "", 1
     cores = conf("spark.executor.cores", None)
