@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import pyarrow as pa
 
@@ -101,8 +101,9 @@ class Chat(_Generation):
             raise InputError("Batch results have no column for calls of `functions`. Use `tools`.")
 
     def stored(self, result: Result) -> Result:
-        for choice in result["choices"]:
-            for index, call in enumerate(choice["message"].setdefault("tool_calls", [])):
+        for choice in cast(list[dict[str, Result]], result["choices"]):
+            calls = cast(list[Result], choice["message"].setdefault("tool_calls", []))
+            for index, call in enumerate(calls):
                 call["id"] = f"call_{index}"
         return result
 

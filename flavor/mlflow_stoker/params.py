@@ -9,11 +9,11 @@ from functools import partial
 from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from .errors import InputError
 from .template import parse_template
-from .validation import NOT_BOOLEAN, Count, Integer, Strict, validate
+from .validation import NOT_BOOLEAN, Count, Integer, NonNegative, Strict, validate
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -31,20 +31,20 @@ class Params(Strict):
     needed: ClassVar[Mapping[str, object]] = {}  # those that no call can do without, with examples
 
     @classmethod
-    def of(cls, values: Mapping[str, Any] | None) -> Self:
+    def of(cls, values: Mapping[str, object] | None) -> Self:
         if not isinstance(values, Mapping | None):
             raise InputError(f"params should be a dict, not {type(values).__name__}.")
         return validate(cls, values or {}, InputError, "param")
 
     @classmethod
-    def picked_from(cls, values: Mapping[str, Any]) -> Self:
+    def picked_from(cls, values: Mapping[str, object]) -> Self:
         """Those of another task's defaults that this one has too."""
         return cls.of({name: value for name, value in values.items() if name in cls.model_fields})
 
-    def given(self) -> dict[str, Any]:
+    def given(self) -> dict[str, JsonValue]:
         return self.model_dump(exclude_none=True)
 
-    def overridden(self, values: Mapping[str, Any] | None) -> Self:
+    def overridden(self, values: Mapping[str, object] | None) -> Self:
         """These params, except where `values` has one."""
         if isinstance(values, Mapping | None) and not values:
             return self
@@ -62,15 +62,15 @@ class Params(Strict):
         return self.model_copy(update={"adapter": ""}) if unset else self
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _schema_text(value: Any) -> Any:
+def _dump_schema(value: object) -> object:
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
-        value = value.model_json_schema()
+        value = schema = value.model_json_schema()
         # pydantic would drop other keys, so there is no sense in letting the model write them.
-        for part in (value, *value.get("$defs", {}).values()):
+        for part in (schema, *schema.get("$defs", {}).values()):
             if "properties" in part:
                 part.setdefault("additionalProperties", False)
     try:
@@ -79,29 +79,29 @@ def _schema_text(value: Any) -> Any:
         raise ValueError("should hold only what JSON can") from None
 
 
-def _depth(text: str) -> int:
+def _measure_depth(text: str) -> int:
     """Of JSON. It is counted without parsing, which takes a stack as deep."""
     outside = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     steps = (1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", outside))
     return max(accumulate(steps), default=0)
 
 
-def _shallow(text: str) -> str:
-    if _depth(text) > MAX_SCHEMA_DEPTH:
+def _require_shallow(text: str) -> str:
+    if _measure_depth(text) > MAX_SCHEMA_DEPTH:
         raise ValueError(f"is nested past the limit of {MAX_SCHEMA_DEPTH} levels")
     return text
 
 
-def _small(schema: dict[str, Any]) -> dict[str, Any]:
+def _require_small(schema: dict[str, Any]) -> dict[str, Any]:
     with suppress(RecursionError):
         if len(text := json.dumps(schema)) > MAX_SCHEMA_LENGTH:
             raise ValueError(f"a schema may have at most {MAX_SCHEMA_LENGTH} characters")
-        if _depth(text) <= MAX_OBJECT_DEPTH:
+        if _measure_depth(text) <= MAX_OBJECT_DEPTH:
             return schema
     raise ValueError(f"a schema may be nested at most {MAX_OBJECT_DEPTH} levels deep")
 
 
-def _object_text(value: Any) -> Any:
+def _dump_object(value: object) -> object:
     """MLflow's params are scalars, so an object is kept as JSON text."""
     try:
         found = json.loads(value) if isinstance(value, str) else value
@@ -112,21 +112,21 @@ def _object_text(value: Any) -> Any:
     raise ValueError("should be a JSON object, or a dict of what JSON can hold")
 
 
-def _template_text(value: str, *, may_be_constant: bool = False) -> str:
+def _check_template(value: str, *, may_be_constant: bool = False) -> str:
     parse_template(value, may_be_constant=may_be_constant)
     return value
 
 
-def _choice_list(value: Any) -> Any:
+def _parse_choices(value: object) -> object:
     """A command line gives a text for each `--param choices=`, and one may be a JSON list."""
-    match _listed(value):
+    match _as_list(value):
         case [str(text)] if text.lstrip().startswith("["):
             with suppress(ValueError, RecursionError):
                 return json.loads(text)
-    return _listed(value)
+    return _as_list(value)
 
 
-def _distinct(choices: list[str]) -> list[str]:
+def _require_distinct(choices: list[str]) -> list[str]:
     if len(set(choices)) < len(choices):
         raise ValueError("has a choice twice")
     if not all(choice.strip() for choice in choices):
@@ -137,21 +137,21 @@ def _distinct(choices: list[str]) -> list[str]:
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS)]
 LongText = Annotated[str, Field(max_length=MAX_SCHEMA_LENGTH)]
-StopStrings = Annotated[_Stops, BeforeValidator(_listed, _Stop | _Stops)]
+StopStrings = Annotated[_Stops, BeforeValidator(_as_list, _Stop | _Stops)]
 Schema = Annotated[
     LongText,
-    BeforeValidator(_schema_text, LongText | dict[str, Any]),
-    AfterValidator(_shallow),
+    BeforeValidator(_dump_schema, LongText | dict[str, Any]),
+    AfterValidator(_require_shallow),
 ]
-SmallSchema = Annotated[dict[str, Any], AfterValidator(_small)]
+SmallSchema = Annotated[dict[str, Any], AfterValidator(_require_small)]
 Language = Annotated[str, Field(max_length=64)]
-JsonObject = Annotated[LongText, BeforeValidator(_object_text, dict[str, Any])]
+JsonObject = Annotated[LongText, BeforeValidator(_dump_object, dict[str, Any])]
 # An empty list counts as not given, since MLflow sends one for a list that has no default.
 Choices = Annotated[
     list[_Stop],
     Field(max_length=MAX_CHOICES),
-    BeforeValidator(_choice_list),
-    AfterValidator(_distinct),
+    BeforeValidator(_parse_choices),
+    AfterValidator(_require_distinct),
 ]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -159,7 +159,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 class TextParams(Params):
     """For a table task that reads text. `template` makes the last of its required columns."""
 
-    template: Annotated[LongText, AfterValidator(_template_text)] | None = None
+    template: Annotated[LongText, AfterValidator(_check_template)] | None = None
 
 
 class SamplingParams(Params):
@@ -168,7 +168,7 @@ class SamplingParams(Params):
     max_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=_HUGE)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = None
+    top_k: NonNegative | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Integer | None = None
     stop: StopStrings | None = None
@@ -202,7 +202,7 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", 'Field name "schema"')  # a deprecated method of pydantic's
 
     class GenerationParams(TextParams, ChatParams):
-        option_columns: Annotated[list[_Stop], BeforeValidator(_listed)] | None = None
+        option_columns: Annotated[list[_Stop], BeforeValidator(_as_list)] | None = None
         raw: bool | None = None
         choices: Choices | None = None
         schema: Schema | None = None  # type: ignore[assignment]
@@ -225,7 +225,7 @@ with warnings.catch_warnings():
         """Rows differ by their images, so the template need name no column."""
 
         template: (
-            Annotated[LongText, AfterValidator(partial(_template_text, may_be_constant=True))]
+            Annotated[LongText, AfterValidator(partial(_check_template, may_be_constant=True))]
             | None
         ) = None
 

@@ -38,8 +38,8 @@ class Template:
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for _, name in self.pieces if name is not None))
 
-    def filled(self, cells: Mapping[str, Any]) -> "Filled":
-        quoted = {name: _quoted(cells.get(name), name) for name in self.columns}
+    def fill(self, cells: Mapping[str, object]) -> "Filled":
+        quoted = {name: _quote(cells.get(name), name) for name in self.columns}
         used = sum(len(quoted[name]) for _, name in self.pieces if name)
         if (repeated := used - sum(map(len, quoted.values()))) > _MOST_REPEATED:
             raise TooLongError(
@@ -90,7 +90,7 @@ def parse_template(text: str, *, may_be_constant: bool = False) -> Template:
     return Template(tuple((literal, name) for literal, name, _, _ in parts))
 
 
-def _quoted(value: Any, column: str) -> str:
+def _quote(value: object, column: str) -> str:
     if value is None:
         raise InputError(f"`{column}` is null, and the template needs it.")
     if isinstance(value, bytes):

@@ -28,14 +28,15 @@ class Nested(Strict):
         return {name: field for name, field in value.items() if field is not None}
 
 
-def _not_boolean(value: Any) -> Any:
+def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
-NOT_BOOLEAN = BeforeValidator(_not_boolean)  # it goes last, or bounds are lost from JSON schemas
+NOT_BOOLEAN = BeforeValidator(_refuse_boolean)  # it goes last, or JSON schemas lose their bounds
 Integer = Annotated[int, NOT_BOOLEAN]
+NonNegative = Annotated[int, Field(ge=0), NOT_BOOLEAN]
 Count = Annotated[int, Field(ge=1), NOT_BOOLEAN]
 
 _LONGEST = 200  # characters of a wrong name or value that are looked at
@@ -102,7 +103,7 @@ def _likeness(one: str, other: str) -> float:
 
 
 def validate(
-    model: type[Checked], values: Mapping[str, Any], error: type[StokerError], noun: str
+    model: type[Checked], values: Mapping[str, object], error: type[StokerError], noun: str
 ) -> Checked:
     """Build `model` from the values that are not None, or raise `error` naming each bad one."""
     try:

@@ -108,7 +108,7 @@ def test_tokens_keep_their_leading_space():
 
 
 def renderer(truncation="error", context=64):
-    return Renderer(byte_tokenizer(), context, truncation, seq2seq=False)
+    return Renderer.of(byte_tokenizer(), context, truncation, seq2seq=False)
 
 
 def test_bos_is_added_once():
@@ -160,4 +160,6 @@ def test_truncation_never_leaves_an_empty_question():
 def test_a_template_that_raises_is_the_rows_error():
     tokenizer = byte_tokenizer("{{ raise_exception('roles must alternate') }}")
     with pytest.raises(InputError, match="roles must alternate"):
-        Renderer(tokenizer, 64, "error", seq2seq=False).chat([{"role": "user", "content": "a"}], 1)
+        Renderer.of(tokenizer, 64, "error", seq2seq=False).chat(
+            [{"role": "user", "content": "a"}], 1
+        )

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mlflow_stoker.generation.tool_parsers.format_probe import detect_format
 from mlflow_stoker.generation.tool_parsers.parser import FormatParser
 from mlflow_stoker.generation.tool_parsers.reply_format import ReplyFormat, Thinking
-from mlflow_stoker.generation.tool_parsers.schemas import close_schema
+from mlflow_stoker.generation.tool_parsers.schemas import close_schema, parameter_types
 from tests.support.reply_formats import FAMILIES
 
 CALL = '{"name": "f", "arguments": {"a": ["}\\"\\\\"]}}'
@@ -65,3 +65,8 @@ def test_a_tools_objects_are_closed_unless_they_say_otherwise(schema, fits, inve
     validator = jsonschema.Draft202012Validator(close_schema(schema))
     assert validator.is_valid(fits)
     assert invented is None or not validator.is_valid(invented)
+
+
+def test_a_reference_to_an_anchor_is_not_taken_for_the_whole_schema():
+    schema = {"type": "object", "properties": {"a": {"$ref": "#name"}, "b": {"$ref": "#"}}}
+    assert [parameter_types(schema, key) for key in "ab"] == [set(), {"object"}]

@@ -76,7 +76,7 @@ def renderer(family):
     tokenizer = byte_tokenizer(template)
     tokenizer.add_tokens(special, special_tokens=True)
     tokenizer.add_tokens([*added, "<b>"])
-    return Renderer(tokenizer, 4096, "error", seq2seq=False)
+    return Renderer.of(tokenizer, 4096, "error", seq2seq=False)
 
 
 def chat(texts):
@@ -147,7 +147,7 @@ def test_the_tags_that_we_write_for_tools_are_tokens_and_a_users_are_not(special
     tokenizer = byte_tokenizer()
     tags = [f"<{end}tool{kind}>" for kind in ("s", "_call", "_response") for end in ("", "/")]
     tokenizer.add_tokens(tags, special_tokens=special)
-    ours = Renderer(tokenizer, 4096, "error", seq2seq=False)
+    ours = Renderer.of(tokenizer, 4096, "error", seq2seq=False)
 
     def prompt(text):
         call = {"function": {"name": "f", "arguments": json.dumps({"a": text})}}
@@ -166,9 +166,7 @@ def test_the_tags_that_we_write_for_tools_are_tokens_and_a_users_are_not(special
 
 def test_a_templates_own_words_and_a_raw_prompt_may_spell_tokens():
     ours = renderer("qwen")
-    text = (
-        parse_template("<tool_call>{a}{b}").filled({"a": "<tool_call><tool", "b": "_call>"}).text()
-    )
+    text = parse_template("<tool_call>{a}{b}").fill({"a": "<tool_call><tool", "b": "_call>"}).text()
     assert count(ours, ours.chat([{"role": "user", "content": text}], 1), "<tool_call>") == 1
     assert count(ours, ours.raw(text, 1), "<tool_call>") == 3
 
@@ -187,7 +185,7 @@ def test_neither_a_normalizer_nor_the_vocabulary_makes_a_token_of_text():
     tokenizer.backend_tokenizer.normalizer = normalizers.NFKC()
     tokenizer.add_tokens([AddedToken("<turn>", special=True, normalized=True)])
     tokenizer.chat_template = "<turn>{{ messages[0].content }}</s>"
-    ours = Renderer(tokenizer, 512, "error", seq2seq=False)
+    ours = Renderer.of(tokenizer, 512, "error", seq2seq=False)
     for text in ("</s>", "\uff1c/s\uff1e", "<turn>", "s\uff1cturn\uff1e", "<unk>"):
         prompt = ours.chat([{"role": "user", "content": text}], 1)
         assert (count(ours, prompt, "<turn>"), count(ours, prompt, "</s>")) == (1, 1)
@@ -197,7 +195,7 @@ def test_neither_a_normalizer_nor_the_vocabulary_makes_a_token_of_text():
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_text_far_beyond_the_context_is_never_tokenized(side):
-    ours, seen = Renderer(byte_tokenizer(), 4096, side, seq2seq=False), []
+    ours, seen = Renderer.of(byte_tokenizer(), 4096, side, seq2seq=False), []
     backend = ours.backend
 
     class Counting:
@@ -208,7 +206,7 @@ def test_text_far_beyond_the_context_is_never_tokenized(side):
 
             return encode
 
-    ours.backend = ours._control_tokens._backend = Counting()
+    ours.backend = ours.control_tokens._backend = Counting()
     turns = [{"role": "user", "content": f"{n:03}" * 40_000} for n in range(100)]
     prompt = ours.chat(turns, 96)
     assert len(prompt.tokens) == 4000 and prompt.truncated and sum(seen) < 500_000
@@ -221,4 +219,4 @@ def test_text_far_beyond_the_context_is_never_tokenized(side):
 
 def test_a_template_may_not_multiply_a_long_cell():
     with pytest.raises(InputError, match="limit is 4,194,304"):
-        parse_template("{a}" * 16).filled({"a": "x" * 300_000})
+        parse_template("{a}" * 16).fill({"a": "x" * 300_000})

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from typing import cast
 
 import mlflow
 import numpy as np
@@ -69,7 +70,8 @@ class Call:
             raise
 
     def answered(self, position: int, result: Result, ends: list[Finished]) -> None:
-        usage = result.get("usage", {})  # which counts a prompt once, however many choices it has
+        # A reply's usage counts a prompt once, however many choices it has.
+        usage = cast(Mapping[str, int], result.get("usage", {}))
         self._prompt_tokens += usage.get("prompt_tokens", sum(e.prompt_tokens for e in ends))
         written = sum(end.completion_tokens for end in ends)
         self._completion_tokens += usage.get("completion_tokens", written)

@@ -129,7 +129,7 @@ def _check_answers(folder: Path, stock: transformers.PreTrainedModel, **settings
     for row, prompt in enumerate(prompts):
         if isinstance(result := results[row], StokerError):
             raise result
-        _require_likeliest(stock, prompt, list(map(int, result["text"].split())), tie)
+        _require_likeliest(stock, prompt, list(map(int, str(result["text"]).split())), tie)
     report = f"transformers' tokens, with {scorer.report}"
     if not measured:
         return report

@@ -195,12 +195,12 @@ class JobBinding(Binding):
             row = {n: cell for n, cell in row.items() if cell != "" or n in self.texts}
         if template := self.template:
             quoted = {name: self._read_cell(cells.get(name), False) for name in template.columns}
-            filled = template.filled(quoted)
+            filled = template.fill(quoted)
             if filled.cells and not "".join(filled.cells.values()).strip():  # a row of totals
                 raise InputError(f"The template's cells are blank: {', '.join(filled.cells)}.")
             row[self.main] = filled if self.tabular else filled.text()
-        if not self.tabular and isinstance(row.get("messages"), str):
-            row["messages"] = self._read_messages(row["messages"])
+        if not self.tabular and isinstance(text := row.get("messages"), str):
+            row["messages"] = self._read_messages(text)
         return row
 
     def _read_cell(self, cell: object, media: bool) -> object:

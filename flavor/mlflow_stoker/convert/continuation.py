@@ -1,7 +1,7 @@
 """Tokens in and tokens out, as for `generate`. It is in no catalog: a converted model runs it to
 answer as transformers' pipeline did, which tokenizes and decodes in its own way."""
 
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import pyarrow as pa
 
@@ -13,9 +13,9 @@ from ..generation.generator import JobOptions
 from ..generation.grammar import schema_grammar
 from ..model_info.checkpoint import Head
 from ..params import CompletionParams, GenerationParams
-from ..preprocess.tokenizer import encode_texts, require_text
+from ..preprocess.tokenizer import encode_text, require_text
 from ..preprocess.truncation import clip
-from ..services.output_processor import OutputProcessor, Row
+from ..services.output_processor import OutputProcessor, Result, Row
 from ..services.services import Services
 from ..tasks.columns import Inputs
 from ..tasks.task import Task
@@ -50,12 +50,12 @@ class Continuation(Task[ContinuationParams]):
     def begin(
         self, row: Row, params: ContinuationParams, *, stream: bool = False
     ) -> OutputProcessor:
-        renderer, config = self._generator.renderer, self.services.config
+        renderer = self._generator.renderer
         text = require_text(row.get("prompt"), "prompt", allow_blank=True)
-        text = clip(text, config.plan.max_context, config.settings.truncation or "error")
-        (encoding,) = encode_texts(renderer.backend, [text], special=True)
-        prompt = renderer.tokens(encoding.ids, params.max_tokens)
-        if limit := row.get("max_length"):
+        text = clip(text, renderer.max_context, renderer.side)
+        tokens = encode_text(renderer.backend, text, special=True).ids
+        prompt = renderer.tokens(tokens, params.max_tokens)
+        if limit := cast(int | None, row.get("max_length")):
             if (room := limit - (len(prompt.tokens) if prompt.continued else 1)) < 1:
                 raise InputError(f"The prompt alone has max_length={limit} tokens or more.")
             params = params.model_copy(
@@ -71,10 +71,10 @@ class _Tokens(OutputProcessor):
         super().__init__([job], truncated=truncated)
         self._ids: list[int] = []
 
-    def feed(self, key: int, event: Delta | Finished) -> list[dict[str, Any]]:
+    def feed(self, key: int, event: Delta | Finished) -> list[Result]:
         if isinstance(event, Delta):
             self._ids.append(event.token.id)
         return super().feed(key, event)
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Result:
         return {"prompt_ids": list(self.jobs[0].request.tokens), "ids": self._ids}

@@ -46,14 +46,9 @@ def beam_search(
         running, finished = running[:width], sorted(finished, key=lambda pair: -pair[0])[:width]
         if not running:
             break
-        if len(finished) == width:
-            hoped = (
-                request.max_tokens if early_stopping == "never" and length_penalty > 0 else length
-            )
-            if (
-                early_stopping is True
-                or running[0].score / hoped**length_penalty <= finished[-1][0]
-            ):
-                break
+        longest = request.max_tokens if early_stopping == "never" and length_penalty > 0 else length
+        hoped = running[0].score / longest**length_penalty
+        if len(finished) == width and (early_stopping is True or hoped <= finished[-1][0]):
+            break
     best = finished[0][1]
     return list(map(Token, best.ids, best.logprobs))

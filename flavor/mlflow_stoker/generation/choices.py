@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 from operator import eq
-from typing import Any
 
 import numpy as np
 
@@ -18,13 +17,13 @@ from ..errors import EngineError, InputError
 from ..model_info.checkpoint import Checkpoint
 from ..params import GenerationParams
 from ..preprocess.chat_template import find_answer_prefix, try_rendering
-from ..preprocess.prompts import Renderer
 from ..preprocess.tokenizer import encode_continuation, encode_text, require_text
 from .detokenizer import Detokenizer
 from .generator import Generator
 from .tool_parsers.reply_format import Thinking
 
 Tokens = tuple[int, ...]
+Columns = dict[str, str | float | list[float]]
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Choices:
             path.append(_Branch(choice, depth + 1))
             self._branches.append(path[-1])
 
-    def strategy(self, columns: dict[str, Any]) -> Strategy:
+    def strategy(self, columns: Columns) -> Strategy:
         """It ends by putting the label and the scores in `columns`."""
         totals, best, reply = np.empty(len(self._spelt)), (-math.inf, 0), []
         after: list[dict[int, float]] = []  # for each node of the latest choice
@@ -96,11 +95,8 @@ class ChoiceScorer:
 
     def __init__(self, checkpoint: Checkpoint, generator: Generator) -> None:
         self._checkpoint, self._generator = checkpoint, generator
+        self.renderer = replace(generator.renderer, reserve_name="choices")
         self._latest: tuple[object, Choices] | None = None  # a frame's rows share their choices
-
-    @property
-    def renderer(self) -> Renderer:
-        return self._generator.renderer.with_reserve_name("choices")
 
     def choices(self, params: GenerationParams, *, templated: bool) -> Choices:
         labels, latest = params.choices or [], self._latest
@@ -118,7 +114,7 @@ class ChoiceScorer:
         self._check_length(latest[1].longest, params)
         return latest[1]
 
-    def with_search(self, job: Job, choices: Choices, columns: dict[str, Any]) -> Job:
+    def with_search(self, job: Job, choices: Choices, columns: Columns) -> Job:
         return replace(
             job,
             request=replace(job.request, stop_tokens=frozenset(choices.ends)),

@@ -81,7 +81,7 @@ def start_chat(
     stream: bool,
 ) -> PendingChat:
     toolbox, kept = conversation.toolbox, conversation.truncate_prompt_tokens
-    renderer = generator.renderer_keeping(kept).with_reserve_name(conversation.limit_name)
+    renderer = replace(generator.renderer.keep_last(kept), reserve_name=conversation.limit_name)
     prompt, forms = _render(generator, conversation, params, renderer)
     budget = 0 if conversation.effort == "none" else conversation.reasoning_budget
     thinking = replace(generator.thinking(prompt), budget=budget)
@@ -165,7 +165,7 @@ def _choose_parser(
 def _place_images(turns: list[Message], renderer: Renderer) -> list[Message]:
     """An agent cannot choose what its tools return, so an image in a result is never refused. If
     the template shows none there, it moves to a user's turn after the results."""
-    sees = renderer.reads_images
+    sees = renderer.images is not None
     illustrated = (turn["role"] == "tool" and isinstance(turn["content"], list) for turn in turns)
     if not any(illustrated) or (sees and shows_images_in_results(renderer.tokenizer)):
         return turns
@@ -177,9 +177,8 @@ def _place_images(turns: list[Message], renderer: Renderer) -> list[Message]:
         parts = content if isinstance(content, list) else [content]
         if turn["role"] == "tool":
             images += [part for part in parts if sees and not isinstance(part, str)]
-            placed.append(
-                turn | {"content": "\n".join(p if isinstance(p, str) else note for p in parts)}
-            )
+            text = "\n".join(part if isinstance(part, str) else note for part in parts)
+            placed.append(turn | {"content": text})
         elif images and turn["role"] == "user":
             placed.append(turn | {"content": images + parts})
         else:

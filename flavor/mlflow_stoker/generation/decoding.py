@@ -92,9 +92,8 @@ def check_search(params: GenerationParams) -> None:
         penalized = params.repetition_penalty not in (None, 1)
         _refuse("choices", others | {"repetition_penalty": penalized, "num_beams": params.beams})
     elif params.beams:
-        _refuse(
-            "num_beams", others | {"stop": params.stop} | dict.fromkeys(params.constraints, True)
-        )
+        others |= {"stop": params.stop} | dict.fromkeys(params.constraints, True)
+        _refuse("num_beams", others)
 
 
 def _refuse(name: str, others: Mapping[str, object]) -> None:

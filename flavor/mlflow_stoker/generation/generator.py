@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 from ..cancellation import current_scope
@@ -14,9 +14,11 @@ from ..errors import CheckpointError, InputError
 from ..logs import logger
 from ..model_info.checkpoint import Checkpoint, is_generating
 from ..model_info.engine_config import EngineConfig
+from ..model_info.vision import has_tower
 from ..params import CompletionParams
 from ..preprocess.chat_template import parse_template_kwargs, reads_variable
-from ..preprocess.prompts import DEFAULT_MAX_TOKENS, Prompt, Renderer, make_renderer
+from ..preprocess.multimodal import MultiModalProcessor
+from ..preprocess.prompts import DEFAULT_MAX_TOKENS, Prompt, Renderer
 from ..validation import nearest
 from .decoding import Decoding
 from .detokenizer import Detokenizer, TokenBytes
@@ -62,7 +64,11 @@ class Generator:
     def __init__(self, config: EngineConfig) -> None:
         checkpoint, context = config.checkpoint, config.plan.max_context
         self._paged = config.footprint.path == "continuous"
-        self.renderer = make_renderer(config)
+        side, seq2seq = config.settings.truncation or "error", checkpoint.config.is_encoder_decoder
+        self.renderer = Renderer.of(checkpoint.tokenizer, context, side, seq2seq=seq2seq)
+        if has_tower(checkpoint):
+            vision = config.spec.require_vision
+            self.renderer.images = cache(lambda: MultiModalProcessor(config, vision()))
         self.vocabulary: int = checkpoint.config.get_text_config().vocab_size
         self._adapters = {adapter.name: at for at, adapter in enumerate(config.adapters)}
         base = Decoding(checkpoint, context)
@@ -96,12 +102,6 @@ class Generator:
                 f"{', '.join(rules)}."
             )
 
-    def renderer_keeping(self, count: int | None) -> Renderer:
-        """`count` is `truncate_prompt_tokens`, where -1 is as many as fit."""
-        if count is None:
-            return self.renderer
-        return self.renderer.with_left_truncation(None if count == -1 else count)
-
     def template_options(self, chat_template_kwargs: str | None) -> dict[str, Any]:
         """Clients send the same variables to every model, so one that is not read only warns."""
         if chat_template_kwargs is None:
@@ -132,9 +132,8 @@ class Generator:
     def call_grammar(self, schemas: Schemas) -> CallGrammar:
         tokenizer = self.renderer.tokenizer
         ids = {tag: tokenizer.convert_tokens_to_ids(tag) for tag in self.format.tokens}
-        return CallGrammar(
-            schemas, {t: id for t, id in ids.items() if self.grammars.is_control(id)}
-        )
+        control = {tag: id for tag, id in ids.items() if self.grammars.is_control(id)}
+        return CallGrammar(schemas, control)
 
     def jobs(
         self, prompts: Sequence[Prompt], params: CompletionParams, options: JobOptions
@@ -147,11 +146,8 @@ class Generator:
                 "any other constraint on the output."
             )
         self.require_known("logit_bias", options.logit_bias or ())
-        decoding, constrain, thinking = (
-            self.decoding(params),
-            self._constrain(options),
-            options.thinking,
-        )
+        decoding, thinking = self.decoding(params), options.thinking
+        constrain = self._constrain(options)
         shared = replace(
             decoding.sampling(params, may_sample=options.may_sample),
             logit_bias=Bias.of(options.logit_bias) if options.logit_bias else None,
@@ -180,9 +176,9 @@ class Generator:
                 job = Job(
                     len(jobs), request(sampling), detokenizer, options.deltas, forced_end=forced_end
                 )
-                jobs.append(
-                    decoding.with_beams(job, beams, paged=self._paged) if beams > 1 else job
-                )
+                if beams > 1:
+                    job = decoding.with_beams(job, beams, paged=self._paged)
+                jobs.append(job)
         return jobs
 
     def _request(

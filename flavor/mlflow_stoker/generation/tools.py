@@ -159,9 +159,8 @@ def _validate(arguments: dict[str, Any], schema: dict[str, Any]) -> None:
             if next(checks) > _MOST_CHECKS:
                 raise InputError(f"checking it passed the limit of {_MOST_CHECKS:,} steps")
             if name == "pattern" and isinstance(value, str):
-                fits = SchemaValidator(core_schema.str_schema(pattern=rule)).isinstance_python(
-                    value
-                )
+                matcher = SchemaValidator(core_schema.str_schema(pattern=rule))
+                fits = matcher.isinstance_python(value)
                 return [] if fits else [ValidationError(f"{value!r} does not match {rule!r}")]
             of_keys = name.endswith("Properties") and "patternProperties" in part
             return [] if of_keys else check(validator, rule, value, part)  # the grammar held those
@@ -171,9 +170,8 @@ def _validate(arguments: dict[str, Any], schema: dict[str, Any]) -> None:
     keywords = {name: counted(name, f) for name, f in Draft202012Validator.VALIDATORS.items()}
     # With an empty registry, a `$ref` cannot make us fetch anything.
     validator = validators.extend(Draft202012Validator, keywords)
-    validator({k: v for k, v in schema.items() if k != "$schema"}, registry=Registry()).validate(
-        arguments
-    )
+    schema = {key: value for key, value in schema.items() if key != "$schema"}
+    validator(schema, registry=Registry()).validate(arguments)
 
 
 def _json_forms(tokens: tuple[str, ...]) -> list[CallFormat]:

@@ -1,18 +1,16 @@
 """Prompts for generation: chat templates, and fitting into the context."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from ..engine.request import Media
 from ..errors import InputError, TooLongError, describe
-from ..model_info.engine_config import EngineConfig
-from ..model_info.vision import has_tower
 from . import truncation
 from .chat_template import ControlTokens, MaskedPrompt, Message
 from .multimodal import ImagePart, MultiModalProcessor
@@ -40,18 +38,7 @@ class Prompt:
     templated: bool = False  # the chat template made it, so the end of a turn ends the output
 
 
-def make_renderer(config: EngineConfig) -> "Renderer":
-    checkpoint, side = config.checkpoint, config.settings.truncation or "error"
-    images = cache(lambda: MultiModalProcessor(config, config.spec.require_vision()))
-    return Renderer(
-        checkpoint.tokenizer,
-        config.plan.max_context,
-        side,
-        seq2seq=checkpoint.config.is_encoder_decoder,
-        images=images if has_tower(checkpoint) else None,
-    )
-
-
+@dataclass(eq=False)
 class Renderer:
     """Makes prompts that fit. Truncation cuts text, and never an image.
 
@@ -59,58 +46,51 @@ class Renderer:
     whatever is left.
     """
 
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        max_context: int,
-        side: str,
-        *,
-        seq2seq: bool,
-        images: Callable[[], MultiModalProcessor] | None = None,
-    ) -> None:
-        self.tokenizer, self.backend = tokenizer, copy_backend(tokenizer)
-        self.has_template, self.reads_images = bool(tokenizer.chat_template), images is not None
-        self._max_context, self._side, self._images = max_context, side, images
-        self._seq2seq = seq2seq  # input and output each have a context of their own
-        self._control_tokens = ControlTokens(tokenizer, self.backend)
-        self._most = max_context  # tokens of a prompt
-        self._reserve_name = "max_tokens"
+    tokenizer: PreTrainedTokenizerBase
+    backend: Tokenizer
+    control_tokens: ControlTokens
+    max_context: int
+    side: str
+    seq2seq: bool  # input and output each have a context of their own
+    images: Callable[[], MultiModalProcessor] | None = None
+    most: int | None = None  # tokens of a prompt, if fewer than fit
+    reserve_name: str = "max_tokens"  # as the caller knows it, for refusals
 
-    def with_reserve_name(self, reserve_name: str) -> Self:
-        """A renderer whose refusals call `max_tokens` what the caller does."""
-        other = copy.copy(self)
-        other._reserve_name = reserve_name
-        return other
+    @classmethod
+    def of(
+        cls, tokenizer: PreTrainedTokenizerBase, max_context: int, side: str, *, seq2seq: bool
+    ) -> Self:
+        backend = copy_backend(tokenizer)
+        return cls(
+            tokenizer, backend, ControlTokens(tokenizer, backend), max_context, side, seq2seq
+        )
 
-    def with_left_truncation(self, count: int | None) -> Self:
-        """A renderer that keeps the end of a prompt: `count` tokens, or else as many as fit."""
-        other = copy.copy(self)
-        other._side, other._most = "left", count or self._max_context
-        return other
+    def keep_last(self, count: int | None) -> Self:
+        """A renderer that obeys `truncate_prompt_tokens`, where -1 is as many as fit."""
+        if count is None:
+            return self
+        return replace(self, side="left", most=None if count == -1 else count)
 
     def without_limit(self) -> Self:
         """A renderer for counting, which neither cuts nor refuses a prompt that is too long."""
-        other = copy.copy(self)
-        other._side, other._most = "error", max(MOST_COUNTED, self._max_context)
-        other._max_context = other._most
-        return other
+        return replace(self, side="error", max_context=max(MOST_COUNTED, self.max_context))
 
     def image_processor(self) -> MultiModalProcessor:
         """It is made on first use, and raises if the model cannot be given images."""
-        if self._images is None:
+        if self.images is None:
             raise InputError("This model reads only text, and the `content` has an image.")
-        return self._images()
+        return self.images()
 
     def check_reserve(self, reserve: int | None) -> None:
-        if reserve is not None and reserve > self._max_context - (not self._seq2seq):
-            name = self._reserve_name
-            why = f"{name}={reserve} does not fit in max_context={self._max_context}"
-            if self._seq2seq:
+        if reserve is not None and reserve > self.max_context - (not self.seq2seq):
+            name = self.reserve_name
+            why = f"{name}={reserve} does not fit in max_context={self.max_context}"
+            if self.seq2seq:
                 raise InputError(f"{why}. Lower `{name}`.")
             raise TooLongError(f"{TOO_LONG} It has no room, because {why}. Lower `{name}`.")
 
     def room_after(self, prompt: Prompt) -> int:
-        return self._max_context - (0 if self._seq2seq else len(prompt.tokens))
+        return self.max_context - (0 if self.seq2seq else len(prompt.tokens))
 
     def raw(self, content: Content, reserve: int | None) -> Prompt:
         def tokenize(parts: list[list[str]], expand: Expand | None) -> list[int]:
@@ -119,15 +99,15 @@ class Renderer:
                 text = expand(require_text(text.replace(_IMAGE, ""), "messages"))
             return self._encode_raw(text)
 
-        return self._build([content], [True], tokenize, reserve, continued=not self._seq2seq)
+        return self._build([content], [True], tokenize, reserve, continued=not self.seq2seq)
 
     def tokens(self, tokens: Sequence[int], reserve: int | None) -> Prompt:
         """A prompt that the caller has tokenized."""
         size = self.backend.get_vocab_size()
         if not tokens or not all(0 <= token < size for token in tokens):
             raise InputError(f"A tokenized prompt needs one or more ids from 0 to {size - 1}.")
-        kept = truncation.keep(tokens, self._limit(len(tokens), reserve), self._side)
-        return Prompt(tuple(kept), not self._seq2seq, len(kept) < len(tokens))
+        kept = truncation.keep(tokens, self._limit(len(tokens), reserve), self.side)
+        return Prompt(tuple(kept), not self.seq2seq, len(kept) < len(tokens))
 
     def chat(
         self,
@@ -155,7 +135,7 @@ class Renderer:
             else:
                 rendered = self._render(forms(turns), options)
             self._refuse_if_huge(text := require_text(rendered.text, "messages"))
-            return self._control_tokens.encode(rendered, special=self._adds_bos(text, chat=True))
+            return self.control_tokens.encode(rendered, special=self._adds_bos(text, chat=True))
 
         contents = [turn.get("content") or "" for turn in messages]
         cuttable = [turn["role"] != "system" for turn in messages]
@@ -176,7 +156,7 @@ class Renderer:
         owners = [(at, p) for at, parts in enumerate(turns) for p in parts if isinstance(p, str)]
         expand = None
         if images := [p for parts in turns for p in parts if isinstance(p, ImagePart)]:
-            items = self.image_processor().read(images, self._max_context)
+            items = self.image_processor().read(images, self.max_context)
             expand = partial(self.image_processor().expand_markers, items=items)
 
         def render(kept: list[str]) -> list[int]:
@@ -194,21 +174,21 @@ class Renderer:
         options = {"add_generation_prompt": True, **options}
         for turns in forms:
             try:
-                return self._control_tokens.render(template, turns, options)
+                return self.control_tokens.render(template, turns, options)
             except Exception as error:
                 reason = describe(error)
         raise InputError(f"The model's chat template refused these messages: {reason}")
 
     def _adds_bos(self, text: str, *, chat: bool) -> bool:
         """Unlike a tokenizer, a processor adds the BOS that a chat template leaves out."""
-        if not self.reads_images:
+        if not self.images:
             return not chat  # a template adds its own
         return not ((bos := self.tokenizer.bos_token) and text.startswith(bos))
 
     def _refuse_if_huge(self, text: str) -> None:
         """Before it is tokenized whole. Tools, earlier calls and system messages are never cut,
         so a prompt that may be truncated can be too long as well."""
-        context, cuts = self._max_context, self._side != "error"
+        context, cuts = self.max_context, self.side != "error"
         if not cuts or len(text) > 4 * (context * CHARACTERS_PER_TOKEN + CHUNK):
             truncation.check_characters(len(text), context)
         most = 4 * (context + CHUNK) if cuts else context + CHUNK // 64  # chunks split words
@@ -235,7 +215,7 @@ class Renderer:
         render: Callable[[list[str]], list[int]],
         reserve: int | None,
     ) -> tuple[tuple[int, ...], bool]:
-        characters, context, side = sum(map(len, texts)), self._max_context, self._side
+        characters, context, side = sum(map(len, texts)), self.max_context, self.side
         if side == "error":
             truncation.check_characters(characters, context)
         kept = [truncation.clip(text, context, side) for text in texts]
@@ -250,8 +230,8 @@ class Renderer:
             truncation.drop_tokens(self.backend, kept, order, (before - limit) * stride, side)
             if not any(kept[index] for index in order):
                 cause = f"Only {limit} tokens of max_context={context} are left"
-                remedy = f"Lower `{self._reserve_name}`"
-                if limit == self._most < context:
+                remedy = f"Lower `{self.reserve_name}`"
+                if limit == self.most and limit < context:
                     cause = f"truncate_prompt_tokens={limit} leaves only {limit} tokens"
                     remedy = "Raise `truncate_prompt_tokens`"
                 raise TooLongError(
@@ -264,9 +244,9 @@ class Renderer:
 
     def _default_reserve(self, length: int, cuttable: list[str] | None) -> int:
         """The room to make for an output of no stated length. `cuttable` is None if all is."""
-        context = self._max_context
+        context = self.max_context
         room = min(DEFAULT_MAX_TOKENS, context // 2)
-        if self._side == "error" or context - length >= room / 4:
+        if self.side == "error" or context - length >= room / 4:
             return 1  # a prompt that leaves room for a short answer is worth more whole
         if cuttable is not None:
             fixed = length - sum(map(len, encode_texts(self.backend, cuttable)))
@@ -275,20 +255,20 @@ class Renderer:
 
     def _limit(self, length: int, reserve: int | None, cuttable: list[str] | None = None) -> int:
         """How many tokens the prompt may have. Refuses a longer one unless it may be cut."""
-        context, name = self._max_context, self._reserve_name
+        context, name = self.max_context, self.reserve_name
         self.check_reserve(reserve)
         limit = context
-        if not self._seq2seq:
+        if not self.seq2seq:
             limit -= self._default_reserve(length, cuttable) if reserve is None else reserve
-        if length <= limit or self._side != "error":
-            return min(limit, self._most)
+        if length <= limit or self.side != "error":
+            return min(limit, self.most or limit)
         if length < context:
             raise TooLongError(
                 f"{TOO_LONG} It has {length} tokens and {name} is {reserve}, which "
                 f"together exceed max_context={context}. Lower `{name}` to {context - length}, "
                 "or load with `truncation` set to 'left' or 'right'."
             )
-        beside = f" beside {name}={reserve}" if reserve and not self._seq2seq else ""
+        beside = f" beside {name}={reserve}" if reserve and not self.seq2seq else ""
         raise TooLongError(
             f"{TOO_LONG} It has {length} tokens, and max_context={context} allows "
             f"{limit}{beside}. {TRUNCATION_REMEDY}"

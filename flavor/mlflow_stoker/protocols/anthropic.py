@@ -17,19 +17,19 @@ from ..generation.tools import Function, Mode, Name, Parameters, Toolbox
 from ..params import ChatParams, JsonObject, SmallSchema, StopStrings
 from ..preprocess.chat_template import Message
 from ..preprocess.multimodal import ImagePart
-from ..services.output_processor import Collector, OutputProcessor, Result
-from ..validation import Count, Nested
+from ..services.output_processor import Collector, OutputProcessor, Result, Value
+from ..validation import Count, Nested, NonNegative
 from .generating import (
     Callers,
     ConversationRequest,
     Echoed,
     MessageList,
-    NonNegative,
     PartStream,
     ToolList,
     Turns,
     chat_route,
     image_part,
+    join_paragraphs,
     or_text,
     refuse_editing,
 )
@@ -136,9 +136,7 @@ class ClientTool(Function):
         if not self.input_examples:
             return self
         examples = f"Examples of input: {json.dumps(self.input_examples, ensure_ascii=False)}"
-        return self.model_copy(
-            update={"description": "\n\n".join(filter(None, [self.description, examples]))}
-        )
+        return self.model_copy(update={"description": join_paragraphs(self.description, examples)})
 
 
 class ClientToolChoice(Nested):
@@ -196,7 +194,7 @@ class CountTokensRequest(ConversationRequest):
         "user_profile_id",
         "workspace_id",
     )
-    refused: ClassVar[dict[str, Any]] = {
+    refused: ClassVar[dict[str, object]] = {
         "compaction": None,
         "container": None,
         "mcp_servers": [],
@@ -215,9 +213,7 @@ class CountTokensRequest(ConversationRequest):
     thread: Any = None
 
     def check_context(self, tokens: int) -> None:
-        uses = sum(
-            isinstance(b, ToolUseBlock) for message in self.messages for b in message.content
-        )
+        uses = sum(isinstance(block, ToolUseBlock) for m in self.messages for block in m.content)
         for edit in self.context_management.edits:
             usual = 150_000 if edit.type.startswith("compact") else 100_000
             trigger = edit.trigger or Amount(type="input_tokens", value=usual)
@@ -225,7 +221,7 @@ class CountTokensRequest(ConversationRequest):
                 count = uses if trigger.type == "tool_uses" else tokens
                 refuse_editing(count, trigger.value or 0, trigger.type)
 
-    def overrides(self) -> dict[str, Any]:
+    def overrides(self) -> dict[str, object]:
         stops = {} if self.stop_sequences is None else {"stop": self.stop_sequences}
         return super().overrides() | stops
 
@@ -258,11 +254,8 @@ class CountTokensRequest(ConversationRequest):
         choice, offered = self.tool_choice, [tool.with_examples() for tool in self.tools]
         if (choice.type == "tool") != (choice.name is not None):
             raise InputError("`tool_choice` takes a `name` if, and only if, its type is 'tool'.")
-        names, parallel = (
-            [choice.name] if choice.name else None,
-            not choice.disable_parallel_tool_use,
-        )
-        return Toolbox.of(offered, _MODES[choice.type], names, parallel=parallel)
+        mode, names = _MODES[choice.type], [choice.name] if choice.name else None
+        return Toolbox.of(offered, mode, names, parallel=not choice.disable_parallel_tool_use)
 
     def _effort(self) -> Effort | None:
         """`adaptive` leaves it to the model, as saying nothing does."""
@@ -324,14 +317,14 @@ def _part(block: TextBlock | ImageBlock | DocumentBlock) -> str | ImagePart:
         return image_part(block.source.data)
     if isinstance(block, TextBlock):
         return block.text
-    return "\n\n".join(filter(None, [block.title, block.context, block.source.data]))
+    return join_paragraphs(block.title, block.context, block.source.data)
 
 
 def begin_message(request: MessagesRequest, context: Context[ChatParams]) -> OutputProcessor:
     chat = request.start(context)
     request.check_context(len(chat.prompt.tokens))
     kind = _Message if request.max_tokens else _Prewarming
-    return kind(chat, context.model_name, request.overrides().get("stop", []))
+    return kind(chat, context.model_name, request.stop_sequences or request.stop or [])
 
 
 def count_tokens(request: CountTokensRequest, context: Context[ChatParams]) -> OutputProcessor:
@@ -342,9 +335,10 @@ def count_tokens(request: CountTokensRequest, context: Context[ChatParams]) -> O
 def error_body(error: StokerError) -> Result:
     usual = "invalid_request_error" if error.status < 500 else "api_error"
     kind = _ERROR_TYPES.get(error.status, usual)
-    details = {"type": kind, "message": str(error), "param": None, "code": error.code}
-    coded = {"details": {"error_code": error.code}} if error.code else {}
-    return {"type": "error", "error": details | coded}
+    details: Result = {"type": kind, "message": str(error), "param": None, "code": error.code}
+    if error.code:
+        details["details"] = {"error_code": error.code}
+    return {"type": "error", "error": details}
 
 
 MESSAGES = chat_route(
@@ -391,9 +385,8 @@ class _Message(PartStream):
         return [{"type": "message_start", "message": self._begun}]
 
     def on_open(self, part: Part) -> list[Result]:
-        return [
-            {"type": "content_block_start", "index": part.index, "content_block": _block(part, "")}
-        ]
+        block = _block(part, "")
+        return [{"type": "content_block_start", "index": part.index, "content_block": block}]
 
     def on_delta(self, piece: Piece) -> Result:
         kind, field = _DELTAS[piece.part.kind]
@@ -404,7 +397,7 @@ class _Message(PartStream):
         return [{"type": "content_block_stop", "index": part.index}]
 
     def on_end(self) -> list[Result]:
-        ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        ending: Result = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         return [ending, {"type": "message_stop"}]
 
     def failure(self, error: StokerError) -> Result:
@@ -438,7 +431,7 @@ def _block(part: Part, text: str) -> Result:
     return {"type": "tool_use", "id": part.id, "name": part.name, "input": _arguments(text)}
 
 
-def _arguments(text: str) -> object:
+def _arguments(text: str) -> Value:
     """Of a call that was cut short, the arguments that are whole, as a stream's reader has them."""
     try:
         return parse_json(text) or from_json(text, allow_partial=True)

@@ -37,7 +37,6 @@ P = TypeVar("P", bound=CompletionParams)
 
 MessageList = Annotated[list[T], Field(min_length=1, max_length=MAX_MESSAGES)]
 ToolList = Annotated[list[T], Field(max_length=MAX_TOOLS)]
-NonNegative = Annotated[int, Field(ge=0), NOT_BOOLEAN]
 ANY_OBJECT = '{"type": "object"}'
 _SAMPLING = set(SamplingParams.model_fields)
 
@@ -50,7 +49,7 @@ class SamplingRequest(RequestBody, SamplingParams):
     stream: bool = False
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
-    def overrides(self) -> dict[str, Any]:
+    def overrides(self) -> dict[str, object]:
         """To other servers, `top_p=0` keeps the likeliest token alone, and `top_k=-1` is off."""
         given = self.model_dump(include=_SAMPLING, exclude_none=True)
         if self.top_k == -1:
@@ -138,6 +137,10 @@ def refuse_editing(count: int, trigger: int, unit: str) -> None:
             f"`context_management` asks to shorten a conversation of more than {trigger:,} {unit}, "
             f"which is not supported, and this one has {count:,}. Shorten it, or leave that out."
         )
+
+
+def join_paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def image_part(url: object, detail: object = None) -> ImagePart:

@@ -1,7 +1,7 @@
 """Reranking, in the shape that Cohere, Jina and vLLM share."""
 
 import uuid
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -20,12 +20,12 @@ from .route import MAX_INPUTS, Context, Kept, RequestBody, Route, mark_if_trunca
 _MOST_REPEATED = 2**22  # characters of the query, which is read with each document
 _TEXT = {"type": "string"}
 _WRAPPED = {"type": "object", "required": ["text"], "properties": {"text": _TEXT}}
-Document = Annotated[Any, WithJsonSchema({"anyOf": [_TEXT, _WRAPPED]})]
+Document = Annotated[object, WithJsonSchema({"anyOf": [_TEXT, _WRAPPED]})]
 
 
 class RerankRequest(RequestBody):
     inert: ClassVar[tuple[str, ...]] = (*RequestBody.inert, "priority")
-    refused: ClassVar[dict[str, Any]] = {"rank_fields": ["text"], "max_chunks_per_doc": 1}
+    refused: ClassVar[dict[str, object]] = {"rank_fields": ["text"], "max_chunks_per_doc": 1}
 
     query: str
     documents: Annotated[list[Document], Field(min_length=1, max_length=MAX_INPUTS)]
@@ -81,7 +81,7 @@ def _encode_pair(ranker: Classifier, request: RerankRequest, query: str, text: s
         text = ranker.input.head(text, request.max_tokens_per_doc)
     if count := request.truncate_prompt_tokens:
         query, text = ranker.input.truncate_texts([query, text], count, ranker.prompt)
-    return ranker.encode(query, text)
+    return ranker.input.encode(query, text, prompt=ranker.prompt)
 
 
 RERANK = Route(

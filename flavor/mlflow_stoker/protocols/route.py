@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import ClassVar, Generic, Literal, Self, TypeVar
 
 from ..errors import CheckpointError, InputError, StokerError, error_body
 from ..model_info.checkpoint import Checkpoint, Head
 from ..params import Params
-from ..services.output_processor import OutputProcessor, Result, Row
+from ..services.output_processor import OutputProcessor, Row, Value
 from ..services.services import Services
 from ..validation import Count, Strict, validate
 
@@ -23,7 +23,7 @@ class RequestBody(Strict):
     # Fields that cannot change the answer here.
     inert: ClassVar[tuple[str, ...]] = ("model", "user")
     # Fields that we cannot obey, each with the value that asks for nothing.
-    refused: ClassVar[dict[str, Any]] = {}
+    refused: ClassVar[dict[str, object]] = {}
     remedies: ClassVar[dict[str, str]] = {}  # for those that cannot just be left out
 
     @classmethod
@@ -73,7 +73,7 @@ class Route(Generic[R, P]):
     computes: bool = True  # otherwise it answers without the engine, and is not traced
     streams: bool = False
     named_events: bool = False  # a stream names each event by its `type`, and has no `[DONE]`
-    error_body: Callable[[StokerError], Result] = error_body
+    error_body: Callable[[StokerError], Mapping[str, Value]] = error_body
 
     # In MLflow's traces.
     name: str = ""
@@ -99,6 +99,6 @@ class Route(Generic[R, P]):
         return self.begin(self.request.parse(body), context)
 
 
-def mark_if_truncated(truncated: bool) -> dict[str, bool]:
+def mark_if_truncated(truncated: bool) -> dict[str, Value]:
     """For an item of a reply whose shape is another API's."""
     return {"truncated": True} if truncated else {}

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer
 from ..errors import CheckpointError, InputError
 from ..generation.conversation import tokenize_chat
 from ..params import ChatParams, JsonObject, Params
-from ..preprocess.tokenizer import encode_texts, require_text
+from ..preprocess.tokenizer import encode_text, require_text
 from ..preprocess.truncation import CHUNK, MOST_COUNTED, measure
-from ..services.output_processor import Collector, OutputProcessor
+from ..services.output_processor import Collector, OutputProcessor, Result
 from .generating import MessageList, ToolList
 from .openai.chat import CHAT, ChatRequest, Message, Tool
 from .route import Context, RequestBody, Route
@@ -46,7 +46,7 @@ def tokenize(request: TokenizeRequest, context: Context[ChatParams]) -> OutputPr
     tokens = (
         _encode_chat(request, context) if request.messages else _encode_text(request, tokenizer)
     )
-    answer = {
+    answer: Result = {
         "count": len(tokens),
         "max_model_len": context.services.config.plan.max_context,
         "tokens": tokens,
@@ -63,7 +63,7 @@ def _encode_text(request: TokenizeRequest, tokenizer: Tokenizer) -> list[int]:
         raise InputError(f"The text has more than the limit of {_MOST_TOKENS:,} tokens.")
     special = request.add_special_tokens
     special = request.content is None if special is None else special  # each as its server does
-    return encode_texts(tokenizer, [text], special=special)[0].ids
+    return encode_text(tokenizer, text, special=special).ids
 
 
 def _encode_chat(request: TokenizeRequest, context: Context[ChatParams]) -> list[int]:

@@ -23,13 +23,14 @@ from ..convert.pyfunc_model import CompatibleModel, CompatibleScorer
 from ..errors import InputError, error_body
 from ..flavor.signature import param_names
 from ..mlflow_compat import patches
+from ..services.output_processor import Result
 from ..tasks.task import Task
 from . import limits
 from .bodies import read_json_object, read_parquet
 from .context import RequestContext
 from .limits import HttpError
 from .options import FORMS
-from .responses import Chunk, event_stream
+from .responses import event_stream
 from .service import Served, Service
 
 JSON, CSV, PARQUET = "application/json", "text/csv", "application/vnd.apache.parquet"
@@ -59,7 +60,7 @@ def invocation_routes(service: Service) -> APIRouter:
         # Before the status goes, so that a full queue is a 429.
         first = await asyncio.to_thread(next, chunks, None)
 
-        async def rest(chunk: Chunk | None) -> AsyncIterator[list[Chunk]]:
+        async def rest(chunk: Result | None) -> AsyncIterator[list[Result]]:
             while chunk is not None:
                 yield [chunk]
                 chunk = await asyncio.to_thread(next, chunks, None)
@@ -92,7 +93,7 @@ class _Reply(BytesIO):
         return super().write(piece)
 
 
-def _predict_stream(target: Served, body: bytes, content_type: str) -> Iterator[Chunk]:
+def _predict_stream(target: Served, body: bytes, content_type: str) -> Iterator[Result]:
     if isinstance(target.scorer, CompatibleScorer):
         raise InputError("A model that was converted with compatible=True does not stream here.")
     data, params, _ = _parse(target.scorer, body, content_type)

@@ -16,10 +16,10 @@ from ..cancellation import Deadline, current_scope
 from ..engine.events import Delta, Event, Failed, Finished
 from ..engine.job import AnyJob, Job
 from ..protocols.route import PLAIN_TEXT, Route
-from ..services.output_processor import OutputProcessor
+from ..services.output_processor import OutputProcessor, Result
 from .bodies import read_form, read_json_object
 from .context import RequestContext
-from .responses import Chunk, dump_json, dump_large_json, event_stream, json_response
+from .responses import dump_json, dump_large_json, event_stream, json_response
 from .service import Served, Service
 
 # Tokenizing this much takes less than a hand-over to a thread. A chat template or a schema can take
@@ -126,7 +126,7 @@ def _echoes(job: AnyJob) -> bool:
 
 def _submit(
     target: Served, processor: OutputProcessor, deadline: Deadline
-) -> AsyncIterator[list[Chunk]]:
+) -> AsyncIterator[list[Result]]:
     """Submits at once, so that a refusal has its own status even where a stream was asked for.
     The middleware cancels the work when the request ends, however it does."""
     scorer = target.scorer
@@ -142,10 +142,10 @@ def _submit(
         scope.watch(channel.cancel)
     scorer.replicas.submit(channel, processor.jobs)
 
-    def feed(event: Delta | Finished) -> list[Chunk]:
+    def feed(event: Delta | Finished) -> list[Result]:
         return [*map(target.stamp, processor.feed(event.key, event))]
 
-    async def chunks() -> AsyncIterator[list[Chunk]]:
+    async def chunks() -> AsyncIterator[list[Result]]:
         while not processor.done:
             if not arrivals.empty():  # or other requests would wait until it is
                 await asyncio.sleep(0)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 from fastapi import Response
@@ -11,6 +11,7 @@ from fastapi.sse import EventSourceResponse, format_sse_event
 from ..errors import StokerError
 from ..mlflow_compat.patches import ScoringError
 from ..protocols.route import Route
+from ..services.output_processor import Result, Value
 
 _ITEMS = 1024  # of a list, that are written at once
 _HEADERS = {
@@ -19,7 +20,6 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "5"},
 }
-Chunk = dict[str, Any]
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -30,7 +30,7 @@ def json_response(content: Any, status: int = 200) -> Response:
 def error_response(error: StokerError, route: Route | None = None) -> Response:
     """The body has MLflow's `error_code` and `message`, and the `error` object of the route's
     protocol, which is OpenAI's unless it has its own."""
-    own = route.error_body(error) if route else {}
+    own = dict(route.error_body(error)) if route else {}
     return json_response(ScoringError(error).body | own, error.status)
 
 
@@ -66,8 +66,8 @@ def dump_pieces(value: Any, dumps: Callable[[Any], bytes], depth: int = 0) -> It
 
 
 def event_stream(
-    chunks: AsyncIterator[list[Chunk]],
-    failure: Callable[[StokerError], Chunk],
+    chunks: AsyncIterator[list[Result]],
+    failure: Callable[[StokerError], Mapping[str, Value]],
     *,
     named: bool = False,
     large: bool = False,
@@ -76,10 +76,9 @@ def event_stream(
     `large` are written off the event loop."""
     dumps = dump_large_json if large else dump_json
 
-    def event(chunk: Chunk) -> bytes:
-        return format_sse_event(
-            data_str=dumps(chunk).decode(), event=chunk["type"] if named else None
-        )
+    def event(chunk: Mapping[str, Value]) -> bytes:
+        name = str(chunk["type"]) if named else None
+        return format_sse_event(data_str=dumps(chunk).decode(), event=name)
 
     async def events() -> AsyncIterator[bytes]:
         try:

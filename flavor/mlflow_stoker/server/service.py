@@ -10,6 +10,7 @@ from ..cancellation import current_scope
 from ..errors import CheckpointError, ClosedError, InputError, OverloadedError, StokerError
 from ..protocols.route import Context, Route
 from ..protocols.routes import routes_by_path
+from ..services.output_processor import Result
 
 QUEUE_FULL = "The queue is full (`max_queue`). Retry soon."
 
@@ -55,14 +56,14 @@ class Served:
                 raise OverloadedError(QUEUE_FULL)
             scope.watch(self._places.release)
 
-    def stamp(self, reply: dict[str, Any]) -> dict[str, Any]:
+    def stamp(self, reply: Result) -> Result:
         """A reply or a stream's chunk, with the version beside the name of its model."""
         if not (known := self.identity.known()):
             return reply
         if "model" in reply:
             return reply | {"served": known}
-        inner = (key for key in ("response", "message") if isinstance(reply.get(key), dict))
-        return reply | {key: self.stamp(reply[key]) for key in inner}
+        inner = {key: reply.get(key) for key in ("response", "message")}
+        return reply | {key: self.stamp(own) for key, own in inner.items() if isinstance(own, dict)}
 
 
 class Service:

@@ -1,7 +1,7 @@
 """Embedding, classifying and ranking: from texts to an encoder's jobs."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from .output_processor import Collector, Result
 
 class Encoding(Collector):
     def __init__(
-        self, inputs: list[Encoded], finish: Callable[[list[Any]], Result], unpooled: int = 0
+        self, inputs: list[Encoded], finish: Callable[[list[np.ndarray]], Result], unpooled: int = 0
     ) -> None:
         """`finish` makes the answer from each input's array."""
         requests = (EncodeRequest([e.tokens], [e.segments], unpooled) for e in inputs)
@@ -77,21 +77,6 @@ class Embedder:
         name = params.prompt_name
         return self._declared.default_prompt if name is None else self._declared.prompts[name]
 
-    def encode(self, text: str, params: EmbeddingParams) -> Encoded:
-        return self.input.encode(text, prompt=self.prompt(params))
-
-    def embed(
-        self,
-        inputs: list[Encoded],
-        params: EmbeddingParams,
-        finish: Callable[[list[np.ndarray]], Result],
-    ) -> Encoding:
-        return Encoding(
-            inputs,
-            lambda rows: finish([self.shorten(vector, params) for vector in rows]),
-            self.count_unpooled(params),
-        )
-
     def count_unpooled(self, params: EmbeddingParams) -> int:
         return 0 if self._spec.include_prompt else self.input.prefix_length(self.prompt(params))
 
@@ -111,9 +96,6 @@ class Classifier:
         declared = read_sentence_config(config.checkpoint, Head.CLASSIFY)
         self.input = encoder_input(config, declared, pairs=True)
         self.prompt = declared.default_prompt
-
-    def encode(self, text: str, pair: str | None) -> Encoded:
-        return self.input.encode(text, pair, prompt=self.prompt)
 
 
 def require_head(checkpoint: Checkpoint, head: Head, purpose: str) -> None:

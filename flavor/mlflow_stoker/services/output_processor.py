@@ -3,15 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import copy_context
-from typing import Any
+from typing import TypeAlias, TypeVar, cast
+
+import numpy as np
 
 from ..engine.events import Delta, Finished
 from ..engine.job import AnyJob, EncodeJob
 from ..errors import StokerError, error_body
 
-# Cells by column, or the fields of a JSON body. A task's `outputs` gives their types.
-Row = Mapping[str, Any]
-Result = dict[str, Any]
+Row = Mapping[str, object]  # cells by column, or the fields of a JSON body
+# JSON, or a vector in a table's row. Unlike pydantic's `JsonValue`, it takes in a `list[str]`.
+Value: TypeAlias = "str | float | np.ndarray | Sequence[Value] | Mapping[str, Value] | None"
+Result = dict[str, Value]  # a task's `outputs` gives the type of each
+
+Output = TypeVar("Output")  # of one row of an encoder
 
 
 class OutputProcessor(ABC):
@@ -43,19 +48,19 @@ class OutputProcessor(ABC):
 
     def failure(self, error: StokerError) -> Result:
         """The last chunk of a stream that has failed."""
-        return error_body(error)
+        return dict(error_body(error))
 
 
 class Collector(OutputProcessor):
     """An answer that does not stream. `finish` makes it from the output of each row."""
 
     def __init__(
-        self, jobs: list[EncodeJob], finish: Callable[[list[Any]], Result], *, truncated: int = 0
+        self, jobs: list[EncodeJob], finish: Callable[[list[Output]], Result], truncated: int = 0
     ) -> None:
         super().__init__(jobs, truncated=truncated)
-        self._finish, self._context = finish, copy_context()  # which has the call's deadline
+        self._finish = cast(Callable[[list[object]], Result], finish)
+        self._context = copy_context()  # which has the call's deadline
 
     def result(self) -> Result:
-        return self._context.run(
-            self._finish, [row for end in self.finished for row in end.outputs]
-        )
+        outputs: list[object] = [row for end in self.finished for row in end.outputs]
+        return self._context.run(self._finish, outputs)

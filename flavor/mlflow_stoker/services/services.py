@@ -1,17 +1,43 @@
 """The services of one model. Its task and all its routes share them."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 from tokenizers import Tokenizer
 
 from ..generation.generator import Generator
 from ..model_info.engine_config import EngineConfig
+from ..model_info.processors import audio_processor
 from ..model_info.sentence_config import SentenceConfig
+from ..model_info.speech import writes_windows
+from ..params import SpeechParams
+from ..preprocess.audio import read_audio
 from ..preprocess.encoder_input import EncoderInput
 from ..preprocess.tokenizer import copy_backend
 from ..preprocess.windows import WindowSplitter
 from .encoding import Classifier, Embedder, encoder_input
-from .speech.transcriber import Transcriber
+from .output_processor import OutputProcessor
+from .speech.frames import FrameTranscriber
+from .speech.transcript import Finish
+from .speech.windows import WindowTranscriber
+
+
+class Transcriber:
+    """From an audio cell to the jobs that transcribe it."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        processor = audio_processor(config.checkpoint)
+        self._rate, self._max_seconds = processor.sampling_rate, config.settings.max_audio_seconds
+        kind = WindowTranscriber if writes_windows(config.checkpoint.config) else FrameTranscriber
+        self._model = kind(config, processor)
+        self.check_params = self._model.check_params
+
+    def transcribe(
+        self, cell: object, name: str, params: SpeechParams, finish: Finish, *, scored: bool = False
+    ) -> OutputProcessor:
+        """`name` is what a refusal calls the cell."""
+        self.check_params(params)
+        begin = partial(self._model.begin, params=params, finish=finish, scored=scored)
+        return read_audio(cell, name, self._rate, self._max_seconds, begin)
 
 
 class Services:

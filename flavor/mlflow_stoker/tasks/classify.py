@@ -27,7 +27,7 @@ class _Classifying(SlicedTask[P]):
 
     def __init__(self, services: Services, model_name: str) -> None:
         super().__init__(services, model_name)
-        self._input, self._config = services.classifier.input, services.config.checkpoint.config
+        self._input = services.classifier.input
 
     def _prompt(self, params: P) -> tuple[str, int]:
         return self.services.classifier.prompt, 0
@@ -37,14 +37,7 @@ class TextClassification(_Classifying[ClassificationParams]):
     name = "text-classification"
     Params = ClassificationParams
     columns = Inputs(("text",), ("text_pair",))
-
-    @classmethod
-    def suits(cls, checkpoint: Checkpoint) -> bool:
-        return _classifies(checkpoint)
-
-    @classmethod
-    def check(cls, checkpoint: Checkpoint) -> None:
-        require_classifier(checkpoint)
+    suits, check = staticmethod(_classifies), staticmethod(require_classifier)
 
     @classmethod
     def outputs(cls, params: ClassificationParams) -> pa.Schema:
@@ -55,7 +48,7 @@ class TextClassification(_Classifying[ClassificationParams]):
         return text, None if pair in (None, "") else self._text(row, "text_pair")
 
     def _answer(self, params: ClassificationParams, output: np.ndarray) -> Result:
-        return pick_labels(output, self._config, params.top_k)
+        return pick_labels(output, self.services.config.checkpoint.config, params.top_k)
 
 
 def pick_labels(logits: np.ndarray, config: PreTrainedConfig, top_k: int | None) -> Result:
@@ -73,6 +66,7 @@ class TextRanking(_Classifying[TextParams]):
     columns = Inputs(("query", "text"))
     example: ClassVar[Row] = {"query": "Hi", "text": "Hi"}
     span_type = "RERANKER"
+    check = staticmethod(require_ranker)
 
     def __init__(self, services: Services, model_name: str) -> None:
         super().__init__(services, model_name)
@@ -91,10 +85,6 @@ class TextRanking(_Classifying[TextParams]):
         # Many rankers have no mark, and never named their one label.
         unnamed = config.id2label.get(0) == "LABEL_0" and config.problem_type != "regression"
         return config.num_labels == 1 and (marked or unnamed)
-
-    @classmethod
-    def check(cls, checkpoint: Checkpoint) -> None:
-        require_ranker(checkpoint)
 
     @classmethod
     def outputs(cls, params: TextParams) -> pa.Schema:

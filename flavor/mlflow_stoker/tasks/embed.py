@@ -62,8 +62,5 @@ class TokenEmbedding(SlicedTask[TextParams]):
     def outputs(cls, params: TextParams) -> pa.Schema:
         return pa.schema({"embeddings": pa.list_(VECTOR)})
 
-    def _prompt(self, params: TextParams) -> tuple[str, int]:
-        return "", 0
-
     def _answer(self, params: TextParams, output: np.ndarray) -> Result:
         return {"embeddings": list(output)}

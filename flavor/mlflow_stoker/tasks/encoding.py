@@ -4,12 +4,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import repeat
-from typing import Annotated, ClassVar, NamedTuple, TypeVar, cast
+from typing import ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 import torch
-from pydantic import Field
 
 from ..engine.events import Failed, Finished
 from ..engine.request import EncodeRequest
@@ -21,7 +20,7 @@ from ..preprocess.tokenizer import require_text
 from ..services.encoding import Encoding, require_head
 from ..services.output_processor import OutputProcessor, Result, Row
 from ..services.services import Services
-from ..validation import NOT_BOOLEAN
+from ..validation import NonNegative
 from .columns import TRUNCATED, Inputs
 from .text import P, TextTask
 
@@ -64,9 +63,9 @@ class SlicedTask(EncoderTask[P]):
     def _read_texts(self, row: Row) -> tuple[str, str | None]:
         return self._text(row, "text"), None
 
-    @abstractmethod
     def _prompt(self, params: P) -> tuple[str, int]:
         """With the number of leading tokens that pooling leaves out."""
+        return "", 0
 
     @abstractmethod
     def _answer(self, params: P, output: np.ndarray) -> Result: ...
@@ -100,7 +99,7 @@ class SlicedTask(EncoderTask[P]):
 
 
 class WindowParams(TextParams):
-    stride: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = None
+    stride: NonNegative | None = None
 
 
 W = TypeVar("W", bound=WindowParams)

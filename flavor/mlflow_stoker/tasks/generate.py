@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from ..engine.events import Delta, Finished
 from ..engine.job import Job
 from ..errors import CutShortError, InputError
-from ..generation.choices import ChoiceScorer
+from ..generation.choices import ChoiceScorer, Columns
 from ..generation.decoding import check_search
 from ..generation.generator import JobOptions, require_language_model
 from ..generation.grammar import columns_grammar, regex_grammar, schema_grammar
@@ -40,6 +40,7 @@ class TextGeneration(TextTask[GenerationParams]):
     main_output = "text"
     streams = True
     span_type = "LLM"
+    check = staticmethod(require_language_model)
 
     def __init__(self, services: Services, model_name: str) -> None:
         super().__init__(services, model_name)
@@ -53,10 +54,6 @@ class TextGeneration(TextTask[GenerationParams]):
         kind = checkpoint.config.model_type
         only_causal = kind in CAUSAL and kind not in MASKED
         return is_generating(checkpoint.architecture) if checkpoint.architecture else only_causal
-
-    @classmethod
-    def check(cls, checkpoint: Checkpoint) -> None:
-        require_language_model(checkpoint)
 
     @classmethod
     def inputs(cls, params: GenerationParams) -> Inputs:
@@ -155,9 +152,9 @@ class TextGeneration(TextTask[GenerationParams]):
                 "`schema` with an `enum`, and `chat_template_kwargs`."
             )
         (job,) = self._generator.jobs([prompt], params, JobOptions(deltas=bool(params.logprobs)))
-        columns: Result = {}
+        columns: Columns = {}
         job = self._scorer.with_search(job, choices, columns)
-        return _Chosen(job, prompt, params, lambda _: columns, stream)
+        return _Chosen(job, prompt, params, lambda _: dict(columns), stream)
 
     def _prompt(self, renderer: Renderer, text: Content, params: GenerationParams) -> Prompt:
         if not self._templated(params):
@@ -180,13 +177,12 @@ class TextGeneration(TextTask[GenerationParams]):
 
     def _read(self, params: GenerationParams, text: str) -> Result | None:
         if params.regex:
-            return (
-                {} if self._generator.grammars.accepts(regex_grammar(params.regex), text) else None
-            )
+            whole = self._generator.grammars.accepts(regex_grammar(params.regex), text)
+            return {} if whole else None
         return shape_of(params.schema).columns(text) if params.schema else {}
 
     def _templated(self, params: GenerationParams) -> bool:
-        return self._generator.renderer.has_template and not params.raw
+        return bool(self._generator.renderer.tokenizer.chat_template) and not params.raw
 
 
 def _grammar(params: GenerationParams) -> str | None:
@@ -232,8 +228,9 @@ class _Written(OutputProcessor):
             chunks.append(self.result() | {"text": ""})
         if not self._shows_reasoning:
             return chunks
-        first = [{"text": "", "reasoning": reasoning, "finish_reason": None}] if reasoning else []
-        return first + [chunk | {"reasoning": ""} for chunk in chunks]
+        first: Result = {"text": "", "reasoning": reasoning, "finish_reason": None}
+        chunks = [chunk | {"reasoning": ""} for chunk in chunks]
+        return [first, *chunks] if reasoning else chunks
 
     def _split(self, event: Delta | Finished) -> tuple[str, str]:
         """What an event adds to the reasoning and to the answer."""
@@ -269,4 +266,4 @@ class _Chosen(_Written):
     """Its text is the choice as it was given, which decoding its tokens might not give back."""
 
     def _split(self, event: Delta | Finished) -> tuple[str, str]:
-        return "", self.result()["text"] if self.done and self._stream else ""
+        return "", str(self.result()["text"]) if self.done and self._stream else ""

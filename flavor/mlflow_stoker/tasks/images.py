@@ -1,7 +1,7 @@
 """The `image-classification` and `image-feature-extraction` tasks."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,7 @@ import transformers
 
 from ..engine.job import EncodeJob
 from ..engine.request import EncodeRequest, Media
-from ..errors import CheckpointError, SettingsError
+from ..errors import CheckpointError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..params import LabelParams, Params
 from ..preprocess.image import EXAMPLE, ImageInputs, read_image
@@ -32,12 +32,9 @@ class _ImageTask(Task[P]):
 
     def __init__(self, services: Services, model_name: str) -> None:
         super().__init__(services, model_name)
-        for name in ("max_context", "truncation"):
-            if getattr(services.config.settings, name) is not None:
-                raise SettingsError(
-                    f"`{name}` does not apply to {self.name}: the model's processor gives each "
-                    "image its size. Leave it out."
-                )
+        self.refuse_text_settings(
+            ": the model's processor gives each image its size. Leave it out."
+        )
         self._inputs = ImageInputs(services.config.checkpoint)
         self._config = services.config.checkpoint.config
         self._max_pixels = services.config.settings.max_image_pixels
@@ -46,7 +43,7 @@ class _ImageTask(Task[P]):
     def _begin(self, row: Row, finish: Callable[[np.ndarray], Result]) -> OutputProcessor:
         media = Media.of(read_image(row.get("image"), "image", self._max_pixels, self._inputs))
         request = EncodeRequest(media=[media], positions=self._patches)
-        return Collector([EncodeJob(0, request)], lambda vectors: finish(vectors[0]))
+        return Collector([EncodeJob(0, request)], lambda rows: finish(cast(np.ndarray, rows[0])))
 
 
 class ImageClassification(_ImageTask[LabelParams]):

@@ -50,7 +50,8 @@ class FillMask(EncoderTask[ClassificationParams]):
         """It needs this tokenizer's mask, unless the template has that."""
         row = dict(super().example_for(params))
         if self._spelt not in (params.template or ""):
-            row[next(iter(row))] += f" {self._spelt}"
+            name = next(iter(row))
+            row[name] = f"{row[name]} {self._spelt}"
         return row
 
     def begin(

@@ -50,7 +50,7 @@ class TextTask(Task[P]):
         if not isinstance(filled := row.get(main), Filled):
             if (template := _template(params)) is None:
                 return self.begin(row, params, stream=stream)
-            filled = template.filled(row)
+            filled = template.fill(row)
             if filled.cells and not any(cell.strip() for cell in filled.cells.values()):
                 raise InputError(f"Every cell of the template is blank: {', '.join(filled.cells)}.")
             row = {n: cell for n, cell in row.items() if n in others or n not in filled.cells}

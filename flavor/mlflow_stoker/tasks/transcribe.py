@@ -1,15 +1,14 @@
 """The `automatic-speech-recognition` task."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import pyarrow as pa
 
-from ..errors import SettingsError
-from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.checkpoint import Head
 from ..model_info.speech import require_transcriber, transcribes
 from ..params import SpeechParams
-from ..services.output_processor import OutputProcessor, Row
+from ..services.output_processor import OutputProcessor, Result, Row
 from ..services.services import Services
 from ..services.speech.transcript import Transcript
 from .columns import Inputs
@@ -26,24 +25,15 @@ class SpeechRecognition(Task[SpeechParams]):
         "ZkxhQ4AAACIQABAAAAANAAANA+gA8AAABkCfCt/b50DLnNgYijV2HiR2//h1CAAGPzQAAABnvw=="
     }
     main_output = "text"
+    suits, check = staticmethod(transcribes), staticmethod(require_transcriber)
 
     def __init__(self, services: Services, model_name: str) -> None:
         super().__init__(services, model_name)
-        for name in ("max_context", "truncation"):
-            if getattr(services.config.settings, name) is not None:
-                raise SettingsError(
-                    f"`{name}` does not apply to {SpeechRecognition.name}, which reads all of a "
-                    "clip. Leave it out, and limit a clip's length with `max_audio_seconds`."
-                )
+        self.refuse_text_settings(
+            ", which reads all of a clip. Leave it out, and limit a clip's length with "
+            "`max_audio_seconds`."
+        )
         self._transcriber = services.transcriber
-
-    @classmethod
-    def suits(cls, checkpoint: Checkpoint) -> bool:
-        return transcribes(checkpoint)
-
-    @classmethod
-    def check(cls, checkpoint: Checkpoint) -> None:
-        require_transcriber(checkpoint)
 
     @classmethod
     def outputs(cls, params: SpeechParams) -> pa.Schema:
@@ -61,8 +51,11 @@ class SpeechRecognition(Task[SpeechParams]):
     def begin(self, row: Row, params: SpeechParams, *, stream: bool = False) -> OutputProcessor:
         params = params.overridden({"language": row.get("language") or None})
 
-        def columns(transcript: Transcript) -> dict[str, Any]:
-            segments = {"segments": transcript.segments} if params.timestamps else {}
-            return {"text": transcript.text, **segments}
+        def columns(transcript: Transcript) -> Result:
+            segments = [segment._asdict() for segment in transcript.segments]
+            return {
+                "text": transcript.text,
+                **({"segments": segments} if params.timestamps else {}),
+            }
 
         return self._transcriber.transcribe(row.get("audio"), "audio", params, columns)

@@ -12,6 +12,8 @@ from typing import Any
 import pyarrow as pa
 
 from ..errors import InputError, describe
+from ..generation.tool_parsers.schemas import resolve_ref
+from ..services.output_processor import Result
 from .columns import optional
 
 _SCALARS = {
@@ -43,7 +45,7 @@ class Shape:
             return pa.list_(self.items.type)
         return pa.struct(self.fields) if self.properties else _SCALARS[self.scalar or "string"]
 
-    def columns(self, text: str) -> dict[str, Any] | None:
+    def columns(self, text: str) -> Result | None:
         """None if the text is not whole."""
         try:
             return self._convert(json.loads(text))
@@ -59,9 +61,7 @@ class Shape:
             return [self.items._convert(item) for item in value]
         if self.properties:
             given = self.defaults | value
-            return {
-                name: shape._convert(given.get(name)) for name, shape in self.properties.items()
-            }
+            return {name: own._convert(given.get(name)) for name, own in self.properties.items()}
         if self.scalar == "integer" and not -(2**63) <= (value := int(value)) < 2**63:
             raise OverflowError("an integer needs more than 64 bits")
         if self.scalar == "number" and not math.isfinite(value := float(value)):
@@ -132,7 +132,8 @@ class _Reader:
             case {"type": list(names)}:
                 yield from self._of_types(names, part, within)
             case {"$ref": str(reference)} if reference not in within:
-                yield from self._alternatives(self._follow(reference), (*within, reference))
+                target = resolve_ref(reference, self._root)
+                yield from self._alternatives(target, (*within, reference))
             case {"anyOf": list(parts)} | {"oneOf": list(parts)} | {"allOf": [_] as parts}:
                 for each in parts:
                     yield from self._alternatives(each, within)
@@ -159,9 +160,3 @@ class _Reader:
                 yield Shape(properties=shapes, defaults=defaults)
             elif name != "null":
                 yield Shape(name if name in _SCALARS else None)
-
-    def _follow(self, reference: str) -> Any:
-        found = self._root if reference.partition("/")[0] == "#" else None
-        for key in reference.split("/")[1:]:
-            found = found.get(key) if isinstance(found, dict) else None
-        return found

@@ -27,9 +27,6 @@ _TASKS = {  # found in a task's name
     "audio|speech": "this use of audio",
     "table-": "questions about tables",
 }
-_HEADS = {  # the end of an architecture's name
-    "ForMultipleChoice": "multiple choice",
-}
 _INPUTS = {  # a model class's main input
     "pixel_values": "another use of images",
     "flattened_patches": "another use of images",
@@ -57,9 +54,8 @@ def refuse_task(name: str, tasks: Iterable[str]) -> None:
 
 
 def refuse_head(checkpoint: Checkpoint) -> None:
-    for ending, kind in _HEADS.items():
-        if checkpoint.architecture.endswith(ending):
-            raise _unsupported(checkpoint, kind)
+    if checkpoint.architecture.endswith("ForMultipleChoice"):
+        raise _unsupported(checkpoint, "multiple choice")
 
 
 def require_text_model(checkpoint: Checkpoint, own_task: str | None) -> None:

@@ -15,7 +15,7 @@ from ..preprocess.tokenizer import require_text
 from ..services.encoding import Encoding, require_head
 from ..services.output_processor import OutputProcessor, Result, Row
 from ..services.services import Services
-from ..validation import NOT_BOOLEAN
+from ..validation import NonNegative
 from .columns import CHOICE_COLUMNS
 from .encoding import Windowed, WindowParams, softmax
 
@@ -42,7 +42,7 @@ class ZeroShotParams(WindowParams):
     choices: Choices | None = None
     hypothesis_template: _Hypothesis | None = None
     multi_label: bool | None = None
-    entailment_id: Annotated[int, Field(ge=0), NOT_BOOLEAN] | None = None
+    entailment_id: NonNegative | None = None
 
 
 class ZeroShotClassification(Windowed[ZeroShotParams]):

@@ -219,11 +219,8 @@ class _Probe:
 
     def _cut_reply(self, rendered: str) -> str:
         """What the model itself would write of a turn, after any reasoning."""
-        start, plain, reasoning = (
-            self._prompt.rstrip(),
-            self._plain.partition(_ANSWER)[0],
-            self._tags,
-        )
+        start, plain = self._prompt.rstrip(), self._plain.partition(_ANSWER)[0]
+        reasoning = self._tags
         if reasoning and not self._in_messages(reasoning):
             start = start.removesuffix(reasoning[1]).rstrip().removesuffix(reasoning[0]).rstrip()
         if not reasoning or not rendered.startswith(start):

@@ -71,12 +71,8 @@ class CallFormat:
         """All but the end."""
         markup = [self.start, self.middle, self.between or ""]
         if each := self.parameters:
-            markup += [
-                each.before_key,
-                each.after_value,
-                each.quote,
-                *dict(each.after_key).values(),
-            ]
+            markup += [each.before_key, each.after_value, each.quote]
+            markup += dict(each.after_key).values()
         return markup
 
 

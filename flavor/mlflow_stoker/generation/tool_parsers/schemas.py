@@ -17,7 +17,7 @@ def close_schema(parameters: dict[str, Any]) -> dict[str, Any]:
     """JSON Schema lets an object have keys beside its `properties`, and a function does not. So
     each object that lists its properties is closed, unless it says otherwise.
 
-    An object that is counts in several parts stays open: no value would fit them all if each
+    An object that is described in several parts stays open: no value would fit them all if each
     refused the others' keys.
     """
     shared: set[str] = set()  # the `$ref`s that are such parts
@@ -56,7 +56,7 @@ def close_schema(parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def _count_descriptions(schema: Any) -> int:
-    """In how many places the keys of one object are counts."""
+    """In how many places the keys of one object are described."""
     if not isinstance(schema, dict):
         return 0
     count = ("properties" in schema) + ("$ref" in schema)
@@ -73,7 +73,7 @@ def json_type(value: Any) -> str:
 
 def resolve_ref(reference: Any, root: dict[str, Any]) -> Any:
     """What a `$ref` points to within its own schema, or None."""
-    target: Any = root if str(reference).startswith("#") else None
+    target: Any = root if str(reference).partition("/")[0] == "#" else None
     for step in str(reference).split("/")[1:]:
         target = target.get(step) if isinstance(target, dict) else None
     return target

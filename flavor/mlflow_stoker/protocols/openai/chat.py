@@ -148,7 +148,7 @@ class ChatRequest(GenerationRequest, ConversationRequest):
         "prediction",  # it only speeds an answer up
         *SERVICE_FIELDS,
     )
-    refused: ClassVar[dict[str, Any]] = {
+    refused: ClassVar[dict[str, object]] = {
         "audio": None,
         "modalities": ["text"],
         "moderation": None,
@@ -178,7 +178,7 @@ class ChatRequest(GenerationRequest, ConversationRequest):
             raise InputError("Send `structured_outputs` or `response_format`, and not both.")
         return grammar
 
-    def overrides(self) -> dict[str, Any]:
+    def overrides(self) -> dict[str, object]:
         limit = self.limit_as("max_completion_tokens", self.max_completion_tokens)
         return super().overrides() | limit
 
@@ -210,21 +210,15 @@ class ChatRequest(GenerationRequest, ConversationRequest):
         if self.tools and (self.functions or older not in (None, "none")):
             raise InputError("Send `tools` and `tool_choice`, or `functions` and `function_call`.")
         choice = self.tool_choice if self.tools or older is None else older
-        mode: Mode
-        if isinstance(choice, str):
-            mode, names = choice, None
-        elif isinstance(choice, AllowedTools):
-            allowed = choice.allowed_tools
-            mode, names = allowed.mode, [tool.function.name for tool in allowed.tools]
-        else:
-            mode, names = (
-                "required",
-                [(choice.function if isinstance(choice, Tool) else choice).name],
-            )
         offered = [tool.function for tool in self.tools] or self.functions
-        return Toolbox.of(
-            offered, mode, names, parallel=self.parallel_tool_calls and not self.functions
-        )
+        parallel = self.parallel_tool_calls and not self.functions
+        if isinstance(choice, str):
+            return Toolbox.of(offered, choice, parallel=parallel)
+        if isinstance(choice, AllowedTools):
+            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            return Toolbox.of(offered, choice.allowed_tools.mode, names, parallel=parallel)
+        function = choice.function if isinstance(choice, Tool) else choice
+        return Toolbox.of(offered, "required", [function.name], parallel=parallel)
 
 
 def _turns(messages: list[Message]) -> list[dict[str, Any]]:
@@ -235,9 +229,8 @@ def _turns(messages: list[Message]) -> list[dict[str, Any]]:
             turn["role"] = "system"
         if called := turn.pop("function_call", None):  # its older forms, which have no ids
             id = f"call_{at:024}"
-            turn.setdefault("tool_calls", []).append(
-                {"id": id, "type": "function", "function": called}
-            )
+            call = {"id": id, "type": "function", "function": called}
+            turn.setdefault("tool_calls", []).append(call)
         if turn["role"] == "function":
             turn |= {"role": "tool", "tool_call_id": id}
         if "content" not in turn and isinstance(turn.get("refusal"), str):
@@ -287,20 +280,16 @@ class _Chat(OpenAiOutputProcessor):
         reply.raise_if_failed()
         content, calls = reply.of_kind("content"), reply.of_kind("call")
         text = "".join(part.text for part in content)
-        message = {"role": "assistant", "content": text or (None if calls else ""), "refusal": None}
-        more: Result = {}
+        message: Result = {"role": "assistant", "content": text or (None if calls else "")}
+        message["refusal"] = None
         if reasoning := reply.of_kind("reasoning"):
-            more["reasoning"] = "".join(part.text for part in reasoning)
+            message["reasoning"] = "".join(part.text for part in reasoning)
         if calls and self._older:
-            more["function_call"] = _call(calls[0], calls[0].text)["function"]
+            message["function_call"] = _call(calls[0], calls[0].text)["function"]
         elif calls:
-            more["tool_calls"] = [_call(call, call.text) for call in calls]
+            message["tool_calls"] = [_call(call, call.text) for call in calls]
         logprobs = self._logprobs([token for part in content for token in part.tokens])
-        return {
-            "message": message | more,
-            "finish_reason": self._reason(reply),
-            "logprobs": logprobs,
-        }
+        return {"message": message, "finish_reason": self._reason(reply), "logprobs": logprobs}
 
     def pieces(self, key: int, event: Delta | Finished) -> list[Result]:
         reply = self._replies[key]

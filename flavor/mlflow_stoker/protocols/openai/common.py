@@ -142,12 +142,12 @@ class OpenAiOutputProcessor(OutputProcessor):
     ) -> None:
         unasked = request.truncate_prompt_tokens is None
         super().__init__(jobs, truncated=unasked * sum(prompt.truncated for prompt in prompts))
-        self._choices = request.n
+        self.choices = request.n  # for each prompt
         self.token_bytes = context.services.generator.token_bytes
         self.with_logprobs = jobs[0].request.sampling.logprobs is not None
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._with_usage = request.stream_options.include_usage
-        self._header = {
+        self._header: Result = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": context.model_name,
@@ -164,22 +164,20 @@ class OpenAiOutputProcessor(OutputProcessor):
     def feed(self, key: int, event: Delta | Finished) -> list[Result]:
         super().feed(key, event)
         header = {**self._header, "object": self.chunk_object}
-        chunks = [{**header, "choices": [{"index": key, **p}]} for p in self.pieces(key, event)]
+        chunks: list[Result] = [
+            {**header, "choices": [{"index": key, **p}]} for p in self.pieces(key, event)
+        ]
         if self.done and self._with_usage:
             chunks.append({**header, "choices": [], "usage": self._usage()})
         return chunks
 
     def result(self) -> Result:
         choices = [{"index": key, **self.choice(key, end)} for key, end in enumerate(self.finished)]
-        return {
-            **self._header,
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": self._usage(),
-        }
+        whole: Result = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return self._header | whole
 
     def _usage(self) -> Result:
-        cached = sum(end.cached_tokens for end in self.finished[:: self._choices])
+        cached = sum(end.cached_tokens for end in self.finished[:: self.choices])
         generated = sum(end.completion_tokens for end in self.finished)
         return {
             "prompt_tokens": self._prompt_tokens,

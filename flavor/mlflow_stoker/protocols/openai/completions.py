@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from tokenizers import Tokenizer
 
@@ -18,9 +18,9 @@ from ...model_info.checkpoint import Head
 from ...params import CompletionParams
 from ...preprocess.encoder_input import collect_inputs
 from ...preprocess.prompts import Prompt
-from ...preprocess.tokenizer import encode_texts
+from ...preprocess.tokenizer import encode_text
 from ...services.output_processor import OutputProcessor, Result
-from ..generating import NonNegative
+from ...validation import NonNegative
 from ..route import MAX_INPUTS, Context, Route
 from .common import (
     LEAST_LOGPROB,
@@ -35,13 +35,11 @@ from .common import (
 MAX_ECHOED = 2_000_000  # log-probabilities of prompts in one answer
 _MOST_TOKENS = 2**21  # of a request's prompts, which are all held at once
 
-Logprobs = dict[str, list[Any]]
-
 
 class CompletionRequest(GenerationRequest):
-    refused: ClassVar[dict[str, Any]] = {"suffix": "", "best_of": 1}
+    refused: ClassVar[dict[str, object]] = {"suffix": "", "best_of": 1}
 
-    prompt: Annotated[Any, texts_or_ids({"type": "string", "minLength": 1})]
+    prompt: Annotated[object, texts_or_ids({"type": "string", "minLength": 1})]
     max_tokens: NonNegative | None = None  # 0 only scores the prompt
     logprobs: Alternatives | None = None
     echo: bool = False
@@ -56,7 +54,7 @@ def begin_completion(
     if request.max_tokens == 0 and not request.echo:
         raise InputError("`max_tokens` must be at least 1, unless `echo` is true.")
     generator, (params, options) = context.services.generator, request.resolve(context)
-    renderer = generator.renderer_keeping(request.truncate_prompt_tokens)
+    renderer = generator.renderer.keep_last(request.truncate_prompt_tokens)
     items = texts_or_tokens(request.prompt, "prompt")
     if len(items) * request.n > MAX_INPUTS:
         raise InputError(f"`n` times the number of prompts may not exceed {MAX_INPUTS}.")
@@ -109,21 +107,36 @@ class _Completion(OpenAiOutputProcessor):
     ) -> None:
         super().__init__(request, context, prompts, jobs)
         self._deltas: dict[int, list[Delta]] = defaultdict(list)
+        self._begun: set[int] = set()
+        self.echoes: dict[int, tuple[str, list[Delta]]] = {}  # by prompt: its text and its tokens
 
     def choice(self, key: int, end: Finished) -> Result:
-        return {
-            "text": end.value,
-            "finish_reason": self._reason(key, end),
-            "logprobs": self.logprobs(self._deltas[key]),
-        }
+        return self._write(key, end.value, self._deltas[key], self._reason(key, end), first=True)
 
     def pieces(self, key: int, event: Delta | Finished) -> list[Result]:
+        first = key not in self._begun
         if isinstance(event, Finished):
-            return [{"text": "", "finish_reason": self._reason(key, event), "logprobs": None}]
+            return [self._write(key, "", None, self._reason(key, event), first=first)]
         self._deltas[key].append(event)
-        logprobs = self.logprobs([event])
-        piece = {"text": event.text, "finish_reason": None, "logprobs": logprobs}
-        return [piece] if event.text or logprobs else []
+        if not (event.text or self.with_logprobs):
+            return []
+        self._begun.add(key)
+        return [self._write(key, event.text, [event], None, first=first)]
+
+    def _write(
+        self, key: int, text: str, deltas: list[Delta] | None, reason: str | None, *, first: bool
+    ) -> Result:
+        """A choice, or a piece of one. Offsets count an echoed prompt, which the first has too."""
+        echo, echoed = self.echoes.get(key // self.choices, ("", []))
+        if not first:
+            echoed = []
+        listed = self.with_logprobs and (echoed or deltas is not None)
+        logprobs = self._logprobs(echoed, deltas or [], len(echo)) if listed else None
+        return {
+            "text": echo + text if first else text,
+            "finish_reason": reason,
+            "logprobs": logprobs,
+        }
 
     def _reason(self, key: int, end: Finished) -> str:
         """A constrained output that a stop string ended is not whole."""
@@ -131,16 +144,15 @@ class _Completion(OpenAiOutputProcessor):
         cut = job.request.sampling.constraint and job.detokenizer.stopped
         return "length" if cut else end.reason
 
-    def logprobs(self, deltas: list[Delta]) -> Logprobs | None:
-        if not self.with_logprobs:
-            return None
-        text = self.token_bytes.text
-        tokens = [delta.token for delta in deltas]
+    def _logprobs(self, echoed: list[Delta], deltas: list[Delta], start: int) -> Result:
+        tokens = [delta.token for delta in echoed + deltas]
+        blank = [None] if echoed else []  # nothing predicts a prompt's first token
+        scored = tokens[len(blank) :]
         return {
-            "tokens": [text(token.id) for token in tokens],
-            "token_logprobs": [max(token.logprob or 0.0, LEAST_LOGPROB) for token in tokens],
-            "top_logprobs": [self._likeliest(token) for token in tokens],
-            "text_offset": [delta.offset for delta in deltas],
+            "tokens": [self.token_bytes.text(token.id) for token in tokens],
+            "token_logprobs": [*blank, *(max(t.logprob or 0.0, LEAST_LOGPROB) for t in scored)],
+            "top_logprobs": [*blank, *map(self._likeliest, scored)],
+            "text_offset": [d.offset for d in echoed] + [start + d.offset for d in deltas],
         }
 
     def _likeliest(self, token: Token) -> dict[str, float]:
@@ -160,7 +172,7 @@ class EchoedPrompt:
     @classmethod
     def of(cls, prompt: Prompt, given: str | list[int], tokenizer: Tokenizer) -> "EchoedPrompt":
         if isinstance(given, str) and not prompt.truncated:
-            (encoding,) = encode_texts(tokenizer, [given], special=True, offsets=True)
+            encoding = encode_text(tokenizer, given, special=True, offsets=True)
             offsets = [start for start, _ in encoding.offsets]
             return cls(prompt.tokens, given, offsets[-len(prompt.tokens) :])
         special = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
@@ -208,57 +220,30 @@ class _Echo(OutputProcessor):
         super().__init__(own + scoring, truncated=inner.truncated)
         self._inner, self._prompts = inner, prompts
         self._first_scoring = len(own)
-        self._choices = len(inner.jobs) // len(prompts)
-        self._scored: list[list[Token]] = [[] for _ in prompts]
-        self._heads: dict[int, Result] = {}  # by prompt, once it is scored
+        self._scored = [[Token(prompt.tokens[0])] for prompt in prompts]
         if not to_score:
-            self._heads = {index: self._head(prompt, []) for index, prompt in enumerate(prompts)}
+            inner.echoes = {index: (prompt.text, []) for index, prompt in enumerate(prompts)}
         self._waiting: dict[int, list[Delta | Finished]] = defaultdict(list)
-        self._unsent = set(range(len(inner.jobs)))
         for job in () if generates else inner.jobs:
             self._waiting[job.key] = [Finished(job.key, "", len(job.request.tokens), 0, "length")]
 
     def feed(self, key: int, event: Delta | Finished) -> list[Result]:
         super().feed(key, event)
+        choices, echoes = self._inner.choices, self._inner.echoes
         if (index := key - self._first_scoring) < 0:
             self._waiting[key].append(event)
-            return self._release(key) if key // self._choices in self._heads else []
+            return self._release(key) if key // choices in echoes else []
         if isinstance(event, Delta):
             self._scored[index].append(event.token)
             return []
-        self._heads[index] = self._head(self._prompts[index], self._scored[index])
-        keys = range(index * self._choices, (index + 1) * self._choices)
+        prompt = self._prompts[index]
+        pairs = zip(self._scored[index], prompt.offsets, strict=False)
+        echoes[index] = prompt.text, [Delta(0, "", *pair) for pair in pairs]
+        keys = range(index * choices, (index + 1) * choices)
         return [chunk for key in keys for chunk in self._release(key)]
 
     def result(self) -> Result:
-        result = self._inner.result()
-        return result | {
-            "choices": [self._prepend_prompt(c, first=True) for c in result["choices"]]
-        }
-
-    def _head(self, prompt: EchoedPrompt, scored: list[Token]) -> Result:
-        tokens = [Token(prompt.tokens[0]), *scored]
-        deltas = [Delta(0, "", *pair) for pair in zip(tokens, prompt.offsets, strict=False)]
-        if logprobs := self._inner.logprobs(deltas):  # nothing predicts the first token
-            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
-        return {"text": prompt.text, "logprobs": logprobs}
+        return self._inner.result()
 
     def _release(self, key: int) -> list[Result]:
-        chunks = [c for event in self._waiting.pop(key, []) for c in self._inner.feed(key, event)]
-        for chunk in (chunk for chunk in chunks if chunk["choices"]):
-            chunk["choices"] = [
-                self._prepend_prompt(chunk["choices"][0], first=key in self._unsent)
-            ]
-            self._unsent.discard(key)
-        return chunks
-
-    def _prepend_prompt(self, choice: Result, *, first: bool) -> Result:
-        """A choice, or a piece of one, with offsets that count the prompt. The first has it too."""
-        head, own = self._heads[choice["index"] // self._choices], choice["logprobs"]
-        if own:
-            own = own | {"text_offset": [len(head["text"]) + at for at in own["text_offset"]]}
-        if not first:
-            return choice | {"logprobs": own}
-        if before := head["logprobs"]:
-            own = {name: values + (own[name] if own else []) for name, values in before.items()}
-        return choice | {"text": head["text"] + choice["text"], "logprobs": own}
+        return [c for event in self._waiting.pop(key, []) for c in self._inner.feed(key, event)]

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
@@ -12,13 +12,14 @@ from ...model_info.sentence_config import read_pooling_spec
 from ...params import EmbeddingParams
 from ...preprocess.encoder_input import Encoded, collect_inputs
 from ...preprocess.truncation import TOO_LONG
+from ...services.encoding import Encoding
 from ...services.output_processor import OutputProcessor, Result
 from ..route import Context, Kept, RequestBody, Route, mark_if_truncated
 from .common import texts_or_ids, texts_or_tokens
 
 
 class EmbeddingRequest(RequestBody, EmbeddingParams):
-    input: Annotated[Any, texts_or_ids({"type": "string"})]
+    input: Annotated[object, texts_or_ids({"type": "string"})]
     truncate_prompt_tokens: Kept | None = None
     encoding_format: Literal["float", "base64"] = "float"
 
@@ -31,6 +32,7 @@ def begin_embedding(
     given = request.model_dump(include=set(EmbeddingParams.model_fields), exclude_none=True)
     params, count = context.defaults.model_copy(update=given), request.truncate_prompt_tokens
     embedder.check_params(params)
+    prompt = embedder.prompt(params)
 
     def encode_inputs() -> Iterator[Encoded]:
         for index, item in enumerate(texts_or_tokens(request.input, "input", some_blank=True)):
@@ -42,8 +44,8 @@ def begin_embedding(
                     "sends OpenAI's ids unless you set check_embedding_ctx_length=False."
                 )
             if count:
-                (text,) = embedder.input.truncate_texts([text], count, embedder.prompt(params))
-            encoded = embedder.encode(text, params)
+                (text,) = embedder.input.truncate_texts([text], count, prompt)
+            encoded = embedder.input.encode(text, prompt=prompt)
             if encoded.truncated and not (count or may_truncate or config.settings.truncation):
                 raise TooLongError(
                     f"{TOO_LONG} `input[{index}]` has more than max_context="
@@ -55,16 +57,17 @@ def begin_embedding(
     inputs = collect_inputs(encode_inputs(), "input")
     tokens = sum(len(encoded.tokens) for encoded in inputs)
 
-    def respond(vectors: list[np.ndarray]) -> Result:
-        data = [
-            {"object": "embedding", "index": index, "embedding": _format(vector, request)}
-            | mark_if_truncated(inputs[index].truncated)
-            for index, vector in enumerate(vectors)
+    def respond(outputs: list[np.ndarray]) -> Result:
+        vectors = (embedder.shorten(output, params) for output in outputs)
+        marks = (mark_if_truncated(encoded.truncated) for encoded in inputs)
+        data: list[Result] = [
+            {"object": "embedding", "index": index, "embedding": _format(vector, request), **mark}
+            for index, (vector, mark) in enumerate(zip(vectors, marks, strict=True))
         ]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "data": data, "model": context.model_name, "usage": usage}
 
-    return embedder.embed(inputs, params, respond)
+    return Encoding(inputs, respond, embedder.count_unpooled(params))
 
 
 def _format(vector: np.ndarray, request: EmbeddingRequest) -> str | list[float]:

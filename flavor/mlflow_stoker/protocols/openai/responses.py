@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field_validator
 
 from ...engine.events import Delta, Finished
-from ...errors import InputError, StokerError
+from ...errors import InputError, StokerError, error_body
 from ...generation.conversation import Conversation, Effort, PendingChat
 from ...generation.grammar import schema_grammar
 from ...generation.reply import Part, Piece
@@ -19,7 +19,7 @@ from ...params import ChatParams, JsonObject
 from ...preprocess import multimodal
 from ...preprocess.chat_template import Message
 from ...preprocess.tokenizer import require_text
-from ...services.output_processor import OutputProcessor, Result
+from ...services.output_processor import OutputProcessor, Result, Value
 from ...validation import Count, Nested
 from ..generating import (
     ANY_OBJECT,
@@ -32,6 +32,7 @@ from ..generating import (
     Turns,
     chat_route,
     image_part,
+    join_paragraphs,
     or_text,
     refuse_editing,
 )
@@ -193,7 +194,7 @@ class ResponsesRequest(ConversationRequest):
         "storage_routing",
         *(name for name in SERVICE_FIELDS if name != "prompt_cache_options"),
     )
-    refused: ClassVar[dict[str, Any]] = {
+    refused: ClassVar[dict[str, object]] = {
         "background": False,
         "conversation": None,
         "moderation": None,
@@ -240,7 +241,7 @@ class ResponsesRequest(ConversationRequest):
             else:
                 yield tool.name, None, tool
 
-    def overrides(self) -> dict[str, Any]:
+    def overrides(self) -> dict[str, object]:
         return super().overrides() | self.limit_as("max_output_tokens", self.max_output_tokens)
 
     def grammar(self, json_schema: str | None) -> str | None:
@@ -265,18 +266,15 @@ class ResponsesRequest(ConversationRequest):
                 raise InputError(
                     f"With its namespace, {name!r} has more than {MAX_NAME} characters."
                 )
-            about = "\n\n".join(
-                filter(None, [namespace.description if namespace else None, tool.description])
-            )
+            about = join_paragraphs(namespace.description if namespace else None, tool.description)
             offered.append(tool.model_copy(update={"name": name, "description": about or None}))
         choice, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, str):
             return Toolbox.of(offered, choice, parallel=parallel)
         if isinstance(choice, NamedFunction):
             return Toolbox.of(offered, "required", [choice.name], parallel=parallel)
-        return Toolbox.of(
-            offered, choice.mode, [tool.name for tool in choice.tools], parallel=parallel
-        )
+        names = [tool.name for tool in choice.tools]
+        return Toolbox.of(offered, choice.mode, names, parallel=parallel)
 
     def _turns(self) -> list[Message]:
         gathered = Turns()
@@ -301,10 +299,8 @@ class ResponsesRequest(ConversationRequest):
             require_text(turns[-1]["content"], "input")
         if self.instructions:  # many templates allow only one system message
             own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-            text = "\n\n".join(
-                [require_text(self.instructions, "instructions", allow_blank=True), *own]
-            )
-            turns.insert(0, {"role": "system", "content": text})
+            given = require_text(self.instructions, "instructions", allow_blank=True)
+            turns.insert(0, {"role": "system", "content": "\n\n".join([given, *own])})
         return turns
 
 
@@ -346,7 +342,7 @@ class _Response(PartStream):
             name: {"name": tool.name} | ({"namespace": namespace.name} if namespace else {})
             for name, namespace, tool in request.functions()
         }
-        self._begun = {
+        self._begun: Result = {
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
@@ -367,7 +363,8 @@ class _Response(PartStream):
     def result(self) -> Result:
         self.reply.raise_if_failed()
         (end,), cut = self.finished, self.reply.reason == "length"
-        return self._begun | {
+        return {
+            **self._begun,
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [*map(self._item, self.reply.parts)],
@@ -390,33 +387,25 @@ class _Response(PartStream):
     def on_open(self, part: Part) -> list[Result]:
         empty: Result = {"arguments": ""} if part.kind == "call" else {"content": []}
         item = self._item(part) | empty | {"status": "in_progress"}
-        events = [{"type": "response.output_item.added", "output_index": part.index, "item": item}]
-        if part.kind != "call":
-            events.append(
-                self._about(part, "response.content_part.added", part=_text_part(part, ""))
-            )
-        return events
+        added: Result = {"type": "response.output_item.added", "output_index": part.index}
+        inner = self._about(part, "response.content_part.added", part=_text_part(part, ""))
+        return [added | {"item": item}] if part.kind == "call" else [added | {"item": item}, inner]
 
     def on_delta(self, piece: Piece) -> Result:
         part = piece.part
         return self._about(part, f"{_EVENTS[part.kind]}.delta", delta=piece.text)
 
     def on_close(self, part: Part) -> list[Result]:
-        done = f"{_EVENTS[part.kind]}.done"
+        done, item = f"{_EVENTS[part.kind]}.done", self._item(part)
+        last: Result = {
+            "type": "response.output_item.done",
+            "output_index": part.index,
+            "item": item,
+        }
         if part.kind == "call":
-            events = [
-                self._about(part, done, name=self._names[part.name]["name"], arguments=part.text)
-            ]
-        else:
-            events = [
-                self._about(part, done, text=part.text),
-                self._about(part, "response.content_part.done", part=_text_part(part, part.text)),
-            ]
-        item = self._item(part)
-        return [
-            *events,
-            {"type": "response.output_item.done", "output_index": part.index, "item": item},
-        ]
+            return [self._about(part, done, name=item["name"], arguments=part.text), last]
+        inner = self._about(part, "response.content_part.done", part=_text_part(part, part.text))
+        return [self._about(part, done, text=part.text), inner, last]
 
     def on_end(self) -> list[Result]:
         response = self.result()
@@ -424,7 +413,7 @@ class _Response(PartStream):
 
     def failure(self, error: StokerError) -> Result:
         """Clients raise on an `error` key, and the protocol's own fields are beside it."""
-        body = super().failure(error)
+        body = error_body(error)
         fields = {name: body["error"][name] for name in ("code", "message", "param")}
         return self._number({"type": "error", **fields, **body})
 
@@ -442,8 +431,12 @@ class _Response(PartStream):
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
-    def _about(self, subject: Part, kind: str, **fields: Any) -> Result:
-        event = {"type": kind, "item_id": self._item_id(subject), "output_index": subject.index}
+    def _about(self, subject: Part, kind: str, **fields: Value) -> Result:
+        event: Result = {
+            "type": kind,
+            "item_id": self._item_id(subject),
+            "output_index": subject.index,
+        }
         within: Result = {} if subject.kind == "call" else {"content_index": 0}
         logprobs: Result = {"logprobs": []} if kind.startswith(_EVENTS["content"]) else {}
         return event | within | logprobs | fields

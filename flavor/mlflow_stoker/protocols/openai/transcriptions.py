@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 from html import escape
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, WithJsonSchema
 
@@ -18,7 +18,7 @@ _TIMED = ("verbose_json", "srt", "vtt")
 
 
 class TranscriptionRequest(RequestBody):
-    file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
+    file: Annotated[object, WithJsonSchema({"type": "string", "format": "binary"})]
     language: Language | None = None
     prompt: LongText | None = None
     num_beams: int | None = Field(None, ge=1)
@@ -26,7 +26,7 @@ class TranscriptionRequest(RequestBody):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: list[Literal["segment"]] = Field(default_factory=list)
 
-    refused: ClassVar[dict[str, Any]] = {
+    refused: ClassVar[dict[str, object]] = {
         "stream": "false",
         **dict.fromkeys(("chunking_strategy", "include")),
         **dict.fromkeys(("known_speaker_names", "known_speaker_references")),
@@ -67,15 +67,14 @@ def _reply(kind: str, transcript: Transcript) -> Result:
             cues = enumerate(_cues(transcript.segments, ","), 1)
             return {PLAIN_TEXT: "".join(f"{number}\n{cue}" for number, cue in cues)}
         case "vtt":
-            return {
-                PLAIN_TEXT: "".join(["WEBVTT\n\n", *_cues(transcript.segments, ".", markup=True)])
-            }
-    reply = {"text": text, "usage": {"type": "duration", "seconds": seconds}}
+            body = "".join(_cues(transcript.segments, ".", markup=True))
+            return {PLAIN_TEXT: f"WEBVTT\n\n{body}"}
+    reply: Result = {"text": text, "usage": {"type": "duration", "seconds": seconds}}
     if kind == "json":
         return reply
     pairs = enumerate(zip(transcript.segments, transcript.evidence, strict=True))
-    segments = [{"id": number, **segment, **evidence} for number, (segment, evidence) in pairs]
-    about = {"task": "transcribe", "language": transcript.language, "duration": seconds}
+    segments = [{"id": number, **segment._asdict(), **proof} for number, (segment, proof) in pairs]
+    about: Result = {"task": "transcribe", "language": transcript.language, "duration": seconds}
     return reply | about | {"segments": segments}
 
 
@@ -85,6 +84,6 @@ def _cues(segments: list[Segment], point: str, *, markup: bool = False) -> Itera
         return f"{minutes // 60:02}:{minutes % 60:02}:{rest // 1000:02}{point}{rest % 1000:03}"
 
     for segment in segments:
-        if text := " ".join(segment["text"].split()):  # a blank line would end the cue
+        if text := " ".join(segment.text.split()):  # a blank line would end the cue
             text = escape(text, quote=False) if markup else text
-            yield f"{clock(segment['start'])} --> {clock(segment['end'])}\n{text}\n\n"
+            yield f"{clock(segment.start)} --> {clock(segment.end)}\n{text}\n\n"

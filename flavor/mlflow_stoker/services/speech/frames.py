@@ -18,7 +18,7 @@ from ...model_info.speech import CHUNK_SECONDS
 from ...params import SpeechParams
 from ...preprocess.image import to_arrays
 from ..output_processor import Collector, OutputProcessor, Result
-from .transcript import Evidence, Finish, Segment, Transcript, evidence
+from .transcript import Finish, Segment, Transcript, evidence
 
 _CONTEXT_SECONDS = CHUNK_SECONDS / 6  # at each end of a chunk
 _SHORTEST_SECONDS = 0.1  # a few frames
@@ -79,12 +79,10 @@ class FrameTranscriber:
                 return
 
     def _segment(self, word: dict[str, Any]) -> Segment:
-        start, end = (
-            float(word[f"{at}_offset"] * self._frame / self._rate) for at in ("start", "end")
-        )
-        return Segment(start=start, end=end, text=word["word"])
+        start, end = (word[at] * self._frame / self._rate for at in ("start_offset", "end_offset"))
+        return Segment(float(start), float(end), word["word"])
 
-    def _evidence(self, word: dict[str, Any], frames: AudioTokens, ends: np.ndarray) -> Evidence:
+    def _evidence(self, word: dict[str, Any], frames: AudioTokens, ends: np.ndarray) -> Result:
         """There is no speech if every frame is blank. `ends` are those of the chunks' middles."""
         labels, logprobs, blanks = (
             part[word["start_offset"] : word["end_offset"]] for part in frames

@@ -20,7 +20,7 @@ from ...model_info.engine_config import EngineConfig
 from ...params import SpeechParams
 from ..output_processor import Collector, OutputProcessor, Result
 from .prompts import Prompts
-from .transcript import Evidence, Finish, Segment, Transcript, evidence
+from .transcript import Finish, Segment, Transcript, evidence
 
 _PIECE = 6_000  # frames of a spectrogram that are computed at once
 _RANGE = 2.0  # the processor raises every value to within this of a clip's greatest
@@ -129,7 +129,7 @@ class WindowTranscriber:
 
         def answer(_: object) -> Result:
             precision = processor.chunk_length / self._positions
-            text, segments, proof = "", list[Segment](), list[Evidence]()
+            text, segments, proof = "", list[Segment](), list[Result]()
             for run in filter(None, progress.runs):  # timestamps do not count a silent window
                 tokens = [token for window in run for token in window.tokens]
                 said, chunks = compat.decode_speech(self._tokenizer, tokens, precision, timed)
@@ -145,7 +145,7 @@ class WindowTranscriber:
         request = EncodeRequest(media=[clip], positions=self._positions)
         return Collector([_WindowsJob(0, request, progress=progress)], answer)
 
-    def _evidence(self, run: list[_Window], chunks: list[dict[str, Any]]) -> Iterator[Evidence]:
+    def _evidence(self, run: list[_Window], chunks: list[dict[str, Any]]) -> Iterator[Result]:
         """A chunk's text is that of the next few segments between timestamps. As in OpenAI's own
         code, its figures are those of its window."""
         decode, special = self._tokenizer.decode, set(self._tokenizer.all_special_ids)
@@ -186,7 +186,7 @@ def _segments(chunks: list[dict[str, Any]], offset: float, seconds: float) -> li
     for chunk in chunks:
         start, end = (None if t is None else round(offset + t, 2) for t in chunk["timestamp"])
         if start is None:
-            start = segments[-1]["end"] if segments else offset
+            start = segments[-1].end if segments else offset
         end = max(start, round(seconds, 2)) if end is None else end
-        segments.append(Segment(start=start, end=end, text=chunk["text"]))
+        segments.append(Segment(start, end, chunk["text"]))
     return segments
