@@ -100,7 +100,7 @@ class Chat(_Generation):
         if row.get("functions"):
             raise InputError("Batch results have no column for calls of `functions`. Use `tools`.")
 
-    def stored(self, result: Result) -> Result:
+    def make_repeatable(self, result: Result) -> Result:
         for choice in cast(list[dict[str, Result]], result["choices"]):
             calls = cast(list[Result], choice["message"].setdefault("tool_calls", []))
             for index, call in enumerate(calls):

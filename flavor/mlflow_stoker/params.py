@@ -37,14 +37,14 @@ class Params(Strict):
         return validate(cls, values or {}, InputError, "param")
 
     @classmethod
-    def picked_from(cls, values: Mapping[str, object]) -> Self:
+    def pick_from(cls, values: Mapping[str, object]) -> Self:
         """Those of another task's defaults that this one has too."""
         return cls.of({name: value for name, value in values.items() if name in cls.model_fields})
 
     def given(self) -> dict[str, JsonValue]:
         return self.model_dump(exclude_none=True)
 
-    def overridden(self, values: Mapping[str, object] | None) -> Self:
+    def override(self, values: Mapping[str, object] | None) -> Self:
         """These params, except where `values` has one."""
         if isinstance(values, Mapping | None) and not values:
             return self

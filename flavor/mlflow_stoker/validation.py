@@ -87,14 +87,14 @@ def _near_miss(name: object, choices: list[str]) -> str | None:
     def near(choice: str) -> bool:
         theirs = _WORD.findall(choice.lower())
         if len(words) == len(theirs):
-            return all(map(_misspelt, words, theirs))
+            return all(map(_is_misspelt, words, theirs))
         fewer, more = sorted((set(words), set(theirs)), key=len)
         return bool(fewer and fewer < more) or _likeness("".join(words), "".join(theirs)) >= 0.9
 
     return max(filter(near, choices), key=lambda choice: _likeness(text, choice), default=None)
 
 
-def _misspelt(word: str, right: str) -> bool:
+def _is_misspelt(word: str, right: str) -> bool:
     return _likeness(word, right) >= 0.75 or sorted(word) == sorted(right)
 
 

@@ -68,7 +68,7 @@ MORE = {"top_k": 2, "timestamps": True, "chat_template_kwargs": {}, "schema": SC
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task.tabular], ids=lambda t: t.name)
 def test_results_have_the_same_arrow_types_in_every_call(task, tmp_path):
-    *fields, _ = task.result_schema(params := task.Params.picked_from(MORE), None)
+    *fields, _ = task.result_schema(params := task.Params.pick_from(MORE), None)
     kinds, wanted = pa.struct(fields), [*(field.type for field in fields), pa.string()]
     good, sparse, bad = sample(kinds, full=True), sample(kinds, full=False), InputError("No.")
     for outcomes in ([], [good], [sparse], [bad], [good, bad]):

@@ -127,7 +127,7 @@ def test_choices_beams_and_echo_are_those_of_the_merged_model(tiny, saved, eight
             scorer_of(model).task = Completions(scorer_of(model).task.services, "m")
             params = Completions.Params()
             echo = {"prompt": PROMPT, "echo": True, "logprobs": 0, "max_tokens": 0}
-            ((_, reply),) = scorer_of(model).score([echo], params.overridden(adapter))
+            ((_, reply),) = scorer_of(model).score([echo], params.override(adapter))
         return beam, [*np.log(chosen), *reply["choices"][0]["logprobs"]["token_logprobs"][1:]]
 
     beam, numbers = answers(saved(eight["all"]), {})

@@ -24,7 +24,7 @@ def as_frame(
     data: Any,
     task: type[Task],
     inputs: Inputs,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     *,
     csv: bool = False,
 ) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import pandas as pd
 from ..errors import InputError, StokerError, error_body
 from ..params import Params
 from ..planning.plan import Plan
-from ..services.output_processor import Result, Row
+from ..services.output_processor import Result, Row, Value
 from .frames import as_frame, bind_frame, to_frame
 from .prompt_registry import with_prompt_text
 from .scorer import Scorer
@@ -72,7 +72,7 @@ class Model:
             return self._scorer.stream(row, checked)
         return trace_stream(self._scorer, row, checked, params)
 
-    def predict_fn(self, **params: object) -> Callable[..., str | Result]:
+    def predict_fn(self, **params: object) -> Callable[..., Value]:
         """A `predict_fn` for `mlflow.genai.evaluate`, whose `inputs` are one row's columns.
 
         It returns the text for `text-generation`, and the whole row or response for other tasks.
@@ -80,7 +80,7 @@ class Model:
         """
         checked, main = self._check_params(params), self._scorer.task.main_output
 
-        def predict(**cells: object) -> str | Result:
+        def predict(**cells: object) -> Value:
             with trace_call(self._scorer, params, always=True) as scorer:
                 _, batch, binding = self._read_table([cells], checked, params)
                 result = _answer(scorer, binding.read_rows(batch), checked)

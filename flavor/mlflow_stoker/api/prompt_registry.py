@@ -19,13 +19,14 @@ _RENAMED = {"stop_sequences": "stop"} | dict.fromkeys(
 
 
 def with_prompt_text(
-    params: Any,
+    params: Mapping[str, object] | None,
     known: Collection[str] = GenerationParams.model_fields,
     pins: dict[str, str] | None = None,
-) -> Any:
+) -> Mapping[str, object]:
     """The params, with the text of the prompt in place of its URI, over the prompt's own.
     `known` are the names of the task's params. `pins` has the version to read for an alias, or
     else is given the one that was read."""
+    params = {} if params is None else params
     uri = params.get("template") if isinstance(params, Mapping) else None
     if not (isinstance(uri, str) and uri.startswith(REGISTRY)):
         return params
@@ -53,7 +54,7 @@ def with_prompt_text(
     return params | ({} if system is None else {"system": system})
 
 
-def _read_defaults(prompt: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+def _read_defaults(prompt: Any, params: Mapping[str, object]) -> dict[str, Any]:
     """Its `model_config` and `response_format`, except where `params` has a say. Choices are not
     sampled, and a constraint ends the reply itself."""
     config = {"response_format": prompt.response_format, **(prompt.model_config or {})}

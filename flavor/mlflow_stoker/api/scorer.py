@@ -97,12 +97,12 @@ class Scorer:
     def for_adapter(self, name: str) -> Self:
         """Its rows get one of `adapters` by default, and its replies say so."""
         task = type(self.task)(self.task.services, name)
-        defaults = self.defaults.overridden({"adapter": name})
+        defaults = self.defaults.override({"adapter": name})
         return replace(self, task=task, defaults=defaults, identity=self.adapters[name])
 
     def params(self, given: Mapping[str, object] | None) -> Params:
         """A call's params over the logged ones."""
-        params = self.defaults.overridden(given)
+        params = self.defaults.override(given)
         params.require_needed(self.task.name)
         self.task.check_params(params)
         return params

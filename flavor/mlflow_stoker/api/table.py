@@ -84,7 +84,7 @@ def score_table(
                 cause = str(outcome).encode(errors="backslashreplace").decode()
                 records[position] = nothing | {"error": cause}
             else:
-                records[position] = task.stored(outcome)
+                records[position] = task.make_repeatable(outcome)
     return pa.Table.from_pylist(records, schema)
 
 

@@ -27,7 +27,7 @@ class Description:
     task: type[Task]
     params: Params  # the job's, over those that were logged
     settings: Settings  # likewise, and with the versions of its adapters
-    given: dict[str, Any]  # the job's own params
+    given: Mapping[str, object]  # the job's own params
     template: str | None  # the job's own, as text
     pins: dict[str, str]  # the version for each alias or stage, of a model, adapter or prompt
     signature: Any
@@ -47,7 +47,7 @@ class Description:
 
 def describe_job(
     model_uri: str | os.PathLike[str],
-    params: Mapping[str, Any] | None,
+    params: Mapping[str, object] | None,
     settings: Mapping[str, Any],
     template: str | None = None,
     pins: Mapping[str, str] | None = None,
@@ -73,7 +73,7 @@ def describe_job(
     task = task_named(manifest.task)
     text, params = _resolve_prompt(task, template, params, pins)
     given = task.Params.of(params).given()
-    merged = task.Params.picked_from(manifest.params).overridden(given)
+    merged = task.Params.pick_from(manifest.params).override(given)
     merged.require_needed(task.name)
     if adapters:
         merged = merged.with_adapters()
@@ -83,8 +83,11 @@ def describe_job(
 
 
 def _resolve_prompt(
-    task: type[Task], template: str | None, params: Any, pins: dict[str, str]
-) -> tuple[str | None, Any]:
+    task: type[Task],
+    template: str | None,
+    params: Mapping[str, object] | None,
+    pins: dict[str, str],
+) -> tuple[str | None, Mapping[str, object]]:
     """A registered prompt brings its system message and params, in either place that names it."""
     if not isinstance(params := {} if params is None else params, Mapping):
         return template, params
@@ -93,5 +96,5 @@ def _resolve_prompt(
     text = params.get("template") if template is None else template
     if not (isinstance(text, str) and text.startswith(REGISTRY)):
         return template, params
-    params = with_prompt_text({**params, "template": text}, task.Params.model_fields, pins)
-    return None if template is None else params.pop("template"), params
+    found = dict(with_prompt_text({**params, "template": text}, task.Params.model_fields, pins))
+    return None if template is None else str(found.pop("template")), found

@@ -100,7 +100,7 @@ def score_file(
     encoding: str | None,
     checkpoint_rows: int,
     overwrite: bool,
-    params: Mapping[str, Any],
+    params: Mapping[str, object],
     settings: Mapping[str, Any],
 ) -> Summary:
     format_of(output)

@@ -42,7 +42,7 @@ class _Format3(JobFormat):
         values = {name: value for name, value in values.items() if value is not None}
         generates = job.task.tabular and job.task.head is Head.GENERATE
         greedy = {"temperature": 0.0, "num_beams": 1} if generates else {}
-        params = job.task.Params.picked_from(greedy | values)
+        params = job.task.Params.pick_from(greedy | values)
         # Reading an old model may add params too, by which it keeps its answers.
         compared = {name: values[name] for name in values.keys() & {*recorded, *typed}}
         return replace(job, params=params, given=kept), compared

@@ -42,7 +42,7 @@ class RayPredictor:
         column: str | None = None,
         template: str | None = None,
         column_map: Mapping[str, str | None] | None = None,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
         **settings: Any,
     ) -> None:
         job = describe_job(model_uri, params, settings, template)

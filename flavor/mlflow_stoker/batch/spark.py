@@ -26,7 +26,7 @@ def spark_udf(
     spark: Any,
     model_uri: str | os.PathLike[str],
     *,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     **settings: Any,
 ) -> Callable[..., Any]:
     """A Spark UDF that takes a column, or a struct of the task's columns, and returns a struct.

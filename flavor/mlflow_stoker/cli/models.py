@@ -29,7 +29,7 @@ from .options import params_option, repeatable, settings_options, source_options
 @params_option
 @settings_options
 def log(
-    source: str, register: str | None, alias: str | None, params: dict[str, Any], **options: Any
+    source: str, register: str | None, alias: str | None, params: dict[str, object], **options: Any
 ) -> None:
     """Log SOURCE to MLflow, and print the new model's URI.
 
@@ -42,7 +42,8 @@ def log(
     from ..flavor.save import log_model
 
     options = {name: None if value == () else value for name, value in options.items()}
-    info = log_model(source, registered_model_name=register, alias=alias, **options | params)
+    options.update(params)
+    info = log_model(source, registered_model_name=register, alias=alias, **options)
     if (store := mlflow.get_tracking_uri()).startswith("sqlite:"):  # by default, one in each folder
         click.echo(f"It is in {store}; MLFLOW_TRACKING_URI chooses the store.", err=True)
     version = info.registered_model_version

@@ -85,11 +85,13 @@ def named_values(pairs: Iterable[str], form: str) -> Iterator[tuple[str, str]]:
         yield name.strip().replace("-", "_"), value
 
 
-def _parse_params(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    params: dict[str, Any] = {}
+def _parse_params(
+    _: click.Context, __: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, object]:
+    params: dict[str, str | list[str]] = {}
     for name, value in named_values(pairs, "NAME=VALUE, such as max_tokens=64"):
         params[name] = [*params.get(name, []), value] if name in _LISTS else value
-    return params
+    return dict(params)
 
 
 params_option = click.option(

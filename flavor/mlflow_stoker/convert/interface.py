@@ -109,7 +109,7 @@ def translate_options(
     """The task's params, and the options that it has no way to obey."""
     given = {name: value for name, value in options.items() if value is not None}
     obeyed = dict.fromkeys(_INPUT_LENGTHS, max_context)
-    params: dict[str, Any] = {}
+    params: dict[str, object] = {}
     others: dict[str, Any] = {}
     if task.head is Head.GENERATE:
         obeyed = {n: getattr(checkpoint.generation_config, n, None) for n in GENERATION_RULES}

@@ -5,7 +5,7 @@ here. The wrappers tell pipelines apart by their classes, and use only a few key
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -83,7 +83,7 @@ def _as_list(texts: Any) -> list[Any]:
     return [texts] if isinstance(texts, str | dict) else list(texts)
 
 
-def _match_shape(texts: Texts, results: list[Any]) -> Any:
+def _match_shape(texts: Texts, results: Sequence[object]) -> object:
     return results[0] if isinstance(texts, str) else results
 
 

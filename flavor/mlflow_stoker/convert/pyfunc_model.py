@@ -60,7 +60,7 @@ class CompatibleModel:
         """None, unless the model was converted with `compatible=True`."""
         return cls(scorer, config) if isinstance(scorer, CompatibleScorer) else None
 
-    def predict(self, data: Any, params: dict[str, Any] | None = None) -> Any:
+    def predict(self, data: Any, params: dict[str, object] | None = None) -> Any:
         with as_mlflow_errors():
             if self._interface.inference_task:
                 data = _rename_stop(data)

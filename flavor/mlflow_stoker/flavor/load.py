@@ -119,7 +119,7 @@ class Planned:
     def load(self, name: str | None = None) -> Scorer:
         """`name` is what replies call it, in place of its source's."""
         source, base, defaults = self.model.source, self.model.base, self.model.defaults
-        params, name = self.kind.Params.picked_from(defaults.params), name or source.origin.name
+        params, name = self.kind.Params.pick_from(defaults.params), name or source.origin.name
         start = Scorer.start
         if defaults.compatible:
             interface = PipelineInterface.from_stored(defaults.compatible)

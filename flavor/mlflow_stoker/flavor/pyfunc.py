@@ -46,15 +46,17 @@ class StokerModel(patches.UnhintedModel):
             )
         mend_stock_server(self._task, defaults, declared)
 
-    def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+    def predict(
+        self, context: Any, model_input: Any, params: dict[str, object] | None = None
+    ) -> Any:
         if self._compatible:
             return self._compatible.predict(model_input, params)
         with as_mlflow_errors():
             return self.model.predict(self._restore(model_input), params)
 
     def predict_stream(
-        self, context: Any, model_input: Any, params: dict[str, Any] | None = None
-    ) -> Iterator[dict[str, Any]]:
+        self, context: Any, model_input: Any, params: dict[str, object] | None = None
+    ) -> Iterator[Mapping[str, object]]:
         with as_mlflow_errors():
             yield from self.model.predict_stream(model_input, params)
 

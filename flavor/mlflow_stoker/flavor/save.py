@@ -117,7 +117,7 @@ def log_model(
     alias: str | None = None,
     metadata: dict[str, Any] | None = None,
     tags: dict[str, Any] | None = None,
-    params: dict[str, Any] | None = None,
+    params: dict[str, object] | None = None,
     step: int = 0,
     prompts: list[Any] | None = None,
     input_example: Any = None,
@@ -254,7 +254,7 @@ def _write(
     Manifest(
         task.name,
         settings,
-        spec.params.given(),
+        dict(spec.params.given()),
         origin,
         sizes,
         sums,

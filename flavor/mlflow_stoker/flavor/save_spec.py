@@ -104,7 +104,7 @@ def prepare(
 def _create_spec(
     model: Resolved,
     kind: type[Task],
-    params: dict[str, Any],
+    params: Mapping[str, object],
     drop: Collection[str],
     included: tuple[str, ...],
 ) -> SaveSpec:
@@ -112,9 +112,9 @@ def _create_spec(
     settings, host = model.settings, _boundless_host(model.settings)
     config = create_engine_config(model.checkpoint, kind.head, settings, host, this_host=False)
     try:
-        params = with_prompt_text(dict.fromkeys(drop) | params, kind.Params.model_fields)
+        params = with_prompt_text({**dict.fromkeys(drop), **params}, kind.Params.model_fields)
         kept = {name: value for name, value in model.defaults.params.items() if name not in drop}
-        defaults = kind.Params.picked_from(kept).overridden(params)
+        defaults = kind.Params.pick_from(kept).override(params)
         kind.create(config, "").check_params(defaults)
     except InputError as error:
         raise SettingsError(f"For the task {kind.name}: {error}") from None

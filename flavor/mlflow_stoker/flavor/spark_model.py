@@ -49,7 +49,9 @@ class SparkTaskModel(StokerModel):
             hide_last_column(schema)
         pass_verbatim_cells()
 
-    def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+    def predict(
+        self, context: Any, model_input: Any, params: dict[str, object] | None = None
+    ) -> Any:
         """Always a row for each row, even for one request in OpenAI's shape."""
         with as_mlflow_errors():
             scorer = self._borrow()
@@ -72,8 +74,8 @@ class SparkTaskModel(StokerModel):
         )
 
     def predict_stream(
-        self, context: Any, model_input: Any, params: dict[str, Any] | None = None
-    ) -> Iterator[dict[str, Any]]:
+        self, context: Any, model_input: Any, params: dict[str, object] | None = None
+    ) -> Iterator[Mapping[str, object]]:
         with as_mlflow_errors():
             yield from Model(self._borrow()).predict_stream(model_input, params)
 

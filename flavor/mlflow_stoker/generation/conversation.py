@@ -130,7 +130,7 @@ def _render(
     generator: Generator, conversation: Conversation, params: ChatParams, renderer: Renderer
 ) -> tuple[Prompt, ChatForms]:
     toolbox, turns = conversation.toolbox, conversation.turns
-    forms = ChatForms(renderer.tokenizer, toolbox.described if toolbox else [])
+    forms = ChatForms(renderer.tokenizer, toolbox.definitions if toolbox else [])
     variables = (
         generator.template_options(params.chat_template_kwargs)
         | effort_options(generator, conversation.effort)

@@ -86,7 +86,7 @@ class Toolbox:
         return cls(functions, mode == "required", parallel)
 
     @property
-    def described(self) -> list[dict[str, Any]]:
+    def definitions(self) -> list[dict[str, Any]]:
         shown = {"name", "description", "parameters"}
         return [
             {"type": "function", "function": f.model_dump(include=shown, exclude_none=True)}
@@ -154,8 +154,8 @@ def _validate(arguments: dict[str, Any], schema: dict[str, Any]) -> None:
     """In bounded time, which neither `re` nor a chain of `anyOf`s would keep to."""
     checks = count()
 
-    def counted(name: str, check: Callable[..., Any]) -> Callable[..., Any]:
-        def checked(validator: Any, rule: Any, value: Any, part: dict[str, Any]) -> Any:
+    def count_calls(name: str, check: Callable[..., Any]) -> Callable[..., Any]:
+        def run_check(validator: Any, rule: Any, value: Any, part: dict[str, Any]) -> Any:
             if next(checks) > _MOST_CHECKS:
                 raise InputError(f"checking it passed the limit of {_MOST_CHECKS:,} steps")
             if name == "pattern" and isinstance(value, str):
@@ -165,9 +165,9 @@ def _validate(arguments: dict[str, Any], schema: dict[str, Any]) -> None:
             of_keys = name.endswith("Properties") and "patternProperties" in part
             return [] if of_keys else check(validator, rule, value, part)  # the grammar held those
 
-        return checked
+        return run_check
 
-    keywords = {name: counted(name, f) for name, f in Draft202012Validator.VALIDATORS.items()}
+    keywords = {name: count_calls(name, f) for name, f in Draft202012Validator.VALIDATORS.items()}
     # With an empty registry, a `$ref` cannot make us fetch anything.
     validator = validators.extend(Draft202012Validator, keywords)
     schema = {key: value for key, value in schema.items() if key != "$schema"}

@@ -204,7 +204,7 @@ def invoke(
     metadata = Model(signature=signature)
     inputs, known = metadata.get_input_schema(), metadata.get_params_schema()
 
-    def enforcing(data: Any, params: Any = None) -> Any:
+    def enforcing(data: Any, params: object = None) -> Any:
         return predict(
             *find("mlflow.pyfunc:_validate_prediction_input")(data, params, inputs, known)
         )

@@ -63,7 +63,7 @@ class Origin:
 class Manifest:
     task: str
     settings: dict[str, Any]  # what the user chose, not what the planner made of it
-    params: dict[str, Any]
+    params: dict[str, object]
     source: Origin
     files: dict[str, int]  # sizes by name
     checksums: Checksums | None  # None in format 1

@@ -20,7 +20,7 @@ class Defaults:
 
     task: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    params: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, object] = field(default_factory=dict)
     compatible: dict[str, Any] | None = None  # as in the manifest
     included: tuple[str, ...] = ()  # the files that the user named
 

@@ -44,7 +44,7 @@ class Served:
             route.require(services)
         except CheckpointError as error:
             return str(error)
-        return Context(services, route.Params.picked_from(self.scorer.defaults.given()), self.name)
+        return Context(services, route.Params.pick_from(self.scorer.defaults.given()), self.name)
 
     def can(self, route: Route) -> bool:
         return not isinstance(self.contexts[route], str)

@@ -100,10 +100,10 @@ class TextGeneration(TextTask[GenerationParams]):
                 "task is greedy. Give the param `temperature`: above 0 to sample, or 0."
             )
         why = "raw=True skips it" if params.raw else "this model has none"
-        if params.chat_template_kwargs is not None and not self._templated(params):
+        if params.chat_template_kwargs is not None and not self._uses_template(params):
             raise InputError(f"`chat_template_kwargs` needs a chat template, and {why}.")
         self._variables(params)
-        if params.system is not None and not self._templated(params):
+        if params.system is not None and not self._uses_template(params):
             raise InputError(
                 f"`system` needs a chat template, and {why}. Put the text in `prompt`."
             )
@@ -114,14 +114,14 @@ class TextGeneration(TextTask[GenerationParams]):
             self._generator.grammars.constraint(grammar)
         check_search(params)
         if params.choices:
-            self._scorer.choices(params, templated=self._templated(params))
+            self._scorer.choices(params, templated=self._uses_template(params))
 
     def begin(self, row: Row, params: GenerationParams, *, stream: bool = False) -> OutputProcessor:
         text = self.content(row)
         check_temperature(row)
         names = (name for name in self.columns.optional if name not in self.columns.media)
         # A spreadsheet cannot tell an empty cell from a null one.
-        params = params.overridden({n: row[n] for n in names if row.get(n, "") != ""})
+        params = params.override({n: row[n] for n in names if row.get(n, "") != ""})
         self.check_params(params)
         if params.choices:
             return self._choose(text, params, stream=stream)
@@ -142,7 +142,7 @@ class TextGeneration(TextTask[GenerationParams]):
         return require_text(row.get("prompt"), "prompt")
 
     def _choose(self, text: Content, params: GenerationParams, *, stream: bool) -> OutputProcessor:
-        choices = self._scorer.choices(params, templated=self._templated(params))
+        choices = self._scorer.choices(params, templated=self._uses_template(params))
         scoring = {"max_tokens": choices.longest + 1, "num_beams": 1, "temperature": 0.0}
         params = params.model_copy(update=scoring)
         prompt = self._prompt(self._scorer.renderer, text, params)
@@ -157,7 +157,7 @@ class TextGeneration(TextTask[GenerationParams]):
         return _Chosen(job, prompt, params, lambda _: dict(columns), stream)
 
     def _prompt(self, renderer: Renderer, text: Content, params: GenerationParams) -> Prompt:
-        if not self._templated(params):
+        if not self._uses_template(params):
             return renderer.raw(text, params.max_tokens)
         turns = [{"role": "user", "content": text}]
         if params.system is not None:
@@ -181,7 +181,7 @@ class TextGeneration(TextTask[GenerationParams]):
             return {} if whole else None
         return shape_of(params.schema).columns(text) if params.schema else {}
 
-    def _templated(self, params: GenerationParams) -> bool:
+    def _uses_template(self, params: GenerationParams) -> bool:
         return bool(self._generator.renderer.tokenizer.chat_template) and not params.raw
 
 

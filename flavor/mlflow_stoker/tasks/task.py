@@ -103,6 +103,6 @@ class Task(ABC, Generic[P]):
     def check_storable(self, row: Row) -> None:
         """Refuse, in a batch job, a row whose result `outputs` has no place for."""
 
-    def stored(self, result: Result) -> Result:
+    def make_repeatable(self, result: Result) -> Result:
         """The result as a batch job keeps it: the same however often the row is scored."""
         return result

@@ -49,7 +49,7 @@ class SpeechRecognition(Task[SpeechParams]):
         self._transcriber.check_params(params)
 
     def begin(self, row: Row, params: SpeechParams, *, stream: bool = False) -> OutputProcessor:
-        params = params.overridden({"language": row.get("language") or None})
+        params = params.override({"language": row.get("language") or None})
 
         def columns(transcript: Transcript) -> Result:
             segments = [segment._asdict() for segment in transcript.segments]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from ...flavor.load import Planned
 from ...flavor.multi_model import Lineup
 from ...logs import logger, phase
 from ...protocols.routes import routes_by_path
+from ...services.output_processor import Result, Value
 from .staging import plan_release
 from .state import Copy, Folder, Release, read_json, write_json
 
@@ -22,9 +22,9 @@ _TYPE_NAMES = {"string": "text", "double": "number", "int64": "integer", "bool":
 _WIDTHS = "vector widths"
 
 
-def smoke_test(scorer: Scorer, subject: str = "It") -> dict[str, Any]:
+def smoke_test(scorer: Scorer, subject: str = "It") -> Result:
     """Its answer, which is empty if it was cut short."""
-    params = scorer.defaults.overridden(scorer.defaults.needed)
+    params = scorer.defaults.override(scorer.defaults.needed)
     ((_, outcome),) = scorer.score([scorer.task.example_for(params)], params)
     if isinstance(outcome, CutShortError):
         return {}
@@ -65,7 +65,7 @@ class CompatibilityCheck:
             with _unless_damaged(old), phase("Probing"), closing(planned.load()) as scorer:
                 self._widths[name] = list(_find_widths(smoke_test(scorer)))
 
-    def check_answer(self, name: str, answer: dict[str, Any]) -> None:
+    def check_answer(self, name: str, answer: Result) -> None:
         found = list(_find_widths(answer))
         if name in self._widths:
             _require_compatible(name, {_WIDTHS: {*self._widths[name]}}, {_WIDTHS: {*found}})
@@ -87,7 +87,7 @@ def _unless_damaged(old: Copy) -> Iterator[None]:
 def _describe_interface(planned: Planned) -> Interface:
     """The signature as this release would write it, with the labels and the routes."""
     task, checkpoint = planned.kind, planned.engine_config.checkpoint
-    params = task.Params.picked_from(planned.model.defaults.params)
+    params = task.Params.pick_from(planned.model.defaults.params)
     fields, served = dict(_flatten_fields(pa.struct(task.result_schema(params, None)))), set()
     labels = getattr(params, "choices", None) or ()
     order = {", ".join(labels)} if labels else set()  # `scores` has no names, only this order
@@ -117,7 +117,7 @@ def _flatten_fields(kind: pa.DataType, path: str = "") -> Iterator[tuple[str, st
         yield path, _TYPE_NAMES.get(str(kind), str(kind))
 
 
-def _find_widths(answer: Any, name: str = "") -> Iterator[str]:
+def _find_widths(answer: Value, name: str = "") -> Iterator[str]:
     """Of the vectors in a probe's answer, which no signature has."""
     if isinstance(answer, Mapping):
         for key, value in answer.items():
