@@ -105,6 +105,8 @@ clients: $(ENVS)/clients/.installed
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	@# NNCF asks for it, and works without it.
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Installs nothing and needs neither MLflow nor a network: it uses what $(PYTHON) already has.

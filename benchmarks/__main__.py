@@ -9,20 +9,25 @@ from importlib import import_module
 from pathlib import Path
 
 from .harness import Run
+from .precisions import PRECISIONS
 
 SECTIONS = (
     "generation",
     "engines",
+    "divergence",
     "large",
+    "architectures",
+    "prefix",
     "drafts",
     "hybrids",
     "experts",
-    "int8",
     "adapters",
     "engine",
     "host",
     "labelling",
     "encoders",
+    "overhead",
+    "seq2seq",
     "extraction",
     "images",
     "speech",
@@ -42,6 +47,17 @@ def main() -> None:
     parser.add_argument("--sentences", type=Path, help="a CSV of sentence pairs to embed")
     parser.add_argument("--url", help="a local OpenAI-compatible server to compare generation with")
     parser.add_argument("--chart", type=Path, help="where to draw the engines section")
+    parser.add_argument(
+        "--model", action="append", help="race only the models whose names contain this"
+    )
+    parser.add_argument("--precision", action="append", choices=PRECISIONS, help="race only this")
+    parser.add_argument("--baseline", type=Path, help="another checkout, for the prefix section")
+    parser.add_argument(
+        "--cache",
+        type=Path,
+        default=Path(__file__).parents[1] / ".venvs" / "bench",
+        help="where converted models are kept between runs",
+    )
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()}")
@@ -50,16 +66,22 @@ def main() -> None:
         "MLFLOW_LOGGING_LEVEL": "ERROR",
         "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "OPENVINO_TELEMETRY_OPTOUT": "1",
+        "NNCF_CI": "1",  # turns its telemetry off
         "TRANSFORMERS_VERBOSITY": "error",
     }
     with tempfile.TemporaryDirectory(prefix="stoker-bench-") as scratch:
         bench = Run(
             Path(scratch),
+            options.cache.resolve(),
             options.rounds,
             options.workloads,
             options.sentences,
             options.url,
             options.chart,
+            options.baseline,
+            options.model or [""],
+            options.precision or PRECISIONS,
         )
         for section in options.sections or SECTIONS:
             print(f"\n## {section.capitalize()}", flush=True)

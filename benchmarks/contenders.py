@@ -8,16 +8,36 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .harness import Probed
 from .workloads import Generate, Rows
 
 
-def stoker(uri: str, **settings: Any) -> Generate:
-    import mlflow
+def load(source: str, task: str | None = None, **settings: Any) -> Any:
+    """A saved model, or a checkpoint as it lies, which spares the time to save it."""
+    from mlflow_stoker import load_model
+
+    if Path(source, "MLmodel").exists():
+        return load_model(source, **settings)
+    from mlflow_stoker.api.model import Model
+    from mlflow_stoker.flavor.load import open_any
+
+    return Model(open_any(source, settings, task=task))
+
+
+def stoker(uri: str, **settings: Any) -> Probed:
+    """Its outputs are the logits after each of some tokens."""
     import pandas as pd
 
-    model = mlflow.pyfunc.load_model(uri, model_config=settings)
-    params = {"raw": True, "ignore_eos": True}
-    return lambda rows: int(model.predict(pd.DataFrame(rows), params).completion_tokens.sum())
+    model, params = load(uri, **settings), {"raw": True, "ignore_eos": True}
+
+    def logits(tokens: list[int]) -> Any:
+        from tests.support.engine import all_logits
+
+        return all_logits(model, tokens).float().numpy()
+
+    return Probed(
+        lambda rows: int(model.predict(pd.DataFrame(rows), params).completion_tokens.sum()), logits
+    )
 
 
 def save_stock_flavor(name: str, path: Path, **arguments: Any) -> None:

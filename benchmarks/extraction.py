@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from .harness import Run, loaded, ratio, times_table
-from .workloads import sentences
+from .workloads import distinct_sentences
 
 _ZERO_SHOT, _CHOICES = "zero-shot-classification", ["sport", "politics", "cooking"]
 # Each with its model, its number of rows, and what is made of a sentence. The old flavor fails on
@@ -39,9 +39,8 @@ def _mlflow_transformers(name: str, task: str, path: Path) -> Score:
 
 
 def run(bench: Run) -> None:
-    distinct = list(dict.fromkeys(sentences(bench.sentences)))
     for task, (name, count, form) in _TASKS.items():
-        texts = [form.format(text) for text in distinct[:: len(distinct) // count][:count]]
+        texts = [form.format(text) for text in distinct_sentences(bench.sentences, count)]
         contenders = {
             "stoker": partial(_stoker, bench.saved(name, task=task), task),
             "mlflow.transformers": partial(_mlflow_transformers, name, task, bench.scratch / task),

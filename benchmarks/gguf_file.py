@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Any
 
 
-def write_gguf(name: str, path: Path, q8: bool = False) -> None:
-    """For the Llama family with a byte-level BPE tokenizer, as SmolLM2 is."""
+def write_gguf(path: Path, name: str, form: str) -> None:
+    """For the Llama family with a byte-level BPE tokenizer, as SmolLM2 is. `form` is F16, Q8_0
+    or Q4_0. In the last, the tied table of tokens stays in Q8_0, as llama-quantize keeps a head
+    wider than the blocks."""
     import gguf
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if q8 else gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{form}"])
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -28,7 +30,8 @@ def write_gguf(name: str, path: Path, q8: bool = False) -> None:
         if key.endswith(("q_proj.weight", "k_proj.weight")):  # GGUF interleaves RoPE's halves
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2)
             weight = weight.flatten(0, 2)
-        kind = gguf.GGMLQuantizationType["F32" if weight.dim() == 1 else "Q8_0" if q8 else "F16"]
+        own = "Q8_0" if form == "Q4_0" and "embed_tokens" in key else form
+        kind = gguf.GGMLQuantizationType["F32" if weight.dim() == 1 else own]
         values = gguf.quantize(weight.detach().float().numpy(), kind)
         writer.add_tensor(str(names.get_name(key, [".weight"])), values, raw_dtype=kind)
     writer.write_header_to_file()

@@ -3,20 +3,33 @@
 import multiprocessing
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Container, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 # Loads a model, and returns the function that does a piece of work and says how much it did.
 Contender = Callable[[], Callable[[Any], int]]
 
-BFLOAT16 = "stoker, bfloat16"
+Times = dict[str, list[float]]  # the seconds of each round, by contender
 
-_work: Callable[[Any], int]
+_work: Any
+
+
+@dataclass(frozen=True)
+class Probed:
+    """A loaded contender that can also show its outputs, from which its loss is computed."""
+
+    work: Callable[[Any], int]
+    outputs: Callable[[Any], Any]
+
+    def __call__(self, work: Any) -> int:
+        return self.work(work)
 
 
 @dataclass
@@ -24,12 +37,35 @@ class Run:
     """The options of one run of the benchmarks, and its verdict."""
 
     scratch: Path
+    cache: Path
     rounds: int
     workloads: Path | None
     sentences: Path | None
-    url: str | None = None
-    chart: Path | None = None
+    url: str | None
+    chart: Path | None
+    baseline: Path | None
+    models: Sequence[str]  # parts of the names of those to race
+    precisions: Sequence[str]
     missed: list[str] = field(default_factory=list)
+
+    def includes(self, model: str) -> bool:
+        return any(part.lower() in model.lower() for part in self.models)
+
+    def at(self, *precisions: str) -> "Run":
+        """This run, with only those of its precisions that are among these."""
+        return replace(self, precisions=[own for own in self.precisions if own in precisions])
+
+    def cached(self, name: str, write: Callable[..., None], *arguments: Any) -> Path:
+        """What `write(path, *arguments)` makes, kept between runs. Never use it for our own
+        results or artifacts, which must follow the code."""
+        digest = zlib.crc32(repr(arguments).encode())
+        path = self.cache / f"{digest:08x}-{name.rpartition('/')[2]}"
+        if not path.exists():
+            self.cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.cache) as unfinished:
+                in_fresh_process(write, Path(unfinished, path.name), *arguments)
+                Path(unfinished, path.name).rename(path)
+        return path
 
     def saved(self, source: str, **arguments: Any) -> str:
         path = self.scratch / "-".join([source, *map(str, arguments.values())]).replace("/", "-")
@@ -45,11 +81,6 @@ class Run:
         )
         if not met:
             self.missed.append(what)
-
-    def target_lead(self, what: str, times: Mapping[str, list[float]], least: float) -> None:
-        what = f"{what}, times as fast as the fastest peer"
-        self.target(what, lead(times, bfloat16_counts=True), least)
-        print(f"  - with our defaults: {lead(times, bfloat16_counts=False):.3g}", flush=True)
 
 
 def _save(source: str, path: Path, arguments: dict[str, Any]) -> None:
@@ -83,26 +114,36 @@ def _timed(work: Any) -> tuple[float, int]:
     return time.perf_counter() - start, amount
 
 
+def _outputs(work: Any) -> Any:
+    return _work.outputs(work)
+
+
 class Field:
     """Loaded contenders."""
 
     def __init__(self, processes: dict[str, ProcessPoolExecutor]) -> None:
         self._processes = processes
 
-    def race(self, rounds: list[Any], once: Container[str] = ()) -> dict[str, list[float]]:
-        """Seconds by contender, interleaved so that a slow spell falls on all alike. Those in
-        `once` take part in the middle round only."""
-        times: dict[str, list[float]] = {name: [] for name in self._processes}
+    def race(
+        self, rounds: list[Any], once: Container[str] = (), without: Container[str] = ()
+    ) -> Times:
+        """Interleaved, so that a slow spell falls on all alike. Those in `once` take part in the
+        middle round only."""
+        times: Times = {name: [] for name in self._processes if name not in without}
         for number, work in enumerate(rounds):
             amounts = {}
-            for name, process in self._processes.items():
+            for name in times:
                 if name in once and number != len(rounds) // 2:
                     continue
-                seconds, amounts[name] = process.submit(_timed, work).result()
+                seconds, amounts[name] = self._processes[name].submit(_timed, work).result()
                 times[name].append(seconds)
             if len(set(amounts.values())) > 1:
                 raise RuntimeError(f"The contenders did different amounts of work: {amounts}")
         return times
+
+    def outputs(self, name: str, work: Any) -> Any:
+        """Of a contender that is `Probed`. Ask after its races, since this may disturb it."""
+        return self._processes[name].submit(_outputs, work).result()
 
 
 @contextmanager
@@ -116,26 +157,18 @@ def loaded(contenders: Mapping[str, Contender], warm_up: Any) -> Iterator[Field]
         yield field
 
 
+def median(times: list[float]) -> float:
+    """Rounded as it is printed, so that a reader can check each ratio."""
+    return float(f"{statistics.median(times):.4g}")
+
+
 def ratio(slower: list[float], faster: list[float]) -> float:
-    """The median of the rounds' ratios. One that ran once is compared with every round."""
-    slower = slower * len(faster) if len(slower) == 1 else slower
-    return statistics.median(a / b for a, b in zip(slower, faster, strict=True))
-
-
-def lead(times: Mapping[str, list[float]], *, bfloat16_counts: bool) -> float:
-    """Our speed over the fastest peer's. Our time in bfloat16 counts against OpenVINO alone, and
-    is measured only where that computes in bfloat16 too."""
-
-    def over(peer: str) -> float:
-        alike = bfloat16_counts and peer.startswith("OpenVINO") and BFLOAT16 in times
-        return ratio(times[peer], times[BFLOAT16 if alike else "stoker"])
-
-    return min(over(peer) for peer in times if not peer.startswith("stoker"))
+    return median(slower) / median(faster)
 
 
 def spread(times: list[float]) -> str:
     span = f" ({min(times):.2f} to {max(times):.2f})" if len(times) > 1 else ""
-    return f"{statistics.median(times):.2f}{span}"
+    return f"{median(times):g}{span}"
 
 
 def table(header: list[str], rows: list[list[str]]) -> None:
@@ -143,7 +176,16 @@ def table(header: list[str], rows: list[list[str]]) -> None:
     print("", *(f"| {' | '.join(line)} |" for line in lines), "", sep="\n", flush=True)
 
 
-def times_table(results: Mapping[str, Mapping[str, list[float]]]) -> None:
-    """`results` holds seconds by workload, then by contender."""
-    names = next(iter(results.values()))
-    table(["seconds", *results], [[n, *(spread(r[n]) for r in results.values())] for n in names])
+def times_table(results: Mapping[str, Times], **more: Mapping[str, str]) -> None:
+    """`results` is by workload. `more` has further columns, each by contender."""
+    seconds = {
+        title: {name: spread(own) for name, own in times.items()}
+        for title, times in results.items()
+    }
+    columns = {**seconds, **{title: cells for title, cells in more.items() if cells}}
+    rows = [[name, *(own.get(name, "") for own in columns.values())] for name in names_in(results)]
+    table(["seconds", *columns], rows)
+
+
+def names_in(results: Mapping[str, Times]) -> list[str]:
+    return list(dict.fromkeys(name for times in results.values() for name in times))

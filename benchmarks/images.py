@@ -1,14 +1,11 @@
 """Many questions about one image, and frames of images beside `mlflow.transformers`."""
 
-import base64
 from collections.abc import Callable
 from functools import partial
-from io import BytesIO
 from pathlib import Path
 
-import numpy as np
-
 from .harness import Run, loaded, ratio, times_table
+from .workloads import photo
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENCODERS = {
@@ -25,15 +22,6 @@ QUESTIONS = [
     "Describe the top left corner.",
     "What title would you give it?",
 ]
-
-
-def photo(seed: int) -> str:
-    """A JPEG of 640 by 480, in base64. No two are alike, so that none is found in a cache."""
-    from PIL import Image
-
-    pixels = np.random.default_rng(seed).integers(256, size=(48, 64, 3), dtype=np.uint8)
-    Image.fromarray(pixels).resize((640, 480)).save(file := BytesIO(), "JPEG")
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def _asking(uri: str, questions: list[str]) -> Callable[[int], int]:

@@ -1,14 +1,12 @@
 """Labelling sentences with two choices, beside generating one token for each."""
 
-import os
 import random
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from .harness import Run, loaded, ratio, times_table
-from .workloads import SMOL, salted, words
+from .workloads import SMOL, reference_file, salted, words
 
 _TEMPLATE = "{prompt}\nIs this review positive or negative?"
 _PARAMS: dict[str, dict[str, Any]] = {
@@ -19,8 +17,8 @@ _PARAMS: dict[str, dict[str, Any]] = {
 
 def _reviews() -> list[str]:
     """SST-2's development set, or else as many made-up sentences."""
-    if folder := os.environ.get("STOKER_REFERENCE_DATA"):
-        lines = Path(folder, "sst2-dev.tsv").read_text(encoding="utf-8").splitlines()
+    if path := reference_file("sst2-dev.tsv"):
+        lines = path.read_text(encoding="utf-8").splitlines()
         return [line.rpartition("\t")[0] for line in lines]
     print("STOKER_REFERENCE_DATA is not set, so the sentences are made up.")
     choose = random.Random(0)

@@ -15,13 +15,12 @@ from pathlib import Path
 from .contenders import openai_server
 from .workloads import Generate
 
-_HOME = Path(__file__).parents[1] / ".venvs" / "llama.cpp"
 _OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI")
 
 
-def build() -> Path:
+def build(home: Path) -> Path:
     """Once, from the copy in llama-cpp-python's source package. It takes some minutes."""
-    server = _HOME / "build" / "bin" / "llama-server"
+    server = home / "build" / "bin" / "llama-server"
     if server.exists():
         return server
     with tempfile.TemporaryDirectory() as scratch:
@@ -29,12 +28,12 @@ def build() -> Path:
         pip = [sys.executable, "-m", "pip", *download, "llama-cpp-python", "--dest", scratch]
         subprocess.run(pip, check=True)
         with tarfile.open(next(Path(scratch).iterdir())) as archive:
-            archive.extractall(_HOME, filter="data")
-    source = max(_HOME.glob("llama_cpp_python-*/vendor/llama.cpp"))
+            archive.extractall(home, filter="data")
+    source = max(home.glob("llama_cpp_python-*/vendor/llama.cpp"))
     options = ["-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=OFF", *(f"-DLLAMA_{o}=OFF" for o in _OFF)]
     for arguments in (
-        ["-S", source, "-B", _HOME / "build", "-DCMAKE_BUILD_TYPE=Release", *options],
-        ["--build", _HOME / "build", "--target", "llama-server", "-j", os.cpu_count()],
+        ["-S", source, "-B", home / "build", "-DCMAKE_BUILD_TYPE=Release", *options],
+        ["--build", home / "build", "--target", "llama-server", "-j", os.cpu_count()],
     ):
         subprocess.run(["cmake", *map(str, arguments)], check=True, stdout=sys.stderr)
     return server

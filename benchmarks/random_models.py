@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from .harness import Run, in_fresh_process
+from .harness import Run
 from .workloads import SMOL
 
 _COMMON = {
@@ -38,24 +38,29 @@ KINDS: dict[str, dict[str, Any]] = {
 }
 
 
-def _write(path: Path, kind: str, layers: int, vocabulary: int | None) -> None:
+def _write(path: Path, kind: dict[str, Any], layers: int, vocabulary: int | None) -> None:
     import torch
     import transformers
 
-    import mlflow_stoker as stoker
     from tests.support.tiny import byte_tokenizer
 
     tokenizer = byte_tokenizer() if vocabulary else transformers.AutoTokenizer.from_pretrained(SMOL)
     config = transformers.AutoConfig.for_model(
-        **_COMMON | KINDS[kind], num_hidden_layers=layers, vocab_size=vocabulary or len(tokenizer)
+        **kind, num_hidden_layers=layers, vocab_size=vocabulary or len(tokenizer)
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    stoker.save_model(model, path, tokenizer=tokenizer)
+    model.save_pretrained(path)
+    tokenizer.save_pretrained(path)
+
+
+def random_checkpoint(
+    bench: Run, kind: dict[str, Any], layers: int, vocabulary: int | None = None
+) -> str:
+    """Its folder. It reads bytes if given a `vocabulary`, else SmolLM2's tokens."""
+    return str(bench.cached(kind["model_type"], _write, _COMMON | kind, layers, vocabulary))
 
 
 def random_model(bench: Run, kind: str, layers: int, vocabulary: int | None = None) -> str:
-    """The saved model's folder. It reads bytes if given a `vocabulary`, else SmolLM2's tokens."""
-    path = bench.scratch / f"{kind}-{layers}-{vocabulary}"
-    in_fresh_process(_write, path, kind, layers, vocabulary)
-    return str(path)
+    """The saved model's folder."""
+    return bench.saved(random_checkpoint(bench, KINDS[kind], layers, vocabulary))

@@ -23,7 +23,7 @@ WIDE = {"UVICORN_LOOP": "mlflow_stoker.server.loop:wide"}
 Result = tuple[float, list[float]]  # seconds in all, and for each request
 
 
-def load_test(url: str, path: str, bodies: list[Any]) -> Result:
+def load_test(url: str, path: str, bodies: list[Any], clients: int = CLIENTS) -> Result:
     own = threading.local()
 
     def ask(body: Any) -> float:
@@ -40,7 +40,7 @@ def load_test(url: str, path: str, bodies: list[Any]) -> Result:
         return time.perf_counter() - start
 
     start = time.perf_counter()
-    with ThreadPoolExecutor(CLIENTS) as pool:
+    with ThreadPoolExecutor(clients) as pool:
         latencies = list(pool.map(ask, bodies))
     return time.perf_counter() - start, latencies
 

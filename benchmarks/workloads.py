@@ -1,19 +1,27 @@
 """Workloads of a fixed shape, made up here or read from a file."""
 
+import base64
 import json
+import os
 import random
 from collections.abc import Callable, Sequence
-from itertools import takewhile
+from io import BytesIO
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 Rows = list[dict[str, Any]]
 Generate = Callable[[Rows], int]  # does the rows, and counts the tokens that it generated
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+STS = "stsb-en-test.csv"
 WARM_UP: Rows = [{"prompt": "Warm up", "max_tokens": 8}]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_L12 = "sentence-transformers/all-MiniLM-L12-v2"
 _WORDS = (
     "the of and a in to was is for on as with by that at from river town music school game night "
     "station early long north later army song house built played called first second people water"
@@ -33,16 +41,38 @@ def long_prompt() -> str:
     return words(random.Random(1), 4000)
 
 
-def generation_workloads(path: Path | None) -> dict[str, Rows]:
-    """A file maps each workload's name to a list of {"prompt": ..., "max_tokens": ...}.
+def reference_file(name: str) -> Path | None:
+    folder = os.environ.get("STOKER_REFERENCE_DATA")
+    return Path(folder, name) if folder else None
 
-    In *long*, eight rows of *mixed* are decoding by the time the last row's prompt is read.
-    """
-    workloads = json.loads(path.read_bytes()) if path else _made_up()
-    short = sorted(workloads["mixed"], key=lambda row: len(row["prompt"]))[:8]
-    last = {"prompt": long_prompt(), "max_tokens": 8}
-    workloads.setdefault("long", [*(row | {"max_tokens": 24} for row in short), last])
-    return workloads
+
+def passages(lengths: Sequence[int], start: int = 0) -> list[str]:
+    """Of these numbers of words, one after another from word `start` of WikiText-2's test set.
+    Without the reference data they are made up."""
+    path = reference_file("wikitext-2-test.txt")
+    text = path.read_text(encoding="utf-8") if path else words(random.Random(0), 240_000)
+    rest = iter(text.replace("<unk>", "").split()[start:])
+    return [" ".join(islice(rest, length)) for length in lengths]
+
+
+def peer_workloads() -> dict[str, Rows]:
+    """Short enough for a field of many engines. No two rows are alike."""
+    choose = random.Random(0)
+    mixed = passages([12, 110, *(choose.randint(12, 110) for _ in range(22))])
+    limits = [55, 8, *(choose.randint(8, 55) for _ in range(22))]
+    instruction, single, *documents = passages([240, 24, 900, 900], start=10_000)
+    questions = distinct_sentences(None, 48)
+    return {
+        "mixed": [{"prompt": p, "max_tokens": n} for p, n in zip(mixed, limits, strict=True)],
+        "shared": [{"prompt": f"{instruction} {own}", "max_tokens": 4} for own in questions],
+        "single": [{"prompt": single, "max_tokens": 64}],
+        "rag": [{"prompt": document, "max_tokens": 16} for document in documents],
+    }
+
+
+def generation_workloads(path: Path | None) -> dict[str, Rows]:
+    """A file maps each workload's name to a list of {"prompt": ..., "max_tokens": ...}."""
+    return json.loads(path.read_bytes()) if path else _made_up()
 
 
 def _made_up() -> dict[str, Rows]:
@@ -77,10 +107,25 @@ def salted(rows: Rows, salt: int) -> Rows:
 
 def sentences(path: Path | None) -> list[str]:
     """The first two columns of a CSV with no header, such as the STS benchmark's."""
-    if path:
+    if path := path or reference_file(STS):
         import pandas as pd
 
         pairs = pd.read_csv(path, header=None, dtype=str, keep_default_na=False)
         return [*pairs[0], *pairs[1]]
     choose = random.Random(0)
     return [words(choose, _log_normal(choose, 10, 3, 45)) for _ in range(2758)]
+
+
+def distinct_sentences(path: Path | None, count: int) -> list[str]:
+    """From all parts of the file, whose genres differ in length."""
+    distinct = list(dict.fromkeys(sentences(path)))
+    return [distinct[at * len(distinct) // count] for at in range(count)]
+
+
+def photo(seed: int) -> str:
+    """A JPEG of 640 by 480, in base64. No two are alike, so that none is found in a cache."""
+    from PIL import Image
+
+    pixels = np.random.default_rng(seed).integers(256, size=(48, 64, 3), dtype=np.uint8)
+    Image.fromarray(pixels).resize((640, 480)).save(file := BytesIO(), "JPEG")
+    return base64.b64encode(file.getvalue()).decode()
