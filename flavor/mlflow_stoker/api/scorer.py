@@ -8,14 +8,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 from ..cancellation import Deadline
 from ..devices.memory import release_unused
 from ..devices.threads import respect_cpu_limit
 from ..engine.engine import create_engine
 from ..engine.events import Delta, Event, Failed
-from ..engine.job import AnyJob, EncodeJob, Job
+from ..engine.job import AnyJob, Job
 from ..engine.replicas import Replicas, Stream
 from ..errors import ClosedError, DeadlineError, DoesNotFitError, InputError, StokerError
 from ..identity import Identity
@@ -127,7 +127,7 @@ class Scorer:
                 if window.fullness <= 0.5:
                     for item in pending:
                         if isinstance(item, RowSlice):
-                            window.add(EncodeJob(0, item.request), cast(_Reader, item.outcomes))
+                            window.add(item.job, item.outcomes)
                         elif isinstance(row := catch_refusal(start, item[1]), InputError):
                             self.replicas.count_refused_row()
                             yield item[0], row

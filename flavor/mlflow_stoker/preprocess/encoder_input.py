@@ -113,10 +113,9 @@ class EncoderInput:
 
     def encode_short(
         self, inputs: Mapping[int, tuple[str, str | None]], prompt: str
-    ) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
-        """In one call of the tokenizer, the key, tokens and token types of the inputs that `encode`
-        would neither truncate nor refuse. Long ones, and all under a chat template, are left
-        out."""
+    ) -> dict[int, Encoded]:
+        """In one call of the tokenizer, the inputs that `encode` would neither truncate nor refuse.
+        Long ones, and all under a chat template, are left out."""
         room = min(_SHORT, self._max_length * CHARACTERS_PER_TOKEN) - len(prompt)
         short = {
             key: prompt + text if pair is None else (prompt + text, pair)
@@ -124,11 +123,11 @@ class EncoderInput:
             if len(text) + len(pair or "") <= room and not self._chat
         }
         encodings = encode_texts(self._backend, [*short.values()], special=True)
-        return [
-            (key, tuple(ids), tuple(encoding.type_ids) if self._has_segments else ())
+        return {
+            key: Encoded(tuple(ids), tuple(encoding.type_ids) if self._has_segments else (), False)
             for key, encoding in zip(short, encodings, strict=True)
             if 0 < len(ids := encoding.ids) <= self._max_length and max(ids) < self._vocabulary
-        ]
+        }
 
     def head(self, text: str, count: int) -> str:
         """The text of the first `count` tokens."""

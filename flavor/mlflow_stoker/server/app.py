@@ -44,8 +44,8 @@ class App:
     def _routes(self) -> FastAPI:
         # FastAPI cannot describe these routes, which read their own bodies.
         api, service = FastAPI(openapi_url=None, redirect_slashes=False), self.service
-        api.include_router(openai_routes(service))
-        api.include_router(invocation_routes(service))
+        # `include_router` would match each request twice, which a small request can feel.
+        api.router.routes += [*openai_routes(service).routes, *invocation_routes(service).routes]
 
         @api.get("/openapi.json")
         async def openapi() -> Response:

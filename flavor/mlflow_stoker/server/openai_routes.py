@@ -26,7 +26,7 @@ from .service import Served, Service
 # long whatever its size.
 _INLINE_BYTES = 1024
 # A reply for more than this may take long enough to delay other requests.
-_INLINE_JOBS, _INLINE_TOKENS = 16, 1024
+_INLINE_ROWS, _INLINE_TOKENS = 16, 1024
 
 
 def openai_routes(service: Service) -> APIRouter:
@@ -88,7 +88,7 @@ def openai_routes(service: Service) -> APIRouter:
         async for _ in chunks:
             pass
         tokens = sum(end.prompt_tokens + end.completion_tokens for end in processor.finished)
-        if len(processor.jobs) > _INLINE_JOBS or tokens > _INLINE_TOKENS:
+        if sum(job.rows for job in processor.jobs) > _INLINE_ROWS or tokens > _INLINE_TOKENS:
             return await asyncio.to_thread(reply, large=True)
         return reply(large=False)
 

@@ -26,15 +26,28 @@ from ..preprocess.encoder_input import Encoded, EncoderInput
 from ..validation import nearest
 from .output_processor import Collector, Result
 
+# A job goes to one replica, so long inputs go fewer at a time.
+_SLICE_ROWS, _SLICE_TOKENS = 64, 8192
+
+
+def slice_inputs(inputs: list[Encoded], unpooled: int) -> list[EncodeJob]:
+    """A job for each run of the inputs, whether they are a table's rows or one request's."""
+    longest = max((len(encoded.tokens) for encoded in inputs), default=1)
+    rows = max(1, min(_SLICE_ROWS, _SLICE_TOKENS // longest))
+    runs = (inputs[start : start + rows] for start in range(0, len(inputs), rows))
+    return [
+        EncodeJob(key, EncodeRequest([e.tokens for e in run], [e.segments for e in run], unpooled))
+        for key, run in enumerate(runs)
+    ]
+
 
 class Encoding(Collector):
     def __init__(
         self, inputs: list[Encoded], finish: Callable[[list[np.ndarray]], Result], unpooled: int = 0
     ) -> None:
         """`finish` makes the answer from each input's array."""
-        requests = (EncodeRequest([e.tokens], [e.segments], unpooled) for e in inputs)
-        jobs = [EncodeJob(key, request) for key, request in enumerate(requests)]
-        super().__init__(jobs, finish, truncated=sum(encoded.truncated for encoded in inputs))
+        truncated = sum(encoded.truncated for encoded in inputs)
+        super().__init__(slice_inputs(inputs, unpooled), finish, truncated)
 
 
 def encoder_input(config: EngineConfig, declared: SentenceConfig, *, pairs: bool) -> EncoderInput:

@@ -63,4 +63,7 @@ class Collector(OutputProcessor):
 
     def result(self) -> Result:
         outputs: list[object] = [row for end in self.finished for row in end.outputs]
+        for output in outputs:
+            if isinstance(output, StokerError):  # it failed alone in its slice
+                raise output
         return self._context.run(self._finish, outputs)

@@ -3,28 +3,26 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import repeat
+from itertools import islice, repeat
 from typing import ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from ..engine.events import Failed, Finished
-from ..engine.request import EncodeRequest
+from ..engine.events import Event, Failed, Finished
+from ..engine.job import EncodeJob
 from ..errors import InputError, StokerError
 from ..model_info.checkpoint import Checkpoint, tuned_head
 from ..params import TextParams
 from ..preprocess.encoder_input import EncoderInput
 from ..preprocess.tokenizer import require_text
-from ..services.encoding import Encoding, require_head
+from ..services.encoding import Encoding, require_head, slice_inputs
 from ..services.output_processor import OutputProcessor, Result, Row
 from ..services.services import Services
 from ..validation import NonNegative
 from .columns import TRUNCATED, Inputs
 from .text import P, TextTask
-
-_SLICE_ROWS = 64
 
 NumberedRow = tuple[int, Row | InputError]
 
@@ -33,11 +31,11 @@ class RowSlice(NamedTuple):
     """Rows of a table that go through the engine as one job."""
 
     positions: tuple[int, ...]
-    request: EncodeRequest
+    job: EncodeJob
     answer: Callable[[np.ndarray], Result]  # of each row, from its output
 
-    def outcomes(self, end: Finished | Failed) -> Iterator[tuple[int, Result | StokerError]]:
-        outputs = repeat(end.error) if isinstance(end, Failed) else end.outputs
+    def outcomes(self, end: Event) -> Iterator[tuple[int, Result | StokerError]]:
+        outputs = repeat(end.error) if isinstance(end, Failed) else cast(Finished, end).outputs
         for position, own in zip(self.positions, outputs, strict=False):
             if isinstance(own, StokerError):
                 yield position, own
@@ -85,17 +83,14 @@ class SlicedTask(EncoderTask[P]):
                     texts[position] = self._read_texts(row)
         prompt, unpooled = self._prompt(params)
         encoded = self._input.encode_short(texts, prompt)
-        encoded.sort(key=lambda row: (len(row[1]), row[1]))
-        taken = {row[0] for row in encoded}
-        started: list[RowSlice | NumberedRow] = [row for row in rows if row[0] not in taken]
+        order = sorted(encoded, key=lambda at: (len(encoded[at].tokens), encoded[at].tokens))
+        jobs, positions = slice_inputs([encoded[at] for at in order], unpooled), iter(order)
 
         def answer(output: np.ndarray) -> Result:
             return self._answer(params, output) | {TRUNCATED: False}
 
-        for start in range(0, len(encoded), _SLICE_ROWS):
-            positions, tokens, types = zip(*encoded[start : start + _SLICE_ROWS], strict=True)
-            started.append(RowSlice(positions, EncodeRequest(tokens, types, unpooled), answer))
-        return started
+        slices = (RowSlice(tuple(islice(positions, job.rows)), job, answer) for job in jobs)
+        return [*(row for row in rows if row[0] not in encoded), *slices]
 
 
 class WindowParams(TextParams):

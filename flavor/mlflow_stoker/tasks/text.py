@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
 from ..engine.events import Delta, Finished
+from ..engine.job import EncodeJob
 from ..errors import InputError, TooLongError
 from ..params import TextParams
 from ..preprocess.media_cells import split_cell
@@ -103,7 +104,11 @@ def _fit_to_context(
 
 
 def _length(processor: OutputProcessor) -> int:
-    return max(job.request.size for job in processor.jobs)
+    """Of its longest input."""
+    return max(
+        max(map(len, job.request.tokens)) if isinstance(job, EncodeJob) else job.request.size
+        for job in processor.jobs
+    )
 
 
 class _Marked(OutputProcessor):
