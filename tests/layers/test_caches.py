@@ -11,7 +11,15 @@ from mlflow_stoker import SettingsError, StokerError
 from mlflow_stoker.loader import backend_check
 from tests.support import vision_language
 from tests.support.adapters import write_adapter
-from tests.support.engine import logprobs, random_prompts, report_of, runner_of, running, usage_of
+from tests.support.engine import (
+    after_each_step,
+    logprobs,
+    random_prompts,
+    report_of,
+    runner_of,
+    running,
+    usage_of,
+)
 from tests.support.families import assert_as_alone, write_family
 from tests.support.images import encoded, picture
 from tests.support.ranks import ForkedRanks
@@ -72,7 +80,7 @@ def test_a_step_that_fails_after_advancing_its_states_leaves_no_trace(family, ki
             if len(calls) == step:
                 raise RuntimeError("CUDA out of memory")
 
-        runner_of(scorer).model.register_forward_hook(fail)
+        after_each_step(runner_of(scorer), fail)
         assert check(scorer, model)["retries"] == 1
 
 

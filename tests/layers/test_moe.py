@@ -23,7 +23,9 @@ KINDS = ["mixtral", "gpt_oss", "llama4_text"]
 
 def logits_of(folder, **settings):
     with running(folder, **settings) as scorer:
-        assert report_of(scorer).path == "continuous"
+        report = report_of(scorer)
+        assert (report.path, report.in_torch) == ("continuous", ())
+        assert report.compiled == ("backend" not in settings), report.rejected
         model = runner_of(scorer).model
         assert sum(isinstance(m, RoutedExperts | ScaledExperts) for m in model.modules()) == 2
         return all_logits(scorer, PROMPT)

@@ -43,7 +43,7 @@ def test_the_compiled_kernels_equal_the_reference_on_the_same_weights(tiny, save
     uri, (prompt,), logits = saved(tiny(), quantization=quantization), random_prompts([70]), []
     for backend in ("cpu", "reference"):
         with stoker.load_model(uri, backend=backend) as model:
-            assert report_of(model).fused == (backend == "cpu")
+            assert report_of(model).compiled == (backend == "cpu")
             logits.append(all_logits(scorer_of(model), prompt))
     torch.testing.assert_close(*logits, atol=0.001, rtol=0)
 

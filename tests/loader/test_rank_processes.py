@@ -37,7 +37,7 @@ def in_the_third_step(fault, faulty, runner, peers):
         if len(steps) == 3 and peers.rank in faulty:
             fault()
 
-    runner.model.model.layers[0].register_forward_hook(hook)
+    runner.model.model.layers[0].mlp.down_proj._sum.register_forward_hook(hook)
 
 
 def signalled(number):
@@ -110,7 +110,7 @@ def ranks_of(served, expected):
     status, body = served.call("/invocations", BODY)
     assert (status, [row["text"] for row in body["predictions"]]) == (200, expected)
     children = psutil.Process(served.process.pid).children()
-    found = [child for child in children if "runners.ranks" in " ".join(child.cmdline())]
+    found = [child for child in children if "loader.tensor_parallel" in " ".join(child.cmdline())]
     assert len(found) == 2
     for rank in found:
         assert {connection.laddr.ip for connection in rank.net_connections()} == {"127.0.0.1"}
@@ -132,7 +132,7 @@ def test_the_stock_servers_ranks_run_the_carried_code_and_die_with_it(uri, expec
     (carried,) = Path(uri, "code").iterdir()
     with server(with_the_carried_code, uri) as served:
         found = ranks_of(served, expected)
-        assert f"{carried.name}.runners.ranks" in found[0].cmdline()
+        assert f"{carried.name}.loader.tensor_parallel" in found[0].cmdline()
         assert not any("/pandas/" in each.path for each in found[0].memory_maps())
         found[0].suspend()
         served.process.send_signal(signal.SIGKILL)

@@ -21,6 +21,7 @@ from tests.support.engine import (
     greedy,
     logprobs,
     random_prompts,
+    report_of,
     running,
     usage_of,
 )
@@ -78,6 +79,9 @@ def check_family(folder, count, ranks, prompts=PROMPTS, **settings):
     settings |= {"kv_cache_memory": room * per_token * copies, "max_batch_tokens": 16}
     with running(folder, tensor_parallel=count, max_sequences=8, **settings) as scorer:
         assert (scorer.plan.tensor_parallel, scorer.plan.kv_tokens) == (count, room)
+        if "backend" not in settings:
+            report = report_of(scorer)
+            assert report.in_torch == ("all-gather", "all-reduce"), report.rejected
         Reference(folder).check(prompts, greedy(scorer, prompts, 16))
         usage = usage_of(scorer)
         assert usage["preemptions"] and usage["prefix_hit_tokens"] and not usage["retries"]

@@ -75,11 +75,13 @@ def texts(model, frame):
 def test_rows_of_eight_adapters_and_the_base_give_pefts_tokens(
     tiny, saved, eight, frame, ranks, settings
 ):
-    fuses = not settings.keys() & {"backend", "tensor_parallel"}
     with stoker.load_model(saved(tiny()), adapters=eight, **settings) as model:
         for _ in range(2):  # the second time from the prefix cache
             assert texts(model, frame) == list(frame.expected)
-        assert report_of(model).fused == fuses
+        report = report_of(model)
+        assert report.compiled == ("backend" not in settings)
+        exchanges = report.compiled and "tensor_parallel" in settings
+        assert report.in_torch == (("all-gather", "all-reduce") if exchanges else ())
 
 
 @pytest.mark.parametrize(

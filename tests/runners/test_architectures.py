@@ -1,21 +1,25 @@
 """Greedy tokens equal those of float32 `generate` run alone, however a row is scheduled."""
 
 import pytest
+import torch
+import transformers
 from tokenizers import Tokenizer
 
-from mlflow_stoker.layers import direct
 from mlflow_stoker.model_info import compat
 from mlflow_stoker.planning.backends import BACKENDS
 from tests.support.engine import (
     Reference,
+    all_logits,
     cramped,
     greedy,
+    logprobs,
     random_prompts,
     report_of,
     runner_of,
     running,
     usage_of,
 )
+from tests.support.families import assert_as_alone
 from tests.support.names import DISTILGPT2, SMOL
 
 CONTINUOUS = [
@@ -80,45 +84,41 @@ def test_real(saved, name):
     check_every_schedule(folder, [tokenizer.encode(t).ids for t in texts], 14)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mistral", "granite"])
-def test_blocks_are_fused_only_where_that_agrees(tiny, logs, kind):
-    """Granite's blocks have Llama's parts, but scale their residuals."""
-    with running(tiny(kind)) as scorer:
-        assert report_of(scorer).fused == (kind != "granite")
-        assert ("fused blocks" in report_of(scorer).rejected) == (kind == "granite")
-        assert any("Not using fused blocks" in line for line in logs) == (kind == "granite")
-        Reference(tiny(kind)).check(PROMPTS, greedy(scorer, PROMPTS, 8))
-
-
-@pytest.mark.parametrize("scale", [1.0, 1.001])
-def test_parts_are_called_directly_only_where_that_changes_no_bit(tiny, logs, scale):
-    folder = tiny("granite", residual_multiplier=1.0, logits_scaling=scale)
+@pytest.mark.parametrize("options", [{}, {"residual_multiplier": 1.0, "logits_scaling": 1.001}])
+def test_a_graph_has_the_scales_between_a_models_layers(tiny, options):
+    """Granite has Llama's parts, but scales its residuals and its logits."""
+    folder = tiny("granite", **options)
     with running(folder) as scorer:
-        assert report_of(scorer).fused
-        assert report_of(scorer).direct_calls == (scale == 1)
-        assert any("Not using direct calls" in line for line in logs) == (scale != 1)
-        Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, 8))
+        assert report_of(scorer).compiled and not report_of(scorer).rejected
+        expected = Reference(folder).model(torch.tensor(PROMPTS[:1])).logits[0]
+        torch.testing.assert_close(all_logits(scorer, PROMPTS[0]), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("intermediate", "prefiltered"), [(64, True), (4096, False)])
-def test_a_head_is_screened_where_it_is_a_large_part_and_the_plan_counts_that(
+def test_a_head_is_prefiltered_where_it_is_a_large_part_and_the_plan_counts_that(
     tiny, intermediate, prefiltered
 ):
     folder = tiny(intermediate_size=intermediate)
     with running(folder, backend="reference") as scorer:
         plain = scorer.plan.devices[0].weights
     with running(folder) as scorer:
-        whole = runner_of(scorer).whole
-        assert whole.prefiltered == prefiltered
-        prefilter = whole.head.outputs * (whole.head.inputs + 8)  # a scale and a bound for each row
+        runner = runner_of(scorer)
+        assert len(runner.backend._prefilters) == prefiltered
+        head = runner.model.lm_head.matrix
+        prefilter = head.outputs * (head.inputs + 8)  # a scale and a bound for each row
         assert scorer.plan.devices[0].weights == plain + prefiltered * prefilter
         Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, 8))
 
 
-def test_a_row_that_outgrows_the_table_of_angles(tiny, monkeypatch):
-    monkeypatch.setattr(direct, "_TABLE", 24)
-    with running(tiny()) as scorer:
-        Reference(tiny()).check(PROMPTS[:1], greedy(scorer, PROMPTS[:1], 12))
+def test_a_row_far_into_a_long_context(tiny):
+    folder, prompts = (
+        tiny(max_position_embeddings=8192, num_hidden_layers=1),
+        random_prompts([4200]),
+    )
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with running(folder) as scorer:
+        assert report_of(scorer).compiled
+        assert_as_alone(stock, prompts, logprobs(scorer, prompts, 3))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -163,7 +163,7 @@ def test_long_rope_does_not_couple_rows(tiny, context, path):
     folder = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=32)
     prompts = random_prompts([4, 60 if context else 20])
     with running(folder, max_context=context) as scorer:
-        assert report_of(scorer).path == path
+        assert (report_of(scorer).path, report_of(scorer).compiled) == (path, context is None)
         assert scorer.plan.max_context == (context or 32)
         Reference(folder).check(prompts, greedy(scorer, prompts, 8))
 

@@ -1,4 +1,4 @@
-"""With the compiled backend and fused blocks, a row's result is the same to the bit."""
+"""With the compiled backend and a graph, a row's result is the same to the bit."""
 
 import random
 
@@ -28,7 +28,7 @@ def threads():
 def check_every_schedule(folder, prompts, limit, threads, **settings):
     threads(1)
     with running(folder, prefix_cache=False, max_draft_tokens=0, **settings) as scorer:
-        assert report_of(scorer).fused
+        assert report_of(scorer).compiled
         alone = [logprobs(scorer, [prompt], limit)[0] for prompt in prompts]
     threads(3)
     with running(folder, **settings) as scorer:
@@ -78,7 +78,7 @@ def test_embeddings(saved, threads, settings):
     folder = f"{saved(MINILM)}/artifacts/checkpoint"
     threads(1)
     with running(folder, "feature-extraction", **settings) as scorer:
-        assert report_of(scorer).fused
+        assert report_of(scorer).compiled
         alone = [answers(scorer, [row])[0] for row in rows]
     for count, tokens in ((2, 1024), (3, 40)):
         threads(count)

@@ -1,12 +1,18 @@
-"""Every family in docs/models.md takes the path that the page says, and answers as transformers."""
+"""Every family in docs/models.md takes the path that the page says, and answers as transformers.
+Those that compile are one graph, which gives a row the same bits however it is run."""
 
 import re
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
+import transformers
 
 import mlflow_stoker as stoker
+from mlflow_stoker.backends.cpu import library
+from mlflow_stoker.engine.step import EncodeBatch
+from mlflow_stoker.graph import program
 from tests.support.engine import (
     Reference,
     answers,
@@ -15,6 +21,7 @@ from tests.support.engine import (
     logprobs,
     random_prompts,
     report_of,
+    runner_of,
     running,
     usage_of,
 )
@@ -23,13 +30,16 @@ from tests.support.families import (
     ENCODER,
     FAMILIES,
     GENERATE,
+    IMAGES,
     assert_as_alone,
     write_family,
 )
+from tests.support.images import picture, write_encoder
 from tests.support.manual import DOCS
 from tests.support.tiny import byte_tokenizer
 
 PROMPTS = random_prompts([3, 20], shared=18) + random_prompts([1], seed=1)
+LIMITS = {"max_batch_tokens": 15, "max_sequences": 3}
 
 
 def on(path):
@@ -45,20 +55,56 @@ def preempt_at(scorer, step):
     )
 
 
+@pytest.fixture
+def threads(monkeypatch):
+    """Sets how many the kernels use, in any engine and on any number of cores."""
+
+    def use(count):
+        for module in (library, program):
+            monkeypatch.setattr(module, "usable_threads", lambda: count)
+
+    return use
+
+
+def assert_one_graph(scorer):
+    report = report_of(scorer)
+    assert (report.compiled, report.in_torch, report.rejected) == (True, (), {})
+    graph = runner_of(scorer).graph
+    assert getattr(graph, "_executor", graph).segments == 1
+
+
+def assert_same_bits_alone(scorer, threads, together):
+    threads(1)
+    engines_of(scorer)[0]._scheduler._cache._prefix_cache = False
+    assert [logprobs(scorer, [prompt], 7)[0] for prompt in PROMPTS] == together
+
+
 @pytest.mark.parametrize("kind", on(CONTINUOUS))
-def test_unequal_rows_in_chunks_with_preemption(tmp_path, kind):
-    model, limits = write_family(tmp_path, kind), {"max_batch_tokens": 15, "max_sequences": 3}
-    planned = stoker.plan(tmp_path, **limits).devices[0]
-    with running(tmp_path, **limits) as scorer:
+def test_unequal_rows_in_chunks_with_preemption(tmp_path, threads, kind):
+    model = write_family(tmp_path, kind)
+    planned = stoker.plan(tmp_path, **LIMITS).devices[0]
+    with running(tmp_path, **LIMITS) as scorer:
+        assert_one_graph(scorer)
         kinds = ", ".join(sorted({layer.kind for layer in scorer.engine_config.spec.layers}))
         assert (report_of(scorer).path, kinds) == ("continuous", FAMILIES[kind].caches)
         (held,) = scorer.plan.devices
         assert (held.kv_cache, held.state) == (planned.kv_cache, planned.state)
         assert bool(scorer.plan.window_tokens) == ("sliding" in kinds)
         preempt_at(scorer, 6)
-        assert_as_alone(model, PROMPTS, logprobs(scorer, PROMPTS, 7))
+        threads(3)
+        assert_as_alone(model, PROMPTS, together := logprobs(scorer, PROMPTS, 7))
         usage = usage_of(scorer)
         assert usage["preemptions"] and usage["prefix_hit_tokens"] and not usage["retries"]
+        assert_same_bits_alone(scorer, threads, together)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gemma3_text", "gpt_oss", "qwen3_next"])
+def test_a_row_has_the_same_bits_in_bfloat16(tmp_path, threads, kind):
+    write_family(tmp_path, kind)
+    with running(tmp_path, dtype="bfloat16", **LIMITS) as scorer:
+        assert_one_graph(scorer)
+        threads(3)
+        assert_same_bits_alone(scorer, threads, logprobs(scorer, PROMPTS, 7))
 
 
 @pytest.mark.parametrize("kind", on(GENERATE))
@@ -69,21 +115,96 @@ def test_unequal_rows_through_generate(tmp_path, kind):
         Reference(tmp_path).check(PROMPTS, greedy(scorer, PROMPTS, [4, 2, 3]))
 
 
-@pytest.mark.parametrize("kind", on(ENCODER))
-def test_unequal_rows_through_an_encoder(tmp_path, kind):
-    model, texts = write_family(tmp_path, kind), ["a", "Some more words", "and so on, " * 4]
+def run_encoder(scorer, threads, rows):
+    """The rows' results, which are the same to the bit together and alone."""
+    assert_one_graph(scorer)
+    execute = runner_of(scorer).execute
+    threads(3)
+    together = execute(EncodeBatch.of(rows)).values
+    threads(1)
+    np.testing.assert_array_equal([execute(EncodeBatch.of([r])).values[0] for r in rows], together)
+    return together
+
+
+def rows_up_to(context):
+    """One has the padding token inside it, and one at its end."""
+    rows = random_prompts([2, 15, 41, context, 130])
+    rows[2][20] = rows[1][-1] = 0
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in on(ENCODER)),
+        ("modernbert", {"classifier_pooling": "mean"}),
+        ("qwen3", {}),  # a decoder reads the last token that is not padding
+        ("mixtral", {"pad_token_id": None}),
+    ],
+    ids=str,
+)
+def test_unequal_rows_through_an_encoder(tmp_path, threads, kind, options):
+    model = write_family(tmp_path, kind, classifies=True, **options)
+    texts = ["a", "Some more words", "and so on, " * 4]
     with running(tmp_path, "text-classification") as scorer, torch.inference_mode():
         assert report_of(scorer).path == "encode"
         together = answers(scorer, [{"text": text} for text in texts])
         rows = (torch.tensor([ids]) for ids in byte_tokenizer()(texts).input_ids)
         alone = [float(model(row).logits.softmax(-1).max()) for row in rows]
-    assert [row["score"] for row in together] == pytest.approx(alone, abs=1e-4)
+        assert [row["score"] for row in together] == pytest.approx(alone, abs=1e-4)
+        rows = rows_up_to(scorer.plan.max_context)
+        logits = torch.cat([model(torch.tensor([row])).logits for row in rows])
+        np.testing.assert_allclose(run_encoder(scorer, threads, rows), logits, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        *((kind, "float32") for kind in ("deberta-v2", "modernbert", "mpnet", "roberta", "qwen3")),
+        *((kind, "bfloat16") for kind in ("deberta-v2", "modernbert", "mpnet")),
+    ],
+)
+def test_embeddings_of_rows_up_to_the_full_context(tmp_path, threads, kind, dtype):
+    body = write_family(tmp_path, kind, classifies=True).base_model
+    body.save_pretrained(tmp_path)
+    with running(tmp_path, "feature-extraction", dtype=dtype) as scorer, torch.inference_mode():
+        rows = rows_up_to(scorer.plan.max_context)
+        means = torch.cat([body(torch.tensor([row]))[0].mean(1) for row in rows])
+        tolerance = 1e-4 if dtype == "float32" else 0.1
+        np.testing.assert_allclose(run_encoder(scorer, threads, rows), means, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kind", "embeds", "dtype"),
+    [
+        *((kind, True, "float32") for kind in on(IMAGES)),
+        *((kind, False, "float32") for kind in on(IMAGES)),
+        ("vit", False, "bfloat16"),
+    ],
+)
+def test_images_through_an_encoder(tmp_path, threads, kind, embeds, dtype):
+    auto = "AutoModel" if embeds else "AutoModelForImageClassification"
+    stock = getattr(transformers, auto).from_pretrained(write_encoder(tmp_path, kind, auto))
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
+    pixels = processor([picture(seed) for seed in range(5)], return_tensors="pt").pixel_values
+    images = [{"pixel_values": each.numpy()} for each in pixels.split(1)]
+    task = "image-feature-extraction" if embeds else "image-classification"
+    with running(tmp_path, task, dtype=dtype) as scorer, torch.inference_mode():
+        assert_one_graph(scorer)
+        threads(3)
+        together = runner_of(scorer).forward(images)
+        threads(1)
+        assert torch.equal(torch.cat([runner_of(scorer).forward([x]) for x in images]), together)
+        output = getattr(stock, "get_image_features", stock)(pixel_values=pixels)
+    expected = output.pooler_output if embeds else output.logits
+    torch.testing.assert_close(together, expected, atol=1e-4 if dtype == "float32" else 0.1, rtol=0)
 
 
 def test_the_manuals_table_is_this_list():
-    lines = ["| Family | `model_type` | Path | Kinds of layer |", "| --- | --- | --- | --- |"]
+    lines = ["| Family | `model_type` | Path | Kinds of layer | One graph |", "| --- " * 5 + "|"]
     lines += (
-        f"| {family.title} | `{kind}` | {family.path} | {family.caches} |"
+        f"| {family.title} | `{kind}` | {family.path} | {family.caches} | "
+        f"{'no' if family.path == GENERATE else 'yes'} |"
         for kind, family in FAMILIES.items()
     )
     page = DOCS / "models.md"

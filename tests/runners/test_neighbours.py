@@ -113,7 +113,11 @@ def test_a_model_whose_rows_leak_into_each_other_runs_one_at_a_time(
     tiny, monkeypatch, logs, kind, task, norm
 ):
     forward = norm.forward
-    monkeypatch.setattr(norm, "forward", lambda self, x: forward(self, x + 0.1 * x.mean(0)))
+
+    def leak(self, x):
+        return forward(self, x + 0.1 * x.mean(0) if x.sum() else x)  # no graph has the branch
+
+    monkeypatch.setattr(norm, "forward", leak)
     rows = [{"text": text, "prompt": text, "max_tokens": 4} for text in ("one", "two", "three")]
     with running(tiny(kind), task) as scorer:
         assert any("only one row at a time" in line for line in logs)

@@ -1,4 +1,5 @@
-"""Drafts, shared prefixes and fused encoders change the time that an answer takes, and no more."""
+"""Drafts, shared prefixes and compiled encoders change the time that an answer takes, and no
+more."""
 
 import numpy as np
 import pytest
@@ -74,22 +75,25 @@ def test_drafts_are_refused_by_the_plan_where_they_cannot_be_used(tiny, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "fused"),
+    ("kind", "options"),
     [
-        ("bert", {}, True),
-        ("bert", {"dtype": "bfloat16"}, True),
-        ("roberta", {}, True),
-        ("distilbert", {}, True),
-        ("bert", {"is_decoder": True}, False),  # the same parts, but causal
-        ("mpnet", {}, False),
+        ("bert", {}),
+        ("bert", {"dtype": "bfloat16"}),
+        ("roberta", {}),
+        ("distilbert", {}),
+        ("bert", {"is_decoder": True}),  # the same parts, but causal
+        ("mpnet", {}),
+        ("qwen3", {}),
+        ("mistral", {}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
     ],
 )
-def test_encoders_are_fused_only_where_that_agrees(tiny, kind, options, fused):
+def test_compiled_embedders_agree(tiny, kind, options):
     folder, texts = tiny(kind, **options), ["a", "to be", "or so", "long " * 30, "to be", "q" * 9]
     stock = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     with running(folder, "feature-extraction") as scorer:
-        assert report_of(scorer).fused == fused
+        assert report_of(scorer).compiled, report_of(scorer).rejected
         results = answers(scorer, [{"text": text} for text in texts])
     for text, result in zip(texts, results, strict=True):
         states = stock(torch.tensor([tokenizer(text).input_ids])).last_hidden_state
@@ -106,7 +110,7 @@ def test_biases_and_norms_that_were_trained_are_used(tmp_path, kind):
     model.save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     with running(tmp_path) as scorer:
-        assert report_of(scorer).fused == (kind != "gemma2")
+        assert report_of(scorer).compiled
         Reference(tmp_path).check(prompts, greedy(scorer, prompts, 8))
 
 

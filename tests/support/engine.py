@@ -69,6 +69,18 @@ def report_of(model):
     return scorer_in(model).report
 
 
+def after_each_step(runner, call):
+    """Once a decoder's graph has run, and before its step ends."""
+    graph = runner.graph
+
+    def run(*arguments):
+        output = graph(*arguments)
+        call()
+        return output
+
+    runner.graph = run
+
+
 def cramped(folder, tokens, **settings):
     """With small steps, and the least cache that holds a row of this many tokens."""
     settings |= {"max_context": tokens, "max_batch_tokens": 7}
@@ -113,7 +125,7 @@ def all_logits(scorer, tokens):
     metadata = AttentionMetadata(
         np.array([0, count]), np.array([count]), table, runner.cache.block_size
     )
-    return runner.forward(torch.tensor([tokens, range(count)]), 0, metadata)
+    return runner.forward(torch.tensor([tokens, range(count)]), None, metadata)
 
 
 def logprobs(scorer, prompts, limits):

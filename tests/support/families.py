@@ -9,12 +9,13 @@ from tests.support.images import randomised
 from tests.support.tiny import VOCABULARY, byte_tokenizer
 
 CONTINUOUS, GENERATE, ENCODER = "continuous batching", "`generate` micro-batches", "micro-batches"
-WINDOW = 8
+IMAGES = "micro-batches of images"
+WINDOW, CONTEXT = 8, 256
 
 # Configs spell each size in several ways, and get those that they know.
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
-    256: "max_position_embeddings n_positions max_seq_len",
+    CONTEXT: "max_position_embeddings n_positions max_seq_len",
     64: "hidden_size d_model n_embd word_embed_proj_dim pooler_hidden_size embedding_size",
     48: "intermediate_size intermediate_size_mlp ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim "
     "hidden_dim",
@@ -63,6 +64,10 @@ _QWEN3_5 = _LF | _rope(partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope
 _SHARING = _layers("SFSF", num_kv_shared_layers=2)
 _PADDED = {"caches": "", "path": GENERATE}
 _ENCODER = {"caches": "", "path": ENCODER}
+_IMAGES = {"caches": "", "path": IMAGES}
+_DEBERTA_V3 = {"relative_attention": True, "position_buckets": 32, "share_att_key": True}
+_DEBERTA_V3 |= {"pos_att_type": ["p2c", "c2p"], "norm_rel_ebd": "layer_norm"}
+_DEBERTA_V3 |= {"position_biased_input": False}
 
 FAMILIES = {
     "afmoe": Family("Arcee Trinity", _BOTH, _SF),
@@ -152,13 +157,17 @@ FAMILIES = {
     "t5": Family("T5, FLAN-T5", config={"decoder_start_token_id": 0}, **_PADDED),
     "albert": Family("ALBERT", **_ENCODER),
     "bert": Family("BERT, MiniLM, BGE, E5", **_ENCODER),
-    "deberta-v2": Family("DeBERTa-v3", config={"relative_attention": True}, **_ENCODER),
+    "deberta-v2": Family("DeBERTa-v3", config=_DEBERTA_V3, **_ENCODER),
     "distilbert": Family("DistilBERT", config={"dim": 64}, **_ENCODER),
     "modernbert": Family("ModernBERT", config={"local_attention": WINDOW}, **_ENCODER),
     "mpnet": Family("MPNet", **_ENCODER),
     "nomic_bert": Family("Nomic BERT", **_ENCODER),
     "roberta": Family("RoBERTa", **_ENCODER),
     "xlm-roberta": Family("XLM-RoBERTa", **_ENCODER),
+    "clip": Family("CLIP", **_IMAGES),
+    "dinov2": Family("DINOv2", **_IMAGES),
+    "dinov2_with_registers": Family("DINOv2 with registers", **_IMAGES),
+    "vit": Family("ViT", **_IMAGES),
 }
 
 
@@ -171,10 +180,10 @@ def tiny_config(kind, **changes):
     return transformers.AutoConfig.for_model(kind, **sizes | FAMILIES[kind].config | changes)
 
 
-def write_family(folder, kind, **changes):
+def write_family(folder, kind, *, classifies=False, **changes):
     """Returns the model, with transformers' plainest attention."""
     config, auto = tiny_config(kind, **changes), transformers.AutoModelForCausalLM
-    if FAMILIES[kind].path == ENCODER:
+    if classifies or FAMILIES[kind].path == ENCODER:
         auto = transformers.AutoModelForSequenceClassification
     elif config.is_encoder_decoder:
         auto = transformers.AutoModelForSeq2SeqLM

@@ -18,6 +18,7 @@ _UNCROPPED = "BitImageProcessorPil", {"size": {"shortest_edge": 32}, "do_center_
 ENCODERS = {
     "vit": (_TOWER, _SQUARE),
     "dinov2": ({**_BLOCKS, "image_size": 32, "patch_size": 8}, _UNCROPPED),
+    "dinov2_with_registers": ({**_BLOCKS, "image_size": 32, "patch_size": 8}, _UNCROPPED),
     "resnet": ({**_STAGES, "embedding_size": 8}, _SQUARE),
     "swin": (
         {"image_size": 32, "embed_dim": 8, "depths": [2, 1], "num_heads": [1, 2], "window_size": 2},

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import mlflow_stoker as stoker
+from tests.support.engine import report_of
 from tests.support.internals import open_model, scorer_of, smoke_test
 from tests.support.tables import stored_results
 from tests.support.tiny import tiny_model
@@ -34,6 +35,8 @@ def ours(folder):
     @cache
     def get(task, kind="bert", source=None, **settings):
         models.append(open_model(source or folder(task, kind), task, **settings))
+        report = report_of(models[-1])
+        assert (report.compiled, report.in_torch) == (True, ()), report.rejected
         return models[-1]
 
     yield get

@@ -201,7 +201,8 @@ def test_32_callers_share_passes_and_get_their_own_vectors(saved):
     with stoker.load_model(saved(MINILM)) as model, ThreadPoolExecutor(32) as pool:
         expected = vectors(model, sentences)
         engine, go = engines_of(model)[0], threading.Event()
-        runner_of(model).model.register_forward_pre_hook(lambda *_: go.wait(60) and None)
+        runner, execute = runner_of(model), runner_of(model).execute
+        runner.execute = lambda step: go.wait(60) and execute(step)
         before = engine.usage()["steps"]
         results = [pool.submit(vectors, model, [sentence]) for sentence in sentences]
         wait_until(lambda: engine.load >= 32)  # the first pass is held until all have arrived

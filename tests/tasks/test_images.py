@@ -76,7 +76,7 @@ def score(model):
 
 def test_every_kind_of_file_gets_the_pipelines_labels(model, vit):
     assert model.task == "image-classification"
-    assert report_of(model).fused
+    assert report_of(model).compiled
     assert_labels_as_pipeline(model, vit, FILES)
     smoke_test(model)
 
@@ -132,7 +132,7 @@ def test_embeddings_are_the_pipelines_pooled_output(tmp_path, saved, kind):
         saved(write_encoder(tmp_path, kind, "AutoModel")), backend="cpu"
     ) as model:
         assert model.task == EMBED
-        assert report_of(model).fused == (kind == "dinov2")
+        assert report_of(model).compiled == (kind == "dinov2")
         assert_embeddings_as_pipeline(model, tmp_path, FILES[:3])
 
 

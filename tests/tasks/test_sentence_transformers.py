@@ -11,6 +11,7 @@ from sentence_transformers.sentence_transformer import modules
 
 import mlflow_stoker as stoker
 from mlflow_stoker.model_info import sentence_config
+from tests.support.engine import answers, report_of, running
 from tests.support.tiny import TEMPLATE, VOCABULARY, byte_tokenizer
 
 TEXTS = ["cat", "A Man plays </s> ΟΔΟΣ.", " Ünïcödé 猫 ", "The tide came in. " * 200]
@@ -55,6 +56,12 @@ def assert_same_vectors(folder, saved, *prompt_names):
         for name in (None, *prompt_names):
             ours = np.stack(model.predict(TEXTS, {"prompt_name": name}).embedding)
             np.testing.assert_allclose(ours, reference.encode(TEXTS, prompt_name=name), atol=2e-5)
+
+
+def test_pooling_and_the_layers_after_it_give_a_row_the_same_bits_in_any_batch(embedder):
+    rows = [{"text": "tide " * count} for count in range(1, 12)]
+    with running(embedder, "feature-extraction") as scorer:
+        np.testing.assert_equal(answers(scorer, rows), [answers(scorer, [row])[0] for row in rows])
 
 
 def for_template(**options):
@@ -106,6 +113,7 @@ def answering(tiny, tmp_path):
 def test_a_ranker_that_answers_in_words(answering, saved, changes):
     edit(answering / "1_LogitScore/config.json", **changes)
     with stoker.load_model(saved(answering)) as model:
+        assert report_of(model).compiled
         ours = model.predict(pd.DataFrame(PAIRS, columns=["query", "text"])).score.to_numpy(float)
     np.testing.assert_allclose(ours, CrossEncoder(str(answering)).predict(PAIRS), atol=2e-5)
 

@@ -68,7 +68,7 @@ def model(saved, whisper):
 
 def test_short_clips_get_the_pipelines_text(model, whisper):
     assert model.task == TASK
-    assert report_of(model).fused and report_of(model).shared_cross_attention
+    assert report_of(model).compiled and report_of(model).shared_cross_attention
     result = assert_as_pipeline(model, whisper, SHORT)
     assert list(result) == ["text", "error"]
     assert result.text.nunique() > 2

@@ -14,7 +14,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
 from mlflow_stoker.runners.image_features import ImageFeatures
 from mlflow_stoker.server.auth import Keys, Policy
-from tests.support.engine import usage_of
+from tests.support.engine import report_of, runner_of, usage_of
 from tests.support.images import claiming, data_url, encoded, picture
 from tests.support.internals import make_app
 from tests.support.vision_language import (
@@ -78,6 +78,9 @@ def test_rows_with_any_number_of_images_get_generates_tokens(saved, family, name
     stock = Stock(family(name))
     with stoker.load_model(saved(family(name)), max_batch_tokens=7) as model:
         assert model.task == TASK
+        assert report_of(model).compiled and not report_of(model).rejected
+        # These do more with an image than put it in the place of embeddings.
+        assert (runner_of(model).graph_for_images is None) == (name in ("gemma3", "qwen3_vl"))
         for _ in range(2):
             assert_frame_as_generate(model.predict(frame_of(ROWS), SIX), stock, ROWS)
         dialogue = [["Is", picture(1), "like", picture(2)], ["No."], ["And", picture(1), "?"]]

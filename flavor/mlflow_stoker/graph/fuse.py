@@ -1,17 +1,19 @@
 """Local rewrites that make a recorded graph fewer and larger nodes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
+from ..backends.backend import Backend
 from ..backends.cpu.structs import MOST_MATRICES
-from ..backends.operands import Norm
+from ..backends.operands import Matrix, Norm, Weight
 from ..backends.reference import ACTIVATIONS
 from . import ops
 from .ops import Graph, Node, Value
+from .shadow import Unsupported
 
 _Op = TypeVar("_Op")
 _ACROSS_TOKENS = (
@@ -200,7 +202,7 @@ def _residuals_into_norms(graph: Graph) -> Graph:
 
 
 def _rotaries_into_stores(graph: Graph) -> Graph:
-    uses, nodes = Uses(graph), list(graph.nodes)
+    uses, nodes, rotated = Uses(graph), list(graph.nodes), set[tuple[Value, ...]]()
 
     def unnormed(x: Value, width: int) -> tuple[Value, Norm | None]:
         found = uses.only_use(x, ops.Normalize)
@@ -233,12 +235,12 @@ def _rotaries_into_stores(graph: Graph) -> Graph:
             (q, q_norm), (k, k_norm) = unnormed(queries[1][0], width), unnormed(keys[1][0], width)
             if (q_norm is None) == (k_norm is None):
                 inputs = q, k, node.inputs[1], *keys[1][1:]
-                nodes[at] = Node(
-                    ops.RotaryStore(node.op, (q_norm, k_norm)), inputs, attention.inputs[:1]
-                )
+                op = ops.RotaryStore(node.op, (q_norm, k_norm))
+                nodes[at] = Node(op, inputs, attention.inputs[:1])
+                rotated.add(attention.inputs[:1])
     return graph.with_nodes(
-        nodes
-    )  # in which the later of two nodes that make a value is its source
+        node for node in nodes if not (node.op == ops.Rotary() and node.outputs in rotated)
+    )
 
 
 def _same_angles(uses: Uses, first: tuple[Value, ...], second: tuple[Value, ...]) -> bool:
@@ -259,6 +261,29 @@ def fuse(graph: Graph, *, launches: bool) -> Graph:
     if launches:
         return _rotaries_into_stores(_residuals_into_norms(_join_linears(graph)))
     return _join_linears(_rewritten(graph, _residual_into_linear))
+
+
+def pack_matrices(graph: Graph, backend: Backend, most: int) -> Graph:
+    """Those that are no linear layer's, such as a router's, of which a backend may keep a copy.
+    They may have `most` numbers in all."""
+
+    def pack(matrices: Sequence[Matrix]) -> tuple[Matrix, ...]:
+        nonlocal most
+        most -= sum(each.values.numel() for each in matrices if isinstance(each, Weight))
+        if most < 0:
+            raise Unsupported("it would copy more weights than the plan has room for")
+        return tuple(backend.pack(each) if isinstance(each, Weight) else each for each in matrices)
+
+    def rewrite(_: Uses, node: Node) -> list[Node] | None:
+        match node.op:
+            case ops.Linear(matrices):
+                return [node._replace(op=replace(node.op, matrices=pack(matrices)))]
+            case ops.RoutedLinear(grouped) if isinstance(grouped.matrices[0], Weight):
+                grouped = replace(grouped, matrices=pack(grouped.matrices))
+                return [node._replace(op=ops.RoutedLinear(grouped))]
+        return None
+
+    return _rewritten(graph, rewrite)
 
 
 def select_tokens(graph: Graph, *, head_only: bool = False) -> Graph:

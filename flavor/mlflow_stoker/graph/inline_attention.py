@@ -19,6 +19,7 @@ from .shadow import Rows, Unsupported
 from .trace import Tracer, Unknown, tensors_in
 
 _LONGEST = 1024  # tokens of the long pass, whose scores grow with the square
+_MASKED = -1e30  # a bias that hides a key, and with which a kernel's sums stay finite
 
 
 class Distances(DispatchMode):
@@ -110,8 +111,12 @@ class InlineAttentionTracer(Tracer):
             terms = tuple(term._replace(factor=term.factor * factor) for term in terms)
         elif name == "_softmax":
             bias, self._softmaxes = self._long_pass().biases[self._softmaxes], self._softmaxes + 1
-        elif name not in ("add", "where"):  # what those bring in shows in the long pass
+        elif name not in ("add", "where"):
             raise Unsupported("it is applied to attention scores")
+        # What those two bring in shows in the long pass, unless it depends on the tokens.
+        others = (x for x, scores in zip(tensors_in(*args), found, strict=True) if not scores)
+        if self.inputs_behind(*others) - {self.positions}:
+            raise Unsupported("its attention has a bias that depends on more than distance")
         return self._define(result, _Scores("scores", terms, bias))
 
     def _long_pass(self) -> Distances:
@@ -126,7 +131,8 @@ class InlineAttentionTracer(Tracer):
         return bool((self.shadows.tokens(x) == np.arange(self.tokens)[:, None]).all())
 
     def _define(self, result: Tensor, scores: _Scores) -> None:
-        self.shadows.define(result, Rows(np.zeros(result.shape, np.int8)), scores)
+        inputs = (value for term in scores.terms for value in term.inputs)
+        self.shadows.define(result, Rows(np.zeros(result.shape, np.int8)), scores, *inputs)
         self._scores[self.shadows.nodes[-1].outputs[0]] = scores
 
     def _scores_of(self, x: Tensor) -> _Scores | None:
@@ -151,7 +157,7 @@ class InlineAttentionTracer(Tracer):
                 inputs.append(shadows.add(ops.Pointwise("mul"), both, table.width, table))
                 biases.append(ops.BiasColumns(columns.flip(0) if by_key else columns, bool(by_key)))
         if scores.bias.any():
-            inputs.append(shadows.constant(scores.bias.flatten()))
+            inputs.append(shadows.constant(scores.bias.flatten().clamp(min=_MASKED)))
             biases.append(ops.BiasColumns(torch.arange(scores.bias.shape[1]), by_key=False))
         options = AttentionOptions(products[0].factor, causal=False)
         shadows.define(

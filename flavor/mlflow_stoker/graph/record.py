@@ -23,13 +23,13 @@ from ..layers.linear import Linear
 from ..layers.lora import LoraLinear
 from ..layers.moe import RoutedLinear
 from ..layers.recognition import activation_of, norm_of
-from ..layers.tensor_parallel import ParallelLayer, VocabParallelEmbedding
+from ..layers.tensor_parallel import Collective
 from ..model_info import compat
 from ..model_info.units import is_linear
 from . import ops
 from .inline_attention import Distances, InlineAttentionTracer, with_distances
 from .shadow import Rows, Unsupported
-from .trace import Tracer, Unknown
+from .trace import Exports, Tracer, Unknown
 
 _DECODED = 3  # tokens of the pass that is recorded
 _ENCODED = 7  # room for a class token and registers, and a count that no size of a model is like
@@ -77,7 +77,7 @@ def record_encoder(
         for each in (tokens, torch.arange(_ENCODED)[None], types):
             recorder.add_input(each, 1)
         tracer.positions, rows = recorder.inputs[1], Rows(tracer.shadows.tokens(tokens))
-        tracer.shadows.write(mask, rows, tracer.shadows.read(mask, rows))
+        tracer.shadows.define(mask, rows, ops.Pointwise("abs"), tracer.shadows.read(1, rows))
         with recorder.tracing(model):
             output = run(tokens, types, mask)
         recorder.require_known_masks(max_length)
@@ -169,6 +169,7 @@ class _Recorder:
             with (
                 _patched(leaves),
                 _patched(silent, "warn_if_padding_and_no_attention_mask"),
+                Exports(self.tracer),
                 self.tracer,
             ):
                 yield
@@ -204,18 +205,19 @@ class _Recorder:
             ((keys <= query) | (not each.causal)) & ((keys - query).abs() < (each.window or length))
             for each in options
         ]
-        for mask in self.masks:
-            if not any((mask(zero, zero, query, keys) == seen).all() for seen in told):
-                raise Unsupported("it has a mask of which its attention function is not told")
+        made = [mask(zero, zero, query, keys) for mask in self.masks] or [keys >= 0]
+        same = np.array([[bool((mask == seen).all()) for seen in told] for mask in made])
+        if told and not (same.any(0).all() and same.any(1).all()):
+            raise Unsupported("its masks are not those of which its attention function is told")
 
     def _leaf(self, module: nn.Module) -> Callable[..., None] | None:
         """What records a call of the module, given its result and its arguments."""
         tracer = self.tracer
-        if isinstance(module, VocabParallelEmbedding):
-            return partial(self._embedding, module)
+        if isinstance(module, Collective):
+            return partial(self._collective, module)
         if isinstance(module, RoutedLinear):
             return partial(self._routed_linear, module)
-        if isinstance(module, Linear | LoraLinear | ParallelLayer) or _is_library_linear(module):
+        if isinstance(module, Linear | LoraLinear) or _is_library_linear(module):
             return partial(self._linear, module)
         if [*module.children(), *module.buffers()] or isinstance(
             module, nn.LayerNorm | nn.Dropout | nn.Identity
@@ -260,12 +262,10 @@ class _Recorder:
         own = Rows.of_groups(rows.tokens[..., None], result.shape[-1])
         self.shadows.define(result, own, ops.RoutedLinear(module.grouped), value, chosen)
 
-    def _embedding(self, module: nn.Module, result: Tensor, ids: Tensor) -> None:
-        value, rows = self.shadows.read_rows(ids)
-        op = ops.Torch("an embedding", lambda ids: module(ids.long()).flatten(1))
-        self.shadows.define(
-            result, Rows.of_groups(rows.tokens[..., None], result.shape[-1]), op, value
-        )
+    def _collective(self, module: Collective, result: Tensor, x: Tensor) -> None:
+        (value, rows), width = self.shadows.read_rows(x), x.shape[-1]
+        op = ops.Torch(module.name, lambda x: module(x.unflatten(1, (-1, width))).flatten(1))
+        self.shadows.define(result, Rows.of_groups(rows.tokens, result.shape[-1]), op, value)
 
     def _define(self, like: Tensor, shape: Sequence[int], op: ops.Op, *given: Tensor) -> Tensor:
         """An operator on [tokens, ...] that looks at other tokens. Nothing is computed."""
@@ -316,8 +316,12 @@ def _attention(module: nn.Module, *given: Any, **more: Any) -> tuple[Tensor, Non
     return call_attention(module, *given, stoker_step=_recorder.get(), causal=causal, **more)
 
 
-def _mask(*_: object, mask_function: Callable[..., Tensor], **__: object) -> None:
+def _mask(
+    *_: object, mask_function: Callable[..., Tensor], attention_mask: object = None, **__: object
+) -> None:
     if recorder := _recorder.get(None):
+        if attention_mask is not None and recorder.tracer.positions is None:
+            raise Unsupported("some of its tokens may be padding")
         recorder.masks.append(mask_function)
 
 

@@ -6,9 +6,8 @@ import numpy as np
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..backends.backend import Backend
 from ..backends.metadata import AttentionMetadata
-from .executor import compile_graph
+from .executor import Executor
 from .ops import Step
 from .record import record_tower
 from .shadow import Unsupported
@@ -21,14 +20,14 @@ class _Embedded(Exception):
 
 
 class Tower:
-    def __init__(self, model: PreTrainedModel, run: Run, backend: Backend) -> None:
+    def __init__(self, model: PreTrainedModel, run: Run, compile: Callable[..., Executor]) -> None:
         stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
         self._first_blocks = [stack[0] for stack in stacks if len(stack)]  # CLIP has two towers
         block, embedded = self._embed(run)
         if embedded.dim() != 3:
             raise Unsupported("its blocks are not given tokens")
         self._first_blocks, recorded = [block], record_tower(model, block, run)
-        self._executor = compile_graph(recorded, backend, selects=recorded.token != "each")
+        self._executor = compile(recorded, selects=recorded.token != "each")
         self.graph = self._executor.graph
 
     def __call__(self, run: Run) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..backends.operands import GroupedLinear, Norm, Weight
 from . import ops
@@ -22,15 +23,13 @@ _MOVES = {
     "repeat",
     "flip",
     "roll",
-    "index_select",
     "slice_scatter",
     "select_scatter",
 }
 _SWAPPED = {"gt": "lt", "ge": "le"}
-_HOST_READS = {"_local_scalar_dense", "equal", "nonzero"}
-_MOST_COPIED = (
-    2**25
-)  # numbers in a matrix that is no linear layer's, of which a backend keeps a copy
+# Python gets numbers of a tensor from these, or a shape that depends on them.
+_HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,21 @@ def _mapped(function: Callable[[Tensor], object], item: object) -> Any:
     if isinstance(item, list | tuple):
         return [_mapped(function, each) for each in item]
     return function(item) if isinstance(item, Tensor) else item
+
+
+class Exports(TorchFunctionMode):
+    """Tells a tracer of numbers that leave torch without an operator."""
+
+    def __init__(self, tracer: "Tracer") -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(
+        self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        if function in _EXPORTS and not self._tracer.pauses:
+            self._tracer.read_on_host(args[0])
+        return function(*args, **kwargs or {})
 
 
 class Tracer(DispatchMode):
@@ -90,9 +104,14 @@ class Tracer(DispatchMode):
                 return result
         result = operator(*args, **kwargs)
         made = [each for each in tensors_in(result) if each.numel()]
-        if name in _HOST_READS:
-            self._on_host_read(args[0])
-        elif name == "copy_" or not all(map(self.shadows.is_traced, made)):  # or they are views
+        if operator is torch.ops.aten.max.default:  # as long RoPE chooses its frequencies
+            self.read_on_host(args[0])
+            return result
+        if name == "index":  # only a mask decides the shape
+            self.read_on_host(*(x for x in tensors_in(args[1]) if x.dtype == torch.bool))
+        elif not _HOST_READS.isdisjoint(operator.tags):
+            self.read_on_host(*tensors_in(*args))
+        if name == "copy_" or "out" in kwargs or not all(map(self.shadows.is_traced, made)):
             try:
                 self._record(operator, name, result, args, kwargs)
             except Unsupported as error:
@@ -149,13 +168,19 @@ class Tracer(DispatchMode):
         )
         return own
 
-    def _on_host_read(self, tensor: Tensor) -> None:
-        """Python may branch on it. For positions alone, the check at load tries the furthest."""
-        needed = set(self.shadows.sources(tensor))
-        for node in reversed(self.shadows.nodes):
+    def inputs_behind(self, *tensors: Tensor) -> set[ops.Value]:
+        """The graph's inputs on which they depend."""
+        shadows = self.shadows
+        needed = {value for x in tensors if shadows.is_traced(x) for value in shadows.sources(x)}
+        for node in reversed(shadows.nodes if needed else ()):
             if not needed.isdisjoint(node.outputs):
                 needed = needed.difference(node.outputs).union(node.inputs)
-        if needed - {self.positions}:
+        return needed
+
+    def read_on_host(self, *tensors: Tensor) -> None:
+        """Python may branch on them. A decoder may look at its positions, since the check at load
+        tries the furthest. That would take too long for whole sequences."""
+        if self.inputs_behind(*tensors) - {None if self.whole else self.positions}:
             raise Unsupported("what it computes next depends on its input")
 
     def pointwise(self, result: Tensor, function: str, *operands: Tensor | float) -> None:
@@ -239,6 +264,9 @@ class Tracer(DispatchMode):
         if len(indices) > 1 or indices[0] is None or indices[0].dtype == torch.bool:
             raise Unsupported("its indices are computed")
         return self._on_embedding(result, x, indices[0])
+
+    def _on_index_select(self, result: Tensor, x: Tensor, dim: int, indices: Tensor) -> None:
+        self._on_index(result, x, [*[None] * (dim % x.dim()), indices])
 
     def normalize(self, result: Tensor, x: Tensor, norm: Norm) -> None:
         self.shadows.define(
@@ -378,8 +406,6 @@ class Tracer(DispatchMode):
                 products := a.unsqueeze(3) * b.unsqueeze(1), "mul", a.unsqueeze(3), b.unsqueeze(1)
             )
             return self._on_sum(result, products, [2])
-        if b.numel() > _MOST_COPIED:
-            raise Unsupported("its matrix is large, and is no linear layer's")
         value, rows = shadows.read_rows(a)
         own, matrices = Rows.of_groups(rows.tokens, b.shape[2]), tuple(map(Weight, b.mT))
         if rows.width == a.shape[2]:

@@ -24,6 +24,20 @@ class Linear(nn.Module):
         return self.backend.linear(x, self.matrix)
 
 
+def pack_patches(convolution: nn.Module, backend: Backend) -> None:
+    """One whose stride is its kernel becomes a linear layer of each patch."""
+    weight, bias = convolution.get_parameter("weight"), getattr(convolution, "bias", None)
+    matrix = backend.pack(Weight(weight.data.flatten(1), bias))
+
+    def forward(x: Tensor) -> Tensor:
+        for axis, size in enumerate(weight.shape[2:], 2):
+            x = x.unfold(axis, size, size)
+        patches = x.movedim(1, weight.dim() - 1).flatten(weight.dim() - 1)
+        return backend.linear(patches, matrix).movedim(-1, 1)
+
+    convolution.forward = forward
+
+
 class _LazyWeight(Tensor):
     """Stands in for `weight`. Model code mostly asks it for a dtype or device, which costs
     nothing. The few layers that compute with it directly get it unpacked on first use."""

@@ -1,6 +1,8 @@
 """Layers that hold one rank's part of a weight, and exchange results with the other ranks."""
 
-import torch
+from collections.abc import Callable
+from functools import partial
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -8,6 +10,17 @@ from ..devices.peers import Peers
 from ..model_info.tensor_parallel import Section
 
 WHOLE = slice(None)
+
+
+class Collective(nn.Module):
+    """An exchange among the ranks. It is a module so that a graph can record it."""
+
+    def __init__(self, exchange: Callable[[Tensor], Tensor], name: str = "all-reduce") -> None:
+        super().__init__()
+        self._exchange, self.name = exchange, name
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._exchange(x)
 
 
 class ParallelLayer(nn.Module):
@@ -39,10 +52,11 @@ class RowParallelLinear(ParallelLayer):
 
     def __init__(self, inner: nn.Module, columns: slice, own: range, peers: Peers) -> None:
         super().__init__(inner, columns=columns)
-        self._padding, self._peers = (own.start - columns.start, columns.stop - own.stop), peers
+        self._padding = own.start - columns.start, columns.stop - own.stop
+        self._sum = Collective(peers.sum)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._peers.sum(self.inner(F.pad(x, self._padding) if any(self._padding) else x))
+        return self._sum(self.inner(F.pad(x, self._padding) if any(self._padding) else x))
 
 
 class ParallelLMHead(ParallelLayer):
@@ -51,11 +65,11 @@ class ParallelLMHead(ParallelLayer):
     def __init__(self, inner: nn.Module, tokens: Section, peers: Peers) -> None:
         own = tokens.shard(peers.rank, peers.count)
         super().__init__(inner, slice(own.start, own.stop))
-        self._widths = [len(tokens.shard(rank, peers.count)) for rank in range(peers.count)]
-        self._peers = peers
+        widths = [len(tokens.shard(rank, peers.count)) for rank in range(peers.count)]
+        self._gather = Collective(partial(peers.gather, widths=widths), "all-gather")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._peers.gather(self.inner(x), self._widths)
+        return self._gather(self.inner(x))
 
 
 class VocabParallelEmbedding(ParallelLayer):
@@ -63,21 +77,21 @@ class VocabParallelEmbedding(ParallelLayer):
 
     def __init__(self, inner: nn.Module, own: range, peers: Peers) -> None:
         super().__init__(inner, slice(own.start, own.stop))
-        self._own, self._peers = own, peers
+        self._own, self._sum = own, Collective(peers.sum)
 
     def forward(self, x: Tensor) -> Tensor:
         elsewhere = (x < self._own.start) | (x >= self._own.stop)
         found = self.inner((x - self._own.start).masked_fill(elsewhere, 0))
-        return self._peers.sum(found.masked_fill(elsewhere.unsqueeze(-1), 0))
+        return self._sum(found.masked_fill(elsewhere.unsqueeze(-1), 0))
 
 
 class ParallelMoE(nn.Module):
     def __init__(self, inner: nn.Module, peers: Peers) -> None:
         super().__init__()
-        self.inner, self._peers = inner, peers
+        self.inner, self._sum = inner, Collective(peers.sum)
 
     def forward(self, *arguments: object, **options: object) -> Tensor:
-        return self._peers.sum(self.inner(*arguments, **options))
+        return self._sum(self.inner(*arguments, **options))
 
 
 class ParallelNorm(nn.Module):
@@ -85,12 +99,12 @@ class ParallelNorm(nn.Module):
 
     def __init__(self, inner: nn.Module, section: Section, peers: Peers) -> None:
         super().__init__()
-        self.inner, self._peers, self._size = inner, peers, len(section)
+        self.inner, self._sum, self._size = inner, Collective(peers.sum), len(section)
         self._own = own = section.shard(peers.rank, peers.count)
         # Of several ranks with the same key head, the first gives it.
         self._gives = not peers.rank or section.shard(peers.rank - 1, peers.count) != own
 
     def forward(self, x: Tensor) -> Tensor:
-        own, x = self._own, x if self._gives else torch.zeros_like(x)
-        whole = self._peers.sum(F.pad(x, (own.start, self._size - own.stop)))
+        own, x = self._own, x if self._gives else x * 0
+        whole = self._sum(F.pad(x, (own.start, self._size - own.stop)))
         return self.inner(whole).narrow(-1, own.start, len(own)).contiguous()

@@ -17,7 +17,7 @@ from ..engine.request import Request
 from ..engine.scheduler import TokenScheduler
 from ..engine.step import StepInput
 from ..errors import SettingsError
-from ..graph.executor import Executor, compile_graph
+from ..graph.executor import Executor
 from ..graph.record import record_decoder
 from ..layers.attention import IMPLEMENTATION
 from ..layers.lora import attach_adapters, require_whole_steps
@@ -154,14 +154,14 @@ def compile_decoder(load: DecoderLoad) -> None:
     """Compared at the far end of the context, where some models begin to scale queries."""
     model, runner, spec = load.model, load.runner, load.spec
     logits = partial(_logits, runner, spec.inputs, max(0, load.plan.max_context - max(_LENGTHS)))
-    check = probe(logits, partial(require_close_logits, model=model))
+    check = probe(logits, partial(require_close_logits, model=model, dtype=load.dtype))
 
     def make(*, embedded: bool = False) -> Executor:
         if "meta" in {weight.device.type for weight in model.parameters()}:
             raise Disagreement("some of its weights are offloaded")
         graph = record_decoder(model, runner.device, axes=runner.axes, embedded=embedded)
         options = {"adapted": bool(load.config.adapters), "prefiltered": spec.footprint.prefiltered}
-        return compile_graph(graph, load.backend, selects=True, **options)
+        return load.compile_graph(graph, selects=True, **options)
 
     def check_prefilter() -> None:
         if spec.footprint.prefiltered and not all(
@@ -309,6 +309,6 @@ def _probe_image(load: DecoderLoad) -> Check:
         for at, (start, end) in enumerate(pairwise([0, *ends])):
             spans = (0, Request((), 1), beside[: at + 1], at), (1, request, tokens[:end], start)
             actual = runner.logits(_probe_step(runner, spans))
-            require_close_logits(actual[1:], expected[at : at + 1], model)
+            require_close_logits(actual[1:], expected[at : at + 1], model, load.dtype)
 
     return check

@@ -14,14 +14,14 @@ from ..engine.batch import Span
 from ..engine.micro_batcher import EncodeBatcher, MicroBatcher, Padding
 from ..engine.request import Request, Sampling
 from ..engine.step import EncodeBatch
-from ..graph.executor import Executor, compile_graph
+from ..graph.executor import Executor
 from ..graph.record import record_encoder
 from ..graph.tower import Tower
 from ..layers import recognition
 from ..layers.cross_attention import attending_to, cross_attention_layers
 from ..layers.pooling import Pooler
 from ..logs import logger
-from ..model_info import generation_defaults
+from ..model_info import compat, generation_defaults
 from ..model_info.checkpoint import Head, Kind
 from ..model_info.processors import audio_processor
 from ..model_info.speech import USUAL_BEAMS
@@ -139,10 +139,21 @@ def compile_encoder(load: Load[EncoderRunner]) -> None:
     runner, inputs, longest = load.runner, load.spec.inputs, load.plan.max_context
 
     def make() -> Executor:
-        graph = record_encoder(load.model, runner.result, longest)
-        return compile_graph(
-            graph, load.backend, selects=runner.reads_one_token or graph.token != "each"
+        with compat.scoring_the_last_token(load.model):  # the runner says which that is
+            graph = record_encoder(load.model, runner.result, longest)
+        return load.compile_graph(graph, selects=runner.reads_one_token or graph.token != "each")
+
+    def check_padding_tokens() -> None:
+        """A text may hold them, and some models count positions or find a row's end by them."""
+        (row,), pad = random_rows(inputs, [3]), inputs.pad_token or 0
+        row = _add_special_tokens(load.config.checkpoint.tokenizer, [row[0], pad, *row], longest)
+        step, graph = EncodeBatch.of([[*row[: longest - 1], pad]]), runner.graph
+        runner.graph = None
+        check = probe(
+            lambda: torch.from_numpy(runner.execute(step).values), _within_rounding(load, 1e-4)
         )
+        runner.graph = graph
+        check()
 
     def check_hidden_states() -> None:
         """A head that is sure of itself hides a difference that these show."""
@@ -156,11 +167,11 @@ def compile_encoder(load: Load[EncoderRunner]) -> None:
         check = probe(
             lambda: torch.from_numpy(plain.execute(step).values), _within_rounding(load, 1e-4)
         )
-        plain.graph = compile_graph(record_encoder(body, plain.result, length), load.backend)
+        plain.graph = load.compile_graph(record_encoder(body, plain.result, length))
         check()
 
     check_rows = partial(load.check_rows, Batching.ANY_LENGTH)
-    load.compile(runner, "graph", make, check_rows, check_hidden_states)
+    load.compile(runner, "graph", make, check_rows, check_padding_tokens, check_hidden_states)
 
 
 def warm_up_encoder(load: Load[EncoderRunner]) -> None:
@@ -199,7 +210,7 @@ def probe_image_encoder(load: Load[ImageRunner]) -> None:
 
 def compile_image_encoder(load: Load[ImageRunner]) -> None:
     image = ImageInputs(load.config.checkpoint)(dummy_image(0))
-    make = partial(Tower, load.model, partial(load.runner.run_stock, [image]), load.backend)
+    make = partial(Tower, load.model, partial(load.runner.run_stock, [image]), load.compile_graph)
     load.compile(load.runner, "graph", make, partial(load.check_rows, Batching.ANY_LENGTH))
 
 
@@ -229,7 +240,10 @@ def compile_audio_encoder(load: Load[WindowRunner]) -> None:
     check = probe(lambda: load.runner.encode(features)[0], _within_rounding(load, 1e-3))
     run = partial(load.runner.encode_stock, torch.from_numpy(features).to(load.dtype))
     load.compile(
-        load.runner, "graph", partial(Tower, load.model.get_encoder(), run, load.backend), check
+        load.runner,
+        "graph",
+        partial(Tower, load.model.get_encoder(), run, load.compile_graph),
+        check,
     )
 
 

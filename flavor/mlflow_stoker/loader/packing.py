@@ -14,12 +14,12 @@ from ..backends.backend import Backend
 from ..backends.operands import Weight
 from ..devices.memory import discard
 from ..devices.threads import create_packing_pool
-from ..layers.linear import Linear
+from ..layers.linear import Linear, pack_patches
 from ..layers.moe import pack_experts
 from ..logs import phase, progress
 from ..model_info.meta_model import float32_buffers
 from ..model_info.quantization.bitsandbytes import quantized_weight
-from ..model_info.units import is_lookup, token_table
+from ..model_info.units import embeds_patches, is_linear, is_lookup, token_table
 from ..planning.backends import BACKENDS
 from ..planning.plan import Plan
 from .passes import Load
@@ -36,10 +36,12 @@ def pack_weights(load: Load[Any]) -> None:
                 pack_linears(load.model, load.backend, plan)
             if plan.prepacked:
                 _copy_the_rest(load.model, load.dtype)
+                for module in filter(embeds_patches, load.model.modules()):
+                    pack_patches(module, load.backend)
 
 
 def weight_of(module: nn.Module) -> Weight | None:
-    if type(module) is nn.Linear:
+    if isinstance(module, nn.Linear) and is_linear(module):
         return Weight(module.weight.data, module.bias)
     if type(module) is Conv1D:
         return Weight(module.get_parameter("weight").data.T, module.get_parameter("bias"))

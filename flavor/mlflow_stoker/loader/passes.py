@@ -13,7 +13,8 @@ from ..engine.batch import Scheduler
 from ..engine.micro_batcher import EncodeBatcher
 from ..engine.step import EncodeRunner, Runner
 from ..graph import ops
-from ..graph.executor import Executor
+from ..graph.executor import Executor, compile_graph
+from ..graph.fuse import pack_matrices
 from ..graph.tower import Tower
 from ..logs import logger
 from ..model_info.engine_config import EngineConfig
@@ -94,6 +95,11 @@ class Load(Generic[_Runner]):
                 undo()
         return undo is not None and cause is None
 
+    def compile_graph(self, graph: ops.Graph, **options: bool) -> Executor:
+        if self.plan.prepacked:
+            graph = pack_matrices(graph, self.backend, self.spec.footprint.most_copied)
+        return compile_graph(graph, self.backend, **options)
+
     def compile(
         self, owner: object, name: str, make: Callable[[], Executor | Tower], *checks: Check
     ) -> bool:
@@ -102,8 +108,12 @@ class Load(Generic[_Runner]):
             f"a {name.replace('_', ' ')}", lambda: assign(owner, name, make()), *checks
         ):
             return False
-        nodes = getattr(owner, name).graph.nodes
-        in_torch = {node.op.name for node in nodes if isinstance(node.op, ops.Torch)}
+        in_torch = set[str]()
+        for op, _, _ in getattr(owner, name).graph.nodes:
+            if isinstance(op, ops.Torch):
+                in_torch.add(op.name)
+            elif isinstance(op, ops.Linear) and self.plan.prepacked:  # layers that were not packed
+                in_torch.update(type(m).__name__ for m in (*op.matrices, op.gate) if callable(m))
         self.note(compiled=True, in_torch=tuple(sorted({*self.report.in_torch, *in_torch})))
         return True
 

@@ -51,6 +51,17 @@ def attending_with(model: nn.Module, implementation: str) -> Iterator[None]:
             config._attn_implementation = {"": name}
 
 
+@contextmanager
+def scoring_the_last_token(model: PreTrainedModel) -> Iterator[None]:
+    """For a while, a decoder that classifies does not look for the last that is not padding."""
+    fields = vars(model.config.get_text_config()) if hasattr(model, "score") else {}
+    before, fields["pad_token_id"] = fields.get("pad_token_id"), None
+    try:
+        yield
+    finally:
+        fields["pad_token_id"] = before
+
+
 def is_attention(config: PreTrainedConfig, implementation: str) -> bool:
     return config._attn_implementation == implementation
 
@@ -115,7 +126,10 @@ def float32_modules(model: PreTrainedModel) -> set[str]:
 
 
 def unquantized_modules(model: PreTrainedModel) -> set[str]:
-    return set(get_keys_to_not_convert(model))
+    """A subclass of a linear layer is never replaced by a quantized one."""
+    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    subclassed = (name for name, module in linears.items() if type(module) is not nn.Linear)
+    return {*get_keys_to_not_convert(model), *subclassed}
 
 
 def reads_quantization(method: str) -> bool:

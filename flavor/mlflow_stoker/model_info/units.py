@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
+from types import SimpleNamespace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -35,7 +39,31 @@ class WeightFormats:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Conv1D)
+    kind: type = type(module)
+    return kind in (nn.Linear, Conv1D) or _only_multiplies(kind)
+
+
+@cache
+def _only_multiplies(kind: type[nn.Module]) -> bool:
+    """A model's own subclass is tried on numbers, with nothing but a weight and a bias."""
+    if not (issubclass(kind, nn.Linear) and kind.__module__.startswith("transformers")):
+        return False
+    x, weight, bias = torch.linspace(-3, 5, 27, dtype=torch.float32, device="cpu").view(3, 3, 3)
+    try:
+        actual = kind.forward(cast(nn.Linear, SimpleNamespace(weight=weight, bias=bias[0])), x)
+        return torch.allclose(actual, F.linear(x, weight, bias[0]))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def embeds_patches(module: nn.Module) -> bool:
+    """Whether it is a convolution of pixels that takes each once, and so a linear layer."""
+    if type(module) not in (nn.Conv2d, nn.Conv3d):
+        return False
+    assert isinstance(module, nn.Conv2d | nn.Conv3d)
+    dense = module.groups == 1 and {*module.dilation} == {1} and module.in_channels <= 4
+    unpadded = module.padding == "valid" or not any(module.padding)
+    return dense and unpadded and module.stride == module.kernel_size
 
 
 def is_lookup(module: nn.Module) -> bool:
@@ -104,7 +132,9 @@ def units_of(model: PreTrainedModel, checkpoint: Checkpoint, *, generates: bool)
         for path, module in piece.named_modules(prefix=name):
             experts = expert_matrices(module)
             if generates:  # attention over the latent holds a plain copy of these
-                counts["other"] += compat.latent_expansion_size(module)
+                counts.update(
+                    dict.fromkeys(("other", "copied"), compat.latent_expansion_size(module))
+                )
             for own, weight in module.named_parameters(recurse=False):
                 size, matrix = weight.numel(), own == "weight" and is_linear(module)
                 if id(weight) in owners:
@@ -120,6 +150,8 @@ def units_of(model: PreTrainedModel, checkpoint: Checkpoint, *, generates: bool)
                     counts["unquantized"] += size
                 else:
                     counts["embedding" if weight is table else "other"] += size
+                    plain = weight.dim() == 2 and not (experts or isinstance(module, nn.Embedding))
+                    counts["copied"] += size * (plain or embeds_patches(module))
                 owners.setdefault(id(weight), name)
         if (generates or checkpoint.answers) and piece is model.get_output_embeddings():
             counts["logits"] = model.get_output_embeddings().weight.shape[0]

@@ -71,7 +71,9 @@ class Costs:
         computed = (unit.other + unit.adapters) * BYTES[precision.dtype]
         prefiltered = unit.logits and precision.backend.repacks and self.footprint.prefiltered
         prefilter = unit.logits * (self.footprint.hidden + 8) if prefiltered else 0
-        return linear + plain * stored + widened + computed + prefilter
+        graphs = precision.backend.repacks * (2 if self.footprint.tower else 1)
+        copied = unit.copied * graphs * BYTES["float32"]
+        return linear + plain * stored + widened + computed + prefilter + copied
 
     def kv_cache(self, unit: Unit) -> int:
         tokens = self.window_tokens if unit.window and self.window_tokens else self.kv_tokens

@@ -24,6 +24,7 @@ class Unit:
     fragile: int = 0  # those of them that stay float32 in a float16 model
     embedding: int = 0  # the table of tokens
     other: int = 0  # norms, biases, buffers, and other tables
+    copied: int = 0  # those of them that are matrices, such as a router's, which a backend packs
     adapters: int = 0  # weights of the LoRA adapters of its linear layers
     tied: int = 0  # weights of a linear layer that another unit owns
     tied_to: str | None = None
@@ -83,6 +84,13 @@ class Footprint:
         head = self.hidden * sum(unit.logits for unit in self.units)
         whole = self.path == "continuous" and self.ranks == 1
         return whole and 7 * head >= sum(unit.linear for unit in self.units)
+
+    @property
+    def most_copied(self) -> int:
+        """Numbers in the matrices that a graph may pack. A few that no weight foretells, such as
+        the keys of relative positions, come out of the plan's overhead."""
+        spare = 2**25 if self.path == "encode" else 2**20
+        return spare + sum(unit.copied for unit in self.units)
 
     @property
     def kv(self) -> int:

@@ -9,7 +9,7 @@ from ..settings import Settings
 from .footprint import Divisible, Footprint, Unit
 
 # Every rank gathers all the logits, runs each mixer whole, and holds most of each adapter.
-_UNDIVIDED = {"name", "tied_to", "optional", "logits", "window", "state", "adapters"}
+_UNDIVIDED = {"name", "tied_to", "optional", "logits", "window", "state", "adapters", "copied"}
 
 
 def sharding_obstacle(footprint: Footprint, settings: Settings) -> str | None:

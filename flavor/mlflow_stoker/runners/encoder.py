@@ -72,8 +72,11 @@ class EncoderRunner:
         metadata, selected = AttentionMetadata(starts, np.diff(starts)), None
         if self.reads_one_token:
             selected = starts[:-1] + self._places(step)
-        elif graph.graph.token != "each":
-            selected = starts[:-1] if graph.graph.token == "first" else starts[1:] - 1
+        elif graph.graph.token == "first":
+            selected = starts[:-1]
+        elif graph.graph.token == "last":  # that is not padding, or else the first
+            real = np.where(step.tokens != self._inputs.pad_token, np.arange(starts[-1]), 0)
+            selected = np.maximum(np.maximum.reduceat(real, starts[:-1]), starts[:-1])
         types = step.token_types if len(step.token_types) else np.zeros_like(step.tokens)
         inputs = [torch.from_numpy(x[:, None]) for x in (step.tokens, metadata.positions, types)]
         return graph(inputs, Step(metadata, selected=selected))
