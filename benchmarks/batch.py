@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .harness import Contender, Run, loaded, ratio, spread, table, times_table
 from .workloads import MINILM, sentences, words
@@ -19,7 +20,7 @@ _ROWS = (4_000, 40_000)
 def _dataframe(uri: str) -> Callable[[list[str]], int]:
     import mlflow_stoker as stoker
 
-    model = stoker.load_model(uri)
+    model: Any = stoker.load_model(uri)
     return lambda texts: int(model.predict(texts).embedding.count())
 
 

@@ -11,7 +11,7 @@ _PROSE: Rows = [{"prompt": "Here is how a refrigerator works, step by step.", "m
 _WARM_UP: Rows = [{"prompt": "Warm up", "max_tokens": 4}]
 
 
-def _detokenizer(uri: str, **settings: Any) -> Generate:
+def _writer(uri: str, **settings: Any) -> Generate:
     """Its amount of work is a checksum of its text, so contenders that differ are an error."""
     import zlib
 
@@ -19,12 +19,13 @@ def _detokenizer(uri: str, **settings: Any) -> Generate:
 
     import mlflow_stoker as stoker
 
-    model, params = stoker.load_model(uri, **settings), {"raw": True, "ignore_eos": True}
+    model: Any = stoker.load_model(uri, **settings)
+    params = {"raw": True, "ignore_eos": True}
     return lambda rows: zlib.crc32("".join(model.predict(pd.DataFrame(rows), params).text).encode())
 
 
 def run(bench: Run) -> None:
-    ours = partial(_detokenizer, bench.saved(SMOL_LARGE), max_context=512, max_sequences=12)
+    ours = partial(_writer, bench.saved(SMOL_LARGE), max_context=512, max_sequences=12)
     field_of: dict[str, Contender] = {
         "no drafts": partial(ours, max_draft_tokens=0),
         "prompt lookup": ours,

@@ -28,7 +28,7 @@ def _reviews() -> list[str]:
 def _labeller(uri: str, params: dict[str, Any]) -> Callable[[Any], int]:
     import mlflow_stoker as stoker
 
-    model = stoker.load_model(uri, on_error="raise")
+    model: Any = stoker.load_model(uri, on_error="raise")
     return lambda rows: int(
         model.predict(rows, params | {"template": _TEMPLATE}).prompt_tokens.sum()
     )

@@ -2,6 +2,7 @@
 
 import random
 from pathlib import Path
+from typing import Any
 
 from .harness import Run, in_fresh_process, table
 from .workloads import MINILM, SMOL, SMOL_LARGE, words
@@ -39,7 +40,8 @@ def _under_full_load(uri: str) -> tuple[int, int, int, int]:
     prefix = words(choose, plan.max_batch_tokens)
     prompts = [f"{prefix} {words(choose, 6)}" for _ in range(plan.max_sequences)]
     params = {"raw": True, "ignore_eos": True, "max_tokens": 4, "temperature": 1.0, "top_p": 0.9}
-    if model.predict(prompts, params).error.any():
+    result: Any = model.predict(prompts, params)
+    if result.error.any():
         raise RuntimeError("Some rows failed.")
     (cpu,) = plan.devices
     return cpu.total, cpu.weights, loading - imports, _peak_since_last_asked() - imports
@@ -55,7 +57,7 @@ def _embedding(uri: str, rows: int) -> tuple[int, int]:
     model, frame = load_model(uri), pd.DataFrame({"text": [words(choose, 1) for _ in range(rows)]})
     _peak_since_last_asked()
     before = resident("VmRSS")
-    result = model.predict(frame)
+    result: pd.DataFrame = model.predict(frame)
     return sum(vector.nbytes for vector in result.embedding), _peak_since_last_asked() - before
 
 

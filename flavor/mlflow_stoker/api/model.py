@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import pandas as pd
 
@@ -35,7 +35,9 @@ class Model:
         """Where the model was placed on this host, and what it costs."""
         return self._scorer.plan
 
-    def predict(self, data: object, params: Mapping[str, object] | None = None) -> Any:
+    def predict(
+        self, data: object, params: Mapping[str, object] | None = None
+    ) -> pd.DataFrame | Result | list[Result]:
         """Score a DataFrame, a dict, a string, or a list of strings or dicts.
 
         Table tasks return a DataFrame with the input's index; a row that cannot be scored has its
