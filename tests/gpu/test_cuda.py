@@ -25,7 +25,7 @@ def test_float32_equals_generate(tiny, kind):
 def test_the_fast_path_is_in_use_and_agrees(tiny, kind):
     folder = tiny(kind, dtype="float16")
     with running(folder, device_map="cuda:0", max_batch_tokens=64) as scorer:
-        assert report_of(scorer).kernels == "Triton kernels" and report_of(scorer).fused
+        assert report_of(scorer).kernels == "Triton kernels" and report_of(scorer).compiled
         Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, LIMITS), tie=HALF_TIE)
         assert isinstance(runner_of(scorer).graphs, DecodeGraphs)
 

@@ -7,12 +7,16 @@ from functools import partial
 
 import numpy as np
 import pytest
+import transformers
 
 from mlflow_stoker.backends.cuda.capture import NeedsTheHost
 from mlflow_stoker.engine.request import Bias, Sampling
 from mlflow_stoker.loader.probes import step_of
+from tests.support.families import tiny_config
+from tests.support.names import QWEN_14B_SHAPE
 
 LAYERS = 48
+FAMILIES = ["gemma3_text", "gpt2", "olmo2", "phi3", "ministral3"]
 RULES = {
     "greedy": Sampling(),
     "Qwen's": Sampling(0.7, top_p=0.8, top_k=20, repetition_penalty=1.05),
@@ -36,7 +40,7 @@ def measure():
 
     gpu, found = FakeGpu(), {}
     for weights in ("int8", "float16"):
-        runner = gpu.runner(int8=weights == "int8")
+        runner = gpu.runner(transformers.Qwen2Config(**QWEN_14B_SHAPE), int8=weights == "int8")
         for rows in (1, 256):
             step = step_of(decoding(rows, RULES["greedy"]))
             found[f"{weights} {rows}"] = gpu.count(partial(runner.execute, step))
@@ -49,6 +53,16 @@ def measure():
             found[f"{name} {rows}"] = gpu.count(
                 partial(runner.execute, step_of(decoding(rows, sampling)))
             )
+
+    step = step_of(decoding(2, RULES["greedy"]))
+    for kind in FAMILIES:
+        runner = gpu.runner(tiny_config(kind))
+        found[kind] = gpu.count(partial(runner.execute, step))
+        gpu.can_record(gpu.add_graph(runner))
+    for layers in (3, 5):
+        second = [*(f"model.layers.{at}" for at in range(1, layers)), "model.norm", "lm_head"]
+        runner = gpu.runner(tiny_config("llama", num_hidden_layers=layers), second=second)
+        found[f"two cards {layers}"] = gpu.count(partial(runner.execute, step))
     return found
 
 
@@ -71,6 +85,17 @@ def test_beside_a_graph_the_rules_go_in_one_copy_and_only_the_results_are_waited
     assert few["queued copies"] == many["queued copies"] == (1 if name == "greedy" else 2)
     # Only a sort of whole rows is done a few rows at a time.
     assert many["launches"] - few["launches"] <= (100 if name == "every rule" else 0)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_no_constant_or_index_is_copied_in_a_step(counts, kind):
+    assert counts[kind]["queued copies"] == counts[kind]["blocking copies"] == 1
+
+
+def test_a_value_goes_to_the_second_card_once_for_all_its_layers(counts):
+    few, many = counts["two cards 3"], counts["two cards 5"]
+    assert 0 < few["copies between cards"] == many["copies between cards"]
+    assert (many["queued copies"], many["blocking copies"]) == (2, 1)
 
 
 if __name__ == "__main__":

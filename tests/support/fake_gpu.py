@@ -8,12 +8,15 @@ import subprocess
 import tempfile
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
+from accelerate.hooks import attach_align_device_hook_on_blocks
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -23,16 +26,17 @@ from mlflow_stoker.backends.cuda import card
 from mlflow_stoker.backends.cuda.backend import CudaBackend
 from mlflow_stoker.backends.cuda.capture import OnTheDevice
 from mlflow_stoker.backends.operands import Weight
-from mlflow_stoker.engine.batch import Span
+from mlflow_stoker.engine.batch import Span, StateSegment
 from mlflow_stoker.engine.kv_cache.groups import CacheConfig
-from mlflow_stoker.engine.request import Request
-from mlflow_stoker.layers import fusing
+from mlflow_stoker.engine.request import Request, Sampling
+from mlflow_stoker.graph import record
+from mlflow_stoker.graph.executor import compile_graph
+from mlflow_stoker.graph.trace import Tracer
+from mlflow_stoker.layers import recognition
 from mlflow_stoker.layers.linear import Linear
-from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
-from mlflow_stoker.model_info.meta_model import read_spec
+from mlflow_stoker.loader.probes import step_of
 from mlflow_stoker.runners import cuda_graph
 from mlflow_stoker.runners.decoder import DecoderRunner, survey_layers
-from tests.support.names import QWEN_14B_SHAPE
 from tests.support.triton import T4
 
 # A CPU build has no device guard for CUDA, and indexing needs one.
@@ -40,13 +44,16 @@ _GUARD = """#include <c10/core/impl/DeviceGuardImplInterface.h>
 using Guard = c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>;
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 """
-_QWEN_14B = transformers.Qwen2Config(**QWEN_14B_SHAPE)
+_PROPERTIES = SimpleNamespace(major=7, minor=5, memory_clock_rate=5e6, memory_bus_width=256)
 
 
 def decoding(rows, sampling):
     """A batch of rows that have read 500 tokens and written 100."""
     request, history = Request((5,) * 500, 200, sampling), [5] * 600
-    return [Span(row, request, history, 599, 600, {"full": [row] * 38}) for row in range(rows)]
+    return [
+        Span(row, request, history, 599, 600, {"full": [row] * 38}, (StateSegment(1, row, row),))
+        for row in range(rows)
+    ]
 
 
 class Counts(TorchDispatchMode):
@@ -60,10 +67,12 @@ class Counts(TorchDispatchMode):
             [each for each in tree_leaves(part) if isinstance(each, torch.Tensor)]
             for part in ((args, kwargs), result)
         )
-        places = {tensor.device.type for tensor in given + made if tensor.is_cuda or tensor.dim()}
-        if not made or "cuda" not in places or "empty" in operator.__name__:
+        places = {str(tensor.device) for tensor in given + made if tensor.is_cuda or tensor.dim()}
+        if not made or places <= {"cpu"} or "empty" in operator.__name__:
             return result
-        if len(places) > 1:
+        if len(places - {"cpu"}) > 1:
+            self.seen["copies between cards"] += 1
+        elif len(places) > 1:
             queued = kwargs.get("non_blocking") or any(each is True for each in args)
             self.seen["queued copies" if queued else "blocking copies"] += 1
         elif operator._schema.is_mutable or not given or not _same_memory(made[0], given[0]):
@@ -99,10 +108,19 @@ class FakeGpu:
             assert not tensor.is_cuda
             return np.zeros(tensor.shape, str(tensor.dtype).removeprefix("torch."))
 
+        def launch(kernel, *given, **_):
+            assert len({each.device for each in given if isinstance(each, torch.Tensor)}) == 1
+            self._counts.seen["launches"] += 1
+
+        def trace(tracer, operator, types, args=(), kwargs=None, own=Tracer.__torch_dispatch__):
+            """Only a fake tensor's device is asked for by an operator."""
+            asks = operator.namespace == "prim"
+            return operator(*args) if asks else own(tracer, operator, types, args, kwargs)
+
         with (
-            patch.object(
-                JITFunction, "run", lambda *_, **__: self._counts.seen.update(["launches"])
-            ),
+            patch.object(Tracer, "__torch_dispatch__", trace),
+            patch.object(torch.cuda, "get_device_properties", lambda device: _PROPERTIES),
+            patch.object(JITFunction, "run", launch),
             patch.object(card, "card_of", lambda device: T4._replace(multiprocessors=40)),
             patch.object(torch.cuda, "device", lambda device: nullcontext()),
             patch.object(FakeTensor, "numpy", zeros),
@@ -128,42 +146,51 @@ class FakeGpu:
         graphs = runner.graphs = cuda_graph.DecodeGraphs.__new__(cuda_graph.DecodeGraphs)
         graphs._sizes, graphs._widest, recorded = [256], 64, []
         with self.active():
-            graphs._output = runner.model.lm_head.weight.new_empty(256, _QWEN_14B.vocab_size)
+            graphs._output = _fake((256, runner.model.config.vocab_size))
             graph = graphs._capture(runner, lambda work: recorded.append(work) or int, 256)
         graphs._graphs = {256: graph}
         return recorded[0]
 
-    def runner(self, *, int8):
-        """Of Qwen2.5-14B's shape, with fused blocks."""
-        with tempfile.TemporaryDirectory() as folder:
-            _QWEN_14B.save_pretrained(folder)
-            checkpoint, backend = Checkpoint(Path(folder)), CudaBackend(packs_prompts=True)
-            spec = read_spec(checkpoint, Head.GENERATE)
+    def runner(self, config, *, int8=False, second=()):
+        """In float16, with a graph. The modules that are named in `second` are on another card."""
+        backend = CudaBackend(packs_prompts=True)
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(checkpoint.config).half().eval()
-        norms = {}
-        for module in model.modules():  # they are told by their values, which fake ones lack
+            model = transformers.AutoModelForCausalLM.from_config(config).half().eval()
+        norms, activations = {}, {}  # they are told by their values, which fake tensors lack
+        for module in model.modules():
             if "Norm" in type(module).__name__:
-                module.weight = torch.nn.Parameter(torch.ones(module.weight.shape), False)
-                norms[module] = fusing.norm_of(module)
-        activation = fusing.activation_of(model.model.layers[0].mlp.act_fn)
+                for name, own in list(module.named_parameters()):
+                    setattr(module, name, torch.nn.Parameter(torch.ones(own.shape), False))
+                norms[module] = recognition.norm_of(module)
+            elif not [*module.children(), *module.buffers(), *module.parameters()]:
+                activations[module] = recognition.activation_of(module)
         with self.active():
-            for module in model.modules():
+            for name, module in list(model.named_modules()):
+                card = int(any(f"{name}.".startswith(f"{each}.") for each in second))
                 for held in (module._parameters, module._buffers):
-                    held |= {name: _fake(t.shape) for name, t in held.items() if t is not None}
-            for name, module in list(model.model.named_modules()) if int8 else ():
-                if type(module) is torch.nn.Linear:
+                    held |= {k: _fake(t.shape, card=card) for k, t in held.items() if t is not None}
+                if int8 and type(module) is torch.nn.Linear and name != "lm_head":
                     codes = _fake(module.weight.shape, torch.int8)
                     weight = Weight(codes, module.bias, _fake((len(codes), 1), torch.float32))
-                    model.model.set_submodule(name, Linear(backend, weight, torch.float16))
-            for module, norm in norms.items():
-                object.__setattr__(norm, "gain", module.weight)
-            found = survey_layers(model)
-            with patch.multiple(fusing, norm_of=norms.get, activation_of=lambda _: activation):
-                fusing.fuse_norms(model, backend)
-                assert fusing.fuse_decoder(model, spec, found.layers, calls_layers=True)
-            return DecoderRunner(model, found, backend, CacheConfig.of(10_000, 16))
+                    model.set_submodule(name, Linear(backend, weight, torch.float16))
+                if norm := norms.get(module):
+                    norms[module] = replace(norm, gain=module.weight, bias=_bias_of(module))
+            if second:
+                cards = {"": "cuda:0"} | dict.fromkeys(second, "cuda:1")
+                with patch("accelerate.hooks.set_module_tensor_to_device"):
+                    attach_align_device_hook_on_blocks(model, cards, dict.fromkeys(second, False))
+            size = CacheConfig.of(10_000, 16, states=256)
+            runner = DecoderRunner(model, survey_layers(model), backend, size)
+            with patch.multiple(record, norm_of=norms.get, activation_of=activations.get):
+                graph = record.record_decoder(model, runner.device)
+            runner.graph = compile_graph(graph, backend, selects=True)
+            runner.execute(step_of(decoding(1, Sampling())))  # as the check at load would
+        return runner
 
 
-def _fake(shape, dtype=torch.float16):
-    return torch.empty(shape, dtype=dtype, device="cuda:0")
+def _bias_of(module):
+    return module._parameters.get("bias")
+
+
+def _fake(shape, dtype=torch.float16, card=0):
+    return torch.empty(shape, dtype=dtype, device=f"cuda:{card}")

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.backends.compiler import GPUTarget
 from triton.language import standard
 from triton.runtime import driver, interpreter
@@ -43,7 +44,7 @@ def interpret(monkeypatch, like=A10):
     def run(kernel, *arguments, **options):
         scope = interpreter._patch_lang(standard.cdiv.fn)  # for Triton's own helpers
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), _disable_current_modes():  # its copies are no launches
                 interpreter.InterpretedFunction(kernel.fn).run(*arguments, **options)
         finally:
             scope.restore()
@@ -86,4 +87,5 @@ def in_place_of_the_cpus_backend(monkeypatch, like=A10):
     variants = catalog.variants
     monkeypatch.setattr(catalog, "variants", lambda name: variants(name.replace("cpu", "cuda")))
     monkeypatch.setitem(BACKENDS, "cpu", replace(BACKENDS["cuda"], name="cpu"))
+    monkeypatch.setattr("mlflow_stoker.planning.backends._cpu_obstacle", lambda *_, **__: None)
     monkeypatch.setattr(cuda_graph, "Recorder", lambda device: lambda work: work)

@@ -2,6 +2,7 @@
 and returns NotImplemented for a case that it does not cover."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,6 +94,16 @@ def _one_hot(x: Tensor, classes: int = -1) -> object:
     return (x.unsqueeze(-1) == torch.arange(classes, device=x.device)).long()
 
 
+def _in_float32(decomposition: Decomposition) -> Decomposition:
+    """As torch's own kernel computes it. In float16 its steps could overflow."""
+
+    def widen(x: Tensor, *arguments: object, **options: Any) -> object:
+        result = decomposition(x.float() if x.dtype == torch.float16 else x, *arguments, **options)
+        return result.to(options.get("dtype") or x.dtype) if isinstance(result, Tensor) else result
+
+    return widen
+
+
 DECOMPOSITIONS: dict[str, Decomposition] = {
     "_softmax": _softmax,
     "add": _scaled_sum(torch.add),
@@ -111,13 +122,18 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
     "constant_pad_nd": _pad,
     "expm1": lambda x: (x / 2).tanh() * (x.exp() + 1),
     "floor_divide": lambda a, b: (a / b).floor().to(a.dtype),
-    "linalg_vector_norm": _norm,
+    "linalg_vector_norm": _in_float32(_norm),
     "logical_and": lambda a, b: a.bool() & b.bool(),
     "logical_not": lambda x: x == 0,
     "masked_fill": lambda x, mask, value: torch.where(
         mask, torch.as_tensor(value, dtype=x.dtype), x
     ),
     "max": _extreme,
+    "mean": lambda x, *arguments, **options: (
+        _in_float32(torch.mean)(x, *arguments, **options)
+        if x.dtype == torch.float16
+        else NotImplemented
+    ),
     "mul": _multiply,
     "one_hot": _one_hot,
     "polar": lambda r, angle: torch.view_as_complex(
@@ -127,8 +143,8 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
     "reciprocal": lambda x: torch.div(torch.tensor(1.0, device="cpu"), x),
     "rsqrt": lambda x: x.sqrt().reciprocal(),
     "rsub": lambda x, other, alpha=1: -x * alpha + other,
-    "softplus": _softplus,
-    "std": lambda *arguments, **options: _variance(*arguments, **options).sqrt(),
+    "softplus": _in_float32(_softplus),
+    "std": _in_float32(lambda *arguments, **options: _variance(*arguments, **options).sqrt()),
     "sub": _scaled_sum(torch.sub),
-    "var": _variance,
+    "var": _in_float32(_variance),
 }

@@ -178,17 +178,17 @@ def _join_linears(graph: Graph) -> Graph:
 def _residuals_into_norms(graph: Graph) -> Graph:
     uses, nodes = Uses(graph), list(graph.nodes)
     last = {value: at for at, node in enumerate(nodes) for value in node.inputs}
+    views = (node for node in nodes if isinstance(node.op, ops.Gather | ops.Constant | ops.Torch))
+    shared = {value for node in views for value in (*node.inputs, *node.outputs)}
     for at in reversed(range(1, len(nodes))):
         before, node = nodes[at - 1 : at + 1]
         if not (isinstance(node.op, ops.Normalize) and before.op == ops.Pointwise("add")):
             continue
-        kinds = {(v.width, v.dtype, v.device) for v in (*before.inputs, *node.outputs)}
-        x = before.inputs[0]  # it is overwritten, so it must be nothing else's, nor a view
-        own = (
-            last[x] == at - 1
-            and x in uses.producers
-            and not isinstance(uses.producers[x].op, ops.Gather | ops.Constant | ops.Select)
-        )
+        kinds = {
+            (v.width, v.dtype, v.device) for v in (*before.inputs, *node.inputs, *node.outputs)
+        }
+        x = before.inputs[0]  # it is overwritten, so it must be nothing else's, nor share memory
+        own = last[x] == at - 1 and x in uses.producers and x not in shared
         if (
             own
             and node.inputs == before.outputs
@@ -254,10 +254,20 @@ def _same_angles(uses: Uses, first: tuple[Value, ...], second: tuple[Value, ...]
     return sources(first) == sources(second)
 
 
+def _in_one_type(rewrite: Rewrite) -> Rewrite:
+    """Where a linear layer computes in the type of its result, that must stay its weights'."""
+    return lambda uses, node: (
+        rewrite(uses, node) if len({v.dtype for v in node.inputs + node.outputs}) == 1 else None
+    )
+
+
 def fuse(graph: Graph, *, launches: bool) -> Graph:
     """Where each node is a kernel that `launches`, a linear layer may be a library's, to which
     nothing can be added."""
-    graph = _rewritten(_find_rotaries(graph), _activation_into_linear, _gate_into_linear)
+    rewrites: list[Rewrite] = [_activation_into_linear, _gate_into_linear]
+    graph = _rewritten(
+        _find_rotaries(graph), *map(_in_one_type, rewrites) if launches else rewrites
+    )
     if launches:
         return _rotaries_into_stores(_residuals_into_norms(_join_linears(graph)))
     return _join_linears(_rewritten(graph, _residual_into_linear))
