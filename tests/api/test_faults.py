@@ -9,6 +9,7 @@ import torch
 
 import mlflow_stoker as stoker
 from mlflow_stoker.runners.decoder import DecoderRunner
+from mlflow_stoker.runners.encoder import EncoderRunner
 from tests.support import faults
 from tests.support.batch import assert_same, comparable
 from tests.support.engine import usage_of
@@ -34,15 +35,19 @@ def after_forward(monkeypatch):
 
     def install(function):
         def hook(module, *_):
-            if type(module).__name__.endswith(("ConditionalGeneration", "BertModel")):
+            if type(module).__name__.endswith("ConditionalGeneration"):
                 function()
 
-        def logits(*arguments, stock=DecoderRunner.logits, **options):
-            found = stock(*arguments, **options)
-            function()
-            return found
+        def then(stock):
+            def run(*arguments, **options):
+                found = stock(*arguments, **options)
+                function()
+                return found
 
-        monkeypatch.setattr(DecoderRunner, "logits", logits)
+            return run
+
+        monkeypatch.setattr(DecoderRunner, "logits", then(DecoderRunner.logits))
+        monkeypatch.setattr(EncoderRunner, "execute", then(EncoderRunner.execute))
         handles.append(torch.nn.modules.module.register_module_forward_hook(hook))
 
     yield install

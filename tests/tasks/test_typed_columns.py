@@ -82,6 +82,8 @@ def test_what_has_no_one_type_is_json_text():
         shape.columns('{"size": 1e999}')
     with pytest.raises(stoker.InputError, match="surrogate"):
         shape.columns(r'{"pair": ["\ud800"]}')
+    with pytest.raises(stoker.InputError, match="surrogate"):
+        shape_of(r'{"type": "object", "properties": {"\ud800": {}}}')
 
 
 def test_a_plain_schema_is_closed_and_a_regex_matches_or_is_an_error(model):

@@ -36,7 +36,7 @@ _WRAPPERS_OWN = ("include_prompt", "collapse_whitespace")  # options that no pip
 class EnginePipeline:
     kind: ClassVar[type[Task]]
     truncates: ClassVar[bool] = False  # its pipeline did, where our task reads windows
-    _answer: ClassVar[Callable[..., Any]]  # it names the options that it applies itself
+    _answer: ClassVar[Callable[..., object]]  # it names the options that it applies itself
 
     def __init__(self, scorer: Scorer, interface: PipelineInterface) -> None:
         self.task, self._defaults = interface.pipeline, interface.defaults
@@ -57,7 +57,7 @@ class EnginePipeline:
         options = {name: value for name, value in logged.items() if name not in applied}
         return translate_options(options, cls.kind, checkpoint, context)[1]
 
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, *inputs: Any, **options: Any) -> object:
         return self._answer(*inputs, **_apply_defaults(self._defaults, options))
 
     def _params(self, options: Options) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class _Generator(EnginePipeline, transformers.TextGenerationPipeline):
         clean_up_tokenization_spaces: bool | None = None,
         skip_special_tokens: bool = True,
         **options: Any,
-    ) -> Any:
+    ) -> object:
         limit = None if options.get("max_new_tokens") else max_length
         rows = [{"prompt": (prefix or "") + text, "max_length": limit} for text in _as_list(texts)]
         found = self._score(rows, options)
@@ -124,7 +124,7 @@ class _Generator(EnginePipeline, transformers.TextGenerationPipeline):
 class _Classifier(EnginePipeline, transformers.TextClassificationPipeline):
     kind = TextClassification
 
-    def _answer(self, texts: Texts, **options: Any) -> Any:
+    def _answer(self, texts: Texts, **options: Any) -> object:
         if "top_k" not in options:
             best = self._score(texts, options)
             return [{"label": row.label, "score": row.score} for row in best.itertuples()]
@@ -140,7 +140,7 @@ class _Tagger(EnginePipeline, transformers.TokenClassificationPipeline):
     kind = TokenClassification
     truncates = True
 
-    def _answer(self, texts: Texts, **options: Any) -> Any:
+    def _answer(self, texts: Texts, **options: Any) -> object:
         strategy = options.get("aggregation_strategy") or "none"
         found = self._score(texts, options | {"aggregation_strategy": strategy}).entities
         # MLflow fails on a row with no entities. This makes an empty reply of it.
@@ -152,7 +152,7 @@ class _ZeroShot(EnginePipeline, transformers.ZeroShotClassificationPipeline):
     kind = ZeroShotClassification
     truncates = True
 
-    def _answer(self, sequences: Texts, **options: Any) -> Any:
+    def _answer(self, sequences: Texts, **options: Any) -> object:
         found, results = self._score(sequences, options), []
         choices = self._params(options)["choices"]
         for text, scores in zip(_as_list(sequences), found.scores, strict=True):
@@ -167,7 +167,7 @@ class _Answerer(EnginePipeline):
 
     kind = QuestionAnswering
 
-    def _answer(self, question: Texts, context: Texts, **options: Any) -> Any:
+    def _answer(self, question: Texts, context: Texts, **options: Any) -> object:
         pairs = zip(_as_list(question), _as_list(context), strict=True)
         rows = [{"question": asked, "context": text} for asked, text in pairs]
         return [{"answer": answer} for answer in self._score(rows, options).answer]
@@ -176,7 +176,7 @@ class _Answerer(EnginePipeline):
 class _MaskFiller(EnginePipeline, transformers.FillMaskPipeline):
     kind = FillMask
 
-    def _answer(self, texts: Texts, **options: Any) -> Any:
+    def _answer(self, texts: Texts, **options: Any) -> object:
         results = [[{"token_str": token}] for token in self._score(texts, options).token]
         return results[0] if len(results) == 1 else results
 
@@ -184,7 +184,7 @@ class _MaskFiller(EnginePipeline, transformers.FillMaskPipeline):
 class _Extractor(EnginePipeline, transformers.FeatureExtractionPipeline):
     kind: ClassVar[type[Task]] = TokenEmbedding
 
-    def _answer(self, texts: Texts, **options: Any) -> Any:
+    def _answer(self, texts: Texts, **options: Any) -> object:
         if len(rows := _as_list(texts)) > 1:
             logger.warning(
                 "As in `mlflow.transformers`, only the first of these %d rows is answered. Convert "
@@ -200,7 +200,7 @@ class _FirstTokens(EnginePipeline, transformers.FeatureExtractionPipeline):
 
     kind = FeatureExtraction
 
-    def _answer(self, texts: Texts, return_tensors: bool = True, **options: Any) -> Any:
+    def _answer(self, texts: Texts, return_tensors: bool = True, **options: Any) -> object:
         return [[[vector]] for vector in self._score(texts, options).embedding]
 
 
@@ -213,7 +213,7 @@ class _Sentences(EnginePipeline):
         truncate_dim: int | None = None,
         normalize_embeddings: bool = False,
         **options: Any,
-    ) -> Any:
+    ) -> object:
         vectors = [vector[:truncate_dim] for vector in self._score(texts, options).embedding]
         if normalize_embeddings:
             vectors = [vector / max(np.linalg.norm(vector), 1e-12) for vector in vectors]

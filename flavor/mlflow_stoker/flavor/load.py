@@ -30,7 +30,7 @@ from ..settings import Settings
 from ..tasks.task import Task
 from .signature import param_names
 
-Values = Mapping[str, Any]
+Values = Mapping[str, object]
 
 
 def plan(

@@ -149,6 +149,7 @@ class _Reader:
             if name == "array" and "prefixItems" not in part:
                 yield Shape(items=self.shape(part.get("items"), within))
             elif name == "object" and isinstance(listed := part.get("properties"), dict):
+                "".join(listed).encode()  # no column's name can hold a lone surrogate
                 shapes = {key: self.shape(each, within) for key, each in listed.items()}
                 defaults = {
                     key: each["default"]
