@@ -13,7 +13,7 @@ from tests.support.replay import Replayed, build_replayer
 NATIVE = {backend.description.split()[1]: backend for backend in catalog.variants("cpu")}
 COMPILED = [*NATIVE, *(f"{name}-sanitized" for name in NATIVE)]
 if platform.machine() == "x86_64":
-    COMPILED.append("neon-emulated")
+    COMPILED += ["neon-emulated", "neondot-emulated"]
 
 
 @pytest.fixture(scope="session")

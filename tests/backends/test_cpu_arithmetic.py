@@ -21,8 +21,10 @@ DTYPES = [torch.float32, torch.bfloat16]
 
 def test_the_processors_best_instructions_are_used():
     flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text()))
-    sets = {"amx_bf16": "amx", "avx512_bf16": "avx512bf16", "avx512f": "avx512", "avx2": "avx2"}
-    expected = [name for flag, name in sets.items() if flag in flags] or ["neon"]
+    sets = {"amx_bf16": "amx", "avx512_bf16": "avx512bf16", "avx512_vnni": "avx512vnni"}
+    sets |= {"avx512bw": "avx512", "avx_vnni": "avxvnni", "avx2": "avx2"}
+    sets |= {"asimddp": "neondot", "asimd": "neon"}
+    expected = [name for flag, name in sets.items() if flag in flags]
     assert [each.description.split()[1] for each in catalog.variants("cpu")] == expected
 
 
@@ -42,8 +44,9 @@ def test_rows_of_any_size_are_as_exact_as_float32(compiled, format):
     assert actual[8].isnan().all()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["float32", "float16", "bfloat16"])
 def test_linear_in_bfloat16(backend, format):
+    """test_integers.py has the quantized formats."""
     for rows, inputs, outputs in ((1, 64, 65), (11, 192, 7), (17, 64, 130), (200, 128, 64)):
         own, x = weight(inputs, outputs, format, bias=True), torch.randn(rows, inputs).bfloat16()
         actual = backend.linear(x, backend.pack(own))

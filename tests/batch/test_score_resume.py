@@ -114,6 +114,25 @@ def test_a_context_that_the_planner_shortens_is_refused_until_it_is_named(genera
     assert score(*command, "--max-context", 512).stdout == "2 rows scored, 1 failed.\n"
 
 
+@pytest.mark.parametrize("before", ["float32", "bfloat16", None])
+def test_a_job_from_before_products_in_integers_is_not_finished_with_them(
+    generator, stopped, before
+):
+    command, folder = stopped(generator, "--quantization", "int8")
+    record = json.loads(begun := (folder / "job.json").read_text())
+    loaded = record.pop("loaded")
+    assert loaded.pop("integers")
+    record |= {"loaded": loaded | {"dtype": before}} if before else {}
+    (folder / "job.json").write_text(json.dumps(record))
+    if before == "float32":
+        assert "Pass --dtype float32" in score(*command).stderr
+        command += ("--dtype", "float32")
+    else:
+        assert "arithmetic" in score(*command).stderr
+        (folder / "job.json").write_text(begun)
+    assert score(*command).stdout == "2 rows scored, 1 failed.\n"
+
+
 def test_an_adapter_that_is_saved_again_is_refused(generator, tiny, stopped, tmp_path):
     folder = write_adapter(tmp_path / "tuned", tiny(), r=2)
     command, _ = stopped(generator, "--adapters", f"a={folder}", "--param", "adapter=a")

@@ -90,7 +90,8 @@ def test_quantized_when_logged_or_when_loaded(tiny, saved, kind, quantization, e
     ours, exact = logits_of(logged), stock_logits(folder)
     assert 0 < ((ours - exact).norm(dim=-1) / exact.norm(dim=-1)).median() < error
     assert torch.equal(ours, logits_of(folder, quantization=quantization))
-    torch.testing.assert_close(ours, logits_of(logged, backend="reference"), atol=1e-3, rtol=0)
+    unrounded, expected = logits_of(logged, dtype="float32"), logits_of(logged, backend="reference")
+    torch.testing.assert_close(unrounded, expected, atol=1e-3, rtol=0)
 
 
 def test_int8_takes_at_most_55_percent_on_disk_and_in_the_plan(tiny, saved):
@@ -111,10 +112,11 @@ def test_experts_that_bitsandbytes_alone_passed_over_stay_in_full(tiny, tmp_path
     model.save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
     size = (tmp_path / "model.safetensors").stat().st_size
-    assert stoker.plan(tmp_path).devices[0].weights == pytest.approx(size, rel=0.02)
+    plan = stoker.plan(tmp_path, dtype="float32")
+    assert plan.devices[0].weights == pytest.approx(size, rel=0.02)
     with running(tmp_path, backend="reference") as scorer:
         expected = all_logits(scorer, PROMPT)
-    torch.testing.assert_close(logits_of(tmp_path), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(logits_of(tmp_path, dtype="float32"), expected, atol=1e-3, rtol=0)
 
 
 def test_a_few_wider_tensors_neither_widen_the_model_nor_are_rounded(tiny, tmp_path):

@@ -40,7 +40,8 @@ def test_int8_perplexity_is_within_half_a_percent(saved, reference_data):
 
 @pytest.mark.parametrize("quantization", ["int8", "nf4"])
 def test_the_compiled_kernels_equal_the_reference_on_the_same_weights(tiny, saved, quantization):
-    uri, (prompt,), logits = saved(tiny(), quantization=quantization), random_prompts([70]), []
+    uri = saved(tiny(), quantization=quantization, dtype="float32")
+    (prompt,), logits = random_prompts([70]), []
     for backend in ("cpu", "reference"):
         with stoker.load_model(uri, backend=backend) as model:
             assert report_of(model).compiled == (backend == "cpu")
@@ -87,6 +88,7 @@ def test_a_quantized_checkpoint_loads_and_rows_ignore_their_neighbours(tiny, tmp
         assert greedy(scorer, prompts, 10) == [
             greedy(scorer, [prompt], 10)[0] for prompt in prompts
         ]
+    with running(tmp_path, dtype="float32") as scorer:
         ours = all_logits(scorer, prompts[1])
     with running(tmp_path, backend="reference") as scorer:
         torch.testing.assert_close(ours, all_logits(scorer, prompts[1]), atol=0.001, rtol=0)
@@ -95,3 +97,13 @@ def test_a_quantized_checkpoint_loads_and_rows_ignore_their_neighbours(tiny, tmp
         running(tmp_path, quantization="none"),
     ):
         pass
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_weights_are_quantized_at_load_from_their_stored_type(tiny, saved, dtype):
+    folder, (prompt,), logits = tiny(dtype=dtype), random_prompts([30]), []
+    for source in (folder, f"{saved(folder, quantization='int8')}/artifacts/checkpoint"):
+        with running(source, quantization="int8") as scorer:
+            assert scorer.plan.dtype == "bfloat16" and report_of(scorer).compiled
+            logits.append(all_logits(scorer, prompt))
+    assert torch.equal(*logits)

@@ -172,7 +172,7 @@ def test_quantized_shares_have_the_whole_models_values(
     answers = []
     for count in (1, 2):
         settings = {"quantization": quantization, "backend": backend, "tensor_parallel": count}
-        with running(folder, **settings) as scorer:
+        with running(folder, dtype="float32", **settings) as scorer:
             answers.append([token for row in logprobs(scorer, PROMPTS, 6) for token in row])
     whole, shared = answers
     assert [token.id for token in shared] == [token.id for token in whole]

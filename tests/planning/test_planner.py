@@ -1,11 +1,14 @@
 """The planner as a pure function."""
 
+from dataclasses import replace
+
 import pytest
 import transformers
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from mlflow_stoker import SettingsError
+from mlflow_stoker.backends.cpu.build import INSTRUCTION_SETS
 from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.meta_model import read_spec
 from mlflow_stoker.planning.advice import make_plan
@@ -176,3 +179,33 @@ def test_auto_prefers_one_card_then_replicas_then_shared_layers_then_split_ones(
     result = plan(fourteen, host(*sizes), **values)
     assert (len(result.replicas), result.tensor_parallel, len(result.devices)) == shape
     assert result.fits and why in result.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("values", "path", "instruction_set", "dtype"),
+    [
+        ({"quantization": "int8"}, "continuous", "avx2", "bfloat16"),
+        ({"quantization": "nf4"}, "continuous", None, "bfloat16"),
+        ({"quantization": "int8"}, "generate", "avx512bf16", "bfloat16"),
+        ({"quantization": "int8"}, "generate", "avx2", "float32"),
+        ({"quantization": "int8", "dtype": "float32"}, "continuous", "amx", "float32"),
+        ({"quantization": "int8", "int8_threshold": 6}, "continuous", "amx", "float32"),
+        ({"quantization": "int8", "backend": "reference"}, "continuous", "amx", "float32"),
+        ({}, "continuous", "amx", "float32"),
+    ],
+)
+def test_quantized_weights_on_a_cpu_are_multiplied_in_integers(
+    values, path, instruction_set, dtype
+):
+    hardware = replace(host(cpu=16), instruction_set=instruction_set)
+    result = plan(replace(model(2, 512, False), path=path), hardware, **values)
+    assert result.dtype == dtype
+    assert ("to integers" in str(result)) == (dtype == "bfloat16")
+
+
+@pytest.mark.parametrize("name", [name for each in INSTRUCTION_SETS.values() for name in each])
+def test_a_plan_in_float32_says_what_narrower_numbers_would_gain(name):
+    hardware = replace(host(cpu=16), instruction_set=name)
+    (line,) = (r for r in plan(model(2, 512, False), hardware).reasons if "would multiply" in r)
+    assert ("'bfloat16' would multiply no faster" in line) != (name in ("amx", "avx512bf16"))
+    assert "would multiply" not in str(plan(model(2, 512, False), hardware, dtype="bfloat16"))

@@ -107,7 +107,7 @@ def test_other_kinds_of_block(tiny, saved, ranks, tmp_path, kind, targets, count
 @pytest.mark.parametrize("quantization", ["int8", "nf4"])
 def test_over_quantized_weights(tiny, saved, eight, frame, ranks, tmp_path, quantization):
     """PEFT gets the same weights, written out in float32."""
-    uri, base = saved(tiny(), quantization=quantization), tiny_model()
+    uri, base = saved(tiny(), quantization=quantization, dtype="float32"), tiny_model()
     read = transformers.AutoModelForCausalLM.from_pretrained(f"{uri}/artifacts/checkpoint")
     for name, module in read.named_modules():
         if weight := quantized_weight(module):

@@ -17,6 +17,11 @@ def variants(name: str) -> list[Backend]:
     return [ReferenceBackend()]
 
 
+def instruction_set() -> str | None:
+    """The fastest of the CPU's kernels that this host can run."""
+    return None if obstacles() else library.load()[0].instruction_set
+
+
 def obstacles() -> dict[str, str]:
     """Why a backend cannot run on this host, whatever the model."""
     try:

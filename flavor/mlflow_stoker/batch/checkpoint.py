@@ -85,14 +85,21 @@ class ScoringCheckpoint:
     def confirm(self, loaded: Mapping[str, Any]) -> None:
         """Record what is known only of the loaded model, or make sure that it is as recorded."""
         record = json.loads((self.folder / _JOB).read_bytes())
+        begun = record.get("loaded", {} if self.schema() else loaded)  # older jobs recorded none
         for key, was in record.setdefault("loaded", loaded).items():
-            if was != loaded[key]:
+            if key != "integers" and was != loaded[key]:
                 flag = f"Pass --{key.replace('_', '-')} {was}"
                 raise SettingsError(
                     f"Cannot resume: the job's {key} changed since it began. "
                     f"{'Restore their files' if key == 'adapters' else flag}, or delete "
                     f"{self.folder} to start again."
                 )
+        if begun.get("integers") != loaded.get("integers"):
+            raise SettingsError(
+                "Cannot resume: the arithmetic of the job's quantized layers changed since it "
+                "began, and their answers with it. Finish it with the release and the backend that "
+                f"began it, or delete {self.folder} to start again."
+            )
         self._store(self.folder / _JOB, json.dumps(record, indent=2).encode())
 
     def schema(self) -> pa.Schema | None:

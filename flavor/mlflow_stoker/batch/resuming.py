@@ -7,6 +7,7 @@ from typing import Any
 from ..api.scorer import Scorer
 from ..logs import logger
 from ..model_info.lora import CONFIG, WEIGHTS
+from ..planning.precision import multiplies_integers
 from ..resolve import checksums
 from ..settings import Settings
 from .checkpoint import FORMAT_VERSION
@@ -86,4 +87,6 @@ def describe_load(scorer: Scorer) -> dict[str, Any]:
         for name, at in (scorer.settings.adapters or {}).items()
     }
     plan = scorer.plan
-    return {"dtype": plan.dtype, "max_context": plan.max_context, "adapters": adapters}
+    loaded = {"dtype": plan.dtype, "max_context": plan.max_context, "adapters": adapters}
+    rounds = multiplies_integers(plan.backend, plan.quantization, plan.dtype)
+    return {**loaded, "integers": True} if rounds else loaded

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ..backends import catalog
 from ..backends.backend import Backend
+from ..backends.cpu.backend import CpuBackend
+from ..backends.cpu.integers import multiply_integers
 from ..backends.cpu.matrix import PanelMatrix
 from ..backends.kv_cache import CacheShape, LayerCache
 from ..backends.lora import LoraMapping, LoraUpdates
@@ -133,12 +135,26 @@ def check_products(
     backend: Backend, formats: Iterable[str], device: torch.device, dtype: torch.dtype
 ) -> None:
     random = _Operands.on(device, dtype)
+    rounds = isinstance(backend, CpuBackend) and dtype == torch.bfloat16
     for format in sorted(formats):
+        if rounds and format in ("int8", "nf4"):
+            _check_integers(backend, format, random)
+            continue
         weight = random.weight(256, 80, format)
         matrix = backend.pack(weight)
         for x in (random.randn(rows, weight.inputs) for rows in (1, 7, 50, 300)):
             expected = _REFERENCE.linear(x.float(), weight)
             random.require_equal(backend.linear(x, matrix), expected, f"{format} linear layer")
+
+
+def _check_integers(backend: Backend, format: str, random: _Operands) -> None:
+    """Sums of integers have no rounding to allow for, so every bit must be the same."""
+    weight = random.weight(576, 80, format)
+    matrix = backend.pack(weight)
+    for x in (random.randn(rows, weight.inputs) ** 3 for rows in (1, 7, 50, 300)):  # with outliers
+        expected = multiply_integers(x.float(), weight).to(x.dtype)
+        if not torch.equal(backend.linear(x, matrix), expected):
+            raise Disagreement(f"its {format} linear layer has other sums of integers")
 
 
 def check_updates(backend: Backend) -> None:

@@ -22,7 +22,7 @@ from ..errors import CheckpointError
 from ..logs import phase
 from ..model_info import compat
 from ..model_info.checkpoint import FLOATS, WEIGHTS, Checkpoint, Head
-from ..model_info.meta_model import building
+from ..model_info.meta_model import build_meta_model, building
 from ..model_info.moe import HeldExperts, expert_matrices, held_experts, hold_experts
 from ..model_info.quantization import compressed_tensors
 from ..model_info.quantization.bitsandbytes import (
@@ -74,13 +74,15 @@ def from_pretrained(
     options["config"] = config_for_reading(checkpoint, expand=quantization == "none")
     if quantizing := quantization != "none" and stored == "none":
         options["quantization_config"] = quantization_config(quantization)
+    # Weights are quantized from their stored type, as they are when a model is logged.
+    first = checkpoint.dtype if quantizing and for_packing else dtype
     places = {"": min(devices)} if len(devices) == 1 and "disk" not in devices else device_map
 
     def read() -> _Read:
         folder = tempfile.mkdtemp(prefix="stoker-offload-") if "disk" in devices else None
         model, report = checkpoint.auto_class(head).from_pretrained(
             checkpoint.folder,
-            dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+            dtype=first if first == "auto" else getattr(torch, first),
             device_map={name: _index(device) for name, device in places.items()},
             offload_folder=folder,
             output_loading_info=True,
@@ -109,6 +111,11 @@ def from_pretrained(
             owner = max(key for key in device_map if is_within(name, key))
             experts.quantize(quantization, device_map[owner])
             setattr(model.config.quantization_config, EXPERTS_TOO, True)
+        if first != dtype:
+            _convert_the_rest(model, getattr(torch, first), getattr(torch, dtype))
+            wanted = dict(build_meta_model(checkpoint, head, getattr(torch, dtype)).named_buffers())
+            for name, buffer in model.named_buffers():
+                buffer.data = buffer.to(wanted.get(name, buffer).dtype)
     return model.eval().requires_grad_(False)
 
 

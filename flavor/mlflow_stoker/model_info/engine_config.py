@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..backends.catalog import obstacles
+from ..backends.catalog import instruction_set, obstacles
 from ..devices.host import inspect_host
 from ..errors import CheckpointError
 from ..planning.advice import make_plan
@@ -56,7 +56,11 @@ class EngineConfig:
         self, *, spec: ModelSpec | None = None, hardware: Hardware | None = None
     ) -> "EngineConfig":
         spec, hardware = spec or self.spec, hardware or self.hardware
-        hardware = replace(hardware, obstacles={**self.hardware.obstacles, **hardware.obstacles})
+        hardware = replace(
+            hardware,
+            obstacles={**self.hardware.obstacles, **hardware.obstacles},
+            instruction_set=self.hardware.instruction_set,
+        )
         plan = make_plan(spec.footprint, hardware, self.settings)
         return replace(self, spec=spec, hardware=hardware, plan=plan)
 
@@ -82,7 +86,7 @@ def create_engine_config(
             spec = spec.with_draft(read_spec(draft, Head.GENERATE))
     hardware = hardware or inspect_host(with_gpus=settings.device_map != "cpu")
     if this_host and settings.backend in ("auto", "cpu"):
-        hardware = replace(hardware, obstacles=obstacles())
+        hardware = replace(hardware, obstacles=obstacles(), instruction_set=instruction_set())
     plan = make_plan(spec.footprint, hardware, settings)
     if (at_context := for_context(spec.footprint, settings)).path != spec.footprint.path:
         cause = f"max_context is over {at_context.shared_context}, where its attention changes"

@@ -29,12 +29,14 @@ _UNDECLARED_CONTEXT = 2048
 building = threading.RLock()
 
 
-def build_meta_model(checkpoint: Checkpoint, head: Head) -> PreTrainedModel:
+def build_meta_model(
+    checkpoint: Checkpoint, head: Head, dtype: torch.dtype = torch.float32
+) -> PreTrainedModel:
     """The model on the meta device."""
     config = copy.deepcopy(checkpoint.config)
     with building, checkpoint.reading("config.json"), torch.device("meta"):
         return checkpoint.auto_class(head).from_config(
-            config, dtype=torch.float32, trust_remote_code=checkpoint.trust_remote_code
+            config, dtype=dtype, trust_remote_code=checkpoint.trust_remote_code
         )
 
 

@@ -24,6 +24,7 @@ class Hardware:
     mps_limit: int | None = None  # how much of the host's memory an Apple GPU may use, if any
     described: bool = False  # the GPUs are not this host's
     obstacles: Mapping[str, str] = field(default_factory=dict)  # why a backend cannot run
+    instruction_set: str | None = None  # of the CPU's kernels, if the host is this one
 
     def budget(self, device: str) -> int:
         return self.cpu_free if device == "cpu" else {g.name: g.free for g in self.gpus}[device]

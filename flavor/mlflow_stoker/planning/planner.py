@@ -23,7 +23,7 @@ from .placement import (
     sites_for,
 )
 from .plan import DevicePlan, Plan, size
-from .precision import about_weights, choose_precision
+from .precision import about_speed, about_weights, choose_precision
 from .tensor_parallel import (
     rank_counts,
     require_ranks,
@@ -249,7 +249,7 @@ def _reasons(
         reasons.append(
             "GPUs before Ampere, such as the T4, would use the slower reference backend."
         )
-    reasons += about_weights(model, precision, hardware)
+    reasons += about_weights(model, precision, hardware) + about_speed(precision, hardware)
     if settings.device_map == "mps":
         reasons.append("mps needs an Apple GPU, whose budget is the memory that its host has free.")
     if is_offloaded(device_map):

@@ -13,6 +13,17 @@ BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 # this compute capability.
 HUB_KERNELS = {"fp8": (8, 9), "mxfp8": (8, 9), "mxfp4": (7, 5)}
 EXPANDABLE = ("compressed-tensors", *HUB_KERNELS)  # into plain weights, as they are read
+# How many times as fast as in float32 each instruction set multiplies, in bfloat16 and in integers.
+_GAINS = {
+    "amx": (4, 4),
+    "avx512bf16": (2, 4),
+    "avx512vnni": (1, 4),
+    "avx512": (1, 1.7),
+    "avxvnni": (1, 4),
+    "avx2": (1, 1.7),
+    "neondot": (1, 3),
+    "neon": (1, 1),
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,8 @@ def choose_precision(
             dtype = "float16"
     held = replace(footprint, quantization=quantization)
     backend, note = choose_backend(held, hardware, settings, dtype, offloaded=offloaded)
+    if settings.dtype == "auto" and _prefers_integers(held, hardware, settings, backend):
+        dtype = "bfloat16"
     # A code times its scale needs more than 16 bits, unless the scale is a power of two.
     rounded = quantization == "none" and method in ("compressed-tensors", "fp8")
     as_stored = backend.repacks and dtype == "float32" and not rounded
@@ -55,6 +68,40 @@ def choose_precision(
         same = Settings.of({"dtype": dtype, "backend": backend.name})
         draft = choose_precision(footprint.draft, hardware, same, offloaded=False)
     return Precision(dtype, weight_dtype, quantization, backend, note, draft)
+
+
+def multiplies_integers(backend: str, quantization: str, dtype: str) -> bool:
+    """Whether linear layers round their inputs to integers."""
+    return backend == "cpu" and quantization in ("int8", "nf4") and dtype == "bfloat16"
+
+
+def _prefers_integers(
+    footprint: Footprint, hardware: Hardware, settings: Settings, backend: Traits
+) -> bool:
+    """They come with bfloat16, in which torch's own operators are slow unless the processor has
+    it. So a model that runs mostly in torch takes them only there."""
+    in_torch = footprint.path == "generate" or footprint.held_by_row
+    native = _GAINS[hardware.instruction_set or "avx2"][0] > 1
+    return (
+        multiplies_integers(backend.name, footprint.quantization, "bfloat16")
+        and not settings.int8_threshold
+        and (native or not in_torch)
+    )
+
+
+def about_speed(precision: Precision, hardware: Hardware) -> list[str]:
+    """What the CPU's arithmetic is, or what another would gain."""
+    if multiplies_integers(precision.backend.name, precision.quantization, precision.dtype):
+        return ["Linear layers round their inputs to integers; dtype='float32' keeps them exact."]
+    if (precision.backend.name, precision.dtype) != ("cpu", "float32"):
+        return []
+    if precision.quantization != "none" or not hardware.instruction_set:
+        return []
+    narrow, integers = (
+        f"up to {gain} times as fast" if gain > 1 else "no faster"
+        for gain in _GAINS[hardware.instruction_set]
+    )
+    return [f"Here dtype='bfloat16' would multiply {narrow}, and quantization='int8' {integers}."]
 
 
 def _quantization(footprint: Footprint, hardware: Hardware, settings: Settings) -> str:

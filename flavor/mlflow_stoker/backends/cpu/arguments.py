@@ -62,7 +62,7 @@ def _constants(owner: object, width: int, *tensors: Tensor | None) -> list[int |
 
 def arithmetic(bfloat16: bool, *products: tuple[int, int]) -> structs.Arithmetic:
     """For products of so many rows and inputs. The calls of a thread share their scratch memory."""
-    size = max(((6 * rows + 640) * (inputs + 64) for rows, inputs in products), default=1)
+    size = max(((6 * rows + 640) * (inputs + 192) for rows, inputs in products), default=1)
     packed = getattr(_threads, "packed", None)
     if packed is None or packed.numel() < size:
         packed = _threads.packed = torch.empty(size, dtype=torch.uint8, device="cpu")

@@ -15,11 +15,19 @@ SOURCES = Path(__file__).with_name("csrc")
 # Left to itself the compiler would fuse products and sums in some copies of a loop and not in
 # others, and a row's bits would depend on which copy it met.
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden")
-_ARM = {"neon": ""}
-_DOTS = "-mavx512f -mfma -mavx512bw -mavx512bf16 -mavx512vnni -DDOTS"
-_RECENT = {"amx": f"{_DOTS} -DAMX", "avx512bf16": _DOTS}  # left out if the compiler is too old
+_AVX2, _AVX512 = "-mavx2 -mfma -mf16c", "-mavx512f -mfma -mavx512bw"
+_DOTS = f"{_AVX512} -mavx512bf16 -mavx512vnni -DDOTS"
+_ARM = {"neondot": "-march=armv8.2-a+dotprod", "neon": ""}
+_REQUIRED = ("avx512", "avx2", "neon")  # the others are left out if the compiler is too old
 INSTRUCTION_SETS = {  # fastest first, each with its flags
-    "x86_64": {**_RECENT, "avx512": "-mavx512f -mfma", "avx2": "-mavx2 -mfma -mf16c"},
+    "x86_64": {
+        "amx": f"{_DOTS} -DAMX",
+        "avx512bf16": _DOTS,
+        "avx512vnni": f"{_AVX512} -mavx512vnni",
+        "avx512": _AVX512,
+        "avxvnni": f"{_AVX2} -mavxvnni",
+        "avx2": _AVX2,
+    },
     "aarch64": _ARM,
     "arm64": _ARM,
 }
@@ -68,7 +76,7 @@ def _compile(command: list[str], name: str, flags: str, folder: str) -> list[str
     try:
         _run([*command, *own, "-o", f"{folder}/{name}.o"])
     except BuildError:
-        if name in _RECENT and "-Werror" not in command:
+        if name not in _REQUIRED and "-Werror" not in command:
             return []
         raise
     return [f"-DHAS_{name}", f"{folder}/{name}.o"]

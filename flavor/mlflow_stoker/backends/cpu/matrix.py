@@ -11,10 +11,12 @@ from ..lora import LoraMapping, Pair
 from ..operands import NF4_GROUP, Weight
 from . import structs
 from .arena import Arena
+from .integers import round_levels
 from .structs import PANEL
 
-# For the formats whose words hold several inputs: how many, and the multiple they are padded to.
-_WORDS = {"bfloat16": (2, 32), "int8": (4, 64)}
+# For the formats whose words hold several values: their type, and the multiple they are padded to.
+_WORDS = {"bfloat16": (torch.int32, 32), "int8": (torch.int32, 64), "nf4": (torch.int16, 2)}
+_SIGN_BITS = 0x80808080 - 2**32  # flipping them adds 128 to each byte, as x86's dot products need
 
 
 def _to_panels(rows: Tensor, arena: Arena) -> Tensor:
@@ -39,16 +41,22 @@ class PanelMatrix:
         _check(weight)
         self.inputs, self.outputs = weight.inputs, weight.outputs
         values, self._dtype = weight.values, weight.values.dtype
-        in_word, depth = _WORDS.get(weight.format, (1, 2))
+        word, depth = _WORDS.get(weight.format, (None, 2))
         if self.inputs % depth:
             values = F.pad(values, (0, -self.inputs % depth))
-        if in_word > 1:
+        if word:
             aligned = values.is_contiguous() and values.data_ptr() % 4 == 0
             values = values if aligned else values.clone(memory_format=torch.contiguous_format)
-            values = values.view(torch.int32)
+            values = values.view(word)
         self._values = _to_panels(values, arena)
+        if weight.format == "int8":
+            self._values ^= _SIGN_BITS
         self._scales = None if weight.scales is None else _to_panels(weight.scales.float(), arena)
-        self._levels = None if weight.levels is None else weight.levels.float().clone()
+        self._levels = None
+        if weight.levels is not None:
+            whole, unit = round_levels(weight.levels)
+            as_bytes = (whole + 128).to(torch.uint8).view(torch.float32)
+            self._levels = torch.cat([weight.levels.float(), unit[None], as_bytes])
         self._bias = (
             None if weight.bias is None else _to_panels(weight.bias.float()[:, None], arena)
         )
@@ -91,11 +99,13 @@ class PanelMatrix:
         def rows(panels: Tensor) -> Tensor:
             return panels[first:][:count].mT.flatten(0, 1)[: self.outputs - first * PANEL]
 
+        words = rows(self._values).contiguous()
+        words = words ^ _SIGN_BITS if self._dtype is torch.int8 else words
         return Weight(
-            rows(self._values).contiguous().view(self._dtype)[:, : self.inputs],
+            words.view(self._dtype)[:, : self.inputs],
             None if self._bias is None else rows(self._bias)[:, 0],
             None if self._scales is None else rows(self._scales),
-            self._levels,
+            None if self._levels is None else self._levels[:16],
         )
 
 

@@ -1,8 +1,8 @@
 // Products on the processor's matrix instructions (AMX), or on AVX-512's dot products.
 //
-// Both work on words of 32 bits, each of which holds neighbouring inputs: two in bfloat16 or four
-// in int8. A step is a line of such words for each row. A sum takes its steps from first to last,
-// whatever the rows and columns beside it.
+// Both work on words of 32 bits, each of which holds neighbouring inputs: two in bfloat16, or with
+// AMX four in int8, where `right` is unsigned. A step is a line of such words for each row. A sum
+// takes its steps from first to last, whatever the rows and columns beside it.
 #ifndef STOKER_DOTS_H
 #define STOKER_DOTS_H
 
@@ -39,7 +39,7 @@ enum { ROWS_IN_PASS = 16 }; // that take `right` from start to end together
 #define TILE_DOT(sums, left, right) \
   do { \
     if (int8) \
-      __asm__ volatile("tdpbssd %%tmm" #right ", %%tmm" #left ", %%tmm" #sums::); \
+      __asm__ volatile("tdpbsud %%tmm" #right ", %%tmm" #left ", %%tmm" #sums::); \
     else \
       __asm__ volatile("tdpbf16ps %%tmm" #right ", %%tmm" #left ", %%tmm" #sums::); \
   } while (0)
@@ -183,29 +183,10 @@ static void dot(Dots dots) {
 
 enum { ROWS_IN_PASS = 6 };
 
-// The int8 instruction wants one side unsigned, so 128 is added to `right`. This takes it off
-// again.
-INLINE Floats start_of(const Dots *dots, int64_t row) {
-  __m512i sum = {0};
-  for (int64_t step = 0; step < dots->steps; step++)
-    sum = _mm512_dpbusd_epi32(sum, _mm512_set1_epi8(-128),
-                              (__m512i)load(dots->left + (step * dots->height + row) * LINE));
-  return (Floats)_mm512_set1_epi32(-_mm512_reduce_add_epi32(sum));
-}
-
-INLINE Floats add_products(int int8, Floats sums, __m512i left, Floats right) {
-  if (!int8)
-    return _mm512_dpbf16_ps(sums, (__m512bh)left, (__m512bh)right);
-  // As an intrinsic, GCC would copy the sums to another register and back.
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"((Bits)right ^ 0x80808080), "v"(left));
-  return sums;
-}
-
-INLINE void dot_tile(int int8, int rows, int vectors, Dots *dots, int64_t first, int64_t lines) {
+INLINE void dot_tile(int rows, int vectors, Dots *dots, int64_t first, int64_t lines) {
   Floats tile[ROWS_IN_PASS][4];
   UNROLL for (int row = 0; row < rows; row++) {
-    const Floats start = int8 ? start_of(dots, first + row) : splat(0);
-    UNROLL for (int v = 0; v < vectors; v++) tile[row][v] = start;
+    UNROLL for (int v = 0; v < vectors; v++) tile[row][v] = splat(0);
   }
   const char *left = dots->left + first * LINE, *right = dots->right, *ahead = dots->ahead;
   for (int64_t step = 0; step < dots->steps; step++, left += dots->height * LINE) {
@@ -221,8 +202,8 @@ INLINE void dot_tile(int int8, int rows, int vectors, Dots *dots, int64_t first,
         int32_t inputs;
         memcpy(&inputs, left + row * LINE + 4 * word, sizeof inputs);
         UNROLL for (int v = 0; v < vectors; v++) {
-          tile[row][v] =
-              add_products(int8, tile[row][v], _mm512_set1_epi32(inputs), load(right + v * LINE));
+          tile[row][v] = _mm512_dpbf16_ps(tile[row][v], (__m512bh)_mm512_set1_epi32(inputs),
+                                          (__m512bh)load(right + v * LINE));
         }
       }
     }
@@ -233,34 +214,27 @@ INLINE void dot_tile(int int8, int rows, int vectors, Dots *dots, int64_t first,
   dots->ahead = ahead;
 }
 
-INLINE void dot_as(int int8, int vectors, Dots dots) {
-  const int64_t size = int8 ? 4 : ROWS_IN_PASS; // int8 rows come in fours
-  const int64_t passes = parts(dots.rows, size) + (dots.rows % size == 5);
+INLINE void dot_as(int vectors, Dots dots) {
+  const int64_t passes = parts(dots.rows, ROWS_IN_PASS) + (dots.rows % ROWS_IN_PASS == 5);
   const int64_t lines = dots.ahead ? parts(STEP_WORDS * vectors, passes) : 0;
   int64_t row = 0;
 #define TILES(rows_in_tile) \
   for (; row + rows_in_tile <= dots.rows; row += rows_in_tile) \
-    dot_tile(int8, rows_in_tile, vectors, &dots, row, lines);
-  if (int8) {
-    TILES(4)
-  } else {
-    TILES(6) TILES(4) TILES(3) TILES(2) TILES(1)
-  }
+    dot_tile(rows_in_tile, vectors, &dots, row, lines);
+  TILES(6) TILES(4) TILES(3) TILES(2) TILES(1)
 #undef TILES
 }
 
-// There are at most four vectors, and exactly four in int8.
+// There are at most four vectors.
 static void dot(Dots dots) {
-  if (dots.int8)
-    dot_as(1, 4, dots);
-  else if (dots.vectors == 1)
-    dot_as(0, 1, dots);
+  if (dots.vectors == 1)
+    dot_as(1, dots);
   else if (dots.vectors == 2)
-    dot_as(0, 2, dots);
+    dot_as(2, dots);
   else if (dots.vectors == 3)
-    dot_as(0, 3, dots);
+    dot_as(3, dots);
   else
-    dot_as(0, 4, dots);
+    dot_as(4, dots);
 }
 
 #endif

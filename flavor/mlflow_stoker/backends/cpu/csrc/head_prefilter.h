@@ -48,6 +48,7 @@ static void prefiltered_linear(const LinearCall *call, const HeadPrefilter *pref
   const int64_t rows = call->rows.count, panels = parts(call->matrix->outputs, PANEL);
   LinearCall rough = *call;
   rough.matrix = &prefilter->matrix;
+  rough.rows.arithmetic.bfloat16 = 0; // its errors leave no room for inputs in integers
   linear(&rough, worker);
   FOR_EACH_TASK(row, worker, rows) {
     find_bounds(call, prefilter, row, bounds + row * BOUNDS);

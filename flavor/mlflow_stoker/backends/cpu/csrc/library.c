@@ -9,12 +9,22 @@
 #include <unistd.h>
 
 extern const NamedKernel avx2_kernels[], avx512_kernels[], avx512bf16_kernels[], amx_kernels[];
+extern const NamedKernel avxvnni_kernels[], avx512vnni_kernels[];
 
-static inline int has_bfloat16(void) {
+enum { AVX_VNNI = 4, AVX512_BF16 = 5 }; // which older compilers cannot ask about by name
+
+static inline int has_recent(int feature) {
   unsigned a, b, c, d;
-  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni") &&
-         __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> feature & 1;
 }
+
+static inline int has_avx2(void) {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+static inline int has_avx512(void) { return __builtin_cpu_supports("avx512bw"); }
+static inline int has_vnni(void) { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+static inline int has_bfloat16(void) { return has_vnni() && has_recent(AVX512_BF16); }
 
 #if defined(HAS_amx) && defined(__linux__)
 #include <sys/syscall.h>
@@ -42,16 +52,35 @@ static const NamedKernel *kernels_for(const char *name) {
   if (!strcmp(name, "avx512bf16") && has_bfloat16())
     return avx512bf16_kernels;
 #endif
-  if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512f"))
+#ifdef HAS_avx512vnni
+  if (!strcmp(name, "avx512vnni") && has_vnni())
+    return avx512vnni_kernels;
+#endif
+#ifdef HAS_avxvnni
+  if (!strcmp(name, "avxvnni") && has_avx2() && has_recent(AVX_VNNI))
+    return avxvnni_kernels;
+#endif
+  if (!strcmp(name, "avx512") && has_avx512())
     return avx512_kernels;
-  if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    return avx2_kernels;
-  return NULL;
+  return !strcmp(name, "avx2") && has_avx2() ? avx2_kernels : NULL;
 }
 #else
-extern const NamedKernel neon_kernels[];
+extern const NamedKernel neon_kernels[], neondot_kernels[];
+
+#ifdef __linux__
+#include <sys/auxv.h>
+#define HAS_SDOT (getauxval(AT_HWCAP) >> 20 & 1)
+#elif defined(__APPLE__)
+#define HAS_SDOT 1
+#else
+#define HAS_SDOT 0
+#endif
 
 static const NamedKernel *kernels_for(const char *name) {
+#ifdef HAS_neondot
+  if (!strcmp(name, "neondot") && HAS_SDOT)
+    return neondot_kernels;
+#endif
   return strcmp(name, "neon") ? NULL : neon_kernels;
 }
 #endif

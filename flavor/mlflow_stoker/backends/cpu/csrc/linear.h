@@ -45,16 +45,10 @@ static void find_product(const Task *task, const Matrix *matrix, int64_t place, 
     if (matrix->bias)
       __builtin_prefetch(matrix->bias + at);
   }
-#ifdef DOTS
-  const PackedActivations *packed = task->packed;
-  if (packed->count && packed->format == matrix->format) {
-    const char *panel = panel_of(matrix, task->panel);
-    // One tile of rows reads a panel once, and so follows close behind what is fetched.
-    const int once = task->rows * (matrix->format == INT8 ? DIGITS : 1) <= ROWS_IN_PASS;
-    const char *ahead = once ? panel + FETCH_AHEAD : next;
-    multiply_packed(packed, task->first, task->rows, panel, ahead, product->sums);
-  } else
-#endif
+  if (task->packed->count && task->packed->format == matrix->format)
+    multiply_packed(matrix, task->panel, task->packed, task->first, task->rows, product->sums,
+                    next);
+  else
     multiply(matrix, task->panel, call->input + task->first * matrix->inputs, task->rows,
              product->sums, next);
   if ((product->updated = call->rows.lora && matrix->updates.bounds))
@@ -153,8 +147,8 @@ static void narrow_all(const LinearCall *calls, int count, Worker *worker) {
 // allow.
 INLINE int64_t block_rows_of(int64_t rows, int64_t wanted, const PackedActivations *packed) {
   int64_t tile = TILE_ROWS, largest = 22 * TILE_ROWS;
-  if (packed->format == INT8)
-    tile = 32 / DIGITS, largest = BLOCK_ROWS / DIGITS;
+  if (packed->outliers)
+    tile = INTEGER_ROWS, largest = BLOCK_ROWS;
   else if (packed->count)
     tile = 32, largest = packed->count > 1 ? BLOCK_ROWS / 2 : BLOCK_ROWS;
   return tile *

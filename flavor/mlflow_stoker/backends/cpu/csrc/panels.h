@@ -20,13 +20,13 @@ enum {
 
 // A panel's inputs are padded to a multiple of this.
 INLINE int64_t depth_of(int64_t format) {
-  return format == INT8 ? 64 : format == BFLOAT16 ? 32 : 2;
+  return format == INT8 || format == NF4 ? 64 : format == BFLOAT16 ? 32 : 2;
 }
 
 // The inputs that the loops take at a time, and the bytes that those have in a panel.
-INLINE int group_of(int64_t format) { return format == INT8 ? 4 : 2; }
+INLINE int group_of(int64_t format) { return format == INT8 || format == NF4 ? 4 : 2; }
 INLINE int64_t group_bytes(int64_t format) {
-  const int bytes[] = {8 * PANEL, 4 * PANEL, 4 * PANEL, 4 * PANEL, PANEL, 8 * TILE_COLUMNS};
+  const int bytes[] = {8 * PANEL, 4 * PANEL, 4 * PANEL, 4 * PANEL, 2 * PANEL, 8 * TILE_COLUMNS};
   return bytes[format];
 }
 
@@ -58,13 +58,13 @@ INLINE Floats weights_of(int format, const Chunk *chunk, const char *group, int6
     return (Floats)(nth ? words & 0xffff0000 : words << 16);
   }
   case INT8: {
-    const Bits words = (Bits)load(group + 4 * column);
+    const Bits words = (Bits)load(group + 4 * column) ^ 0x80808080;
     return __builtin_convertvector((Ints)(words << 8 * (3 - nth)) >> 24, Floats);
   }
   case NF4: {
-    Ints both = load_bytes(group + column);
+    const Ints codes = (Ints)load_shorts(group + 2 * column);
     Floats scale = load(chunk->scales + (uint64_t)at / NF4_GROUP * PANEL + column);
-    return look_up(chunk->levels, nth ? both : both >> 4) * scale;
+    return look_up(chunk->levels, codes >> 4 * (nth ^ 1)) * scale;
   }
   default:
     return load(group + 4 * (nth * TILE_COLUMNS + column));
@@ -193,8 +193,8 @@ INLINE void multiply_as(int format, const Matrix *matrix, int64_t panel, const f
 }
 
 // sums = input x one panel, before scales and bias. `next` is the panel that follows, or NULL.
-static void multiply(const Matrix *matrix, int64_t panel, const float *input, int64_t rows,
-                     float (*sums)[PANEL], const char *next) {
+OWN_FRAME void multiply(const Matrix *matrix, int64_t panel, const float *input, int64_t rows,
+                        float (*sums)[PANEL], const char *next) {
   switch (matrix->format) {
 #define CASE(format) \
   case format: \

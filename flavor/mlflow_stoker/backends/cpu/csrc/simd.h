@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define OWN_FRAME static __attribute__((noinline)) // so that large buffers never add up on a stack
 #define UNROLL _Pragma("GCC unroll 16")
 
 #if defined(__AVX512F__)
@@ -35,7 +36,7 @@ INLINE Floats load(const void *from) {
 
 INLINE void store(void *to, Floats x) { memcpy(to, &x, sizeof x); }
 
-// madd(a, b, c) is a * b + c, rounded once. load_bytes extends the sign, and load_shorts does not.
+// madd(a, b, c) is a * b + c, rounded once. load_shorts does not extend the sign.
 // look_up reads a table of 16 by the low four bits of each code. zip takes lanes from `a` and `b`
 // in turn, from their first halves or their second.
 #if defined(__AVX512F__)
@@ -43,9 +44,6 @@ INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE Ints load_bytes(const void *from) {
-  return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
-}
 INLINE Bits load_shorts(const void *from) {
   return (Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
 }
@@ -61,9 +59,6 @@ INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE Ints load_bytes(const void *from) {
-  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
-}
 INLINE Bits load_shorts(const void *from) {
   return (Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
 }
@@ -82,11 +77,6 @@ INLINE Floats madd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Floats load_halves(const void *from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
-}
-INLINE Ints load_bytes(const void *from) {
-  int32_t four;
-  memcpy(&four, from, sizeof four);
-  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)))));
 }
 INLINE Bits load_shorts(const void *from) { return vmovl_u16(vld1_u16(from)); }
 INLINE Floats look_up(const float *table, Ints codes) {

@@ -42,9 +42,10 @@ typedef struct {
 
 // How the rows of a call are multiplied by matrices.
 typedef struct {
-  // Scratch memory that starts a line of the cache, of (6 * rows + 640) * (inputs + 64) bytes.
+  // Scratch memory that starts a line of the cache, of (6 * rows + 640) * (inputs + 192) bytes.
   void *packed;
-  int64_t bfloat16; // whether a product may round its inputs to that type
+  // Whether a product may round its inputs: to that type, or to integers if its weights are.
+  int64_t bfloat16;
 } Arithmetic;
 
 typedef struct {
@@ -54,12 +55,12 @@ typedef struct {
 } Rows;
 
 // A linear layer. Outputs are padded with zeros to whole panels. Each output's neighbouring inputs
-// lie together in a word: two in bfloat16, four in int8, and in nf4 two in one byte. Inputs are
-// padded to 16 such words in the first two formats, and to an even number in the others.
+// lie together in a word: two in bfloat16, four in int8, with 128 added to each, and four in nf4's
+// 16 bits. Inputs are padded to 16 such words, and in the other formats to an even number.
 typedef struct {
   const void *weights; // [panels, words, PANEL]
   const float *scales; // int8: [panels, PANEL]; nf4: [panels, inputs / NF4_GROUP, PANEL]
-  const float *levels; // nf4: the 16 values that a code stands for
+  const float *levels; // nf4: what the 16 codes stand for; then a unit, and 16 bytes in that unit
   const float *bias;   // [panels, PANEL], or NULL
   int64_t inputs, outputs, format;
   LoraUpdates updates;
