@@ -4,17 +4,21 @@ import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mlflow_stoker import SettingsError
 from mlflow_stoker.backends.cuda import backend as cuda
 from mlflow_stoker.backends.cuda import int8, packed, rows
+from mlflow_stoker.backends.reference import ACTIVATIONS, ReferenceBackend
 from mlflow_stoker.loader import backend_check
 from mlflow_stoker.runners import cuda_graph
 from tests.support.adapters import pefts_text, write_adapter
 from tests.support.engine import Reference, answers, greedy, random_prompts, report_of, running
+from tests.support.families import write_family
 from tests.support.tiny import byte_tokenizer, tiny_model
 from tests.support.triton import A10, T4, in_place_of_the_cpus_backend
 
+REFERENCE = ReferenceBackend()
 PROMPTS = random_prompts([1, 3, 19], shared=14)
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}  # the interpreter is slow
 
@@ -27,17 +31,17 @@ def as_on_a_gpu(monkeypatch):
 
 def chosen(scorer):
     report = report_of(scorer)
-    return report.kernels, report.fused, report.cuda_graphs
+    return report.kernels, report.compiled, report.cuda_graphs
 
 
-@pytest.mark.parametrize(("kind", "fused"), [("qwen3", True), ("gemma2", False)])
-def test_kernels_and_graphs_give_generates_tokens(tiny, as_on_a_gpu, monkeypatch, kind, fused):
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+def test_kernels_and_graphs_give_generates_tokens(tiny, as_on_a_gpu, monkeypatch, kind):
     folder, recorded = tiny(kind, **SMALL), []
     monkeypatch.setattr(
         cuda_graph, "Recorder", lambda device: lambda work: recorded.append(work) or work
     )
     with running(folder, max_sequences=2, max_context=48) as scorer:
-        assert chosen(scorer) == ("Triton kernels", fused, True)
+        assert chosen(scorer) == ("Triton kernels", True, True)
         assert len(recorded) == 2, "every graph is captured at start-up"
         Reference(folder).check(PROMPTS, greedy(scorer, PROMPTS, [4, 2, 3]))
         assert len(recorded) == 2
@@ -52,7 +56,7 @@ def test_graphs_give_each_row_its_adapter(tiny, as_on_a_gpu, monkeypatch, tmp_pa
     with running(base, max_sequences=2, max_context=48, adapters={"one": adapter}) as scorer:
         assert (
             str(report_of(scorer))
-            == "continuous batching; Triton kernels; fused blocks; CUDA graphs"
+            == "continuous batching; Triton kernels; a compiled graph; CUDA graphs"
         )
         replays.clear()
         rows = [{"prompt": "Hi", "adapter": "one"}, {"prompt": "Hi"}]
@@ -70,6 +74,52 @@ def test_more_families_with_padded_graphs(tiny, monkeypatch, kind):
     with running(tiny(kind), max_sequences=6, max_context=48) as scorer:
         assert report_of(scorer).kernels == "Triton kernels"
         Reference(tiny(kind)).check(prompts, greedy(scorer, prompts, 3))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "refusal"),
+    [
+        ("gemma3_text", {}, None),
+        ("gpt2", {}, None),
+        ("lfm2", {}, None),
+        ("mamba", {}, "launches"),  # its residual is in float32
+        ("qwen3_5_text", {}, "launches"),  # and so is one of its gates
+        ("mixtral", {"quantization": "int8"}, None),
+        ("mixtral", {}, "how to run its experts"),
+        ("gpt_neox", {}, "launches"),
+    ],
+)
+def test_in_float16_a_graph_is_used_where_it_agrees_and_saves_launches(
+    tmp_path, as_on_a_gpu, monkeypatch, kind, settings, refusal
+):
+    """The check at load compares it with the stock model, and counts only if they agree. Its own
+    operators are of interest here, so torch stands in for the kernels."""
+
+    def norm(x, own, addend=None):
+        return REFERENCE.norm((x if addend is None else x.add_(addend)).float(), own).to(x.dtype)
+
+    def uncounted(function):
+        def launch(*operands):
+            with _disable_current_modes():
+                result = function(*operands)
+            return result.clone()
+
+        return launch
+
+    def product(x, weights):
+        return torch.cat([REFERENCE.linear(x, each) for each in weights], 1)
+
+    monkeypatch.setattr(rows, "norm", uncounted(norm))
+    monkeypatch.setattr(rows, "gated", uncounted(lambda g, up, name: ACTIVATIONS[name](g) * up))
+    monkeypatch.setattr(int8, "product", uncounted(product))
+    for name in ("attention", "rotate_and_store"):
+        monkeypatch.setattr(cuda.CudaBackend, name, uncounted(getattr(ReferenceBackend, name)))
+    monkeypatch.setattr(cuda.CudaBackend, "passes", ("compile_decoder", "count_launches"))
+    write_family(tmp_path, kind)
+    with running(tmp_path, dtype="float16", max_sequences=2, max_context=48, **settings) as scorer:
+        report = report_of(scorer)
+        assert (report.kernels, report.compiled) == ("Triton kernels", not refusal), report.rejected
+        assert not refusal or refusal in report.rejected["a graph"]
 
 
 def another_scale(attend):
@@ -105,8 +155,8 @@ def with_no_compiler(_):
         (cuda, "attend", forgetting_long_rows, "in its attention", {}),
         (cuda, "attend", with_no_compiler, "C compiler", {}),
         (rows, "norm", doubled, "in its norm", {}),
-        (rows, "gated", doubled, "in its block", {}),
-        (rows, "rotate_and_store", doubled, "in its block", {}),
+        (rows, "gated", doubled, "in its gate", {}),
+        (rows, "rotate_and_store", doubled, "in its rotation", {}),
         (int8, "product", doubled, "int8 linear layer", {"quantization": "int8"}),
     ],
 )

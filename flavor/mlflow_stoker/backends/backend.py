@@ -23,6 +23,7 @@ OptionalPass = Literal[
     "fuse_norms",  # of a model that runs in micro-batches
     "compile_encoder",
     "compile_decoder",
+    "count_launches",  # a graph is used only if it makes no more than the stock forward pass
     "capture_cuda_graphs",
     "overlap_steps",  # its calls return before their work is done
 ]

@@ -20,6 +20,7 @@ _CAST: dict[type, int] = {
     ops.Pointwise: 3,
     ops.Scan: 5,
 }
+_Form = tuple[torch.device, torch.dtype | None]
 _UNCAST = {ops.Pointwise(name) for name in ("eq", "ne", "lt", "le", "trunc")}
 
 
@@ -62,31 +63,34 @@ class Interpreter:
         ]
 
     def __call__(self, inputs: Sequence[Tensor], step: Step) -> Tensor:
-        held, rows = dict(zip(self.graph.inputs, inputs, strict=True)), len(inputs[0])
+        # Each value as it was made, under None, and in the forms that it has been read in.
+        held: dict[Value, dict[_Form | None, Tensor]] = {
+            value: {None: x} for value, x in zip(self.graph.inputs, inputs, strict=True)
+        }
+        rows = len(inputs[0])
         for (op, values, outputs), reads, freed in self._nodes:
             if isinstance(op, ops.Select) and step.selected is not None:
                 rows = len(step.selected)
             given = []
-            for value, (constant, dtype) in zip(values, reads, strict=True):
-                if constant is not None:
-                    given.append(constant.expand(rows, -1) if constant.dim() else constant)
+            for value, read in zip(values, reads, strict=True):
+                if isinstance(read, Tensor):
+                    given.append(read.expand(rows, -1) if read.dim() else read)
                     continue
-                if outputs:  # layers may be split among devices
-                    held[value] = held[value].to(outputs[0].device)
-                given.append(held[value] if dtype is None else held[value].to(dtype))
+                if read not in (forms := held[value]):
+                    forms[read] = forms[None].to(*read)
+                given.append(forms[read])
             made = op.run(self._backend, step, *given)
-            held.update(zip(outputs, [made] if isinstance(made, Tensor) else made, strict=True))
+            for value, x in zip(outputs, [made] if isinstance(made, Tensor) else made, strict=True):
+                held[value] = {None: x}
             for value in freed:
                 held.pop(value, None)
-        return held[self.graph.output]
+        return held[self.graph.output][None]
 
 
-def _reads(
-    node: Node, constants: dict[Value, Tensor]
-) -> list[tuple[Tensor | None, torch.dtype | None]]:
-    """For each input, its numbers if it is a constant, and the type to cast it to. A recording has
-    no casts. Constants are cast and moved here, so that no step copies one."""
-    op, reads = node.op, list[tuple[Tensor | None, torch.dtype | None]]()
+def _reads(node: Node, constants: dict[Value, Tensor]) -> list[Tensor | _Form]:
+    """For each input, its numbers if it is a constant, or else the form to give it. A recording has
+    no casts and no moves between devices. Constants get theirs here, so that no step copies one."""
+    op, reads = node.op, list[Tensor | _Form]()
     pointwise, where = isinstance(op, ops.Pointwise), op == ops.Pointwise("where")
     for at, value in enumerate(node.inputs):
         result, dtype = (node.outputs or node.inputs)[0], None
@@ -94,11 +98,10 @@ def _reads(
             dtype = torch.promote_types(value.dtype, result.dtype)
         elif at < _CAST.get(type(op), 0) and not (pointwise and op in _UNCAST):
             dtype = torch.bool if where and not at else result.dtype
-        own = constants.get(value)
-        # Arithmetic takes a number from the host as an argument, and in float32.
-        if own is not None and (
-            own.dim() or where or not pointwise or constants.keys() >= {*node.inputs}
-        ):
-            own = own.to(result.device, dtype).flatten()
-        reads.append((own, dtype))
+        if (own := constants.get(value)) is None:
+            reads.append((result.device, dtype))
+        elif own.dim() or where or not pointwise or constants.keys() >= {*node.inputs}:
+            reads.append(own.to(result.device, dtype).flatten())
+        else:  # arithmetic takes one number from the host as an argument, and in float32
+            reads.append(own)
     return reads

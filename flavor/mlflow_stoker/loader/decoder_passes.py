@@ -9,7 +9,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from ..backends.cuda.capture import NeedsTheHost
+from ..backends.cuda.capture import NeedsTheHost, count_launches
 from ..engine.batch import Span, StateSegment
 from ..engine.kv_cache.groups import CacheConfig
 from ..engine.kv_cache.manager import CacheManager
@@ -24,6 +24,7 @@ from ..layers.lora import attach_adapters, require_whole_steps
 from ..layers.recognition import fuse_norms
 from ..logs import logger, phase
 from ..model_info import compat
+from ..model_info.moe import expert_matrices
 from ..model_info.spec import Inputs, LayerSpec
 from ..planning.backends import BACKENDS
 from ..planning.costs import ATTENDED_PER_SLOT
@@ -159,6 +160,9 @@ def compile_decoder(load: DecoderLoad) -> None:
     def make(*, embedded: bool = False) -> Executor:
         if "meta" in {weight.device.type for weight in model.parameters()}:
             raise Disagreement("some of its weights are offloaded")
+        # For a few tokens it copies each one's experts, which a graph would then do for thousands.
+        if any(map(expert_matrices, model.modules())):
+            raise Disagreement("transformers chooses how to run its experts at each step")
         graph = record_decoder(model, runner.device, axes=runner.axes, embedded=embedded)
         options = {"adapted": bool(load.config.adapters), "prefiltered": spec.footprint.prefiltered}
         return load.compile_graph(graph, selects=True, **options)
@@ -169,7 +173,11 @@ def compile_decoder(load: DecoderLoad) -> None:
         ):
             raise Disagreement("the prefilter of its head misses the largest logit")
 
-    compiled = load.compile(runner, "graph", make, check, check_prefilter, *load.checks)
+    checks = [check, check_prefilter, *load.checks]
+    if "count_launches" in load.backend.passes:
+        fuse_norms(model, load.backend)  # as it would run with no graph
+        checks.append(partial(_check_launches, runner))
+    compiled = load.compile(runner, "graph", make, *checks)
     if compiled and runner.images and runner.images.only_embeds:
         load.compile(runner, "graph_for_images", partial(make, embedded=True), *load.checks)
     if runner.images or not compiled:
@@ -276,6 +284,15 @@ def _logits(
         for spans in _STEPS
     )
     return torch.cat([runner.logits(step, shift, greedy=greedy) for step in steps])
+
+
+def _check_launches(runner: DecoderRunner) -> None:
+    """Of a step of one token, with the graph and without."""
+    run = partial(runner.logits, _probe_step(runner, [(0, Request((), 1), [ANY_TOKEN], 0)]))
+    own, graph, runner.graph = count_launches(run), runner.graph, None
+    if own > (stock := count_launches(run)):
+        raise Disagreement(f"it would make {own} launches in a step, in place of {stock}")
+    runner.graph = graph
 
 
 def _probe_image(load: DecoderLoad) -> Check:

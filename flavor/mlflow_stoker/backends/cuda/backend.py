@@ -22,6 +22,7 @@ class CudaBackend(ReferenceBackend):
     passes: tuple[OptionalPass, ...] = (
         "check_blocks",
         "compile_decoder",
+        "count_launches",
         "capture_cuda_graphs",
         "overlap_steps",
     )
