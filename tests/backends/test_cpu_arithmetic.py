@@ -81,7 +81,7 @@ def test_a_product_is_the_same_among_any_number_of_rows(compiled, format, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("window", [None, 45])
+@pytest.mark.parametrize("window", [None, 45, 100])
 def test_attention_is_the_same_in_decode_and_in_prefill(compiled, window, dtype):
     metadata, cache = paged_step([(150, 150)], 4, 2, 40, 72, dtype)
     queries, options = torch.randn(150, 6, 40).to(dtype), AttentionOptions(0.2, window)

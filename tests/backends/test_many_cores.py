@@ -120,6 +120,18 @@ def test_attention_has_the_same_bits_shared_split_and_alone(
                 assert [name for name, _ in phases] == [f"{n}_attention" for n in names.split()]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("widths", [(24, 40), (130, 128), (576, 512)])
+def test_the_largest_tiles_have_the_bits_of_small_ones(compiled, on_threads, widths, dtype):
+    metadata, cache = step_with_prefixes([(300, 330, 0, 0)], dtype, 2, widths)
+    queries = torch.randn(300, HEADS, widths[0]).to(dtype)
+    for options in (AttentionOptions(0.1), AttentionOptions(0.1, 70)):
+        with on_threads(compiled, 1):
+            large = compiled.attention(queries, cache, metadata, options)
+        with on_threads(compiled, 64):
+            assert torch.equal(compiled.attention(queries, cache, metadata, options), large)
+
+
 def test_states_that_have_no_room_are_not_saved(compiled, on_threads):
     """These would take 8 MB, and two threads have 6."""
     for rows in ([(1, 66, 64, 0)] * 288, [(1, 64 * 288, 0, 0)]):

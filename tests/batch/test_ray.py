@@ -3,12 +3,15 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pytest
 
 import mlflow_stoker as stoker
+from mlflow_stoker.batch import ray as ray_predictor
 from tests.support.batch import TEXTS, assert_same, comparable
 from tests.support.processes import run_isolated
 
@@ -25,6 +28,21 @@ def test_a_ray_job_equals_pandas_and_loads_once(saved, tiny, tmp_path, monkeypat
         assert rows == comparable(model.predict(TEXTS, {"max_tokens": 3}))
     assert (tmp_path / "loads").read_text() in ("0\n", "1\n")
     assert "Pass `num_cpus` to `map_batches`" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("threads", "limit", "warns"), [(1, 8, True), (4, 8, False), (1, 1, False)]
+)
+def test_an_actor_with_one_thread_of_many_says_so(saved, tiny, monkeypatch, threads, limit, warns):
+    warnings, uri = [], saved(tiny("bert"))
+    monkeypatch.setattr(ray_predictor, "_find_actor", object)
+    monkeypatch.setattr(ray_predictor, "_take_gpus", lambda: 1)
+    monkeypatch.setattr(ray_predictor, "usable_threads", lambda: threads)
+    monkeypatch.setattr(ray_predictor, "cpu_limit", lambda: limit)
+    monkeypatch.setattr(ray_predictor, "logger", SimpleNamespace(warning=warnings.append))
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    stoker.RayPredictor(uri)
+    assert ["num_cpus" in text for text in warnings] == [True] * warns
 
 
 def test_each_batch_format_gives_the_same_table(saved, tiny):

@@ -12,11 +12,9 @@
 
 #ifdef DOTS
 #include "attention_bfloat16.h"
-#define ON_DOTS(attention) ((attention)->bfloat16)
+#define EITHER(call, pairs, floats) ((call)->attention->bfloat16 ? pairs : floats)
 #else
-#define ON_DOTS(attention) 0
-#define pair_queries(...) ((void)0)
-#define attend_in_bfloat16(...) ((void)0)
+#define EITHER(call, pairs, floats) floats
 #endif
 
 _Static_assert(sizeof(Tile) <= OWN_BYTES, "a tile lies in its thread's workspace");
@@ -32,7 +30,7 @@ typedef struct {
   int64_t state_size; // in vectors
   int64_t group, tile_size;
   int64_t sharers;     // 0 if no prefix is shared
-  int64_t most_chunks; // a span of one tile is split if it has more
+  int64_t most_chunks; // a span of one band is split if it has more
   int64_t run;         // the chunks of such a span in one task
 } Partition;
 
@@ -50,8 +48,7 @@ INLINE Extent extent_of(const Partition *cut, int64_t span) {
   const int64_t from = most(cut->sharers ? spans->prefixes[span].length : 0,
                             window ? length - tokens + 1 - window : 0);
   const int64_t chunks = parts(length, KEYS_IN_CHUNK) - from / KEYS_IN_CHUNK;
-  return (Extent){queries, from, chunks,
-                  queries <= cut->tile_size && chunks > cut->most_chunks ? chunks : 0};
+  return (Extent){queries, from, chunks, queries <= BAND && chunks > cut->most_chunks ? chunks : 0};
 }
 
 static void save_states(const Partition *cut, const Tile *tile, int64_t first) {
@@ -76,19 +73,18 @@ static void merge_states(const Partition *cut, Tile *tile, int64_t first) {
     merge_weights(tile, v, peak, mass);
   }
   for (int64_t query = 0; query < tile->count; query++, from += cut->state_size)
-    for (int64_t v = 0; v < stride; v++)
-      merge_output(tile, query, tile->outputs + query * stride + v, from[v]);
+    merge_outputs(tile, query, tile->outputs + query * stride, from, stride);
 }
 
 // A sink is a last key, whose value is zero.
 static void end_tile(const AttentionCall *call, Tile *tile) {
   const Attention *attention = call->attention;
   const int64_t width = attention->values.width;
-  Floats shares[MOST_VECTORS];
+  Floats shares[MOST_QUERIES / LANES];
   for (int64_t v = 0; v * LANES < tile->count; v++) {
     if (attention->sinks) {
       Floats sinks = {0};
-      for (int lane = 0; lane < LANES; lane++)
+      for (int64_t lane = 0; lane < least(LANES, tile->count - v * LANES); lane++)
         sinks[lane] = attention->sinks[tile->places[v * LANES + lane] % attention->heads];
       merge_weights(tile, v, sinks * LOG2_E, splat(1));
     }
@@ -99,6 +95,16 @@ static void end_tile(const AttentionCall *call, Tile *tile) {
     float *to = call->output + tile->places[query] * width;
     for (int64_t at = 0; at < width; at += LANES)
       store_some(to + at, *outputs++ * lane_of(shares, query), width - at);
+  }
+}
+
+static void attend_to_chunk(const AttentionCall *call, Keys *keys, const Keys *next, Tile *tile) {
+  EITHER(call, lay_out_pairs, lay_out_floats)(call->attention, keys, next, tile);
+  for (int64_t first = 0; first < tile->count; first += BAND) {
+    const int64_t count = least(BAND, tile->count - first);
+    const int64_t seen = least(keys->count, tile->last[first + count - 1] + 1 - keys->position);
+    if (seen > 0 && tile->first[first] < keys->position + seen)
+      EITHER(call, attend_in_pairs, attend_in_floats)(call, keys, (Band){first, count, seen}, tile);
   }
 }
 
@@ -113,10 +119,7 @@ static void attend_to(const Partition *cut, Tile *tile, int64_t from, int64_t to
     prefetch_head(keys->keys[key], head_bytes(&attention->keys));
   for (; keys->count; saved += step) {
     find_keys(cut->call, tile, keys->position + keys->count, to, next);
-    if (ON_DOTS(attention))
-      attend_in_bfloat16(attention, keys, next, tile);
-    else
-      attend_in_float32(attention, keys, next, tile);
+    attend_to_chunk(cut->call, keys, next, tile);
     if (step) {
       save_states(cut, tile, saved);
       clear_states(attention, tile);
@@ -152,8 +155,7 @@ static void attention_task(const Partition *cut, int phase, int64_t span, int64_
   const int64_t start = task % tiles * size, count = least(size, queries - start);
   begin_tile(call, span, phase == SHARE ? call->spans->sharers + prefix.place : NULL, head, start,
              count, tile);
-  if (ON_DOTS(call->attention))
-    pair_queries(call->attention->keys.width, tile);
+  EITHER(call, lay_out_pair_queries, lay_out_float_queries)(call, tile);
   const int64_t shared = (head * cut->sharers + prefix.place) * cut->group + start;
   saved += head * own.split * queries + start;
   if (phase == SHARE) {
@@ -170,21 +172,20 @@ static void attention_task(const Partition *cut, int phase, int64_t span, int64_
     for (int64_t chunk = 0; chunk < own.split; chunk++)
       merge_states(cut, tile, saved + chunk * queries);
     if (!own.split)
-      attend_to(cut, tile, most(prefix.length, tile->first[0][0]),
-                tile->last[(count - 1) / LANES][LANES - 1] + 1, 0, 0);
+      attend_to(cut, tile, most(prefix.length, tile->first[0]), tile->last[count - 1] + 1, 0, 0);
     end_tile(call, tile);
   }
 }
 
-// Its tiles are the largest that leave no thread idle.
+// Its tiles are the largest that leave no thread idle. Those of several bands must also even out.
 static void attention_phase(const Partition *cut, int phase, Worker *worker) {
   static const char *const names[] = {"share_attention", "split_attention", "finish_attention"};
   const int64_t key_heads = cut->call->attention->key_heads;
   int64_t size = cut->tile_size, tasks = 0;
-  for (;; size = size > LANES ? size - LANES : size / 2, tasks = 0) {
+  for (;; size /= 2, tasks = 0) {
     for (int64_t span = 0; span < cut->call->spans->count; span++)
       tasks += tasks_in(cut, phase, span, size);
-    if (tasks >= worker->threads || size == 1)
+    if (tasks >= worker->threads * (size > BAND ? 6 : 1) || size == 1)
       break;
   }
   // The span of this thread's last task, and the tasks and states of those before it.
@@ -208,7 +209,7 @@ static int split_long_spans(Partition *cut, int64_t threads, int64_t room) {
   const int64_t key_heads = cut->call->attention->key_heads, count = cut->call->spans->count;
   int64_t chunks = 0, split = 0;
   for (int64_t span = 0; span < count; span++)
-    chunks += tasks_in(cut, FINISH, span, cut->tile_size) * extent_of(cut, span).chunks;
+    chunks += tasks_in(cut, FINISH, span, BAND) * extent_of(cut, span).chunks;
   cut->most_chunks = most(1, chunks / (2 * threads));
   for (int64_t span = 0; span < count; span++) {
     const Extent own = extent_of(cut, span);
@@ -228,9 +229,12 @@ static void attend(const AttentionCall *call, Worker *worker) {
       .states = worker->common,
       .state_size = parts(attention->values.width, LANES) + 1,
       .group = attention->heads / attention->key_heads,
-      .tile_size = (ON_DOTS(attention) ? MOST_VECTORS : QUERY_VECTORS) * LANES,
+      .tile_size = MOST_QUERIES,
       .most_chunks = INT64_MAX,
   };
+  while (cut.tile_size * parts(most(attention->keys.width, attention->values.width), LANES) >
+         QUERY_VECTORS)
+    cut.tile_size /= 2;
   const int64_t room = worker->threads * COMMON_BYTES / (cut.state_size * (int64_t)sizeof(Floats));
   // A window must hide none of a prefix, and too few sharers are better split.
   if ((!attention->window || spans->longest_sharer <= attention->window) &&
