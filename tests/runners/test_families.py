@@ -96,6 +96,8 @@ def test_unequal_rows_in_chunks_with_preemption(tmp_path, threads, kind):
         usage = usage_of(scorer)
         assert usage["preemptions"] and usage["prefix_hit_tokens"] and not usage["retries"]
         assert_same_bits_alone(scorer, threads, together)
+        scratch = runner_of(scorer).graph._buffers.scratch_width * scorer.plan.max_batch_tokens
+        assert 4 * scratch <= held.activations
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "gemma3_text", "gpt_oss", "qwen3_next"])
@@ -139,6 +141,7 @@ def rows_up_to(context):
         *((kind, {}) for kind in on(ENCODER)),
         ("modernbert", {"classifier_pooling": "mean"}),
         ("qwen3", {}),  # a decoder reads the last token that is not padding
+        ("gpt2", {}),  # it would add an embedding for a token type of 0
         ("mixtral", {"pad_token_id": None}),
     ],
     ids=str,

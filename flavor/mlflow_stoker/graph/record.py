@@ -58,10 +58,13 @@ def record_decoder(
 
 
 def record_encoder(
-    model: PreTrainedModel, result: Callable[[Any], Tensor], max_length: int
+    model: PreTrainedModel, result: Callable[[Any], Tensor], max_length: int, *, typed: bool
 ) -> ops.Graph:
-    """From token ids, positions and token types to the `result` of the model's output."""
-    names = inspect.signature(model.forward).parameters
+    """From token ids, positions and token types to the `result` of the model's output. Its rows
+    have types if it is `typed`. To a model with a table of types, none is the same as type 0."""
+    names = set(inspect.signature(model.forward).parameters)
+    if not (typed or hasattr(model.config, "type_vocab_size")):
+        names.discard("token_type_ids")
 
     def run(tokens: Tensor, types: Tensor, mask: Tensor) -> Tensor:
         more = {"token_type_ids": types, "use_cache": False}

@@ -137,16 +137,18 @@ def probe_encoder(load: Load[EncoderRunner]) -> None:
 
 def compile_encoder(load: Load[EncoderRunner]) -> None:
     runner, inputs, longest = load.runner, load.spec.inputs, load.plan.max_context
+    tokenizer = load.config.checkpoint.tokenizer
+    record = partial(record_encoder, typed="token_type_ids" in tokenizer.model_input_names)
 
     def make() -> Executor:
         with compat.scoring_the_last_token(load.model):  # the runner says which that is
-            graph = record_encoder(load.model, runner.result, longest)
+            graph = record(load.model, runner.result, longest)
         return load.compile_graph(graph, selects=runner.reads_one_token or graph.token != "each")
 
     def check_padding_tokens() -> None:
         """A text may hold them, and some models count positions or find a row's end by them."""
         (row,), pad = random_rows(inputs, [3]), inputs.pad_token or 0
-        row = _add_special_tokens(load.config.checkpoint.tokenizer, [row[0], pad, *row], longest)
+        row = _add_special_tokens(tokenizer, [row[0], pad, *row], longest)
         step, graph = EncodeBatch.of([[*row[: longest - 1], pad]]), runner.graph
         runner.graph = None
         check = probe(
@@ -167,7 +169,7 @@ def compile_encoder(load: Load[EncoderRunner]) -> None:
         check = probe(
             lambda: torch.from_numpy(plain.execute(step).values), _within_rounding(load, 1e-4)
         )
-        plain.graph = load.compile_graph(record_encoder(body, plain.result, length))
+        plain.graph = load.compile_graph(record(body, plain.result, length))
         check()
 
     check_rows = partial(load.check_rows, Batching.ANY_LENGTH)

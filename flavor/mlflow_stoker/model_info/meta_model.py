@@ -114,13 +114,14 @@ def _footprint(checkpoint: Checkpoint, head: Head, model: PreTrainedModel) -> Fo
     else:
         declared = read_sentence_config(checkpoint, head).max_length
         context = declared or tokenizer_length or limit or _UNDECLARED_CONTEXT
+    streams = getattr(config, "altup_num_inputs", 0) * config.hidden_size  # that each block mixes
     generates, seq2seq = head is Head.GENERATE, model.config.is_encoder_decoder
     return Footprint(
         units=tuple(units_of(model, checkpoint, generates=generates or head is Head.FILL_MASK)),
         path="encode" if not generates else "generate" if seq2seq else "continuous",
         dtype=checkpoint.dtype,
         hidden=config.hidden_size,
-        intermediate=max([*map(outputs_of, matrices), routed_width(model)]),
+        intermediate=max([*map(outputs_of, matrices), routed_width(model), 2 * streams]),
         heads=max(map(heads_of, configs)),
         largest_matrix=max((m.weight.numel() for m in matrices), default=0),
         context=min(int(context), limit or int(context)),
