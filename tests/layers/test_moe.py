@@ -24,7 +24,12 @@ KINDS = ["mixtral", "gpt_oss", "llama4_text"]
 def logits_of(folder, **settings):
     with running(folder, **settings) as scorer:
         report = report_of(scorer)
-        assert (report.path, report.in_torch) == ("continuous", ())
+        # bitsandbytes keeps a dense layer whose inputs are not whole groups of nf4.
+        odd = any(type(m).__name__ == "Linear4bit" for m in runner_of(scorer).model.modules())
+        assert (report.path, report.in_torch) == (
+            "continuous",
+            ("Linear4bit",) * (odd and report.compiled),
+        )
         assert report.compiled == ("backend" not in settings), report.rejected
         model = runner_of(scorer).model
         assert sum(isinstance(m, RoutedExperts | ScaledExperts) for m in model.modules()) == 2

@@ -126,9 +126,13 @@ def float32_modules(model: PreTrainedModel) -> set[str]:
 
 
 def unquantized_modules(model: PreTrainedModel) -> set[str]:
-    """A subclass of a linear layer is never replaced by a quantized one."""
+    """A subclass of a linear layer is never replaced by a quantized one, unless it is one."""
     linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
-    subclassed = (name for name, module in linears.items() if type(module) is not nn.Linear)
+    subclassed = (
+        name
+        for name, m in linears.items()
+        if type(m) is not nn.Linear and not type(m).__module__.startswith("bitsandbytes.")
+    )
     return {*get_keys_to_not_convert(model), *subclassed}
 
 
