@@ -29,7 +29,7 @@ def test_plain_torch_gives_each_row_its_own_adapter():
     pairs = pairs_for(own)
     lora.choose(torch.tensor([-1, 0, 1, 2, 3, 4]))
     expected = [torch.zeros(5), *(up @ down @ x[0, 1 + i] for i, (down, up) in enumerate(pairs))]
-    actual = LoraUpdates(pairs, lora, x.dtype).added(x, torch.zeros(1, 6, 5))
+    actual = LoraUpdates(pairs, lora, x.dtype).add_updates(x, torch.zeros(1, 6, 5))
     torch.testing.assert_close(actual[0], torch.stack(expected))
 
 
@@ -45,13 +45,15 @@ def test_the_kernel_equals_plain_torch(backend, format):
             pairs = pairs_for(own := weight(inputs, outputs, format, bias=True), ranks)
             packed.append(backend.pack(own))
             packed[-1].adapt(pairs, lora)
-            expected.append(LoraUpdates(pairs, lora, x.dtype).added(x, reference.linear(x, own)))
+            expected.append(
+                LoraUpdates(pairs, lora, x.dtype).add_updates(x, reference.linear(x, own))
+            )
         gated = backend.linear(x, packed[0], gate=packed[1], activation="relu")
         torch.testing.assert_close(gated, expected[0] * expected[1].relu(), atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(backend.linear(x, packed[1]), expected[1], atol=2e-5, rtol=2e-5)
 
 
-def test_a_row_has_the_same_bits_beside_any_other(compiled):
+def test_a_row_is_batch_invariant(compiled):
     own, lora, x = weight(131, 141), LoraMapping(len(RANKS), 70), torch.randn(60, 131)
     matrix, chosen = compiled.pack(own), runs(60, random.Random(0))
     matrix.adapt(pairs_for(own), lora)

@@ -105,7 +105,7 @@ def test_shared_and_split_attention_equal_the_reference(backend, dtype):
     ],
     ids=["sharing", "long"],
 )
-def test_attention_has_the_same_bits_shared_split_and_alone(
+def test_attention_is_bitwise_equal_shared_split_and_alone(
     compiled, on_threads, rows, expected, dtype
 ):
     metadata, cache = step_with_prefixes(rows, dtype)
@@ -189,7 +189,7 @@ def compile_block(backend, hidden, heads, key_heads, inner, make_weight):
     return step
 
 
-def test_a_graph_has_the_same_bits_on_any_number_of_threads(compiled, on_threads):
+def test_a_graph_is_bitwise_equal_on_any_number_of_threads(compiled, on_threads):
     step = compile_block(
         compiled, 96, HEADS, 2, 130, lambda *shape: Weight((torch.randn(shape) / 9).bfloat16())
     )

@@ -100,7 +100,7 @@ def test_a_backend(backend):
         ([(4, 0, 0), (-1, 0, 0)], "whole segments"),
     ],
 )
-def test_no_kernel_is_given_stretches_out_of_bounds(compiled, state_segments, words):
+def test_no_kernel_is_given_state_segments_out_of_bounds(compiled, state_segments, words):
     metadata = AttentionMetadata(
         np.array([0, 3]), np.array([3]), state_segments=np.array(state_segments)
     )

@@ -59,12 +59,16 @@ def test_kernels_and_torch_stay_within_a_containers_cpu_limit(tiny, saved, monke
 
 
 def test_a_load_stays_within_a_containers_cpu_limit(tiny, saved, monkeypatch):
-    teams, before, uri = {"pack": set(), "attention": set()}, torch.get_num_threads(), saved(tiny())
+    counts, before, uri = (
+        {"pack": set(), "attention": set()},
+        torch.get_num_threads(),
+        saved(tiny()),
+    )
 
     def note(name, stock):
-        return lambda *given: teams[name].add(torch.get_num_threads()) or stock(*given)
+        return lambda *given: counts[name].add(torch.get_num_threads()) or stock(*given)
 
-    for name in teams:
+    for name in counts:
         monkeypatch.setattr(CpuBackend, name, note(name, getattr(CpuBackend, name)))
     monkeypatch.setattr(threads, "cpu_limit", lambda: 2)
     torch.set_num_threads(16)
@@ -73,8 +77,8 @@ def test_a_load_stays_within_a_containers_cpu_limit(tiny, saved, monkeypatch):
         assert torch.get_num_threads() == 16
     finally:
         torch.set_num_threads(before)
-    assert 1 in teams["pack"]  # each of two workers
-    assert max(teams["pack"] | teams["attention"]) == 2
+    assert 1 in counts["pack"]  # each of two workers
+    assert max(counts["pack"] | counts["attention"]) == 2
 
 
 def test_the_kernels_survive_a_fork(tiny, saved, tmp_path):

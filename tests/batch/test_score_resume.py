@@ -91,7 +91,7 @@ def test_a_temperature_in_degrees_is_its_rows_error(saved, tiny, tmp_path, task)
     assert "Row 2: The row's `temperature` is 31.5" in result.stderr
 
 
-def test_files_and_ray_mark_the_rows_that_were_cut(saved, tiny, tmp_path):
+def test_files_and_ray_mark_the_rows_that_were_truncated(saved, tiny, tmp_path):
     uri, table = saved(tiny("bert")), pd.DataFrame({"text": ["cat", "a " * 600]})
     table.to_csv(tmp_path / "in.csv", index=False)
     score(uri, tmp_path / "in.csv", tmp_path / "out.jsonl")

@@ -183,7 +183,7 @@ def test_binary_columns_of_images_get_generates_tokens(spark, saved, tmp_path, n
 
 
 @pytest.mark.slow
-def test_a_binary_column_of_sounds_gets_typed_segments(spark, saved, tmp_path):
+def test_a_binary_column_of_audio_gets_typed_segments(spark, saved, tmp_path):
     uri, clips = saved(write_whisper(tmp_path), timestamps=True), [recorded(tune(3)), b"noise"]
     frame = table(spark, [(b64encode(clip).decode(),) for clip in clips], "call binary", sizes=())
     assert_same(collect(frame, mlflow.pyfunc.spark_udf(spark, uri)("call")), expected(uri, clips))
@@ -235,7 +235,7 @@ def test_encoders(spark, saved, tiny, task):
 
 
 @pytest.mark.parametrize("spark", ["local"], indirect=True)
-def test_a_row_that_is_cut_is_marked_if_the_models_own_code_can(spark, saved, tiny, tmp_path):
+def test_a_row_that_is_truncated_is_marked_if_the_models_own_code_can(spark, saved, tiny, tmp_path):
     uri, frame = saved(tiny("bert")), table(spark, [("cat",), ("a " * 600,)], "text string", ())
     rows = collect(frame, stoker.spark_udf(spark, uri)("text"))
     assert [row["truncated"] for row in rows] == [False, True]

@@ -344,7 +344,7 @@ def test_each_token_gets_its_adapter_among_many_sequences(backend, monkeypatch):
         pairs = [(torch.randn(r, own.inputs) / 9, torch.randn(own.outputs, r) / 9) for r in (5, 2)]
         (matrix := backend.pack(own)).adapt(pairs, lora)
         updates = LoraUpdates(pairs, lora, torch.float32)
-        layers[matrix] = lambda x: updates.added(x, REFERENCE.linear(x, own))
+        layers[matrix] = lambda x: updates.add_updates(x, REFERENCE.linear(x, own))
         return matrix
 
     own, layers = Builder(place=lambda x: adapted(x) if hasattr(x, "values") else x), {}

@@ -85,13 +85,13 @@ def test_a_step_that_fails_after_advancing_its_states_leaves_no_trace(family, ki
 
 
 @pytest.mark.parametrize("kind", ["gemma3_text", "deepseek_v3"])
-def test_wrong_guesses_leave_windows_and_latents_right(family, kind):
+def test_wrong_draft_tokens_leave_windows_and_latents_right(family, kind):
     folder, model = family(kind)
     with running(folder, max_sequences=12, max_batch_tokens=16) as scorer:
         assert check(scorer, model, [list(range(3, 250))[::-1]], limit=8)["draft_tokens"]
 
 
-def test_a_state_cannot_take_guesses(family):
+def test_a_state_cannot_take_draft_tokens(family):
     with pytest.raises(SettingsError, match=r"`max_draft_tokens`.*recurrent layers"):
         stoker.plan(family("qwen3_5_text")[0], max_draft_tokens=4)
 

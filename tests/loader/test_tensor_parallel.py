@@ -186,7 +186,7 @@ def test_each_replica_has_ranks_of_its_own(tiny, ranks):
         assert all(engine.usage()["steps"] for engine in engines_of(scorer))
 
 
-def test_a_cut_that_changes_the_result_is_refused_at_load(tiny, ranks):
+def test_sharding_that_changes_the_result_is_refused_at_load(tiny, ranks):
     """Differential attention pairs the first half of its heads with the second."""
     with (
         pytest.raises(SettingsError, match=r"tensor_parallel=2 .* failed the check at load"),

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlflow_stoker import DoesNotFitError, SettingsError
-from mlflow_stoker.planning.multi_model import budgets, divide, used
+from mlflow_stoker.planning.multi_model import budgets, divide, sum_memory
 from mlflow_stoker.planning.planner import solve
 from mlflow_stoker.settings import Settings
 from tests.support.planning import GIB, host, model
@@ -42,7 +42,8 @@ def test_the_parts_never_add_up_to_more_than_the_host(footprints, gpus, cpu):
     for device, free in budgets(hardware).items():
         assert sum(budgets(share)[device] for _, share in parts) <= free
         assert all(
-            plan.fits and used([plan])[device] <= share.budget(device) for plan, share in parts
+            plan.fits and sum_memory([plan])[device] <= share.budget(device)
+            for plan, share in parts
         )
 
 
@@ -52,7 +53,7 @@ def test_caches_that_would_each_take_all_share_the_memory_equally():
     first, second, _ = found = plans(hardware, a=model(), b=model(), c=encoder()).values()
     assert 2 * alone.devices[0].total > 5 * GIB
     assert first.kv_tokens == pytest.approx(second.kv_tokens, rel=0.01)
-    assert used(found)["cpu"] == pytest.approx(5 * GIB, rel=0.01)
+    assert sum_memory(found)["cpu"] == pytest.approx(5 * GIB, rel=0.01)
 
 
 def test_with_room_to_spare_each_has_the_cache_that_it_would_have_alone():

@@ -36,7 +36,7 @@ def patched(content, marker, offset, new):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_format_is_the_same_sound(name):
+def test_every_format_is_the_same_audio(name):
     decoded, end = read(FILES[name]), tune(2)[-8000:-1000]
     assert len(decoded) / RATE == pytest.approx(2, abs=0.1)
     match = np.correlate(decoded[-11_000:], end).max() / (end @ end)  # a codec may delay it
@@ -46,7 +46,7 @@ def test_every_format_is_the_same_sound(name):
 
 @pytest.mark.parametrize("between", [b"", ID3V1, APE + ID3V1 + ID3V2], ids=["", "v1", "all"])
 @pytest.mark.parametrize("name", FILES)
-def test_joined_files_are_each_heard_as_they_are_alone(name, between):
+def test_joined_files_are_each_decoded_as_they_are_alone(name, between):
     content = FILES[name]
     decoded, alone = read(ID3V2 + content + between + content + between), read(content)
     assert len(decoded) == pytest.approx(2 * len(alone), abs=2)
@@ -152,7 +152,7 @@ def test_no_file_that_a_file_names_is_opened(tmp_path, monkeypatch):
             assert sum(frame.samples for frame in container.decode(audio=0)) > 80_000
 
 
-def test_a_film_without_sound_and_a_huge_index_are_refused():
+def test_a_film_without_audio_and_a_huge_index_are_refused():
     with av.open(film := BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("mpeg4", 1, width=32, height=32)
         container.mux([*stream.encode(av.VideoFrame(32, 32)), *stream.encode(None)])

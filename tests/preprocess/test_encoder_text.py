@@ -114,7 +114,7 @@ def test_reading_stops_when_the_call_does(read):
 @pytest.mark.parametrize("kind", KINDS[:3])
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("most", [15, 16])
-def test_a_text_or_a_pair_is_cut_as_by_the_tokenizer(kind, side, most):
+def test_a_text_or_a_pair_is_truncated_as_by_the_tokenizer(kind, side, most):
     tokenizer = tokenizer_of(kind)
     ours = EncoderInput(tokenizer, most, side, len(tokenizer))
     whole, theirs = copy_backend(tokenizer), copy_backend(tokenizer)

@@ -43,7 +43,7 @@ def served(source, task=None, **settings):
 
 
 @pytest.mark.parametrize("task", [EMBED, "token-embedding", RANK])
-def test_an_encoder_marks_the_rows_that_it_cuts(folder, task):
+def test_an_encoder_marks_the_rows_that_it_truncates(folder, task):
     with open_model(folder(RANK), task) as model:
         result = model.predict(TEXTS)
         assert list(result)[-2:] == ["truncated", "error"]
@@ -66,7 +66,7 @@ def test_a_mask_that_is_read_in_one_window_is_marked(folder):
         ("question-answering", {"question": "me"}, {}),
     ],
 )
-def test_a_task_that_reads_windows_has_the_mark_if_it_may_cut(folder, logs, task, row, params):
+def test_a_task_that_reads_windows_has_the_mark_if_it_may_truncate(folder, logs, task, row, params):
     rows = [row | {"context" if row else "text": text} for text in TEXTS]
     with open_model(folder(task), task) as model:
         assert "truncated" not in model.predict(rows, params)
@@ -75,7 +75,7 @@ def test_a_task_that_reads_windows_has_the_mark_if_it_may_cut(folder, logs, task
     assert sum("1 row(s) were truncated" in message for message in logs) == 1
 
 
-def test_a_generator_has_the_mark_if_it_may_cut(tiny, saved, tmp_path):
+def test_a_generator_has_the_mark_if_it_may_truncate(tiny, saved, tmp_path):
     uri = saved(tiny(), truncation="left", max_context=64, max_tokens=2, pip_requirements=[])
     with stoker.load_model(uri) as model:
         assert model.predict(TEXTS).truncated.tolist() == MARKS
@@ -106,7 +106,7 @@ def test_a_logged_embeddings_task_marks_and_counts_its_inputs(folder, logs):
 
 
 @pytest.mark.parametrize("task", [EMBED, "llm/v1/embeddings"])
-def test_the_embeddings_route_refuses_a_long_input_unless_it_may_cut(folder, task):
+def test_the_embeddings_route_refuses_a_long_input_unless_it_may_truncate(folder, task):
     request = {"input": TEXTS[:2]}
     with served(folder(EMBED), task) as client:
         refused = client.post("/v1/embeddings", json=request)
@@ -132,7 +132,7 @@ def test_a_request_has_a_limit_on_all_of_its_inputs(folder, ranker, monkeypatch)
             assert refused.status_code == 400 and cause in refused.text
 
 
-def test_rerank_scores_from_0_to_1_and_marks_a_cut_document(ranker):
+def test_rerank_scores_from_0_to_1_and_marks_a_truncated_document(ranker):
     documents = [*TEXTS[:2], "a b c", "in"]
     with served(ranker) as client:
         reply = client.post("/v1/rerank", json={"query": "me", "documents": documents}).json()

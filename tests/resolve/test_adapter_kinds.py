@@ -1,4 +1,4 @@
-"""LoRA adapters of models that hear or see, and under names that their base no longer has."""
+"""LoRA adapters of speech and vision models, and under names that their base no longer has."""
 
 import json
 import shutil

@@ -110,7 +110,9 @@ def test_in_float16_a_graph_is_used_where_it_agrees_and_saves_launches(
         return torch.cat([REFERENCE.linear(x, each) for each in weights], 1)
 
     monkeypatch.setattr(rows, "norm", uncounted(norm))
-    monkeypatch.setattr(rows, "gated", uncounted(lambda g, up, name: ACTIVATIONS[name](g) * up))
+    monkeypatch.setattr(
+        rows, "apply_gate", uncounted(lambda g, up, name: ACTIVATIONS[name](g) * up)
+    )
     monkeypatch.setattr(int8, "product", uncounted(product))
     for name in ("attention", "rotate_and_store"):
         monkeypatch.setattr(cuda.CudaBackend, name, uncounted(getattr(ReferenceBackend, name)))
@@ -155,7 +157,7 @@ def with_no_compiler(_):
         (cuda, "attend", forgetting_long_rows, "in its attention", {}),
         (cuda, "attend", with_no_compiler, "C compiler", {}),
         (rows, "norm", doubled, "in its norm", {}),
-        (rows, "gated", doubled, "in its gate", {}),
+        (rows, "apply_gate", doubled, "in its gate", {}),
         (rows, "rotate_and_store", doubled, "in its rotation", {}),
         (int8, "product", doubled, "int8 linear layer", {"quantization": "int8"}),
     ],

@@ -1,5 +1,5 @@
 """Every family in docs/models.md takes the path that the page says, and answers as transformers.
-Those that compile are one graph, which gives a row the same bits however it is run."""
+Those that compile are one graph, which is batch invariant."""
 
 import re
 from itertools import count
@@ -73,7 +73,7 @@ def assert_one_graph(scorer):
     assert getattr(graph, "_executor", graph).segments == 1
 
 
-def assert_same_bits_alone(scorer, threads, together):
+def assert_batch_invariant(scorer, threads, together):
     threads(1)
     engines_of(scorer)[0]._scheduler._cache._prefix_cache = False
     assert [logprobs(scorer, [prompt], 7)[0] for prompt in PROMPTS] == together
@@ -95,18 +95,18 @@ def test_unequal_rows_in_chunks_with_preemption(tmp_path, threads, kind):
         assert_as_alone(model, PROMPTS, together := logprobs(scorer, PROMPTS, 7))
         usage = usage_of(scorer)
         assert usage["preemptions"] and usage["prefix_hit_tokens"] and not usage["retries"]
-        assert_same_bits_alone(scorer, threads, together)
+        assert_batch_invariant(scorer, threads, together)
         scratch = runner_of(scorer).graph._buffers.scratch_width * scorer.plan.max_batch_tokens
         assert 4 * scratch <= held.activations
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "gemma3_text", "gpt_oss", "qwen3_next"])
-def test_a_row_has_the_same_bits_in_bfloat16(tmp_path, threads, kind):
+def test_a_row_is_batch_invariant_in_bfloat16(tmp_path, threads, kind):
     write_family(tmp_path, kind)
     with running(tmp_path, dtype="bfloat16", **LIMITS) as scorer:
         assert_one_graph(scorer)
         threads(3)
-        assert_same_bits_alone(scorer, threads, logprobs(scorer, PROMPTS, 7))
+        assert_batch_invariant(scorer, threads, logprobs(scorer, PROMPTS, 7))
 
 
 @pytest.mark.parametrize("kind", on(GENERATE))

@@ -152,7 +152,7 @@ def test_penalties_equal_transformers_and_openais_on_long_histories():
     torch.testing.assert_close(logits, expected)
 
 
-def test_a_rows_history_is_read_once_and_a_wrong_guess_leaves_no_trace():
+def test_a_rows_history_is_read_once_and_a_wrong_draft_token_leaves_no_trace():
     sequence = Sequence(0, 0, Request((5, 6), 9, Sampling(repetition_penalty=2.0), begun=(7,)))
     span = Span.of(sequence, 3)
     rules = FlatBatch([span, *make_draft_spans(span, [8, 9])]).input.sampling

@@ -204,7 +204,7 @@ def write_models(folder):
         "image-classification": made("labeller", images.write_encoder),
         "image-feature-extraction": made("vit", images.write_encoder, auto="AutoModel"),
         "automatic-speech-recognition": made("whisper", audio.write_whisper),
-        "ctc": made("ctc", audio.write_ctc),  # which hears an hour within the timeout
+        "ctc": made("ctc", audio.write_ctc),  # which transcribes an hour within the timeout
     }
 
 

@@ -56,7 +56,7 @@ static void fork_threads(void (*work)(void *), void *data, unsigned count, unsig
 
 int main(int count, char **arguments) {
   void *workspace = aligned_alloc(64, THREADS * (OWN_BYTES + COMMON_BYTES));
-  const Team team = {fork_threads, thread_num, num_threads, workspace, THREADS, NULL};
+  const ThreadConfig config = {fork_threads, thread_num, num_threads, workspace, THREADS, NULL};
   while (count == 2) {
     char name[32];
     take(name, sizeof name);
@@ -73,7 +73,7 @@ int main(int count, char **arguments) {
       char *target = regions[link[2]] + link[3];
       memcpy(regions[link[0]] + link[1], &target, sizeof target);
     }
-    stoker_run(stoker_kernel(arguments[1], name), regions[0], &team);
+    stoker_run(stoker_kernel(arguments[1], name), regions[0], &config);
     for (int64_t index = 0; index < region_count; index++) {
       fwrite(regions[index], 1, sizes[index], stdout);
       free(regions[index]);

@@ -58,7 +58,7 @@ def assert_same_vectors(folder, saved, *prompt_names):
             np.testing.assert_allclose(ours, reference.encode(TEXTS, prompt_name=name), atol=2e-5)
 
 
-def test_pooling_and_the_layers_after_it_give_a_row_the_same_bits_in_any_batch(embedder):
+def test_pooling_and_the_layers_after_it_are_batch_invariant(embedder):
     rows = [{"text": "tide " * count} for count in range(1, 12)]
     with running(embedder, "feature-extraction") as scorer:
         np.testing.assert_equal(answers(scorer, rows), [answers(scorer, [row])[0] for row in rows])
@@ -136,7 +136,7 @@ def test_a_cross_encoder_with_several_labels_applies_its_template(tiny, saved, t
     np.testing.assert_allclose(ours.to_numpy(float), expected, atol=2e-5)
 
 
-def test_messages_are_cut_on_the_tokenizers_side_or_refused(tiny, saved, tmp_path):
+def test_messages_are_truncated_on_the_tokenizers_side_or_refused(tiny, saved, tmp_path):
     write_embedder(tmp_path, tiny("qwen3"), **PROMPTS)
     edit(tmp_path / "tokenizer_config.json", truncation_side="left")
     assert_same_vectors(tmp_path, saved)

@@ -208,13 +208,13 @@ def test_a_ctc_model_equals_its_pipeline_in_chunks(saved, tmp_path):
         (48_000, 1, "OGG", "OPUS", 0.02),
     ],
 )
-def test_any_rate_and_channels_are_the_same_sound(rate, channels, kind, subtype, error):
+def test_any_rate_and_channels_are_the_same_audio(rate, channels, kind, subtype, error):
     gains = np.linspace(0.5, 1.5, channels) if channels > 1 else [1]
     content = recorded(tune(5, rate=rate)[:, None] * gains, rate, kind, subtype)
     assert (read_audio(content, "audio", RATE, 60) - tune(5)).std() <= error
 
 
-def test_every_form_of_a_cell_is_the_same_sound(model, tmp_path):
+def test_every_form_of_a_cell_is_the_same_audio(model, tmp_path):
     clip, path = SHORT[1], tmp_path / "a call.wav"
     path.write_bytes(wav := recorded(clip, subtype="FLOAT"))
     cells = [

@@ -51,7 +51,7 @@ class LoraUpdates:
         ranks = torch.tensor([len(down) for down, _ in pairs])
         self._adapter_of_rank = torch.repeat_interleave(ranks)
 
-    def added(self, x: Tensor, y: Tensor) -> Tensor:
+    def add_updates(self, x: Tensor, y: Tensor) -> Tensor:
         """`y` is the layer's own output for `x`."""
         if self._down.device != (device := y.device):  # in the first step, which a check runs
             parts = self._down, self._up, self._adapter_of_rank

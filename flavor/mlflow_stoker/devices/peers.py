@@ -43,7 +43,7 @@ class Peers:
         )
 
     def sum(self, part: Tensor) -> Tensor:
-        """`part` may be overwritten. Every rank gets the same bits."""
+        """`part` may be overwritten. The ranks get bitwise equal results."""
         self.calls += 1
         dist.all_reduce(total := part.contiguous())
         return total

@@ -13,7 +13,7 @@ _ALIGNMENT = 16  # Triton compiles a kernel again for addresses that are less al
 def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
     if device.type != "cuda" or not arrays:
         return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-    return views(staged(arrays, device).to(device, non_blocking=True), arrays)
+    return views(stage_arrays(arrays, device).to(device, non_blocking=True), arrays)
 
 
 def download(tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, np.ndarray]]:
@@ -33,7 +33,7 @@ def download(tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, np.ndarray
     return wait
 
 
-def staged(arrays: Arrays, device: torch.device) -> Tensor:
+def stage_arrays(arrays: Arrays, device: torch.device) -> Tensor:
     """The arrays' bytes end to end, in host memory that `device` can read while the host goes on.
     torch does not reuse that memory until the copy is over."""
     places = list(_places(arrays))
@@ -45,7 +45,7 @@ def staged(arrays: Arrays, device: torch.device) -> Tensor:
 
 
 def views(data: Tensor, arrays: Arrays) -> dict[str, Tensor]:
-    """Where each array lies in a copy of their `staged` bytes."""
+    """Where each array lies in a copy of the bytes that `stage_arrays` gives."""
     return {
         name: data.narrow(0, place.start, array.nbytes)
         .view(getattr(torch, array.dtype.name))

@@ -67,7 +67,7 @@ class Uses:
 Rewrite = Callable[[Uses, Node], list[Node] | None]
 
 
-def _rewritten(graph: Graph, *rewrites: Rewrite) -> Graph:
+def _rewrite_nodes(graph: Graph, *rewrites: Rewrite) -> Graph:
     for rewrite in rewrites:
         uses = Uses(graph)
         graph = graph.with_nodes(
@@ -120,7 +120,7 @@ def _find_rotaries(graph: Graph) -> Graph:
                 return [*added, Node(ops.Rotary(), inputs, node.outputs)]
         return None
 
-    return _rewritten(graph, rewrite)
+    return _rewrite_nodes(graph, rewrite)
 
 
 def _activation_into_linear(uses: Uses, node: Node) -> list[Node] | None:
@@ -265,12 +265,12 @@ def fuse(graph: Graph, *, launches: bool) -> Graph:
     """Where each node is a kernel that `launches`, a linear layer may be a library's, to which
     nothing can be added."""
     rewrites: list[Rewrite] = [_activation_into_linear, _gate_into_linear]
-    graph = _rewritten(
+    graph = _rewrite_nodes(
         _find_rotaries(graph), *map(_in_one_type, rewrites) if launches else rewrites
     )
     if launches:
         return _rotaries_into_stores(_residuals_into_norms(_join_linears(graph)))
-    return _join_linears(_rewritten(graph, _residual_into_linear))
+    return _join_linears(_rewrite_nodes(graph, _residual_into_linear))
 
 
 def pack_matrices(graph: Graph, backend: Backend, most: int) -> Graph:
@@ -293,7 +293,7 @@ def pack_matrices(graph: Graph, backend: Backend, most: int) -> Graph:
                 return [node._replace(op=ops.RoutedLinear(grouped))]
         return None
 
-    return _rewritten(graph, rewrite)
+    return _rewrite_nodes(graph, rewrite)
 
 
 def select_tokens(graph: Graph, *, head_only: bool = False) -> Graph:

@@ -77,10 +77,10 @@ class InlineAttentionTracer(Tracer):
         self._scores: dict[ops.Value, _Scores] = {}
         self._softmaxes = self._gathers = 0
 
-    def _decomposed(self, operator: Any, name: str, args: tuple, kwargs: dict) -> object:
+    def _decompose(self, operator: Any, name: str, args: tuple, kwargs: dict) -> object:
         if name == "_softmax" and self._scores_of(args[0]):
             return NotImplemented
-        return super()._decomposed(operator, name, args, kwargs)
+        return super()._decompose(operator, name, args, kwargs)
 
     def _record(self, operator: Any, name: str, result: Any, args: tuple, kwargs: dict) -> None:
         square = isinstance(result, Tensor) and result.shape[-2:] == (self.tokens,) * 2

@@ -88,7 +88,9 @@ def record_encoder(
 
     def measure() -> Distances:
         with (
-            _patched({m: partial(_zeros, m) for m in model.modules() if isinstance(m, Linear)}),
+            _patch_methods(
+                {m: partial(_zeros, m) for m in model.modules() if isinstance(m, Linear)}
+            ),
             Distances(max_length) as distances,
         ):
             run(*made_up(max_length))
@@ -129,7 +131,7 @@ def _zeros(layer: Linear, x: Tensor) -> Tensor:
 
 
 @contextmanager
-def _patched(
+def _patch_methods(
     methods: Mapping[nn.Module, Callable[..., object]], name: str = "forward"
 ) -> Iterator[None]:
     with ExitStack() as undo:
@@ -170,8 +172,8 @@ class _Recorder:
         token = _recorder.set(self)
         try:
             with (
-                _patched(leaves),
-                _patched(silent, "warn_if_padding_and_no_attention_mask"),
+                _patch_methods(leaves),
+                _patch_methods(silent, "warn_if_padding_and_no_attention_mask"),
                 Exports(self.tracer),
                 self.tracer,
             ):

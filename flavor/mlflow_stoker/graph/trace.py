@@ -50,9 +50,9 @@ def tensors_in(*items: object) -> Iterator[Tensor]:
             yield from tensors_in(*item)
 
 
-def _mapped(function: Callable[[Tensor], object], item: object) -> Any:
+def _map_tensors(function: Callable[[Tensor], object], item: object) -> Any:
     if isinstance(item, list | tuple):
-        return [_mapped(function, each) for each in item]
+        return [_map_tensors(function, each) for each in item]
     return function(item) if isinstance(item, Tensor) else item
 
 
@@ -100,7 +100,7 @@ class Tracer(DispatchMode):
         if not any(map(self.shadows.is_traced, tensors_in(*args, *kwargs.values()))):
             return self._with_positions(operator(*args, **kwargs))
         with self:
-            if (result := self._decomposed(operator, name, args, kwargs)) is not NotImplemented:
+            if (result := self._decompose(operator, name, args, kwargs)) is not NotImplemented:
                 return result
         result = operator(*args, **kwargs)
         made = [each for each in tensors_in(result) if each.numel()]
@@ -126,7 +126,7 @@ class Tracer(DispatchMode):
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             shadows.define(real, Rows(np.zeros(real.shape, np.int8)), Unknown(cause), *sources)
 
-    def _decomposed(self, operator: Any, name: str, args: tuple, kwargs: dict) -> object:
+    def _decompose(self, operator: Any, name: str, args: tuple, kwargs: dict) -> object:
         if (
             name[-1] == "_" != name[0]
             and name != "copy_"
@@ -210,7 +210,7 @@ class Tracer(DispatchMode):
                 raise Unsupported("its indices are computed")
             return tensor.cpu()
 
-        moved = operator(_mapped(shadow, args[0]), *_mapped(other, args[1:]), **kwargs)
+        moved = operator(_map_tensors(shadow, args[0]), *_map_tensors(other, args[1:]), **kwargs)
         shadows.ids(result)[...] = moved.numpy()
 
     def _on_clone(self, result: Tensor, x: Tensor, **_: object) -> None:
@@ -315,7 +315,9 @@ class Tracer(DispatchMode):
     ) -> None:
         self._on_topk(result, x, x.shape[dim], dim, descending)
 
-    def _indexed(self, x: Tensor, dim: int, indices: Tensor) -> tuple[Rows, Rows, list[ops.Value]]:
+    def _read_indices(
+        self, x: Tensor, dim: int, indices: Tensor
+    ) -> tuple[Rows, Rows, list[ops.Value]]:
         """The rows of `x` and of its indices, and their values."""
         shadows, (x, indices) = self.shadows, (each.movedim(dim, -1) for each in (x, indices))
         if x.shape[:-1] != indices.shape[:-1]:
@@ -327,7 +329,7 @@ class Tracer(DispatchMode):
     def _on_gather(self, result: Tensor, x: Tensor, dim: int, indices: Tensor, **_: object) -> None:
         if not self.shadows.is_traced(indices):
             return self._move(result, torch.gather, (x, dim, indices), {})
-        _whole, own, inputs = self._indexed(x, dim, indices)
+        _whole, own, inputs = self._read_indices(x, dim, indices)
         op = ops.Take(own.width // indices.shape[dim])
         return self.shadows.define(result.movedim(dim, -1), own, op, *inputs)
 
@@ -343,7 +345,7 @@ class Tracer(DispatchMode):
         new = new if isinstance(new, Tensor) else x.new_full(indices.shape, new)
         if more or new.shape != indices.shape:
             raise Unsupported("it is of an unusual kind")
-        whole, own, inputs = self._indexed(x, dim, indices)
+        whole, own, inputs = self._read_indices(x, dim, indices)
         inputs.append(self.shadows.read(new.movedim(dim, -1), own))
         self.shadows.define(
             result.movedim(dim, -1), whole, ops.Scatter(own.width // indices.shape[dim]), *inputs

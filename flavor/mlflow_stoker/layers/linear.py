@@ -50,13 +50,15 @@ class _LazyWeight(Tensor):
     ) -> object:
         if getattr(func, "__self__", None) in _DESCRIPTIONS:
             return super().__torch_function__(func, types, args)
-        return func(*map(_unpacked, args), **{k: _unpacked(v) for k, v in (kwargs or {}).items()})
+        return func(
+            *map(_unpack_weight, args), **{k: _unpack_weight(v) for k, v in (kwargs or {}).items()}
+        )
 
 
 _DESCRIPTIONS = (Tensor.dtype, Tensor.device, Tensor.shape, Tensor.ndim, Tensor.is_meta)
 
 
-def _unpacked(value: object) -> object:
+def _unpack_weight(value: object) -> object:
     if isinstance(value, list | tuple) and type(value) in (list, tuple):
-        return type(value)(map(_unpacked, value))
+        return type(value)(map(_unpack_weight, value))
     return value.unpack() if isinstance(value, _LazyWeight) else value

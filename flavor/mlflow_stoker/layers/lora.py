@@ -46,7 +46,7 @@ class LoraLinear(nn.Module):
         return self.base.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._updates.added(x, self.base(x))
+        return self._updates.add_updates(x, self.base(x))
 
 
 def require_whole_steps(

@@ -165,7 +165,7 @@ def check_updates(backend: Backend) -> None:
     matrix, x = cast(PanelMatrix, backend.pack(weight)), random.randn(60, 256)
     matrix.adapt(pairs, lora)
     lora.choose(torch.arange(60).square() // 300 % 5 - 1)  # in runs of many lengths
-    expected = LoraUpdates(pairs, lora, x.dtype).added(x, _REFERENCE.linear(x, weight))
+    expected = LoraUpdates(pairs, lora, x.dtype).add_updates(x, _REFERENCE.linear(x, weight))
     random.require_equal(backend.linear(x, matrix), expected, "adapters")
 
 

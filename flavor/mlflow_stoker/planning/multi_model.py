@@ -29,7 +29,7 @@ def with_budgets(host: Hardware, sizes: Bytes) -> Hardware:
     return replace(host, cpu_free=max(0, sizes.get("cpu", 0)), gpus=gpus)
 
 
-def used(plans: Iterable[Plan]) -> Counter[str]:
+def sum_memory(plans: Iterable[Plan]) -> Counter[str]:
     """An Apple GPU's memory is its host's."""
     total: Counter[str] = Counter()
     for device in (device for plan in plans for device in plan.devices if device.name != "disk"):
@@ -62,7 +62,7 @@ def divide(
             return solve(footprint, with_budgets(host, sizes), settings, frugal=frugal)
 
     def left(besides: str | None = None) -> dict[str, int]:
-        taken = used(found for name, found in plans.items() if name != besides)
+        taken = sum_memory(found for name, found in plans.items() if name != besides)
         return {device: free - taken[device] for device, free in budgets(host).items()}
 
     wanted = {name: plan(name, budgets(host)) for name in models}
@@ -75,9 +75,9 @@ def divide(
 
     growing = sorted((n for n in models if wanted[n].kv_tokens), key=lambda n: _cache(wanted[n]))
     while growing:
-        allowance = used([plans[growing[0]]])
+        allowance = sum_memory([plans[growing[0]]])
         for device, spare in left().items():
-            claimants = [name for name in growing if device in used([plans[name]])] or growing
+            claimants = [name for name in growing if device in sum_memory([plans[name]])] or growing
             allowance[device] += spare // len(claimants) if growing[0] in claimants else 0
         name = growing.pop(0)
         if (grown := plan(name, allowance)).fits:
@@ -85,7 +85,10 @@ def divide(
 
     # What nobody wants is room for a plan that a check at load makes again.
     slack = Counter({device: spare // len(models) for device, spare in left().items()})
-    return {name: (plans[name], with_budgets(host, used([plans[name]]) + slack)) for name in models}
+    return {
+        name: (plans[name], with_budgets(host, sum_memory([plans[name]]) + slack))
+        for name in models
+    }
 
 
 def _cache(plan: Plan) -> int:
@@ -95,15 +98,15 @@ def _cache(plan: Plan) -> int:
 def summary(plans: Mapping[str, Plan]) -> str:
     """A line for each device."""
     lines = []
-    for device, total in used(plans.values()).items():
-        parts = {name: used([plan])[device] for name, plan in plans.items()}
+    for device, total in sum_memory(plans.values()).items():
+        parts = {name: sum_memory([plan])[device] for name, plan in plans.items()}
         listed = ", ".join(f"{name} {size(part)}" for name, part in parts.items() if part)
         lines.append(f"{device}: {size(total)} ({listed})")
     return "\n".join(lines)
 
 
 def _refusal(host: Hardware, least: Mapping[str, Plan], beside: Mapping[str, Plan]) -> str:
-    room = ", ".join(f"{size(budgets(host)[d])} on {d}" for d in used(least.values()))
+    room = ", ".join(f"{size(budgets(host)[d])} on {d}" for d in sum_memory(least.values()))
     each = (f"{name}, in what the others leave:\n{plan}" for name, plan in beside.items())
     headline = (
         f"The models do not fit together in {room}. No weights were read. They need at least:"

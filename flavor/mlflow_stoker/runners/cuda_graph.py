@@ -11,7 +11,7 @@ from ..backends.cuda.capture import Recorder, Work
 from ..backends.cuda.indices import arrays_of, bind
 from ..backends.kv_cache import PagedCache
 from ..backends.metadata import AttentionMetadata
-from ..devices.transfer import staged, views
+from ..devices.transfer import stage_arrays, views
 from ..engine.batch import Span
 from ..engine.flatten import FlatBatch
 from ..engine.request import Request
@@ -59,14 +59,17 @@ class DecodeGraphs:
         return self._replay(runner, step, next(size for size in self._sizes if size >= count))
 
     def _replay(self, runner: DecoderRunner, step: StepInput, rows: int) -> Tensor:
-        graph, data = self._graphs[rows], staged(_pad_step(runner, step, rows)[1], runner.device)
+        graph, data = (
+            self._graphs[rows],
+            stage_arrays(_pad_step(runner, step, rows)[1], runner.device),
+        )
         graph.arrays.narrow(0, 0, len(data)).copy_(data, non_blocking=True)
         graph.replay()
         return self._output.narrow(0, 0, len(step.tokens))
 
     def _capture(self, runner: DecoderRunner, record: Callable[[Work], Work], rows: int) -> _Graph:
         metadata, arrays = _pad_step(runner, _make_decode_step(runner, [1], self._widest), rows)
-        data = staged(arrays, runner.device).to(runner.device)
+        data = stage_arrays(arrays, runner.device).to(runner.device)
         tensors, output = views(data, arrays), self._output.narrow(0, 0, rows)
         bind(metadata, tensors)
         return _Graph(

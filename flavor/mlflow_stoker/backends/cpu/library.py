@@ -12,7 +12,7 @@ import numpy as np
 
 from ...devices.threads import openmp_entry_points, usable_threads
 from .build import INSTRUCTION_SETS, BuildError, build, library_name
-from .structs import COMMON_BYTES, INTERFACE, OWN_BYTES, Team, Trace
+from .structs import COMMON_BYTES, INTERFACE, OWN_BYTES, ThreadConfig, Trace
 
 _KERNELS = ("linear", "routed_linear", "norm", "attention", "convolution", "scan", "graph")
 
@@ -22,18 +22,19 @@ class Unavailable(Exception):
 
 
 class _Caller(threading.local):
-    """Each thread that calls the kernels has a team of its own, and a workspace for it. Pages that
+    """Each thread that calls the kernels has a config and a workspace of its own. Pages that
     are never written take no memory."""
 
     def __init__(self) -> None:
-        self._team, self._room = Team(*openmp_entry_points()), 0
+        self._config, self._capacity = ThreadConfig(*openmp_entry_points()), 0
 
-    def team(self, threads: int) -> Team:
-        if threads > self._room:
+    def config(self, threads: int) -> ThreadConfig:
+        if threads > self._capacity:
             self._workspace = np.empty(threads * (OWN_BYTES + COMMON_BYTES) + 64, np.uint8)
-            self._team.workspace, self._room = -(-self._workspace.ctypes.data // 64) * 64, threads
-        self._team.threads = threads
-        return self._team
+            self._config.workspace = -(-self._workspace.ctypes.data // 64) * 64
+            self._capacity = threads
+        self._config.threads = threads
+        return self._config
 
 
 _caller = _Caller()
@@ -54,9 +55,9 @@ class Kernels:
 
     def run(self, name: str, call: ctypes.Structure, *, threads: int = 0) -> None:
         """On all the usable threads, unless it is told how many."""
-        team = _caller.team(threads or usable_threads())
-        team.trace = self.trace
-        self._run(self._addresses[name], ctypes.byref(call), ctypes.byref(team))
+        config = _caller.config(threads or usable_threads())
+        config.trace = self.trace
+        self._run(self._addresses[name], ctypes.byref(call), ctypes.byref(config))
 
 
 def open_library(path: Path) -> list[Kernels]:

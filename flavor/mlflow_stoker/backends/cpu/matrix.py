@@ -29,7 +29,7 @@ def _to_panels(rows: Tensor, arena: Arena) -> Tensor:
     return panels
 
 
-def _joined(parts: list[Tensor], arena: Arena) -> Tensor:
+def _join_parts(parts: list[Tensor], arena: Arena) -> Tensor:
     whole = torch.cat([part.flatten() for part in parts])
     return arena.empty(whole.shape, torch.float32).copy_(whole)
 
@@ -89,7 +89,7 @@ class PanelMatrix:
             if up.numel()
         ]
         bounds = torch.tensor([0, *ranks]).cumsum(0)
-        self._updates = _joined(downs, self._arena), _joined(ups, self._arena), bounds
+        self._updates = _join_parts(downs, self._arena), _join_parts(ups, self._arena), bounds
         self.struct.updates = structs.LoraUpdates(*(tensor.data_ptr() for tensor in self._updates))
         self.lora = lora
 

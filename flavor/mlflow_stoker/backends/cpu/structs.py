@@ -170,7 +170,7 @@ class Node(Structure):
 Trace = CFUNCTYPE(None, c_char_p, c_int64)
 
 
-class Team(Structure):
+class ThreadConfig(Structure):
     _fields_ = _fields(
         (c_void_p, "parallel thread_num num_threads workspace"),
         (c_int64, "threads"),

@@ -32,7 +32,7 @@ class CudaBackend(ReferenceBackend):
         self.description = "Triton kernels" if packs_prompts else "Triton kernels, for prompts too"
 
     def pack(self, weight: Weight) -> Matrix:
-        return int8.prepared(weight) if weight.format == "int8" else weight
+        return int8.prepare_weight(weight) if weight.format == "int8" else weight
 
     def linear(
         self,
@@ -48,7 +48,7 @@ class CudaBackend(ReferenceBackend):
             y = ACTIVATIONS[activation](*self.linears(flat, [matrix]))
         else:
             gates, ups = self.linears(flat, [gate, matrix])
-            y = rows.gated(gates, ups, activation)
+            y = rows.apply_gate(gates, ups, activation)
         y = y.reshape(*x.shape[:-1], y.shape[1])
         return y if residual is None else residual + y
 

@@ -94,7 +94,7 @@ def _widen(
 # fmt: on
 
 
-def prepared(weight: Weight) -> Weight:
+def prepare_weight(weight: Weight) -> Weight:
     """As the kernels read it. The codes are not copied, unless they are a part of wider rows."""
     require(weight.scales is not None and weight.scales.shape[1] == 1, "a scale for each output")
     bias, scales = (

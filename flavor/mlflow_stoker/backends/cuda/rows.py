@@ -93,7 +93,7 @@ def _gate(
     tl.store(output + row * width + columns, x.to(output.dtype.element_ty), within)
 
 
-def gated(gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
+def apply_gate(gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
     """Both are [rows, width], and may be columns of one wider tensor."""
     require(gates.shape == ups.shape, "a gate for each column")
     (rows, width), output = ups.shape, ups.new_empty(ups.shape)

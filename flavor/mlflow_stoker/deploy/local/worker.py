@@ -28,7 +28,7 @@ from ...flavor.multi_model import (
     read_memory_cap,
 )
 from ...logs import logger, phase
-from ...planning.multi_model import budgets, used, with_budgets
+from ...planning.multi_model import budgets, sum_memory, with_budgets
 from ...planning.placement import is_offloaded
 from ...planning.plan import Plan
 from ...server.app import App
@@ -66,7 +66,7 @@ def plan_surge(held: Mapping[str, int], lineup: Lineup, shared: Mapping[str, Any
             return beside
     needs = ", ".join(
         f"{size / 2**20:,.0f} MiB on {device}, where {left.budget(device) / 2**20:,.0f} are left"
-        for device, size in used(best).items()
+        for device, size in sum_memory(best).items()
     )
     raise NoSurgeCapacity(
         f"The old and new versions cannot be in memory at once: the new one needs {needs}. Pass "
@@ -163,7 +163,9 @@ def main(channel: Connection) -> int:
     server = SharedSocketServer(app, supervisor.connections)
     server.attach(scorers)
     grace_period = (app.service.timeout or TIMEOUT) + LINGER + 30
-    supervisor.ask("ready", memory=used(each.plan for each in scorers), grace_period=grace_period)
+    supervisor.ask(
+        "ready", memory=sum_memory(each.plan for each in scorers), grace_period=grace_period
+    )
     supervisor.on_close = server.drain
     server.run_on(socket.socket(fileno=supervisor.orders["fd"]))
     if server.fault:

@@ -6,7 +6,7 @@
 #include "dots.h"
 #include "softmax.h"
 
-enum { STEP = 2 * STEP_WORDS, STRIP = 4 }; // numbers, and vectors
+enum { STEP = 2 * STEP_WORDS, VALUE_PANEL = 4 }; // numbers, and vectors
 
 // Up to STEP numbers of a key or a value, from number `at`, and then zeros.
 INLINE __m512i step_of(const Heads *heads, const void *head, int64_t at) {
@@ -36,8 +36,8 @@ static void lay_out_pair_queries(const AttentionCall *call, Tile *tile) {
   }
 }
 
-// Keys become [pairs of numbers, keys]. Values become strips of up to STRIP vectors, each of which
-// is [pairs of keys, vectors].
+// Keys become [pairs of numbers, keys]. Values become panels of up to VALUE_PANEL vectors, each of
+// which is [pairs of keys, vectors].
 static void lay_out_pairs(const Attention *attention, Keys *keys, const Keys *next, Tile *tile) {
   const Heads heads = attention->keys, values = attention->values;
   const int64_t steps = parts(heads.width, STEP), vectors = parts(keys->count, LANES);
@@ -57,8 +57,9 @@ static void lay_out_pairs(const Attention *attention, Keys *keys, const Keys *ne
   }
   const int64_t pairs = parts(keys->count, STEP) * STEP_WORDS;
   for (int64_t v = 0; v < stride; v += 2) {
-    const int64_t strip = v / STRIP * STRIP, across = least(STRIP, stride - strip);
-    Floats *to = tile->values + strip * KEYS_IN_CHUNK / 2 + v - strip;
+    const int64_t panel = v / VALUE_PANEL * VALUE_PANEL,
+                  across = least(VALUE_PANEL, stride - panel);
+    Floats *to = tile->values + panel * KEYS_IN_CHUNK / 2 + v - panel;
     for (int64_t pair = 0; pair < pairs; pair++, to += across) {
       const __m512i a = step_of(&values, keys->values[2 * pair], v * LANES);
       const __m512i b = step_of(&values, keys->values[2 * pair + 1], v * LANES);
@@ -83,12 +84,12 @@ static void attend_in_pairs(const AttentionCall *call, const Keys *keys, Band ba
     for (int64_t query = 0; query < band.count; query++, own += vectors)
       weights[step][query] = line_of(own[0], 2 * step + 1 < vectors ? own[1] : splat(0));
   }
-  for (int64_t strip = 0; strip < stride; strip += STRIP) {
-    const int64_t across = least(STRIP, stride - strip);
-    dot((Dots){(char *)weights, (char *)(tile->values + strip * KEYS_IN_CHUNK / 2), sums,
+  for (int64_t panel = 0; panel < stride; panel += VALUE_PANEL) {
+    const int64_t across = least(VALUE_PANEL, stride - panel);
+    dot((Dots){(char *)weights, (char *)(tile->values + panel * KEYS_IN_CHUNK / 2), sums,
                band.count, BAND, across, steps, 0, 1, NULL});
     for (int64_t at = 0, query = band.first; at < band.count; at++, query++)
-      merge_outputs(tile, query, tile->outputs + query * stride + strip, sums + at * across,
+      merge_outputs(tile, query, tile->outputs + query * stride + panel, sums + at * across,
                     across);
   }
 }

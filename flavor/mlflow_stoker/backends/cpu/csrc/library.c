@@ -98,31 +98,31 @@ typedef struct {
   ThreadPool pool;
   Kernel kernel;
   const void *call;
-  const Team *team;
+  const ThreadConfig *config;
 } Job;
 
 // A thread has the same number in every call, and so the same shares and the same workspace.
 static void run_as(Job *job, int64_t own, int64_t threads) {
-  char *workspace = job->team->workspace;
+  char *workspace = job->config->workspace;
   job->kernel(job->call, &(Worker){.pool = &job->pool,
                                    .threads = threads,
                                    .own = own,
                                    .workspace = workspace + own * OWN_BYTES,
                                    .common = workspace + threads * OWN_BYTES,
-                                   .trace = own ? NULL : job->team->trace});
+                                   .trace = own ? NULL : job->config->trace});
 }
 
 static void work(void *data) { // OpenMP may start fewer threads than were asked for
   Job *job = data;
-  run_as(job, job->team->thread_num(), job->team->num_threads());
+  run_as(job, job->config->thread_num(), job->config->num_threads());
 }
 
-void stoker_run(Kernel kernel, const void *call, const Team *team) {
-  Job job = {.kernel = kernel, .call = call, .team = team};
-  Counter taken[team->threads];
+void stoker_run(Kernel kernel, const void *call, const ThreadConfig *config) {
+  Job job = {.kernel = kernel, .call = call, .config = config};
+  Counter taken[config->threads];
   job.pool.taken = memset(taken, 0, sizeof taken);
-  if (team->threads > 1 && team->parallel)
-    team->parallel(work, &job, (unsigned)team->threads, 0);
+  if (config->threads > 1 && config->parallel)
+    config->parallel(work, &job, (unsigned)config->threads, 0);
   else
     run_as(&job, 0, 1);
 }

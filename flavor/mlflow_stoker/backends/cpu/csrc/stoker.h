@@ -323,7 +323,7 @@ typedef struct {
       *workspace; // it starts a line of the cache, and has OWN_BYTES + COMMON_BYTES for each thread
   int64_t threads;
   Trace trace; // or NULL
-} Team;
+} ThreadConfig;
 
 #pragma GCC visibility push(default)
 
@@ -333,7 +333,7 @@ int stoker_interface(void);
 // it.
 Kernel stoker_kernel(const char *instruction_set, const char *name);
 
-void stoker_run(Kernel kernel, const void *call, const Team *team);
+void stoker_run(Kernel kernel, const void *call, const ThreadConfig *config);
 
 #pragma GCC visibility pop
 
