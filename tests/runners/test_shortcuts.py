@@ -83,9 +83,9 @@ def test_drafts_are_refused_by_the_plan_where_they_cannot_be_used(tiny, kind):
         ("distilbert", {}),
         ("bert", {"is_decoder": True}),  # the same parts, but causal
         ("mpnet", {}),
-        ("qwen3", {}),
-        ("mistral", {}),
-        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("qwen3", {"auto": "AutoModel"}),
+        ("mistral", {"auto": "AutoModel"}),
+        ("gemma3_text", {"auto": "AutoModel", "use_bidirectional_attention": True}),
     ],
 )
 def test_compiled_embedders_agree(tiny, kind, options):
