@@ -94,4 +94,5 @@ def print_shares(results: Mapping[str, Times], floors: Mapping[str, float]) -> N
 
     rows = [[name, *shares(name)] for name in names_in(results) if bits_of(name) == 16]
     least = ["least seconds", *(f"{floors[workload]:.3f}" for workload in results)]
-    table([f"share of the limit, at {this_machine()}", *results], [least, *rows])
+    if rows:
+        table([f"share of the limit, at {this_machine()}", *results], [least, *rows])
