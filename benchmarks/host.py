@@ -10,12 +10,15 @@ _ROWS = 256
 
 def _seconds(rounds: int) -> list[list[float]]:
     """Of a decoding step with no graph, without the penalty and with it."""
+    from transformers import Qwen2Config
+
     from mlflow_stoker.engine.request import Sampling
     from mlflow_stoker.loader.probes import step_of
     from tests.support.fake_gpu import FakeGpu, decoding
+    from tests.support.names import QWEN_14B_SHAPE
 
     gpu = FakeGpu()
-    runner = gpu.runner(int8=False)
+    runner = gpu.runner(Qwen2Config(**QWEN_14B_SHAPE))
     batches = [decoding(_ROWS, Sampling(repetition_penalty=penalty)) for penalty in (1.0, 1.05)]
     times: list[list[float]] = [[], []]
     with gpu.active():
