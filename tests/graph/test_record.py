@@ -124,7 +124,7 @@ def hide_window(monkeypatch):
 @pytest.mark.parametrize("quantization", ["none", "int8"])
 def test_a_subclass_that_only_multiplies_is_packed_and_planned(tiny, quantization):
     """bitsandbytes does not quantize Falcon's."""
-    with running(tiny("falcon"), quantization=quantization) as scorer:
+    with running(tiny("falcon"), quantization=quantization, dtype="float32") as scorer:
         layer = runner_of(scorer).model.transformer.h[0].mlp.dense_h_to_4h
         assert layer.matrix.unpacked().format == "float32" and report_of(scorer).compiled
         block = next(u for u in scorer.engine_config.spec.footprint.units if u.kv)

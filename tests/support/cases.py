@@ -217,9 +217,9 @@ class Cases:
             score([{"prompt": "a"}])
 
     def test_settings_at_load_are_obeyed(self, open_model, placed):
-        wanted = text_on_cpu(placed, quantization="int8")
+        wanted = text_on_cpu(placed, quantization="nf4")
         assert wanted != text_on_cpu(placed)
-        with open_model(placed, device_map="cpu", quantization="int8") as score:
+        with open_model(placed, device_map="cpu", quantization="nf4") as score:
             assert score([{"prompt": "Hello"}])[0]["text"] == wanted
 
     def test_a_timeout_is_an_error(self, open_model, uri):
