@@ -67,38 +67,26 @@ class Program:
         metadata, threads = step.metadata, usable_threads()
         if step.cache is not self._cache:
             self._bind(step.cache)
-        require(
-            metadata.paged == self._needs_cache == bool(step.cache), "a cache if the graph has one"
-        )
-        spans, windowed = (
-            spans_of(metadata.of_layer(own), self._slots.get(own)) for own in (False, True)
-        )
+        paged = self._needs_cache
+        require(metadata.paged == paged == bool(step.cache), "a cache if the graph has one")
+        spans = spans_of(metadata, self._slots.get(False))
+        windowed = spans_of(metadata.of_layer(window=1), self._slots.get(True))
         require(spans.longest <= self._lower.reach, "a bias for each distance")
         tokens, selected = spans.tokens, self._selected(step, spans.tokens)
         groups, capacity = self._groups(step, selected, threads)
-        local = threads * self._buffers.local_width
-        if len(self._scratch) < (size := local + capacity * self._buffers.scratch_width):
-            self._scratch = torch.empty(size, dtype=torch.float32)
-        output = torch.empty(
-            len(selected) if self._selects else tokens, self.graph.output.width, dtype=torch.float32
-        )
+        rows = len(selected) if self._selects else tokens
+        output = torch.empty(rows, self.graph.output.width, dtype=torch.float32)
+        local, scratch = self._reserve(threads, capacity)
         given = [x.to(torch.float32).contiguous() for x in inputs]
-        scratch = self._scratch.data_ptr()
-        addresses = [
-            address(x, (tokens, v.width)) for x, v in zip(given, self.graph.inputs, strict=True)
-        ]
+        widths = (value.width for value in self.graph.inputs)
+        addresses = [address(x, (tokens, width)) for x, width in zip(given, widths, strict=True)]
+        own = [local, self._constants, scratch, output]  # as in `structs.SPACES`
         call = structs.GraphCall(
             spans=spans.pointer,
             window_spans=windowed.pointer,
             groups=spans.kept(groups),
             selected=spans.kept(selected),
-            spaces=(
-                scratch,
-                self._constants.data_ptr(),
-                scratch + 4 * local,
-                output.data_ptr(),
-                *addresses,
-            ),
+            spaces=(*(space.data_ptr() for space in own), *addresses),
             group_count=len(groups) // 2 - 1,
             capacity=capacity,
             local_width=self._buffers.local_width,
@@ -106,28 +94,28 @@ class Program:
             greedy=step.greedy,
             lora=mapping_pointer(self._lora, tokens),
         )
-        products = [(capacity * rows, size) for rows, size in self._products]
-        if step.cache and step.cache.states:
-            call.state_segments = segments_struct(
-                metadata, tokens, min(map(len, step.cache.states))
-            )
+        if step.cache and (states := step.cache.states):
+            call.state_segments = segments_struct(metadata, tokens, min(map(len, states)))
         for before, end in pairwise([-1, *self._in_torch, len(self._nodes)]):
-            call.nodes = cast(
-                byref(self._structs, (before + 1) * sizeof(structs.Node)), POINTER(structs.Node)
-            )
-            call.count = end - before - 1
-            # Each time, since a node of torch's may call a kernel that replaces this memory.
-            call.arithmetic = arithmetic(self._bfloat16, *products)
-            self._backend.run("graph", call, threads=threads)
-            if end < len(self._nodes):
-                spaces = [self._scratch, self._constants, self._scratch[local:], output, *given]
-                self._run_in_torch(
-                    node := self._nodes[end],
-                    spaces,
-                    capacity,
-                    len(selected) if node.selected else tokens,
-                )
+            self._run_compiled(call, range(before + 1, end), threads)
+            for node in self._nodes[end : end + 1]:
+                self._run_in_torch(node, own + given, capacity, rows if node.selected else tokens)
         return output
+
+    def _reserve(self, threads: int, capacity: int) -> tuple[Tensor, Tensor]:
+        """The threads' own memory, and the scratch memory. Both are kept from step to step."""
+        local = threads * self._buffers.local_width
+        if len(self._scratch) < (size := local + capacity * self._buffers.scratch_width + 1):
+            self._scratch = torch.empty(size, dtype=torch.float32)
+        return self._scratch, self._scratch[local:]
+
+    def _run_compiled(self, call: structs.GraphCall, nodes: range, threads: int) -> None:
+        first = byref(self._structs, nodes.start * sizeof(structs.Node))
+        call.nodes, call.count = cast(first, POINTER(structs.Node)), len(nodes)
+        # Each time, since a node of torch's may call a kernel that replaces this memory.
+        products = ((call.capacity * rows, inputs) for rows, inputs in self._products)
+        call.arithmetic = arithmetic(self._bfloat16, *products)
+        self._backend.run("graph", call, threads=threads)
 
     def _run_in_torch(self, node: Lowered, spaces: list[Tensor], capacity: int, rows: int) -> None:
         def view(value: Value) -> Tensor:
@@ -200,19 +188,15 @@ class Program:
             v: structs.Operand(space("inputs") + at, 0, v.width, v.width)
             for at, v in enumerate(graph.inputs)
         }
-        fixed[graph.output] = structs.Operand(
-            space("output"), 0, graph.output.width, graph.output.width
-        )
+        width = graph.output.width
+        fixed[graph.output] = structs.Operand(space("output"), 0, width, width)
         offset = 0
         for value, numbers in constants.items():
             require(numbers.numel() == value.width, "constants of their values' widths")
-            fixed[value], offset = (
-                structs.Operand(space("constants"), offset, 0, value.width),
-                offset + value.width,
-            )
-        return torch.cat(
-            [torch.zeros(0), *(x.flatten().float() for x in constants.values()), torch.zeros(1)]
-        ), fixed
+            fixed[value] = structs.Operand(space("constants"), offset, 0, value.width)
+            offset += value.width
+        parts = [numbers.flatten().float() for numbers in constants.values()]
+        return torch.cat([*parts, torch.zeros(1)]), fixed  # never empty, so that it has an address
 
     def _accesses(self, constants: dict[Value, Tensor]) -> list[Access]:
         """The phases are those that csrc/graph.h makes."""
