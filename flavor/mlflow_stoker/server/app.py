@@ -15,8 +15,8 @@ from .invocations import invocation_routes
 from .limits import HttpError
 from .metrics import Metrics
 from .middleware import RequestMiddleware
-from .openai_routes import openai_routes
 from .openapi import describe_api
+from .protocol_routes import protocol_routes
 from .responses import error_response, json_response
 from .service import Service
 
@@ -45,7 +45,7 @@ class App:
         # FastAPI cannot describe these routes, which read their own bodies.
         api, service = FastAPI(openapi_url=None, redirect_slashes=False), self.service
         # `include_router` would match each request twice, which a small request can feel.
-        api.router.routes += [*openai_routes(service).routes, *invocation_routes(service).routes]
+        api.router.routes += [*protocol_routes(service).routes, *invocation_routes(service).routes]
 
         @api.get("/openapi.json")
         async def openapi() -> Response:

@@ -29,7 +29,7 @@ _INLINE_BYTES = 1024
 _INLINE_ROWS, _INLINE_TOKENS = 16, 1024
 
 
-def openai_routes(service: Service) -> APIRouter:
+def protocol_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
     def describe(target: Served) -> dict[str, Any]:
