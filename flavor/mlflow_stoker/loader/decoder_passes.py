@@ -45,6 +45,7 @@ from .probes import (
     random_rows,
     require_close_logits,
     step_of,
+    unrounded_logits,
 )
 
 _DRAFT_TOKENS = 11  # with the row itself, two of the CPU's linear kernel's tiles
@@ -99,13 +100,14 @@ def check_continuous_batching(load: DecoderLoad) -> Finding | None:
     plain = not any(each.softcap or each.sinks is not None for each in options)
     sdpa = plain and model.dtype != torch.float32 and compat.supports_sdpa(model)
 
+    @unrounded_logits(model)
     def compare() -> None:
         compat.use_attention(model, "sdpa" if sdpa else "eager")
         rows = random_rows(inputs, _LENGTHS)
         alone = [model(torch.tensor([row], device=runner.device)).logits[0] for row in rows]
         compat.use_attention(model, IMPLEMENTATION)
         expected = torch.stack([alone[row][end - 1] for step in _STEPS for row, _, end in step])
-        require_close_logits(_logits(runner, inputs), expected, model)
+        require_close_logits(_logits(runner, inputs), expected, model, load.dtype)
 
     return _or_micro_batches(load, compare)
 
@@ -155,7 +157,8 @@ def compile_decoder(load: DecoderLoad) -> None:
     """Compared at the far end of the context, where some models begin to scale queries."""
     model, runner, spec = load.model, load.runner, load.spec
     logits = partial(_logits, runner, spec.inputs, max(0, load.plan.max_context - max(_LENGTHS)))
-    check = probe(logits, partial(require_close_logits, model=model, dtype=load.dtype))
+    with unrounded_logits(model):
+        check = probe(logits, partial(require_close_logits, model=model, dtype=load.dtype))
 
     def make(*, embedded: bool = False) -> Executor:
         if "meta" in {weight.device.type for weight in model.parameters()}:

@@ -1,11 +1,13 @@
 """Probes for the checks at load: made-up rows, and how closely their results must agree."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..devices.memory import memory_errors
 from ..engine.batch import Span
@@ -13,6 +15,7 @@ from ..engine.flatten import FlatBatch
 from ..engine.request import Sampling
 from ..engine.step import StepInput
 from ..errors import describe
+from ..layers.linear import Linear
 from ..model_info.spec import Inputs
 
 ANY_TOKEN = 5  # an ordinary id
@@ -58,6 +61,16 @@ def random_rows(
 
 def step_of(spans: Iterable[Span]) -> StepInput:
     return FlatBatch(list(spans)).input
+
+
+@contextmanager
+def unrounded_logits(model: PreTrainedModel) -> Iterator[None]:
+    """Meanwhile a packed head answers in float32, as it does in a graph. GPT-2's logits lie near
+    -100, where bfloat16's steps of 0.5 would be most of the difference between two runs."""
+    with ExitStack() as hooks:
+        if isinstance(head := model.get_output_embeddings(), Linear):
+            hooks.enter_context(head.register_forward_pre_hook(lambda _, given: given[0].float()))
+        yield
 
 
 def tolerance_for(model: nn.Module, dtype: torch.dtype, *, in_float32: float) -> float:
