@@ -1,4 +1,5 @@
 import json
+import logging
 
 import mlflow
 import pytest
@@ -19,6 +20,13 @@ def linear_bytes(uri):
     with safe_open(f"{uri}/artifacts/checkpoint/model.safetensors", "pt") as file:
         names = [name for name in file.keys() if name.endswith("_proj.weight")]  # noqa: SIM118
         return sum(file.get_tensor(name).nbytes for name in names)
+
+
+def test_bitsandbytes_does_not_ask_for_a_kernel_from_the_hub(caplog):
+    theirs = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    theirs.warning("Failed to load CPU gemm_4bit_forward from kernels-community: %s.", "untrusted")
+    theirs.warning("Something else")
+    assert caplog.messages == ["Something else"]
 
 
 def test_int8_halves_the_linear_weights(saved):
