@@ -42,14 +42,7 @@ def _escape(value: Any) -> Any:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
-def _not_about_a_hub_kernel(record: logging.LogRecord) -> bool:
-    """With AVX-512 BF16, importing bitsandbytes warns that it lacks a kernel from the Hub, which we
-    do not need, and may advise `trust_remote_code`."""
-    return "Failed to load CPU gemm_4bit_forward" not in str(record.msg)
-
-
 logger.addFilter(keep_to_one_line)
-logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(_not_about_a_hub_kernel)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 import json
-import logging
+import subprocess
+import sys
+from pathlib import Path
 
 import mlflow
 import pytest
@@ -22,11 +24,21 @@ def linear_bytes(uri):
         return sum(file.get_tensor(name).nbytes for name in names)
 
 
-def test_bitsandbytes_does_not_ask_for_a_kernel_from_the_hub(caplog):
-    theirs = logging.getLogger("bitsandbytes.backends.cpu.ops")
-    theirs.warning("Failed to load CPU gemm_4bit_forward from kernels-community: %s.", "untrusted")
-    theirs.warning("Something else")
-    assert caplog.messages == ["Something else"]
+def test_bitsandbytes_does_not_ask_for_a_kernel_from_the_hub(tiny):
+    script = f"""
+import kernels, os, sys
+kernels.get_kernel = lambda *_, **__: os._exit(3)
+from tests.support.engine import running
+with running({str(tiny())!r}, quantization="int8"):
+    assert sys.modules["kernels"] is kernels and "bitsandbytes" in sys.modules
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parents[2],
+    )
+    assert done.returncode == 0 and "gemm_4bit_forward" not in done.stderr, done.stderr
 
 
 def test_int8_halves_the_linear_weights(saved):

@@ -155,10 +155,12 @@ def _check_torch_build(capability: tuple[int, int]) -> Iterator[Finding]:
 
 
 def _kernels() -> Iterator[Finding]:
-    import bitsandbytes
     import torch
 
     from ..backends.catalog import obstacles, variants
+    from ..model_info.quantization.bitsandbytes import import_bitsandbytes
+
+    bitsandbytes = import_bitsandbytes()
 
     if obstacle := obstacles().get("cpu"):
         yield Finding("cpu backend", "unavailable, so the slower reference runs", f"{obstacle}.")

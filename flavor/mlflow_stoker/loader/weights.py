@@ -30,6 +30,7 @@ from ..model_info.quantization.bitsandbytes import (
     EXPERTS_TOO,
     config_for_reading,
     configure_layers,
+    import_bitsandbytes,
     quantization_config,
     quantizes_experts,
     stored_quantization,
@@ -71,6 +72,8 @@ def from_pretrained(
     stored, devices = stored_quantization(checkpoint), set(device_map.values())
     require_reader(checkpoint)
     options = checkpoint.options | ({"use_safetensors": True} if safetensors_only else {})
+    if {quantization, stored_quantization(checkpoint)} & {*BITSANDBYTES}:
+        import_bitsandbytes()  # before transformers does
     options["config"] = config_for_reading(checkpoint, expand=quantization == "none")
     if quantizing := quantization != "none" and stored == "none":
         options["quantization_config"] = quantization_config(quantization)
