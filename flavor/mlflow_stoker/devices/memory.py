@@ -28,10 +28,9 @@ def discard(tensor: torch.Tensor) -> None:
             _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
-def release_unused(*, collect: bool = True) -> None:
+def release_unused() -> None:
     """Return freed memory to the system, where the next plan will look for it."""
-    if collect:  # slow, but a model has reference cycles
-        gc.collect()
+    gc.collect()  # slow, but a model has reference cycles
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     trim_heap()

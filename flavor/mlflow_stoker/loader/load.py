@@ -112,7 +112,7 @@ def start_replicas(config: EngineConfig) -> tuple[EngineConfig, list[Replica]]:
         release_unused()
     if config.plan.backend_note:
         logger.warning("%s", config.plan.backend_note)
-    release_unused(collect=False)
+    release_unused()  # or the first large request would stop every thread for that collection
     retire_openmp_threads()
     report = replace(outcome[0].report, rejected={**rejected, **outcome[0].report.rejected})
     return config, [replace(replica, report=report) for replica in outcome]
