@@ -158,7 +158,7 @@ def _kernels() -> Iterator[Finding]:
     import torch
 
     from ..backends.catalog import obstacles, variants
-    from ..model_info.quantization.bitsandbytes import import_bitsandbytes
+    from ..model_info.quantization.bitsandbytes_import import import_bitsandbytes
 
     bitsandbytes = import_bitsandbytes()
 

@@ -30,11 +30,11 @@ from ..model_info.quantization.bitsandbytes import (
     EXPERTS_TOO,
     config_for_reading,
     configure_layers,
-    import_bitsandbytes,
     quantization_config,
     quantizes_experts,
     stored_quantization,
 )
+from ..model_info.quantization.bitsandbytes_import import import_bitsandbytes
 from ..model_info.quantization.prequantized import require_reader
 from ..model_info.units import WeightFormats
 from ..planning.footprint import is_within

@@ -2,10 +2,6 @@
 one at a time, with the values that `from_pretrained` gives them."""
 
 import copy
-import importlib
-import logging
-import sys
-from types import ModuleType
 
 import torch
 import transformers
@@ -49,19 +45,6 @@ def stored_quantization(checkpoint: Checkpoint) -> str:
     if method == compressed_tensors.METHOD and (what := compressed_tensors.unsupported(config)):
         raise CheckpointError(f"The checkpoint {what}, which is not supported. {_REMEDY}")
     return method
-
-
-def import_bitsandbytes() -> ModuleType:
-    """With AVX-512 BF16, its import fetches a kernel from the Hub and runs it, if it can import
-    `kernels`. A load must not need the network, and we have no use for that kernel."""
-    if "bitsandbytes" in sys.modules:
-        return importlib.import_module("bitsandbytes")
-    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), ModuleType("kernels")
-    try:
-        return importlib.import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        sys.modules.update({"kernels": kernels} if kernels else {})
 
 
 def config_for_reading(checkpoint: Checkpoint, *, expand: bool) -> transformers.PreTrainedConfig:
@@ -123,18 +106,6 @@ def quantized_weight(module: nn.Module) -> Weight | None:
         scales = bitsandbytes.functional.dequantize_blockwise(scales, state.state2) + state.offset
     codes = module.weight.data.flatten().view(torch.uint8).view(outputs, -1)
     return Weight(codes, module.bias, scales.view(outputs, -1), state.code)
-
-
-def _is_of_use(record: logging.LogRecord) -> bool:
-    """bitsandbytes says the first at every multiplication whose input is not float16, and the
-    second of the kernel that it is kept from fetching."""
-    return not any(
-        words in str(record.msg) for words in ("inputs will be cast", "gemm_4bit_forward")
-    )
-
-
-for _name in ("bitsandbytes.autograd._functions", "bitsandbytes.backends.cpu.ops"):
-    logging.getLogger(_name).addFilter(_is_of_use)
 
 
 def quantize_weight(weight: Weight, quantization: str) -> Weight:
