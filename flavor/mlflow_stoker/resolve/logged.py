@@ -1,20 +1,26 @@
-"""Reaches logged models by URI."""
+"""Reaches logged models by URI. A local one is read without importing MLflow."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-import mlflow
+import yaml
 
 from ..errors import CheckpointError, describe
 from ..identity import Identity
 from . import files
 from .manifest import CHECKPOINT, CONSENT, DRAFT, FLAVOR, MANIFEST, Manifest
 
+if TYPE_CHECKING:
+    from mlflow.models import Model
+
+_YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _ALSO_PLANNED_FROM = ("*/config.json", "*/*.py", files.ADAPTER_WEIGHTS[0], "adapters/*/*")
 _CLIENTS = {  # by a store's scheme: the module that MLflow imports to reach it, and what to install
     **dict.fromkeys(("s3", "r2", "b2"), ("boto3", "boto3")),
@@ -60,20 +66,30 @@ class LoggedModel:
                     "checkpoint must be logged first, with `log_model` or `stoker log`."
                 )
             self.folder = scratch if self.is_remote else Path(local)
-        with self._reading(Exception):  # what MLflow raises depends on how the file is damaged
-            self.model = model = mlflow.models.Model.load(self.fetch("MLmodel"))
-            self.flavors: dict[str, Any] = dict(model.flavors)
+        with self._reading(Exception):  # what is raised depends on how the file is damaged
+            self._content = yaml.load(self.fetch("MLmodel").read_bytes(), _YAML)
+            self.flavors: dict[str, Any] = dict(self._content.get("flavors") or {})
             ours = self.flavors.get(FLAVOR, {})
             ours.get("settings", {}).pop(CONSENT, None)  # a model cannot vouch for itself
-        self.uuid: str | None = model.model_uuid
+        self.uuid: str | None = self._content.get("model_uuid")
         # The copy in a container says which version it was made from.
         copied = None if ":/" in self.uri else ours.get("registered_as")
         self.identity = Identity.of(str(copied or self.uri), self.uuid)
+
+    @cached_property
+    def model(self) -> "Model":
+        """MLmodel as MLflow reads it, with its signature."""
+        from mlflow.models import Model
+
+        with self._reading(Exception):
+            return Model.from_dict(self._content)
 
     def fetch(self, name: str) -> Path:
         """Bring one file or folder of the model to its place under `folder`."""
         files.require_inside(self.folder, path := self.folder / name)
         if self.is_remote:
+            import mlflow
+
             path.parent.mkdir(parents=True, exist_ok=True)
             with self._reading():
                 fetched = mlflow.artifacts.download_artifacts(
@@ -104,7 +120,10 @@ class LoggedModel:
             yield
         except CheckpointError:
             raise
-        except (mlflow.MlflowException, OSError, ImportError, *also) as error:
+        except Exception as error:
+            of_mlflow = getattr(sys.modules.get("mlflow"), "MlflowException", OSError)
+            if not isinstance(error, (of_mlflow, OSError, ImportError, *also)):
+                raise
             if isinstance(error, ImportError) or "ModuleNotFoundError" in str(error):
                 require_client(self._location)
             raise CheckpointError(
@@ -114,8 +133,11 @@ class LoggedModel:
 
 def _name_store(uri: str) -> str:
     """By default MLflow has a store in each folder. A server's address may hold a password."""
-    store = mlflow.get_tracking_uri()
-    if uri.startswith(("models:/", "runs:/")) and store.startswith("sqlite:"):
+    if not uri.startswith(("models:/", "runs:/")):
+        return ""
+    import mlflow
+
+    if (store := mlflow.get_tracking_uri()).startswith("sqlite:"):
         return f" It was looked for in {store}; MLFLOW_TRACKING_URI chooses another store."
     return ""
 
@@ -125,6 +147,8 @@ def _resolve(uri: str) -> tuple[str, str]:
     uri = uri.rstrip("/") if ":/" in uri else str(Path(uri).expanduser().absolute())
     if not uri.startswith("models:/") or uri.startswith("models://"):
         return uri, uri
+    import mlflow
+
     client, reference = mlflow.MlflowClient(), uri.removeprefix("models:/")
     name, _, version = reference.partition("/")
     if "@" in name and not version:

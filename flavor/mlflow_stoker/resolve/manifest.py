@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-import huggingface_hub
 from pydantic import ConfigDict, TypeAdapter, with_config
 
 from ..errors import CheckpointError, SettingsError
@@ -41,9 +40,11 @@ class Origin:
 
     @classmethod
     def from_card(cls, folder: Path, name: str, revision: str | None) -> Self:
+        from huggingface_hub import metadata_load
+
         card = folder / "README.md"
         try:
-            declared = (huggingface_hub.metadata_load(card) or {}) if card.is_file() else {}
+            declared = (metadata_load(card) or {}) if card.is_file() else {}
         except Exception:  # a card is free text, and may be anything
             declared = {}
         license = declared.get("license_name") or declared.get("license")
