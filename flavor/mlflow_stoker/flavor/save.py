@@ -27,6 +27,7 @@ from ..logs import logger, phase
 from ..mlflow_compat import patches
 from ..model_info import lora
 from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.compiled import write_spec
 from ..model_info.engine_config import draft_checkpoint, naming_the_draft
 from ..model_info.quantization.bitsandbytes import stored_quantization
 from ..model_info.sentence_config import read_pooling_spec
@@ -286,6 +287,9 @@ def _write(
     folder = path / CHECKPOINT
     with phase("Writing the checkpoint"):
         checkpoints, settings = _write_checkpoint(spec, folder)
+        remote_code = any(c.trust_remote_code and files.list_own_code(c) for c in checkpoints)
+        if not (remote_code or spec.model.is_unmerged):  # an adapter runs on its base's
+            write_spec(checkpoints[0], task.head)
         sizes = checksums.list_sizes(folder)
         sizes = {name: size for name, size in sizes.items() if not checksums.is_litter(name)}
         sums = checksums.compute(folder, sizes)
@@ -293,7 +297,6 @@ def _write(
     origin = replace(spec.model.source.origin, draft_model=drafted_by or None)
     needed |= {line for each in checkpoints for line in checkpoint_requirements(each)}
     _add_requirements(path, sorted(needed), extras)
-    remote_code = any(each.trust_remote_code and files.list_own_code(each) for each in checkpoints)
     stored = Manifest(
         task.name,
         settings,

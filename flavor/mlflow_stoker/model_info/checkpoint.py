@@ -81,8 +81,12 @@ def tuned_head(architecture: str) -> Head | None:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: Path, *, trust_remote_code: bool = False, compiled: Path | None = None
+    ) -> None:
+        """`compiled` is the folder of what logging worked out. Only the resolver, which checks a
+        logged model's files, can vouch for one."""
+        self.folder, self.compiled = folder, compiled
         self.trust_remote_code = trust_remote_code
 
     @property

@@ -16,6 +16,7 @@ from transformers.dynamic_module_utils import get_relative_imports
 from ..errors import CheckpointError, SettingsError
 from ..logs import progress
 from ..model_info.checkpoint import WEIGHTS, WEIGHTS_INDEX, Checkpoint, Head, tuned_head
+from ..model_info.compiled import FOLDER, SPEC
 from ..model_info.decision import FILES as DECISION
 from ..model_info.processors import CONFIGS as PROCESSOR
 from ..model_info.sentence_config import TRANSFORMER_CONFIGS
@@ -224,6 +225,8 @@ def list_included(checkpoint: Checkpoint, patterns: Iterable[str]) -> list[str]:
                 f"`include` names {pattern}, which is no visible file of the source."
             )
         names |= found
+    if checkpoint.path(SPEC).is_file():  # each logging compiles anew
+        names = {name for name in names if not name.startswith(f"{FOLDER}/")}
     return sorted(names - {"stoker.json"})
 
 

@@ -1,17 +1,18 @@
 """What the resolver returns: checkpoint folders, where they came from, and their defaults."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from ..identity import Identity
 from ..model_info.checkpoint import Checkpoint
+from ..model_info.compiled import FOLDER, SPEC, find_compiled
 from ..settings import Settings
 from ..tasks.calibration import Calibration
 from . import checksums
-from .files import ADAPTER_CONFIG, refuse_reaching_out
+from .files import ADAPTER_CONFIG, list_small_files, refuse_reaching_out
 from .manifest import DRAFT, Manifest, Origin, require_consent
 
 
@@ -41,6 +42,7 @@ class Source:
     # A logged model's weights, which whoever reads them must check: a load does so meanwhile.
     unchecked: checksums.Checksums = field(default_factory=dict)
     unknown_pooling: str | None = None  # why an embedder's origin could not be asked for it
+    compiled: Path | None = None  # it describes the folder that it lies in, and no edited copy
 
     @classmethod
     def stored(cls, folder: Path, *, verify: bool = True) -> Self:
@@ -52,9 +54,15 @@ class Source:
         kept = manifest.params, manifest.compatible, included, manifest.calibration
         defaults = Defaults(manifest.task, settings, *kept)
         weights = manifest.verify(folder) if verify else {}
-        return cls(
+        source = cls(
             folder, manifest.source, defaults, remote_code=manifest.remote_code, unchecked=weights
         )
+        if SPEC not in (sums := manifest.checksums or {}) or not (folder / SPEC).is_file():
+            return source
+        if not verify:  # the spec stands for these files, so they must be as they were logged
+            described = [SPEC, *list_small_files(sums, config_only=True)]
+            checksums.check(folder, {n: sums[n] for n in described if (folder / n).is_file()})
+        return replace(source, compiled=find_compiled(folder))
 
     @property
     def is_adapter(self) -> bool:
@@ -69,7 +77,11 @@ class Source:
         require_consent(self.remote_code, consent)
         for folder in () if consent else (self.folder, self.folder / DRAFT):
             refuse_reaching_out(Checkpoint(folder))
-        return Checkpoint(self.folder, trust_remote_code=consent and self.remote_code is not False)
+        return Checkpoint(
+            self.folder,
+            trust_remote_code=consent and self.remote_code is not False,
+            compiled=self.compiled if self.compiled == self.folder / FOLDER else None,
+        )
 
     def check_weights(self) -> None:
         checksums.check(self.folder, self.unchecked)

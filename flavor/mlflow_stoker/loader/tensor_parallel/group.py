@@ -137,7 +137,9 @@ class RankGroup:
 
     def begin(self, engine_config: EngineConfig) -> None:
         stored = engine_config.checkpoint  # sent without what it has cached
-        unread = Checkpoint(stored.folder, trust_remote_code=stored.trust_remote_code)
+        unread = Checkpoint(
+            stored.folder, trust_remote_code=stored.trust_remote_code, compiled=stored.compiled
+        )
         threads = max(1, usable_threads() // sum(map(len, engine_config.plan.ranks)))
         for index, rank in enumerate(self._ranks):
             job = index, self._devices, threads, self._folder / "store"
