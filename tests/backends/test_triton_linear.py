@@ -1,5 +1,7 @@
 """The weight-only linear equals the reference in Triton's interpreter."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -7,6 +9,8 @@ from mlflow_stoker.backends.cuda import linear
 from mlflow_stoker.backends.cuda.backend import CudaBackend
 from mlflow_stoker.loader.backend_check import check_products
 from mlflow_stoker.loader.probes import Disagreement
+from mlflow_stoker.loader.tensor_parallel.sharding import _lay_end_to_end
+from mlflow_stoker.model_info.units import plain_weight
 from tests.support.linear_cases import WEIGHTS, LinearCases
 from tests.support.triton import A10, T4, interpret
 
@@ -24,6 +28,18 @@ def test_every_format(cases, name):
     cases.linears(name, 1, 640, [20, 3, 9], bias=True)
     cases.gated(name, 17, 128, 21)
     cases.linears(name, 260, 128, [5, 3])
+
+
+@pytest.mark.parametrize(("order", "products"), [((0, 1, 2), 1), ((1, 0, 2), 3)])
+def test_layers_that_lie_end_to_end_share_one_product(cases, monkeypatch, order, products):
+    layers = [torch.nn.Linear(32, size, dtype=cases.dtype) for size in (20, 3, 9)]
+    x = torch.randn(40, 32, dtype=cases.dtype)
+    expected = [layers[at](x) for at in order]
+    _lay_end_to_end(layers)
+    monkeypatch.setattr(linear.F, "linear", product := Mock(wraps=linear.F.linear))
+    actual = cases.backend.linears(x, [plain_weight(layers[at]) for at in order])
+    torch.testing.assert_close(actual, expected)
+    assert product.call_count == products
 
 
 @pytest.mark.parametrize("name", ["plain", "nf4", "int4 in act-order"])

@@ -72,6 +72,8 @@ def measure():
         found[f"two cards {layers}"] = gpu.count(replica.runner, step)
     prompt = step_of(spans_of(replica.runner.cache.config, [(0, [5] * 40)]))
     found["a prompt on two cards"] = gpu.count(replica.runner, prompt)
+    own = gpu.load(tiny_config("qwen2", vocab_size=512), "2xT4", tensor_parallel=2)[1].runner
+    found["a rank"] = gpu.count(own, step_of(spans_of(own.cache.config, [(19, [5] * 20)] * 2)))
     found["cuDNN"].append(torch.backends.cuda.cudnn_sdp_enabled())
     return found
 
@@ -124,6 +126,12 @@ def test_a_value_goes_to_the_second_card_once_for_all_its_layers(counts):
 def test_a_prompt_on_two_cards_waits_only_for_its_result(counts):
     seen = counts["a prompt on two cards"]
     assert seen["host reads"] == 1 and "blocking copies" not in seen
+
+
+def test_a_rank_has_four_products_a_layer_and_pads_no_even_share_of_the_logits(counts):
+    seen, layers = counts["a rank"], tiny_config("qwen2").num_hidden_layers
+    assert (seen["launches of addmm"], seen["launches of mm"]) == (layers, 3 * layers + 1)
+    assert "launches of constant_pad_nd" not in seen
 
 
 def test_a_load_turns_off_the_attention_that_plans_each_shape(counts):

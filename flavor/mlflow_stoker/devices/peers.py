@@ -76,7 +76,8 @@ class Peers:
 
     def gather(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         """The ranks' parts side by side. `widths` has the last dimension of each."""
-        padded = F.pad(part, (0, max(widths) - part.shape[-1])).contiguous()
+        missing = max(widths) - part.shape[-1]
+        padded = (F.pad(part, (0, missing)) if missing else part).contiguous()
         with self._collective():
             dist.all_gather(parts := [torch.empty_like(padded) for _ in widths], padded)
         return torch.cat([p.narrow(-1, 0, w) for p, w in zip(parts, widths, strict=True)], -1)

@@ -200,6 +200,8 @@ class Sharder:
             rows, whole = self._own_indices(axis), module.get_submodule(child)
             inner, _ = self._linear(whole, f"{name}.{child}", formats, rows=rows)
             module.set_submodule(child, ColumnParallelLinear(inner, rows))
+        if "take_layers" in self._backend.passes:
+            _lay_end_to_end([module.get_submodule(f"{child}.inner") for child in group.outputs])
         own, path = self._own_part(group.inputs), f"{name}.{group.summed}"
         inner, columns = self._linear(module.get_submodule(group.summed), path, formats, inputs=own)
         module.set_submodule(group.summed, RowParallelLinear(inner, columns, own, self._peers))
@@ -264,6 +266,18 @@ class Sharder:
                 dtype = formats.dtype(name, self._dtype) if converts else tensor.dtype
                 tensor.data = tensor.data.to(self._peers.device, dtype, copy=True)
             _move_buffers(module, self._peers.device)
+
+
+def _lay_end_to_end(layers: list[nn.Module]) -> None:
+    """So that one product serves those with the same input. A rank's keys and values alone have
+    too few outputs to fill a GPU."""
+    for name in ("weight", "bias"):
+        parts = [getattr(each, name) for each in layers if type(each) is nn.Linear]
+        parts = [part for part in parts if part is not None]
+        if len(parts) > 1 and len({(part.shape[1:], part.dtype) for part in parts}) == 1:
+            joined = torch.cat(parts).split([len(part) for part in parts])
+            for part, view in zip(parts, joined, strict=True):
+                part.data = view
 
 
 def _freeze(tensor: Tensor) -> nn.Parameter:
