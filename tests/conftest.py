@@ -84,9 +84,10 @@ def logs():
     handler.emit = lambda record: messages.append(record.getMessage())
     logger = logging.getLogger("mlflow.stoker")
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG)
     yield messages
     logger.removeHandler(handler)
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -1,20 +1,36 @@
 """The log and the progress bars."""
 
 import logging
+import os
 import sys
+import threading
 import time
 import traceback
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, wraps
+from types import SimpleNamespace
 from typing import Any
 
+from tqdm import std
 from tqdm.auto import tqdm
 
 # A child of MLflow's logger: it shares that handler, and obeys MLFLOW_LOGGING_LEVEL.
 logger = logging.getLogger("mlflow.stoker")
 PROGRESS_DELAY = 2  # seconds
+SLOW_PHASE = 10  # seconds
 VERBATIM = {"stoker_verbatim": True}  # the `extra` of a record of our own text, such as a plan
 _START, _END = 600, 300  # characters that are kept of a value that is too long
+# The least level that a quiet load lets through. We make our own checks of what these warn of.
+_SHOWN_FROM = dict.fromkeys(("mlflow", "alembic", "httpx"), logging.WARNING) | dict.fromkeys(
+    ("transformers", "huggingface_hub", "accelerate", "bitsandbytes", "peft", "torch"),
+    logging.ERROR,
+)
+# Within `quiet_libraries`: the one line that a slow phase may take.
+_quiet: ContextVar[threading.Semaphore | None] = ContextVar("stoker_quiet", default=None)
+_IGNORE_IF_QUIET = "ignore", None, Warning, SimpleNamespace(match=lambda _: _quiet.get()), 0
 
 
 def keep_to_one_line(record: logging.LogRecord) -> bool:
@@ -45,31 +61,123 @@ def _escape(value: Any) -> Any:
 logger.addFilter(keep_to_one_line)
 
 
+class _Stderr(logging.StreamHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr
+        super().emit(record)
+
+
+def _configure_as_mlflow_would() -> None:
+    """MLflow may never be imported. If it is, it replaces this handler with its own."""
+    parent = logging.getLogger("mlflow")
+    if parent.handlers or os.getenv("MLFLOW_CONFIGURE_LOGGING", "").lower() in ("false", "0"):
+        return
+    form = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y/%m/%d %H:%M:%S")
+    (handler := _Stderr()).setFormatter(form)
+    parent.handlers, parent.propagate = [handler], False
+    parent.setLevel(parent.level or (os.getenv("MLFLOW_LOGGING_LEVEL") or "INFO").upper())
+
+
+if "mlflow" not in sys.modules:
+    _configure_as_mlflow_would()
+
+
+def is_verbose() -> bool:
+    return logger.isEnabledFor(logging.DEBUG)
+
+
 @contextmanager
-def phase(what: str) -> Iterator[None]:
-    """Log the start of a slow step, and how long it took."""
-    logger.info("%s ...", what)
-    start = time.perf_counter()
-    yield
-    logger.info("%s: done in %.1f s", what, time.perf_counter() - start)
+def verbose() -> Iterator[None]:
+    """For a command. Older releases of MLflow reset this logger's level as they are imported."""
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    vars(logger)["setLevel"] = lambda _: None
+    try:
+        yield
+    finally:
+        vars(logger).pop("setLevel", None)
+        logger.setLevel(level)
 
 
-def _in_notebook() -> bool:
-    """Libraries import ipykernel outside notebooks too."""
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Other libraries' advice, warnings and brief bars are held back, unless our log is verbose.
+    That holds for this thread alone, and no level or setting of theirs changes."""
+    if _quiet.get() or is_verbose():
+        yield
+        return
+    _install_hooks()
+    token = _quiet.set(threading.Semaphore())
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE_IF_QUIET)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+        with suppress(ValueError):
+            filters.remove(_IGNORE_IF_QUIET)
+
+
+@cache
+def _install_hooks() -> None:
+    """A filter would miss the loggers and handlers of a library that is imported later."""
+    make_record, make_bar = logging.getLogRecordFactory(), std.tqdm.__init__
+
+    def record(*arguments: Any, **options: Any) -> logging.LogRecord:
+        made = make_record(*arguments, **options)
+        foreign = _quiet.get() and made.name and made.name != logger.name
+        if foreign and made.levelno < _SHOWN_FROM.get(made.name.partition(".")[0], 0):
+            made.levelno = logging.NOTSET - 1  # below every handler's
+        return made
+
+    @wraps(make_bar)
+    def bar(*arguments: Any, **options: Any) -> None:
+        if _quiet.get() and "delay" not in options:
+            options |= {"delay": PROGRESS_DELAY, "leave": False}
+            options["disable"] = options.get("disable") or not _is_watched()
+        make_bar(*arguments, **options)
+
+    logging.setLogRecordFactory(record)
+    std.tqdm.__init__ = bar
+
+
+@contextmanager
+def phase(what: str, *, shown: bool = False) -> Iterator[None]:
+    """Log the start of a slow step, and how long it took. Unless it is `shown`, only a verbose log
+    has those, and any other names the first step of a load that takes long."""
+    level, start = logging.INFO if shown else logging.DEBUG, time.perf_counter()
+    logger.log(level, "%s ...", what)
+    with quiet_libraries(), ExitStack() as stack:
+        if (line := _quiet.get()) and not shown:
+            timer = threading.Timer(SLOW_PHASE, _name_slow_phase, (what, line))
+            timer.daemon = True
+            timer.start()
+            stack.callback(timer.join)
+            stack.callback(timer.cancel)
+        yield
+    logger.log(level, "%s: done in %.2f s", what, time.perf_counter() - start)
+
+
+def _name_slow_phase(what: str, line: threading.Semaphore) -> None:
+    if line.acquire(blocking=False):
+        logger.info("%s ...", what)
+
+
+def _is_watched() -> bool:
+    """In a notebook or a terminal. Libraries import ipykernel outside notebooks too."""
     ipython = sys.modules.get("IPython")
-    return hasattr(ipython and ipython.get_ipython(), "kernel")
+    return hasattr(ipython and ipython.get_ipython(), "kernel") or sys.stderr.isatty()
 
 
 def progress(
     total: int | None, description: str, unit: str, *, quiet: bool = False, **options: Any
 ) -> tqdm:
     """A bar that appears in terminals and notebooks once the work has lasted a while."""
-    watched = not quiet and (_in_notebook() or sys.stderr.isatty())
     return tqdm(
         total=total,
         desc=description,
         unit=unit,
         delay=PROGRESS_DELAY,
-        disable=not watched,
+        disable=quiet or not _is_watched(),
         **options,
     )

@@ -41,7 +41,7 @@ def test_a_change_is_kept_only_if_its_probe_agrees(tiny, value, left, kept):
 def test_the_ready_line_is_the_report(tiny, logs, family, kind, line):
     with running(tiny(family), backend="reference") as scorer:
         assert (report_of(scorer).kind, report_of(scorer).rejected) == (kind, {})
-        assert f"Ready, with {line}." in logs
+        assert any(each.startswith(f"Ready, with {line}. It takes ") for each in logs)
 
 
 @pytest.mark.parametrize(

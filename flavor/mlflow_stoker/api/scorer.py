@@ -20,10 +20,11 @@ from ..engine.replicas import Replicas, Stream, create_engine
 from ..errors import ClosedError, DeadlineError, DoesNotFitError, InputError, StokerError
 from ..identity import Identity
 from ..loader.load import start_replicas
-from ..logs import VERBATIM, logger, phase
+from ..logs import VERBATIM, logger, phase, quiet_libraries
 from ..model_info.checkpoint import Head
 from ..model_info.engine_config import EngineConfig
 from ..params import Params
+from ..planning.plan import summarize
 from ..services.output_processor import OutputProcessor, Result, Row
 from ..settings import Settings
 from ..tasks.encoding import NumberedRow, RowSlice, SlicedTask
@@ -88,6 +89,7 @@ class Scorer:
         self.report, self.replicas, self.close = engines.report, engines.replicas, engines.close
 
     @classmethod
+    @quiet_libraries()
     def start(
         cls, config: EngineConfig, kind: type[Task], defaults: Params, name: str, **fields: Any
     ) -> Self:
@@ -95,7 +97,7 @@ class Scorer:
         read."""
         if not config.plan.fits:
             raise DoesNotFitError(f"No weights were read.\n{config.plan}")
-        logger.info("%s", config.plan, extra=VERBATIM)
+        logger.debug("%s", config.plan, extra=VERBATIM)
         with phase("Reading the tokenizer"):
             task = kind.create(config, name)
         engines = Engines(config)
@@ -104,7 +106,7 @@ class Scorer:
                 on_failure.callback(engines.close)
                 task = kind.create(engines.config, name)
                 on_failure.pop_all()
-        logger.info("Ready, with %s.", engines.report)
+        logger.info("Ready, with %s. %s", engines.report, summarize(engines.config.plan))
         defaults = defaults.with_adapters() if config.adapters else defaults
         return cls(engines, task, defaults, config.settings, **fields)
 

@@ -12,6 +12,7 @@ from .deploy import container, deploy, logs, rollback, status, stop
 from .doctor import doctor
 from .evaluate import evaluate
 from .models import log, plan, register
+from .options import verbose_option
 from .score import score
 from .serve import serve
 
@@ -47,7 +48,8 @@ _ALL = [container, deploy, doctor, evaluate, log, logs, plan, register]
 _ALL += [rollback, score, serve, status, stop]
 
 
-@click.group(cls=_Commands, commands=_ALL)
+@click.group(cls=_Commands, commands=[*map(verbose_option, _ALL)])
+@verbose_option
 @click.version_option(__version__, prog_name="stoker")
 def main() -> None:
     """Log, plan, serve and deploy Hugging Face models with MLflow."""

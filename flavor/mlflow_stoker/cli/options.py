@@ -34,6 +34,19 @@ def settings_options(command: Command) -> Command:
     return command
 
 
+def _show_details(context: click.Context, _: click.Parameter, given: bool) -> None:
+    if given:
+        from ..logs import verbose
+
+        context.with_resource(verbose())
+
+
+def verbose_option(command: Command) -> Command:
+    text = "Show the plan, the timed phases and other libraries' messages."
+    details: dict[str, Any] = {"expose_value": False, "callback": _show_details, "help": text}
+    return click.option("--verbose", "-v", is_flag=True, **details)(command)
+
+
 def reading_options(command: Command) -> Command:
     command = click.option("--revision", help="A branch, tag or commit on the Hub.")(command)
     return click.option("--task", help="Left out, it is inferred from the checkpoint.")(command)

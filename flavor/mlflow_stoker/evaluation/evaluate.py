@@ -74,10 +74,10 @@ def evaluate(
         if theirs:
             other = Exam(sample, theirs.task, theirs.defaults, theirs.checkpoint, params, column)
             exam.require_comparable(other)
-            with theirs.load() as scorer, phase("Evaluating the baseline"):
+            with theirs.load() as scorer, phase("Evaluating the baseline", shown=True):
                 earlier = other.take(scorer, is_baseline=True)
             del scorer
-        with ours.load() as scorer, phase("Evaluating the model"):
+        with ours.load() as scorer, phase("Evaluating the model", shown=True):
             report = Report.of(sample, exam.take(scorer, after=earlier), earlier)
     if log:
         changes = {**settings, **(params or {}), "baseline": theirs and theirs.name}

@@ -18,7 +18,7 @@ from ..convert.pyfunc_model import CompatibleScorer
 from ..convert.resolver import ConvertingResolver
 from ..devices.host import inspect_host
 from ..errors import CheckpointError, InputError
-from ..logs import logger, phase
+from ..logs import logger, phase, quiet_libraries
 from ..model_info.engine_config import EngineConfig, create_engine_config
 from ..planning.plan import Plan
 from ..resolve.adapters import OWN
@@ -33,6 +33,7 @@ from .signature import param_names
 Values = Mapping[str, object]
 
 
+@quiet_libraries()
 def plan(
     source: Any,
     *,
@@ -62,6 +63,7 @@ def load_model(model_uri: str | os.PathLike[str], **settings: Any) -> Model:
     return Model(open_any(os.fspath(model_uri), settings, logged_only=True), reads_paths=True)
 
 
+@quiet_libraries()
 def open_any(
     source: str | Source,
     arguments: Values,

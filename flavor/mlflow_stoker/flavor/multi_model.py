@@ -10,7 +10,7 @@ from ..catalog import choose_task
 from ..convert.resolver import ConvertingResolver
 from ..devices.host import inspect_host
 from ..errors import SettingsError
-from ..logs import VERBATIM, logger, phase
+from ..logs import VERBATIM, logger, phase, quiet_libraries
 from ..model_info.checkpoint import Head
 from ..planning import multi_model
 from ..planning.hardware import Hardware
@@ -35,6 +35,7 @@ class Wanted:
     base: Source | None = None  # a copy of it, if the model is an unmerged adapter
 
 
+@quiet_libraries()
 def open_models(
     models: Sequence[Wanted],
     shared: Values,
@@ -149,7 +150,7 @@ def load_all(lineup: Lineup) -> list[Scorer]:
     several, scorers = len(lineup) > 1, []
     if several:
         summary = multi_model.summary(collect_plans(lineup))
-        logger.info("The models fit together.\n%s", summary, extra=VERBATIM)
+        logger.debug("The models fit together.\n%s", summary, extra=VERBATIM)
     with ExitStack() as on_failure:
         for name, planned in lineup.items():
             with phase(f"Loading {name}") if several else nullcontext():

@@ -23,7 +23,7 @@ from ..convert.pyfunc_model import model_config
 from ..errors import CheckpointError, SettingsError
 from ..layers.pooling import Pooler
 from ..loader.weights import from_pretrained
-from ..logs import logger, phase
+from ..logs import logger, phase, quiet_libraries
 from ..mlflow_compat import patches
 from ..model_info import lora
 from ..model_info.checkpoint import Checkpoint, Head
@@ -64,6 +64,7 @@ from .save_spec import SaveSpec, SourceOptions, Tokenizer, prepare
 from .signature import signature_of
 
 
+@quiet_libraries()
 def save_model(
     source: Any,
     path: str | os.PathLike[str],
@@ -127,6 +128,7 @@ def save_model(
             folder.replace(target)
 
 
+@quiet_libraries()
 def log_model(
     source: Any,
     *,

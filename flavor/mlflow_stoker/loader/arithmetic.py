@@ -31,7 +31,7 @@ def check_arithmetic(load: Load[Any]) -> None:
     with watching(load) as multiplied:
         failure = failure_of(lambda: _run_sample(load))
     if failure:
-        logger.info("The range of the model's numbers is not checked: %s", failure)
+        logger.debug("The range of the model's numbers is not checked: %s", failure)
     elif multiplied == {torch.float32} and load.plan.quantization == "none":
         load.arithmetic = torch.float32
 

@@ -78,7 +78,7 @@ def first_that_passes(
                 slower = "The slower %s are used, as the faster failed their check at load: %s"
                 logger.warning(slower, backend.description, rejected[variants[0].description])
             return backend
-        logger.info("Not using %s: %s", backend.description, cause)
+        logger.debug("Not using %s: %s", backend.description, cause)
         rejected[backend.description] = cause
     return f"it failed its check at load ({cause})"
 

@@ -131,7 +131,7 @@ def start_replicas(config: EngineConfig) -> tuple[EngineConfig, list[Replica]]:
                 f"The check at load ruled out {outcome.rejected}, as {outcome.cause}. Without "
                 f"that:\n{config.plan}"
             )
-        logger.info("After the check at load, the plan is made again. %s", config.plan)
+        logger.debug("After the check at load, the plan is made again. %s", config.plan)
         if _weights(config.plan) != _weights(before):
             kept.clear()
         release_unused()

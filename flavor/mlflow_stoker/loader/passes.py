@@ -75,7 +75,7 @@ class Load(Generic[_Runner]):
         self.report = replace(self.report, **chosen)
 
     def reject(self, name: str, cause: str) -> None:
-        logger.info("Not using %s: %s", name, cause)
+        logger.debug("Not using %s: %s", name, cause)
         self.rejected[name] = cause
 
     def verify(self, name: str, change: Callable[[], Undo | None], *checks: Check) -> bool:

@@ -140,12 +140,19 @@ def _parts(device: DevicePlan) -> list[tuple[str, str, str, str]]:
 
 def _headline(plan: Plan) -> str:
     verdict = "Fits" if plan.fits else f"Does not fit, by {size(plan.shortfall)}"
+    return f"{verdict}: {_choices(plan)}"
+
+
+def summarize(plan: Plan) -> str:
+    """One sentence, for the log of a load."""
+    used = (f"{size(device.total)} on {device.name}" for device in plan.devices if device.total)
+    return f"It takes {', '.join(used)}: {_choices(plan)}"
+
+
+def _choices(plan: Plan) -> str:
     weights = plan.weight_dtype if plan.quantization == "none" else plan.quantization
     cache = f", KV cache for {plan.kv_tokens:,} tokens" if plan.kv_tokens else ""
-    return (
-        f"{verdict}: {weights} weights, {plan.dtype} arithmetic{cache}, "
-        f"max_context {plan.max_context:,}."
-    )
+    return f"{weights} weights, {plan.dtype} arithmetic{cache}, max_context {plan.max_context:,}."
 
 
 def _usage(device: DevicePlan) -> str:

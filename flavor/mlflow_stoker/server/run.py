@@ -18,7 +18,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ..api.scorer import Scorer
 from ..flavor.multi_model import Wanted, open_models
-from ..logs import logger
+from ..logs import is_verbose, logger
 from .app import App
 from .auth import Policy
 from .listener import allow_many_connections, listen
@@ -47,6 +47,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: App) -> None:
         options: dict[str, Any] = {"interface": "asgi3", "lifespan": "off", "backlog": 4096}
         options["access_log"] = False  # the middleware writes a fuller line
+        options["log_level"] = "info" if is_verbose() else "warning"
         super().__init__(uvicorn.Config(self.answer, timeout_keep_alive=75, **options))
         self.app = app
         self._threads = _Threads()

@@ -62,7 +62,11 @@ class CompatibilityCheck:
             if kept := read_json(self._folder.widths(old)):
                 self._widths[name] = kept
                 continue
-            with _unless_damaged(old), phase("Probing"), closing(planned.load()) as scorer:
+            with (
+                _unless_damaged(old),
+                phase("Probing", shown=True),
+                closing(planned.load()) as scorer,
+            ):
                 self._widths[name] = list(_find_widths(smoke_test(scorer)))
 
     def check_answer(self, name: str, answer: Result) -> None:

@@ -124,7 +124,7 @@ class Gate:
         try:
             (planned,) = find_room(plan_release(self._folder, self._live)).values()
             self._exam.require_comparable(exam := self._prepare(planned))
-            with phase(f"Scoring with {self._live}"), closing(planned.load()) as scorer:
+            with phase(f"Scoring with {self._live}", shown=True), closing(planned.load()) as scorer:
                 self._baseline = exam.take(scorer, is_baseline=True)
         except StokerError as error:
             raise DeploymentError(
@@ -137,7 +137,7 @@ class Gate:
         from ...evaluation.report import Report
 
         check, baseline = self._check, self._baseline
-        with phase(f"Checking it on {check.file}"):
+        with phase(f"Checking it on {check.file}", shown=True):
             answers = self._exam.take(scorer, after=baseline)
         report, known = (
             Report.of(self._sample, answers, baseline),

@@ -54,7 +54,7 @@ def create(name: str, sources: Sources, config: Config) -> dict[str, Any]:
                 options.merge_access(Access(bool(keys))).write(folder, keys)
                 _set_following(folder, options)
                 folder.write(Record(name, options.host or host, port))
-                with phase(f"Loading {release} (log: {folder.log})"):
+                with phase(f"Loading {release} (log: {folder.log})", shown=True):
                     if error := control.submit(folder, release, options.permits(), listener):
                         raise DeploymentError(f"{release} was not deployed. {error}")
             except BaseException:
@@ -175,7 +175,7 @@ def _roll_out(folder: Folder, release: Release, permits: Mapping[str, bool]) -> 
     if release == record.current and folder.status(record) == "serving":
         logger.info("%s serves %s already, with these settings.", name, release)
         return
-    with phase(f"Loading {release} (log: {folder.log})"):
+    with phase(f"Loading {release} (log: {folder.log})", shown=True):
         if error := control.submit(folder, release, permits):
             now = describe(name)
             state = "is serving" if now["status"] == "serving" else f"is {now['status']}, with"

@@ -69,7 +69,7 @@ def stage_model(folder: Folder, name: str | None, uri: str, current: Copy | None
         # A checksum shows that the copy is what was logged, which saves a download.
         if same and logged.is_remote and _is_intact(folder.releases / same.id):
             return replace(copy, id=same.id)
-        with phase(f"Fetching {logged.uri}"):
+        with phase(f"Fetching {logged.uri}", shown=True):
             checkpoint, target = logged.fetch(CHECKPOINT), folder.releases / copy.id
             if same and _have_same_files(checkpoint, folder.releases / same.id):
                 return replace(copy, id=same.id)
@@ -95,7 +95,10 @@ def _require_same_interface(copy: Path, logged: LoggedModel, uri: str) -> None:
 
 def stage_adapter(folder: Folder, model: Copy, name: str, uri: str, current: Copy | None) -> Copy:
     """If no byte would change, the result has `current`'s id."""
-    with ConvertingResolver(parent=folder.releases) as resolver, phase(f"Fetching {uri}"):
+    with (
+        ConvertingResolver(parent=folder.releases) as resolver,
+        phase(f"Fetching {uri}", shown=True),
+    ):
         adapter = resolver.open_adapter(name, uri)
         resolved = "@".join(filter(None, adapter.address or ()))
         requested = resolved if Path(resolved).is_absolute() else uri
@@ -123,7 +126,7 @@ def stage_base(folder: Folder, model: Copy) -> None:
     settings = Settings.of({CONSENT: source.remote_code})  # the worker asks for consent
     with (
         ConvertingResolver(settings, parent=folder.releases) as resolver,
-        phase("Fetching its base"),
+        phase("Fetching its base", shown=True),
     ):
         base = resolver.open_base(source)
         names = files.list_files(base.folder)

@@ -27,7 +27,7 @@ from ...flavor.multi_model import (
     load_all,
     read_memory_cap,
 )
-from ...logs import logger, phase
+from ...logs import logger, phase, verbose
 from ...planning.multi_model import budgets, sum_memory, with_budgets
 from ...planning.placement import is_offloaded
 from ...planning.plan import Plan
@@ -151,7 +151,7 @@ def _load_release(folder: Folder, supervisor: _Supervisor) -> list[Scorer]:
     check.probe_old()
     scorers = load_all(lineup)
     for scorer in scorers:
-        with phase(f"Smoke test of {(model := scorer.task.model_name)}"):
+        with phase(f"Smoke test of {(model := scorer.task.model_name)}", shown=True):
             check.check_answer(model, smoke_test(scorer, model if len(scorers) > 1 else "It"))
             for name in scorer.adapters:
                 smoke_test(scorer.for_adapter(name), f"The adapter {name!r}")
@@ -164,7 +164,8 @@ def main(channel: Connection) -> int:
     supervisor = _Supervisor(channel)
     folder = Folder(Path(supervisor.orders["folder"]))
     try:
-        scorers = _load_release(folder, supervisor)
+        with verbose():  # its log is a file, which is read when something is wrong
+            scorers = _load_release(folder, supervisor)
     except Exception as error:
         if not (ours := isinstance(error, StokerError)):
             logger.exception("The load failed.")

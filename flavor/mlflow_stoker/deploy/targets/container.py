@@ -104,7 +104,7 @@ def write_container(
             name, image or name, plan, count, timeout, keyed=not no_api_key
         )
         (context / "kubernetes.yaml").write_text(yaml.safe_dump_all(manifest, sort_keys=False))
-        with phase("Copying the model"):
+        with phase("Copying the model", shown=True):
             (model := context / "model").mkdir()
             _write_mlmodel(logged, model / "MLmodel")
             (model / CHECKPOINT).parent.mkdir(parents=True, exist_ok=True)

@@ -110,4 +110,4 @@ def _log_to(orders: Connection, rank: int) -> None:
     handler = _Forwarder(orders)
     handler.addFilter(lambda record: not rank or bool(record.exc_info))
     logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG)  # the parent's level decides what is shown
