@@ -292,6 +292,8 @@ def _write(
         remote_code = any(c.trust_remote_code and files.list_own_code(c) for c in checkpoints)
         if not (remote_code or spec.model.is_unmerged):  # an adapter runs on its base's
             write_spec(checkpoints[0], task.head)
+            for draft in checkpoints[1:]:
+                write_spec(draft, Head.GENERATE)
         sizes = checksums.list_sizes(folder)
         sizes = {name: size for name, size in sizes.items() if not checksums.is_litter(name)}
         sums = checksums.compute(folder, sizes)

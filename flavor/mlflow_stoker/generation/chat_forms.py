@@ -4,14 +4,14 @@ Only what we added, or what OpenAI's format leaves open, is adapted. If the temp
 of the caller's own, that is the caller's error.
 """
 
+from __future__ import annotations
+
 import re
 import uuid
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import count
-from typing import Any
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
 from ..preprocess.chat_template import (
@@ -25,6 +25,9 @@ from ..template import Composed
 from .tool_parsers.format_probe import detect_format
 from .tool_parsers.parser import REASONING_FIELDS
 from .tool_parsers.scanner import dumps, parse_json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _INSTRUCTIONS = """\
 You can call these functions:

@@ -111,7 +111,7 @@ def from_pretrained(
     options = checkpoint.options | ({"use_safetensors": True} if safetensors_only else {})
     if {quantization, stored_quantization(checkpoint)} & {*BITSANDBYTES}:
         import_bitsandbytes()  # before transformers does
-    options["config"] = copy.deepcopy(checkpoint.config)
+    options["config"] = copy.deepcopy(checkpoint.stock_config)
     if quantizing := quantization != "none" and stored == "none":
         options["quantization_config"] = quantization_config(quantization)
     # Weights are quantized from their stored type, as they are when a model is logged.

@@ -1,15 +1,20 @@
 """What each block of a decoder caches, as its config and modules describe it. The check at load
 corrects this by what the layers do."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Iterator, Mapping
 from math import prod
+from typing import TYPE_CHECKING
 
 from torch import nn
-from transformers import PreTrainedConfig
 
 from . import compat
 from .spec import LayerSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _RECURRENT = {"conv", "mamba", "linear_attention", "recurrent"}
 _FEED_FORWARD = {"mlp", "moe"}

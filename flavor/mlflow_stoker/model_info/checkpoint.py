@@ -1,5 +1,7 @@
 """A Hugging Face checkpoint on disk, as far as it can be known without reading weights."""
 
+from __future__ import annotations
+
 import inspect
 import json
 import re
@@ -8,29 +10,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
-import transformers
+from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
-from transformers.models.auto import modeling_auto
 
 from ..errors import CheckpointError, SettingsError, StokerError, describe
 from . import compat
+from .facts import Facts, StoredConfig
 from .tokenizer import adopt_template, convert_canonical, convert_m2m100, convert_marian
+
+if TYPE_CHECKING:
+    import transformers
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+FOLDER = "compiled"
+SPEC = f"{FOLDER}/spec.json"
 FLOATS = {
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
     torch.float32: "float32",
     torch.float64: "float32",
 }
-IMAGE_TEXT = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-IMAGE_AND_TEXT = modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES
-_SEQ2SEQ = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+IMAGE_TEXT, IMAGE_AND_TEXT = "IMAGE_TEXT_TO_TEXT", "ZERO_SHOT_IMAGE_CLASSIFICATION"
 _TOWER = re.compile(r"visual|vision")
 
 
@@ -67,11 +73,18 @@ class Head(Enum):
         self.body_only, self.has_tokenizer = suffix == "", modality != "image"
 
 
+def classes_for(task: str) -> dict[str, str]:
+    """By the type of model, the name of transformers' class for one of its auto classes' tasks."""
+    return getattr(
+        import_module("transformers.models.auto.modeling_auto"), f"MODEL_FOR_{task}_MAPPING_NAMES"
+    )
+
+
 def is_generating(architecture: str) -> bool:
     """Whether a class of this name writes text."""
     endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-    listed = (*_SEQ2SEQ.values(), *IMAGE_TEXT.values())
-    return architecture.endswith(endings) or architecture in listed
+    listed = (classes_for(task).values() for task in ("SEQ_TO_SEQ_CAUSAL_LM", IMAGE_TEXT))
+    return architecture.endswith(endings) or any(architecture in names for names in listed)
 
 
 def tuned_head(architecture: str) -> Head | None:
@@ -125,7 +138,23 @@ class Checkpoint:
             ) from error
 
     @cached_property
+    def facts(self) -> Facts | None:
+        if self.compiled is None:
+            return None
+        with self.reading(SPEC):
+            return TypeAdapter(Facts).validate_python(self.json(SPEC)["facts"])
+
+    @cached_property
     def config(self) -> transformers.PreTrainedConfig:
+        """For reading. Whatever copies it, or goes by its class, needs the `stock_config`."""
+        if self.facts:
+            return StoredConfig(self.facts.config, lambda: self.stock_config)
+        return self.stock_config
+
+    @cached_property
+    def stock_config(self) -> transformers.PreTrainedConfig:
+        import transformers
+
         if self.json("config.json") is None:
             raise CheckpointError(
                 f"{self.folder} has no config.json, so it is not a checkpoint.{self._inner()}"
@@ -142,7 +171,11 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> transformers.PreTrainedTokenizerBase:
+        import transformers
+
         with self.reading("tokenizer"):
+            if self.facts and self.facts.tokenizer:
+                return self.facts.tokenizer.open(self.folder)
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, **self.options)
             files = {"tokenizer.json", "tekken.json", *tokenizer.vocab_files_names.values()}
             if hasattr(tokenizer, "spm_source"):
@@ -156,12 +189,14 @@ class Checkpoint:
             raise CheckpointError(
                 "The checkpoint has no tokenizer.json. Save its tokenizer into the same folder."
             )
-        if (self.json("config.json") or {}).get("model_type") in IMAGE_TEXT:
+        if (self.json("config.json") or {}).get("model_type") in classes_for(IMAGE_TEXT):
             adopt_template(tokenizer, (self.json("chat_template.json") or {}).get("chat_template"))
         return tokenizer
 
     @cached_property
     def generation_config(self) -> transformers.GenerationConfig:
+        import transformers
+
         with self.reading("generation_config.json"):
             if declared := self.json("generation_config.json"):
                 return transformers.GenerationConfig.from_dict(declared)
@@ -176,9 +211,20 @@ class Checkpoint:
     @cached_property
     def is_dual_encoder(self) -> bool:
         """Whether it embeds texts and images in one space, as CLIP does."""
-        name = IMAGE_AND_TEXT.get(self.config.model_type, "")
+        if self.facts:
+            return self.facts.is_dual_encoder
+        import transformers
+
+        name = classes_for(IMAGE_AND_TEXT).get(self.config.model_type, "")
         named = name.endswith("Model") and self.architecture in ("", name)
         return named and hasattr(getattr(transformers, name), "get_image_features")
+
+    @property
+    def is_image_text(self) -> bool:
+        """Whether its type of model writes about images."""
+        if self.facts:
+            return self.facts.is_image_text
+        return self.config.model_type in classes_for(IMAGE_TEXT)
 
     @cached_property
     def answers(self) -> tuple[int, ...]:
@@ -199,6 +245,8 @@ class Checkpoint:
         return Kind.DECODER if head is Head.GENERATE else Kind.ENCODER
 
     def auto_class(self, head: Head) -> type[transformers.AutoModel]:
+        import transformers
+
         if head is Head.CLASSIFY and self.answers:
             return transformers.AutoModelForCausalLM
         if head.suffix:
@@ -220,7 +268,7 @@ class Checkpoint:
         own_code = getattr(self.config, "auto_map", None) or {}
         # Most models of images and text have no class for their text alone.
         for auto in (text, transformers.AutoModelForImageTextToText):
-            if compat.class_for(auto, self.config) or auto.__name__ in own_code:
+            if compat.class_for(auto, self.stock_config) or auto.__name__ in own_code:
                 return auto
         raise CheckpointError(
             f"{self.architecture or self.config.model_type} cannot generate from text: "
@@ -232,7 +280,9 @@ class Checkpoint:
     def _has_tower_to_keep(self) -> bool:
         """Some types also have a class for their text alone, which would drop a vision tower that
         could be given images. Some checkpoints of such a type are published without its weights."""
-        whole = compat.class_for(transformers.AutoModelForImageTextToText, self.config)
+        import transformers
+
+        whole = compat.class_for(transformers.AutoModelForImageTextToText, self.stock_config)
         if not (
             whole and whole.__name__ == self.architecture and hasattr(self.config, "vision_config")
         ):
@@ -284,7 +334,7 @@ class Checkpoint:
     def dtype(self) -> str:
         """The narrowest type that holds nearly all the weights exactly: a few norms or routers
         may be wider. Headers beat the config's claim."""
-        declared = str(self.config.dtype).removeprefix("torch.")
+        declared = str(self.stock_config.dtype).removeprefix("torch.")
         stored: Counter[str] = Counter()
         for key, tensor in self.tensors().items() if self.has_weights else ():
             if key.endswith("weight") and tensor.dtype in FLOATS:
@@ -304,7 +354,7 @@ class Checkpoint:
 
 def text_prefix(model: transformers.PreTrainedModel) -> str:
     """What the names of its language model's modules start with. Empty if it has no other."""
-    if model.config.model_type not in IMAGE_TEXT:
+    if model.config.model_type not in classes_for(IMAGE_TEXT):
         return ""
     decoder = model.get_decoder()
     name = next((name for name, module in model.named_modules() if module is decoder), "")

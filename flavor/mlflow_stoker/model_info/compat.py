@@ -1,5 +1,7 @@
 """Every private or undocumented name of transformers and accelerate that we use."""
 
+from __future__ import annotations
+
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,21 +11,10 @@ from types import CellType, FunctionType, MethodType
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
-from accelerate.hooks import add_hook_to_module
 from torch import Tensor, nn
-from transformers import (
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
-from transformers import core_model_loading as conversions
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
-from transformers.quantizers.base import get_keys_to_not_convert
 
 if TYPE_CHECKING:
-    from transformers import Pipeline
+    from transformers import Pipeline, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
 def attention_of(model: PreTrainedModel) -> str:
@@ -40,6 +31,8 @@ def use_attention(model: PreTrainedModel, implementation: str) -> None:
 @contextmanager
 def attending_with(model: nn.Module, implementation: str) -> Iterator[None]:
     """For a while, and in every tower."""
+    from transformers import PreTrainedConfig
+
     configs = (getattr(module, "config", None) for module in model.modules())
     own = {id(each): each for each in configs if isinstance(each, PreTrainedConfig)}
     before = [(config, config._attn_implementation) for config in own.values()]
@@ -128,6 +121,8 @@ def float32_modules(model: PreTrainedModel) -> set[str]:
 
 def unquantized_modules(model: PreTrainedModel) -> set[str]:
     """A subclass of a linear layer is never replaced by a quantized one, unless it is one."""
+    from transformers.quantizers.base import get_keys_to_not_convert
+
     linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
     subclassed = (
         name
@@ -138,6 +133,8 @@ def unquantized_modules(model: PreTrainedModel) -> set[str]:
 
 
 def reads_quantization(method: str) -> bool:
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
     return method in AUTO_QUANTIZER_MAPPING
 
 
@@ -151,8 +148,10 @@ def commit_of(config: PreTrainedConfig) -> str | None:
     return getattr(config, "_commit_hash", None)
 
 
-def pipeline_arguments(pipeline: "Pipeline") -> dict[str, object]:
+def pipeline_arguments(pipeline: Pipeline) -> dict[str, object]:
     """What it was made with, as it keeps them: some are renamed, and some grouped in a dict."""
+    from transformers import GenerationConfig
+
     generation = getattr(pipeline, "_generate_kwargs", {})
     if config := vars(pipeline).get("generation_config"):  # earlier versions merge them into this
         known = GenerationConfig._get_default_generation_params()
@@ -184,6 +183,8 @@ def is_dispatched(model: nn.Module) -> bool:
 def inherit_dispatch(module: nn.Module, replaced: nn.Module) -> None:
     """Its inputs are brought to the device to which those of the module that it replaces were."""
     if is_dispatched(replaced):
+        from accelerate.hooks import add_hook_to_module
+
         add_hook_to_module(module, replaced._hf_hook)
 
 
@@ -214,6 +215,9 @@ def destinations(
     model: PreTrainedModel, keys: Iterable[str], names: Iterable[str]
 ) -> Iterator[tuple[str, Destination]]:
     """The checkpoint's keys that `from_pretrained` would read into one of `names`, in its order."""
+    from transformers import core_model_loading as conversions
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
     transforms, places = get_model_conversion_mapping(model), dict.fromkeys(names, True)
     renamings = [each for each in transforms if isinstance(each, conversions.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, conversions.WeightConverter)]
@@ -233,6 +237,8 @@ def destinations(
 
 
 def _step(operation: object) -> str:
+    from transformers import core_model_loading as conversions
+
     match operation:
         case conversions.MergeModulelist(dim=0):
             return "stack"

@@ -6,8 +6,6 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import transformers
-
 from ..errors import CheckpointError
 from .checkpoint import Checkpoint, is_generating
 
@@ -21,6 +19,8 @@ _USE_THE_PIPELINE = 'Run it with transformers\' pipeline("decision"), or use a c
 
 
 def decision_library() -> ModuleType:
+    import transformers
+
     if not find_spec("transformers.decision"):
         raise CheckpointError(
             "The task `decision` follows transformers' pipeline of that name, which transformers "

@@ -1,13 +1,17 @@
 """Models such as CLIP and SigLIP, which have one encoder of texts and one of images."""
 
-from dataclasses import replace
+from __future__ import annotations
 
-from transformers import PreTrainedModel
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ..planning.footprint import Footprint
 from .checkpoint import Checkpoint
 from .spec import DualSpec, Inputs, ModelSpec
 from .vision import image_footprint
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def read_dual_spec(checkpoint: Checkpoint, model: PreTrainedModel, text: Footprint) -> ModelSpec:

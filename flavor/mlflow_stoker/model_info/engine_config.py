@@ -14,9 +14,9 @@ from ..planning.hardware import Hardware
 from ..planning.plan import Plan
 from ..planning.planner import for_context
 from ..settings import Settings
-from .checkpoint import Checkpoint, Head
+from .checkpoint import FOLDER, SPEC, Checkpoint, Head
+from .compiled import spec_of
 from .lora import Adapter, read_adapters, require_continuous, with_adapters
-from .meta_model import read_spec
 from .sentence_config import PoolingSpec
 from .spec import ModelSpec
 from .vision import with_vision
@@ -53,7 +53,11 @@ class EngineConfig:
     @property
     def draft(self) -> "EngineConfig | None":
         """Its draft model's own."""
-        checkpoint, spec, plan = draft_checkpoint(self.settings), self.spec.draft, self.plan.draft
+        checkpoint, spec, plan = (
+            draft_checkpoint(self.settings, self.checkpoint),
+            self.spec.draft,
+            self.plan.draft,
+        )
         if checkpoint is None or spec is None or plan is None:
             return None
         return EngineConfig(checkpoint, Head.GENERATE, Settings.of({}), spec, self.hardware, plan)
@@ -84,12 +88,12 @@ def create_engine_config(
     this_host: bool = True,
 ) -> EngineConfig:
     """Unless the plan is for `this_host`, every backend is taken to be installed."""
-    spec = with_vision(read_spec(checkpoint, head), checkpoint, settings)
+    spec = with_vision(spec_of(checkpoint, head), checkpoint, settings)
     if adapters := read_adapters(settings.adapters):
         spec = with_adapters(spec, checkpoint, adapters)
-    if draft := draft_checkpoint(settings):
+    if draft := draft_checkpoint(settings, checkpoint):
         with naming_the_draft():
-            spec = spec.with_draft(read_spec(draft, Head.GENERATE))
+            spec = spec.with_draft(spec_of(draft, Head.GENERATE))
     hardware = hardware or inspect_host(settings)
     if this_host and settings.backend in ("auto", "cpu"):
         hardware = replace(hardware, obstacles=obstacles(), instruction_set=instruction_set())
@@ -100,10 +104,15 @@ def create_engine_config(
     return EngineConfig(checkpoint, head, settings, spec, hardware, plan, adapters)
 
 
-def draft_checkpoint(settings: Settings) -> Checkpoint | None:
+def draft_checkpoint(settings: Settings, model: Checkpoint | None = None) -> Checkpoint | None:
+    """One that was logged with a compiled `model` was compiled and checked with it."""
     if settings.draft_model == "none":
         return None
-    return Checkpoint(Path(settings.draft_model), trust_remote_code=settings.trust_remote_code)
+    draft = Checkpoint(Path(settings.draft_model), trust_remote_code=settings.trust_remote_code)
+    inside = model and model.compiled and draft.folder.parent == model.folder.absolute()
+    if inside and draft.path(SPEC).is_file():
+        draft.compiled = draft.path(FOLDER)
+    return draft
 
 
 @contextmanager

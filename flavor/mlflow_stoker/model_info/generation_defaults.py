@@ -6,8 +6,6 @@ reported by `unsupported`, and no row is answered without it unless the caller's
 
 from typing import Any
 
-from transformers import GenerationConfig
-
 from .checkpoint import Checkpoint
 
 # The rules of `generate`'s logits processors, each with its neutral value.
@@ -93,6 +91,8 @@ def max_new_tokens(checkpoint: Checkpoint, prompt: int, max_context: int) -> int
 
 def unsupported(checkpoint: Checkpoint) -> dict[str, Any]:
     """What the config asks of `generate` that could change an answer, and that we do not do."""
+    from transformers import GenerationConfig
+
     known = vars(GenerationConfig()).keys() - _OBEYED - _HARMLESS
     if stop_strings(checkpoint):
         known.remove("stop_strings")

@@ -1,5 +1,7 @@
 """A LoRA adapter that runs beside its base, read from PEFT's files without PEFT."""
 
+from __future__ import annotations
+
 import copy
 import math
 import re
@@ -7,11 +9,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import safe_open
-from transformers import PreTrainedModel
 
 from ..backends.lora import Pair
 from ..errors import CheckpointError, SettingsError
@@ -21,6 +22,9 @@ from .checkpoint import Checkpoint, Head, text_prefix
 from .meta_model import build_meta_model
 from .spec import ModelSpec
 from .units import is_linear, outputs_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"

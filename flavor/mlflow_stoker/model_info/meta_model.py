@@ -1,14 +1,16 @@
 """Reads a ModelSpec off a copy of the model whose parameters take no memory."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 import threading
 from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 import torch
-from accelerate import init_empty_weights
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..planning.footprint import Footprint
 from ..planning.precision import EXPANDABLE
@@ -26,6 +28,9 @@ from .tensor_parallel import read_sharding
 from .units import block_classes, is_linear, outputs_of, units_of
 from .vision import image_footprint
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 _UNDECLARED_CONTEXT = 2048
 
 # transformers changes torch's default dtype and device, process-wide, while it builds a model.
@@ -36,7 +41,8 @@ def build_meta_model(
     checkpoint: Checkpoint, head: Head, dtype: torch.dtype = torch.float32
 ) -> PreTrainedModel:
     """The model on the meta device."""
-    config = copy.deepcopy(checkpoint.config)
+    import_module("transformers.modeling_utils")  # or tensors that imports make would be meta
+    config = copy.deepcopy(checkpoint.stock_config)
     with building, checkpoint.reading("config.json"), torch.device("meta"):
         return checkpoint.auto_class(head).from_config(
             config, dtype=dtype, trust_remote_code=checkpoint.trust_remote_code
@@ -45,6 +51,8 @@ def build_meta_model(
 
 def float32_buffers(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     """The buffers that a float32 load would have built. A 16-bit load rounds some of them."""
+    from accelerate import init_empty_weights
+
     with building, init_empty_weights(include_buffers=False):
         twin = type(model)(copy.deepcopy(model.config))
     stored = twin.state_dict().keys()

@@ -4,17 +4,21 @@ transformers keeps each projection of all the experts as one 3-D parameter, whic
 bitsandbytes nor a backend's `pack` would see.
 """
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ..backends.operands import NF4_GROUP, Weight
 from ..devices.memory import discard
 from . import compat
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _CHOSEN = ("num_experts_per_tok", "top_k_experts", "moe_topk")  # for each token, in a config
 _PARTS = {"values": "codes", "scales": "scales", "zeros": "zeros", "order": "order"}  # as buffers

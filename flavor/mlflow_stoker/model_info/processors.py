@@ -4,12 +4,13 @@ import inspect
 import sys
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
-
-import transformers
+from typing import TYPE_CHECKING, Any
 
 from ..errors import CheckpointError
 from .checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    import transformers
 
 CONFIGS = ("processor_config.json", "preprocessor_config.json")
 _FOR_AUDIO = ("av", "soxr")
@@ -33,6 +34,8 @@ def why_no_images(checkpoint: Checkpoint) -> str | None:
 def image_processor(checkpoint: Checkpoint) -> "transformers.BaseImageProcessor":
     """Pillow's form of it if there is one, so that answers do not depend on whether torchvision
     is installed."""
+    import transformers
+
     if cause := why_no_images(checkpoint):
         raise CheckpointError(cause)
     with checkpoint.reading("image processor"):
@@ -48,6 +51,8 @@ def declared_for_audio(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 
 def audio_processor(checkpoint: Checkpoint) -> "transformers.SequenceFeatureExtractor":
+    import transformers
+
     if not all(map(find_spec, _FOR_AUDIO)):
         raise CheckpointError(
             "Audio needs PyAV and soxr. Install mlflow-stoker with the extra `audio`."
@@ -76,11 +81,13 @@ def media_packages(checkpoint: Checkpoint) -> set[str]:
 def whole_processor(checkpoint: Checkpoint) -> "transformers.ProcessorMixin":
     """That of a model of images and text. Its parts for video and audio are left out, since they
     may need torchvision or torchaudio."""
+    import transformers
+
     parts = {"image_processor": image_processor(checkpoint), "tokenizer": checkpoint.tokenizer}
     with checkpoint.reading("processor"):
         declared = checkpoint.json(CONFIGS[0]) or {}
         stock = getattr(transformers, declared.get("processor_class", ""), None)
-        stock = stock or transformers.PROCESSOR_MAPPING[type(checkpoint.config)]
+        stock = stock or transformers.PROCESSOR_MAPPING[type(checkpoint.stock_config)]
         stock = _without_torchvision(stock, parts["image_processor"])
 
         def check_part(self: Any, name: str, part: Any) -> None:

@@ -4,13 +4,18 @@ One writes the text of a fixed window of audio, a token at a time, as Whisper do
 every frame of a clip in one pass, as those trained with CTC do.
 """
 
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from ..errors import CheckpointError
 from ..planning.footprint import Footprint
 from .checkpoint import Checkpoint
 from .processors import declared_for_audio
 from .vision import encoder_footprint
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 USUAL_BEAMS = 5  # as in transformers' pipeline
 CHUNK_SECONDS = 30  # the most that a CTC model is given at once

@@ -5,13 +5,15 @@ row-parallel, and whose results the ranks add up. Such a group is read from shap
 only a candidate: the check at load decides.
 """
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from ..backends.operands import NF4_GROUP
 from ..planning.footprint import Divisible, Sharding, Unit, is_within
@@ -19,6 +21,9 @@ from . import compat
 from .moe import expert_matrices
 from .spec import LayerSpec
 from .units import is_linear, is_lookup, outputs_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # A plan gathers the outputs of a linear layer that it cannot shard evenly, such as a joined one.
 _JOINED = "colwise_gather_output"

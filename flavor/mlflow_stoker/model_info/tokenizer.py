@@ -1,5 +1,7 @@
 """Repairs to a checkpoint's tokenizer, as it is read."""
 
+from __future__ import annotations
+
 import re
 import string
 from typing import TYPE_CHECKING, Any
@@ -7,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE, Model, Unigram
 from tokenizers.processors import TemplateProcessing
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..errors import CheckpointError
 
 if TYPE_CHECKING:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+    from transformers import PreTrainedTokenizerBase
 
 _MARK = "Qz7mark"  # text that no template has of its own
 _LANGUAGE = re.compile(r"__[a-z]{2,3}__|[a-z]{2,3}_[A-Za-z]{2,4}")
@@ -99,7 +101,7 @@ def language_ids(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
     return {t.content.strip("_"): id for id, t in added if _LANGUAGE.fullmatch(t.content)}
 
 
-def _read_pieces(slow: PreTrainedTokenizerBase, processor: Any, kind: int) -> "ModelProto":
+def _read_pieces(slow: PreTrainedTokenizerBase, processor: Any, kind: int) -> ModelProto:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     source = ModelProto.FromString(processor.serialized_model_proto())
@@ -112,20 +114,20 @@ def _replace(pattern: str, text: str) -> normalizers.Normalizer:
     return normalizers.Replace(Regex(pattern), text)
 
 
-def _charsmap(source: "ModelProto") -> list[normalizers.Normalizer]:
+def _charsmap(source: ModelProto) -> list[normalizers.Normalizer]:
     table = source.normalizer_spec.precompiled_charsmap
     return [normalizers.Precompiled(table)] if table else []
 
 
 def _build_unigram(
-    slow: PreTrainedTokenizerBase, source: "ModelProto", scored: list[tuple[str, float]]
+    slow: PreTrainedTokenizerBase, source: ModelProto, scored: list[tuple[str, float]]
 ) -> Tokenizer:
     model = Unigram(scored, slow.unk_token_id, source.trainer_spec.byte_fallback)
     return _build(slow, source, model)
 
 
 def _build(
-    slow: PreTrainedTokenizerBase, source: "ModelProto", model: Model, *opening: str
+    slow: PreTrainedTokenizerBase, source: ModelProto, model: Model, *opening: str
 ) -> Tokenizer:
     backend = Tokenizer(model)
     spaces = _replace(" +", " "), _replace(r"\A | \z", "")
@@ -143,6 +145,8 @@ def _build(
 def _wrap(
     slow: PreTrainedTokenizerBase, backend: Tokenizer, pieces: list[str]
 ) -> PreTrainedTokenizerBase:
+    from transformers import PreTrainedTokenizerFast
+
     kept = {n: getattr(slow, n) for n in ("model_max_length", "model_input_names", "padding_side")}
     fast = PreTrainedTokenizerFast(tokenizer_object=backend, **kept, **slow.special_tokens_map)
     sample = "".join(pieces[:64]).replace("\u2581", "  ")

@@ -1,16 +1,16 @@
 """Counts a model's weights, in the largest pieces that a device map may not split."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from types import SimpleNamespace
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from ..backends.operands import Weight
 from ..planning.footprint import Unit
@@ -19,6 +19,10 @@ from .checkpoint import Checkpoint
 from .moe import expert_matrices, is_transposed
 from .quantization.bitsandbytes import stored_quantization
 from .quantization.prequantized import packed_bytes
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.pytorch_utils import Conv1D
 
 
 class WeightFormats:
@@ -40,12 +44,16 @@ class WeightFormats:
 
 
 def is_linear(module: nn.Module) -> bool:
+    from transformers.pytorch_utils import Conv1D
+
     kind: type = type(module)
     return kind in (nn.Linear, Conv1D) or _only_multiplies(kind)
 
 
 def plain_weight(module: nn.Module) -> Weight | None:
     """Of a linear layer that is not quantized. Nothing is copied."""
+    from transformers.pytorch_utils import Conv1D
+
     if isinstance(module, nn.Linear) and is_linear(module):
         return Weight(module.weight.data, module.bias)
     if type(module) is Conv1D:
@@ -83,6 +91,8 @@ def is_lookup(module: nn.Module) -> bool:
 
 
 def outputs_of(linear: nn.Linear | Conv1D) -> int:
+    from transformers.pytorch_utils import Conv1D
+
     return linear.weight.shape[isinstance(linear, Conv1D)]
 
 
@@ -135,6 +145,8 @@ def _find_quantized(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str,
 
 
 def units_of(model: PreTrainedModel, checkpoint: Checkpoint, *, generates: bool) -> Iterator[Unit]:
+    from transformers.pytorch_utils import Conv1D
+
     formats = WeightFormats(model)
     table, quantized = token_table(model), _find_quantized(model, checkpoint)
     owners: dict[int, str] = {}

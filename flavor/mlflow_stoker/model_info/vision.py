@@ -1,23 +1,26 @@
 """Models that read images, and their size for the planner, which counts in tokens: encoders of
 images, and language models with a vision tower."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Any
-
-import transformers
-from transformers import PreTrainedConfig, PreTrainedModel
+from typing import TYPE_CHECKING, Any
 
 from ..errors import SettingsError
 from ..planning.footprint import Footprint
 from ..settings import Settings
 from . import compat
-from .checkpoint import IMAGE_TEXT, Checkpoint
+from .checkpoint import Checkpoint
 from .processors import declared_for_images
 from .quantization.bitsandbytes import stored_quantization
 from .spec import ModelSpec, VisionSpec
 from .units import is_linear, outputs_of, units_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 # A model in stages is counted as if it were as wide throughout as at its last, on patches of this
 # size. That is more than any of its stages holds.
@@ -75,8 +78,7 @@ def largest(value: Any) -> int:
 
 
 def has_tower(checkpoint: Checkpoint) -> bool:
-    config = checkpoint.config
-    return config.model_type in IMAGE_TEXT and not config.is_encoder_decoder
+    return checkpoint.is_image_text and not checkpoint.config.is_encoder_decoder
 
 
 def with_vision(spec: ModelSpec, checkpoint: Checkpoint, settings: Settings) -> ModelSpec:
@@ -95,7 +97,7 @@ def with_vision(spec: ModelSpec, checkpoint: Checkpoint, settings: Settings) -> 
         cause = "`max_images` is 0"
     elif "mm_encoder_outputs" not in spec.inputs.arguments or token is None or tower is None:
         cause = (
-            f"in transformers {transformers.__version__}, its class does not take the features of "
+            f"in transformers {version('transformers')}, its class does not take the features of "
             "an image in the place of tokens"
         )
     else:

@@ -1,6 +1,8 @@
 """Chat templates: what one does, found out by rendering short conversations; rendering so that
 users' text stays text; and an encoder's input as a chat."""
 
+from __future__ import annotations
+
 import inspect
 import json
 import re
@@ -8,14 +10,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
 
 from ..errors import CheckpointError, InputError, describe
 from ..template import Composed
 from .tokenizer import encode_continuation, encode_text
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Message = dict[str, Any]
 

@@ -1,12 +1,13 @@
 """Tokens for an encoder: one text or a pair, cut to the model's length."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tokenizers import normalizers
-from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError, TooLongError
 from .chat_template import EncoderChat
@@ -20,6 +21,9 @@ from .truncation import (
     longest_first,
     shorten,
 )
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _SHORT = 1024  # characters of an input that is tokenized together with others
 MOST_IN_REQUEST = 2**20  # tokens, over all of its inputs

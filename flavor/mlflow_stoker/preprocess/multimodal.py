@@ -1,5 +1,7 @@
 """The images in a language model's prompt: the text that stands for each, and their places."""
 
+from __future__ import annotations
+
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +11,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from transformers import BatchFeature
 
 from ..engine.request import Media
 from ..errors import CheckpointError, InputError, SettingsError, TooLongError, describe
@@ -24,6 +25,7 @@ from .truncation import TOO_LONG
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from transformers import BatchFeature
 
 # What a processor returns for the prompt as a whole.
 _OF_TOKENS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -99,7 +101,7 @@ class MultiModalProcessor:
         if isinstance(content, bytes):
             known = _digest(content, b"text" if isinstance(cell, str) else b"file")
 
-        def prepare(image: "Image") -> ImageItem:
+        def prepare(image: Image) -> ImageItem:
             digest = known or _digest(image.tobytes(), b"%d,%d" % image.size)
             if (item := self._find_in_use(digest)) is None:
                 colour = image if image.mode == "RGB" else image.convert("RGB")
@@ -151,7 +153,7 @@ class MultiModalProcessor:
         """The processor's own result for a text about the `sample`, for the check at load."""
         return self._call(text, dummy_image(0), self._untiled)
 
-    def _call(self, text: str, image: "Image", options: Options, **more: bool) -> BatchFeature:
+    def _call(self, text: str, image: Image, options: Options, **more: bool) -> BatchFeature:
         return self._processor(
             text=[text],
             images=[image],
@@ -161,7 +163,7 @@ class MultiModalProcessor:
             **more,
         )
 
-    def _process(self, image: "Image", digest: bytes, options: Options) -> ImageItem:
+    def _process(self, image: Image, digest: bytes, options: Options) -> ImageItem:
         output = self._call(self.marker, image, options, return_text_replacement_offsets=True)
         ((replaced,),) = output.pop("text_replacement_offsets")
         item = ImageItem(to_arrays({n: v for n, v in output.items() if n not in _OF_TOKENS}))

@@ -1,13 +1,14 @@
 """Prompts for generation: chat templates, and fitting into the context."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
 
 from ..engine.request import Media
 from ..errors import InputError, TooLongError, describe
@@ -16,6 +17,9 @@ from .chat_template import ControlTokens, MaskedPrompt, Message
 from .multimodal import ImagePart, MultiModalProcessor
 from .tokenizer import copy_backend, encode_text, encode_texts, require_text
 from .truncation import CHARACTERS_PER_TOKEN, CHUNK, MOST_COUNTED, TOO_LONG, TRUNCATION_REMEDY
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 DEFAULT_MAX_TOKENS = 256
 _IMAGE = "\udfff"  # keeps an image's place in a turn's text. No valid text holds a lone surrogate

@@ -1,17 +1,22 @@
 """Tokens for an encoder that reads a text of any length, in overlapping windows."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 from tokenizers import Encoding, models
-from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError, TooLongError
 from .encoder_input import Encoded, require_readable
 from .tokenizer import copy_backend, encode_text
 from .truncation import CHARACTERS_PER_TOKEN, CHUNK, TOO_LONG
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 STRIDE = 128  # tokens that a window shares with the one before, as in transformers' pipelines
 # One row may not take unbounded memory. Its windows overlap, so they hold more than its text.

@@ -1,13 +1,15 @@
 """LoRA adapters that stay apart from their base: those of the `adapters` setting, and a model that
 was logged with merge=False."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from safetensors.torch import save_file
-from transformers import PreTrainedTokenizerBase
 
 from ..errors import CheckpointError, SettingsError
 from ..logs import logger
@@ -16,6 +18,9 @@ from ..model_info.lora import CONFIG, GENERATION, WEIGHTS, Adapter, refusal
 from . import checksums, files
 from .source import Defaults, Source
 from .store import read_pickle
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 OWN = "default"  # the name of the adapter of a model that was logged with merge=False
 

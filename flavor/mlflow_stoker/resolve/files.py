@@ -10,9 +10,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import transformers
-from transformers.dynamic_module_utils import get_relative_imports
-
 from ..errors import CheckpointError, SettingsError
 from ..logs import progress
 from ..model_info.checkpoint import WEIGHTS, WEIGHTS_INDEX, Checkpoint, Head, tuned_head
@@ -123,6 +120,8 @@ def list_weight_entries(checkpoint: Checkpoint) -> list[str]:
 
 def list_weights_from(entry: str, checkpoint: Checkpoint) -> list[str]:
     """`entry`, its shards, and any files that this kind of model keeps beside them."""
+    import transformers
+
     kind = (checkpoint.json("config.json") or {}).get("model_type")
     known = kind in transformers.CONFIG_MAPPING  # its `get` finds nothing, since it loads lazily
     config = transformers.CONFIG_MAPPING[kind] if known else None
@@ -199,6 +198,8 @@ def refuse_reaching_out(checkpoint: Checkpoint) -> None:
 def list_own_code(checkpoint: Checkpoint, fetch: Callable[[str], object] = str) -> list[str]:
     """The files of those classes, and all that they import from beside them. Each is given to
     `fetch` before it is looked for."""
+    from transformers.dynamic_module_utils import get_relative_imports
+
     modules = (name.rpartition(".")[0] for name in list_own_classes(checkpoint) if "--" not in name)
     waiting, found = [f"{module}.py" for module in modules], []
     while waiting:

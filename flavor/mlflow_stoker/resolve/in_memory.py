@@ -1,13 +1,14 @@
 """Models and tokenizers in memory, written out as a checkpoint folder."""
 
+from __future__ import annotations
+
 import copy
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import transformers
 
 from ..errors import CheckpointError, SettingsError
 from ..logs import logger
@@ -21,12 +22,17 @@ from .lora_merge import has_adapter, unwrap_model, write_merged
 from .manifest import Origin
 from .source import Source
 
+if TYPE_CHECKING:
+    import transformers
+
 # What may prepare a pipeline's inputs. A processor holds the others.
 PREPARERS = ("processor", "tokenizer", "image_processor", "feature_extractor")
 
 
 def write_model(source: Any, target: Path, head: Head | None, *, config_only: bool) -> Source:
     """Any adapter is merged."""
+    import transformers
+
     if config_only and isinstance(source, transformers.PreTrainedConfig):
         source.save_pretrained(target)
         return Source(target)
@@ -66,6 +72,8 @@ def holds_adapter(source: object) -> bool:
 
 def write_adapter(source: object, folder: Path) -> Source:
     """Of a model that has one: alone, with its tokenizer, or in a pipeline."""
+    import transformers
+
     model, *preparers = _split_parts(source)
     name, *others = model.peft_config
     if others:
@@ -85,6 +93,8 @@ def write_adapter(source: object, folder: Path) -> Source:
 
 def _split_parts(source: object) -> list[Any]:
     """The model, and then whatever prepares its inputs."""
+    import transformers
+
     if isinstance(source, transformers.Pipeline):
         preparers = [own for part in PREPARERS if (own := getattr(source, part, None))]
         return [source.model, *preparers[: 1 if source.processor else None]]
@@ -92,6 +102,8 @@ def _split_parts(source: object) -> list[Any]:
 
 
 def is_bare_model(source: object) -> bool:
+    import transformers
+
     return isinstance(unwrap_model(source), transformers.PreTrainedModel)
 
 
@@ -122,6 +134,8 @@ def read_tokenizer(
     tokenizer: transformers.PreTrainedTokenizerBase | str | os.PathLike[str], *, code: bool
 ) -> transformers.PreTrainedTokenizerBase:
     """From a tokenizer, its folder or its Hub id."""
+    import transformers
+
     if isinstance(tokenizer, str | os.PathLike):
         with Checkpoint(Path(tokenizer), trust_remote_code=code).reading(f"tokenizer {tokenizer}"):
             name = os.path.expanduser(tokenizer)

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors.torch import save_file
 
 from ..devices.memory import release_unused
 from ..errors import CheckpointError
 from ..logs import logger, phase
 from ..model_info import compat
-from ..model_info.checkpoint import IMAGE_TEXT, Checkpoint, Head, tuned_head
+from ..model_info.checkpoint import IMAGE_TEXT, Checkpoint, Head, classes_for, tuned_head
 from ..model_info.lora import CONFIG, WEIGHTS, by_pattern, current_names
 from ..model_info.meta_model import building
 from ..model_info.processors import audio_processor, declared_for_audio
@@ -63,6 +62,8 @@ def merge(
 ) -> None:
     """Write the merged checkpoint. It is float32 unless `dtype` says otherwise, because rounding
     to 16 bits loses much of a small update."""
+    import transformers
+
     if base.quantization_config:
         raise CheckpointError(
             "An adapter cannot be merged exactly into a quantized base. Point "
@@ -70,7 +71,7 @@ def merge(
             "set `quantization` when you log it."
         )
     own_config = adapter.json("config.json") is not None  # it names a classifier's labels
-    config = copy.deepcopy((adapter if own_config else base).config)
+    config = copy.deepcopy((adapter if own_config else base).stock_config)
     head = _choose_head(adapter, base)
     auto = base.auto_class(head) if head else getattr(transformers, base.architecture, None)
     auto = auto or base.auto_class(Head.GENERATE)
@@ -97,9 +98,9 @@ def _choose_head(adapter: Checkpoint, base: Checkpoint) -> Head | None:
     writes = head is Head.GENERATE and base.config.is_encoder_decoder
     if trained.endswith("ForCTC") or (writes and declared_for_audio(base)):
         return Head.TRANSCRIBE
-    if head is not Head.CLASSIFY or compat.class_for(base.auto_class(head), base.config):
+    if head is not Head.CLASSIFY or compat.class_for(base.auto_class(head), base.stock_config):
         return head
-    sees = compat.class_for(base.auto_class(Head.CLASSIFY_IMAGE), base.config)
+    sees = compat.class_for(base.auto_class(Head.CLASSIFY_IMAGE), base.stock_config)
     return Head.CLASSIFY_IMAGE if sees else head
 
 
@@ -124,6 +125,8 @@ def _copy_small_files(
 
 
 def _attach(adapter: Checkpoint, base: Checkpoint, auto: Any, config: Any) -> Any:
+    import transformers
+
     try:
         import peft
     except ModuleNotFoundError:
@@ -240,6 +243,8 @@ def rename_layers(
 def write_merged(build: Callable[[], Any], target: Path, dtype: torch.dtype) -> None:
     """`build` makes a float32 model with an adapter, which is used up here and freed early.
     `target` has the model's processor. A generation config there is left as it is."""
+    import transformers
+
     model = build().eval()
     inputs = _make_probe(unwrap_model(model), Checkpoint(target))
     expected = _run_probe(unwrap_model(model), inputs)
@@ -275,7 +280,7 @@ def _make_probe(model: Any, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
         inputs["input_ids"] = _probe_tokens(model)
     if (
         "pixel_values" in taken
-        and model.config.model_type not in IMAGE_TEXT
+        and model.config.model_type not in classes_for(IMAGE_TEXT)
         and not model.can_generate()
     ):
         tower = getattr(model.config, "vision_config", model.config)

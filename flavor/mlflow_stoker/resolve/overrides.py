@@ -3,12 +3,12 @@
 The source's own folder is never written to.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any
 
 from ..errors import SettingsError
 from ..logs import logger
@@ -17,6 +17,9 @@ from ..model_info.sentence_config import MODES
 from ..validation import nearest
 from . import files
 from .source import Resolved, Source
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Labels = Sequence[str] | Mapping[int, str]
 _LABELLED: tuple[Head, ...] = (Head.CLASSIFY, Head.TOKEN_CLASSIFY, Head.CLASSIFY_IMAGE)

@@ -1,5 +1,7 @@
 """The one way from whatever names a model to the folders that a log, a plan or a load reads."""
 
+from __future__ import annotations
+
 import os
 import shutil
 import tempfile
@@ -9,9 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any
 
 from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import Checkpoint, Head
@@ -23,6 +23,9 @@ from .logged import LoggedModel, is_logged
 from .manifest import FLAVOR, Origin, require_consent
 from .source import Resolved, Source
 from .store import store_checkpoint
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Resolver(ExitStack):
@@ -161,7 +164,8 @@ class Resolver(ExitStack):
 
     def convert_pickles(self, source: Source, head: Head) -> Source:
         """A load reads only safetensors."""
-        checkpoint = source.checkpoint(self._code)
+        if (checkpoint := source.checkpoint(self._code)).compiled:  # logging has converted them
+            return source
         weights = (*files.list_weights(checkpoint), *files.list_companions(checkpoint))
         if self._config_only or not any(files.PICKLED in name for name in weights):
             return source

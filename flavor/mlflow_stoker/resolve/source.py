@@ -60,8 +60,9 @@ class Source:
         if SPEC not in (sums := manifest.checksums or {}) or not (folder / SPEC).is_file():
             return source
         if not verify:  # the spec stands for these files, so they must be as they were logged
-            described = [SPEC, *list_small_files(sums, config_only=True)]
-            checksums.check(folder, {n: sums[n] for n in described if (folder / n).is_file()})
+            described = [SPEC, f"{DRAFT}/{SPEC}", *list_small_files(sums, config_only=True)]
+            present = (name for name in described if (folder / name).is_file())
+            checksums.check(folder, {name: sums.get(name, []) for name in present})
         return replace(source, compiled=find_compiled(folder))
 
     @property

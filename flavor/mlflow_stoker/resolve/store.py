@@ -1,11 +1,10 @@
 """Writes a checkpoint as a logged model holds it: in safetensors, and with no spare file."""
 
-from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors.torch import save_file
-from transformers import PreTrainedTokenizerBase
 
 from ..devices.memory import release_unused
 from ..errors import CheckpointError
@@ -13,9 +12,11 @@ from ..loader.weights import from_pretrained
 from ..logs import phase
 from ..model_info.checkpoint import WEIGHTS, Checkpoint, Head, Kind
 from ..model_info.quantization.prequantized import require_reader
+from ..model_info.stored_tokenizer import probe_tokenizer
 from . import files
 
-_SAMPLE = " Ünï  côde ﬁ①, it's 12345!\n\t日本語 😀 "  # where tokenizers are most likely to differ
+if TYPE_CHECKING:
+    pass
 
 
 def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: Path) -> Checkpoint:
@@ -59,12 +60,12 @@ def read_pickle(path: Path) -> dict[str, torch.Tensor]:
 def _complete_tokenizer(source: Checkpoint, vocabularies: list[str], target: Path) -> None:
     """Store the first of these that reads back as the source's tokenizer: the files as they are,
     transformers' own tokenizer.json, or that with the spare `vocabularies`."""
-    expected = _probe_tokenizer(source.tokenizer)
+    expected = probe_tokenizer(source.tokenizer)
 
     def same() -> bool:
         stored = Checkpoint(target, trust_remote_code=source.trust_remote_code)
         try:
-            return _probe_tokenizer(stored.tokenizer) == expected
+            return probe_tokenizer(stored.tokenizer) == expected
         except CheckpointError:
             return False
 
@@ -85,14 +86,6 @@ def _complete_tokenizer(source: Checkpoint, vocabularies: list[str], target: Pat
             f"{type(source.tokenizer).__name__} does not read back as it was saved, so a logged "
             "model would tokenize differently. Use a checkpoint that has a tokenizer.json."
         )
-
-
-def _probe_tokenizer(tokenizer: PreTrainedTokenizerBase) -> tuple[object, ...]:
-    ids = []
-    with suppress(Exception):  # what `tokenizers` raises if a vocabulary has no unknown token
-        ids = tokenizer(_SAMPLE, _SAMPLE, verbose=False)["input_ids"]
-    special = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
-    return ids, tokenizer.decode(ids), len(tokenizer), special, tokenizer.chat_template
 
 
 def _rewrite(source: Checkpoint, head: Head, quantization: str, target: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import transformers
 
 from ..errors import CheckpointError, SettingsError
-from ..model_info.checkpoint import IMAGE_AND_TEXT, Checkpoint
+from ..model_info.checkpoint import IMAGE_AND_TEXT, Checkpoint, classes_for
 
 _OTHER_NAMES = {  # transformers' and the Hub's names for tasks that we have
     "text2text-generation|summarization|translation.*|conversational": "text-generation",
@@ -66,7 +66,7 @@ def require_text_model(checkpoint: Checkpoint, own_task: str | None) -> None:
             f"{checkpoint.architecture} embeds texts and images. Use feature-extraction, or "
             "zero-shot-image-classification."
         )
-    if checkpoint.architecture in IMAGE_AND_TEXT.values():
+    if checkpoint.architecture in classes_for(IMAGE_AND_TEXT).values():
         raise _unsupported(checkpoint, "another use of images")
 
 

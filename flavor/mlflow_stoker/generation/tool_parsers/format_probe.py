@@ -1,6 +1,8 @@
 """Finds a model's `ReplyFormat`: known reasoning and known calls are rendered through its chat
 template, the markup around them is cut out, and the result must read those calls back."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,10 +10,8 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from os.path import commonprefix
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
-
-from transformers import PreTrainedTokenizerBase
 
 from ...preprocess.chat_template import any_of, try_rendering
 from .parser import REASONING_FIELDS, FormatParser
@@ -29,6 +29,9 @@ from .reply_format import (
 )
 from .scanner import parse_json
 from .schemas import json_type
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Words that no template has of its own.
 _ASKED, _REASONING, _ANSWER = "Qz7asked", "Qz7reason", "Qz7answer"

@@ -1,12 +1,12 @@
 """Parts a reply into reasoning, content and calls while it is being written."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Literal
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any, Literal
 
 from .reply_format import (
     JSON_CALLS,
@@ -21,6 +21,9 @@ from .reply_format import (
 )
 from .scanner import SPACE, WORD, Scanner, Sink, Step, all_but, coerce_value, dumps, parse_json
 from .schemas import QUOTED, as_list, parameter_types
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Schemas = Mapping[str, dict[str, Any]]  # the parameters of each function that may be called
 TextKind = Literal["reasoning", "content"]

@@ -1,8 +1,12 @@
 """bitsandbytes: reading what a checkpoint holds, configuring int8 and nf4, and making its layers
 one at a time, with the values that `from_pretrained` gives them."""
 
+from __future__ import annotations
+
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
 import torch
-import transformers
 from torch import nn
 
 from ...backends.operands import NF4_GROUP, Weight
@@ -12,6 +16,9 @@ from .. import compat
 from ..checkpoint import Checkpoint
 from ..moe import HeldExperts
 from .schemes import unsupported
+
+if TYPE_CHECKING:
+    import transformers
 
 # Some quantizers describe their work only in a file of their own, which transformers never reads.
 _SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
@@ -39,7 +46,7 @@ def stored_quantization(checkpoint: Checkpoint) -> str:
     if method not in EXPANDABLE and not compat.reads_quantization(method):
         raise CheckpointError(
             f"The checkpoint is quantized with {method!r} (`quant_method` in config.json), which "
-            f"transformers {transformers.__version__} cannot read. {_REMEDY}"
+            f"transformers {version('transformers')} cannot read. {_REMEDY}"
         )
     if method in EXPANDABLE and (what := unsupported(method, config)):
         raise CheckpointError(f"The checkpoint {what}, which is not supported. {_REMEDY}")
@@ -47,6 +54,8 @@ def stored_quantization(checkpoint: Checkpoint) -> str:
 
 
 def quantization_config(quantization: str) -> transformers.BitsAndBytesConfig:
+    import transformers
+
     if quantization == "int8":
         return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")

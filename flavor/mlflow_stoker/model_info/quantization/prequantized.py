@@ -1,13 +1,14 @@
 """Checkpoints that come quantized: which matrices are, how large, and what reads them."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter
 from collections.abc import Mapping
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from ...errors import CheckpointError
 from ...planning.precision import EXPANDABLE
@@ -16,6 +17,9 @@ from ..checkpoint import FLOATS, Checkpoint, text_prefix
 from .bitsandbytes import BITSANDBYTES, FULL_PRECISION, quantizes_experts, stored_quantization
 from .schemes import read_scheme
 from .stored import StoredWeights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _PACKAGES = {  # through which transformers reads each method that we do not
     "aqlm": ("aqlm",),

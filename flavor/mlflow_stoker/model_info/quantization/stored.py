@@ -1,16 +1,16 @@
 """Where a checkpoint's quantized matrices belong in its model, for the methods that we read."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from ...backends.operands import Weight
 from ...devices.memory import discard
@@ -20,6 +20,9 @@ from ..checkpoint import FLOATS, Checkpoint
 from ..moe import HeldExperts, is_transposed
 from .decoding import CODES, INDICES, PARTS, decode
 from .schemes import Scheme, read_scheme
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _OF_ACTIVATIONS = re.compile(r"(input|output|activation)_(global_)?(scale|zero_point)|qscale_act")
 _JOINED = re.compile(r"(.*_proj)(?:_(blocks|scales|scale_inv|activation_scale))?")  # all experts'
@@ -58,7 +61,7 @@ class StoredMatrix:
             discard(part if part.is_contiguous() else part.mT)
         return weight
 
-    def each_expert(self, *, transposed: bool) -> "list[StoredMatrix]":
+    def each_expert(self, *, transposed: bool) -> list[StoredMatrix]:
         """Of one that holds them all. One number for an expert stays a matrix."""
         parts = {n: t.mT if transposed and t.dim() == 3 else t for n, t in self.parts.items()}
         count = range(len(self.codes))
@@ -143,6 +146,8 @@ class StoredWeights:
         shape: torch.Size,
     ) -> list[list[StoredMatrix]]:
         """Empty unless they make up that shape in a plain way."""
+        from transformers.pytorch_utils import Conv1D
+
         first, experts = columns[0][0], len(shape) == 3
         transposed = is_transposed(module) if experts else isinstance(module, Conv1D)
         if steps in ((), ("orient",)) and first.codes.dtype in FLOATS:

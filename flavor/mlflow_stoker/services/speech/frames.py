@@ -1,12 +1,13 @@
 """Transcribes with a CTC model. A long clip is cut as the pipeline cuts it with `chunk_length_s`:
 into chunks that overlap, of which only the middles are kept."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from transformers import SequenceFeatureExtractor
 
 from ...cancellation import raise_if_stopped
 from ...engine.job import EncodeJob
@@ -19,6 +20,9 @@ from ...params import SpeechParams
 from ...preprocess.image import to_arrays
 from ..output_processor import Collector, OutputProcessor, Result
 from .transcript import Finish, Segment, Transcript, evidence
+
+if TYPE_CHECKING:
+    from transformers import SequenceFeatureExtractor
 
 _CONTEXT_SECONDS = CHUNK_SECONDS / 6  # at each end of a chunk
 _SHORTEST_SECONDS = 0.1  # a few frames

@@ -3,8 +3,6 @@ taken for silence."""
 
 from dataclasses import replace
 
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
-
 from ...engine.request import Request, Rules, Sampling, Timestamps
 from ...errors import CheckpointError, InputError
 from ...generation.decoding import Decoding
@@ -102,12 +100,16 @@ class Prompts:
         return [declared["decoder_start_token_id"], *tokens, *[untimed] * (not timestamps)]
 
     def language_of(self, prompt: list[int]) -> str:
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
         found = (code for code, token in self._languages.items() if token in prompt)
         code = next(found, "en")
         return LANGUAGES.get(code, code)
 
     def _language_token(self, language: str) -> list[int]:
         """Empty for English, in a model that knows nothing else."""
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
         name = language.strip().lower().strip("<|>")
         code, known = TO_LANGUAGE_CODE.get(name, name), [*self._languages] or ["en"]
         if code not in known:

@@ -1,16 +1,17 @@
 """Transcribes a clip a window at a time, as Whisper's own `generate` does. Each window starts where
 the last whole segment of the one before ended, and is a row in the engine's steps."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from math import exp
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from transformers import SequenceFeatureExtractor
 
 from ...cancellation import current_scope, raise_if_stopped
 from ...engine.events import Event, Finished
@@ -24,6 +25,9 @@ from ...params import SpeechParams
 from ..output_processor import Collector, OutputProcessor, Result
 from .prompts import DETECT, Prompts
 from .transcript import Finish, Segment, Transcript, evidence
+
+if TYPE_CHECKING:
+    from transformers import SequenceFeatureExtractor
 
 _PIECE = 6_000  # frames of a spectrogram that are computed at once
 _LEAST_LOGPROB = -9999.0  # a result must be finite
