@@ -3,6 +3,7 @@
 from .errors import CheckpointError, SettingsError
 from .llm_tasks import Chat, Completions, Embeddings
 from .model_info.checkpoint import Checkpoint
+from .model_info.compiled import is_compiled_for
 from .tasks import unsupported
 from .tasks.answers import QuestionAnswering
 from .tasks.classify import TextClassification, TextRanking
@@ -65,7 +66,8 @@ def choose_task(name: str | None, checkpoint: Checkpoint) -> type[Task]:
     task = named or next((task for task in TASKS if task.suits(checkpoint)), None)
     if task in (FeatureExtraction, Embeddings) and checkpoint.is_dual_encoder:
         return MultimodalEmbedding if task is FeatureExtraction else Embeddings
-    if not (task and task.columns.media):
+    checked = task and is_compiled_for(checkpoint, task.head) and not checkpoint.is_dual_encoder
+    if not (task and (checked or task.columns.media)):
         suited = (other.name for other in TASKS if other.columns.media and other.suits(checkpoint))
         unsupported.require_text_model(checkpoint, next(suited, None))
     if task:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import ConfigDict, JsonValue, TypeAdapter, with_config
+from tokenizers.models import Unigram
 from typing_extensions import TypedDict
 
 if TYPE_CHECKING:
@@ -49,12 +50,18 @@ class TokenizerFacts:
         from transformers import PreTrainedTokenizerFast as Plain
 
         usual, special = Plain.SPECIAL_TOKENS_ATTRIBUTES, self.special_tokens
-        return Plain(
+        tokenizer = Plain(
             tokenizer_file=str(folder / self.file),
             model_specific_special_tokens={n: t for n, t in special.items() if n not in usual},
             **{name: special.get(name) for name in usual},
             **self.options,
         )
+        if isinstance((backend := tokenizer.backend_tokenizer).model, Unigram):
+            # The library's own reader may miss a score's last bit, which decides between ties.
+            model = json.loads((folder / self.file).read_bytes())["model"]
+            scored = list(map(tuple, model["vocab"]))
+            backend.model = Unigram(scored, model["unk_id"], model.get("byte_fallback", False))
+        return tokenizer
 
 
 def store_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> TokenizerFacts | None:

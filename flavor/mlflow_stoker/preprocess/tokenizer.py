@@ -61,15 +61,18 @@ def encode_continuation(backend: Tokenizer, text: str) -> list[int]:
 def copy_backend(tokenizer: "PreTrainedTokenizerBase") -> Tokenizer:
     """A private copy of the Rust tokenizer, with no padding or truncation of its own.
 
-    transformers' wrapper changes those two on each call, so threads cannot share it.
+    transformers' wrapper changes those two on each call, so threads cannot share it. Its parts
+    are shared: a copy through JSON would be slow, and would round a unigram model's scores.
     """
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise CheckpointError(
             f"{type(tokenizer).__name__} is not backed by the tokenizers library, which is "
             "required. Use a checkpoint that has a tokenizer.json."
         )
-    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    backend.no_padding()
-    backend.no_truncation()
+    own = tokenizer.backend_tokenizer
+    backend = Tokenizer(own.model)
+    for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        setattr(backend, part, getattr(own, part))
+    backend.add_tokens([token for _, token in sorted(own.get_added_tokens_decoder().items())])
     backend.encode_special_tokens = tokenizer.split_special_tokens
     return backend

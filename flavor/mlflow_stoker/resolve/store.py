@@ -1,7 +1,6 @@
 """Writes a checkpoint as a logged model holds it: in safetensors, and with no spare file."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from safetensors.torch import save_file
@@ -14,9 +13,6 @@ from ..model_info.checkpoint import WEIGHTS, Checkpoint, Head, Kind
 from ..model_info.quantization.prequantized import require_reader
 from ..model_info.stored_tokenizer import probe_tokenizer
 from . import files
-
-if TYPE_CHECKING:
-    pass
 
 
 def store_checkpoint(source: Checkpoint, head: Head, quantization: str, target: Path) -> Checkpoint:
