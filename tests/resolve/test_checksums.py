@@ -73,7 +73,7 @@ def test_zeroed_weights_are_refused_at_every_door(model, tmp_path):
 
 
 def test_one_changed_bit_in_any_file_is_named(model):
-    paths = [path for path in (model / CHECKPOINT).iterdir() if path.name != "stoker.json"]
+    paths = [path for path in (model / CHECKPOINT).rglob("*.*") if path.name != "stoker.json"]
     assert len(paths) > 4
     for path in paths:
         data = path.read_bytes()
