@@ -69,6 +69,12 @@ def pytest_unconfigure():
     gc.freeze()  # or the interpreter walks everything as it exits
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_home(tmp_path_factory):
+    """Downloaded models and unpacked code stay out of the real home."""
+    os.environ["STOKER_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="module", autouse=True)
 def freeze_survivors():
     """Closing a model runs the collector, which would walk all that earlier files imported."""

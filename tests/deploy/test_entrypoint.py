@@ -182,15 +182,15 @@ def test_what_cannot_work_there_is_refused(tiny, saved, tmp_path, monkeypatch):
 @pytest.mark.parametrize("damage", [lambda file: file.write_text("1 / 0"), Path.unlink])
 def test_the_script_does_not_run_damaged_code(saved, tiny, tmp_path, damage):
     model = shutil.copytree(saved(tiny(), entrypoint=True), tmp_path / "model")
-    damage(*model.glob("code/*/__init__.py"))
+    damage(*model.glob("code/*.zip"))
     done = subprocess.run([sys.executable, model / "stoker_serve.py"], capture_output=True)
     assert done.returncode and b"damaged or altered" in done.stderr
 
 
-def test_the_script_checks_the_carried_library_too(saved, tiny, tmp_path):
+def test_the_script_checks_itself_too(saved, tiny, tmp_path):
     model = shutil.copytree(saved(tiny(), entrypoint=True), tmp_path / "model")
-    next(model.glob("code/*/backends/cpu/*.so")).write_bytes(b"other")
-    with pytest.raises(SystemExit, match=r"kernels-.*\.so"):
+    (model / "stoker_serve.py").write_bytes(b"other")
+    with pytest.raises(SystemExit, match=r"stoker_serve\.py"):
         entrypoint.serve_carried(model)
 
 

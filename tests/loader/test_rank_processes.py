@@ -226,7 +226,7 @@ def test_the_stock_servers_ranks_run_the_carried_code_and_die_with_it(uri, expec
     (carried,) = Path(uri, "code").iterdir()
     with server(with_the_carried_code, uri) as served:
         found = ranks_of(served, expected)
-        assert f"{carried.name}.loader.tensor_parallel" in found[0].cmdline()
+        assert f"{carried.stem}.loader.tensor_parallel" in found[0].cmdline()
         assert not any("/pandas/" in each.path for each in found[0].memory_maps())
         found[0].suspend()
         served.process.send_signal(signal.SIGKILL)

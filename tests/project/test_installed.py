@@ -5,6 +5,7 @@ import shutil
 import site
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -61,8 +62,8 @@ def test_a_model_from_another_processor_answers_and_warns_once(
     (foreign := tmp_path / own.name).write_bytes(binary)
     monkeypatch.setattr(environment, "library", Mock(locate=lambda: foreign))
     stoker.save_model(tiny(), tmp_path / "model")
-    (kernels,) = tmp_path.glob("model/code/*/backends/cpu/kernels-*.so")
-    assert kernels.read_bytes() == binary and (kernels.parent / "csrc" / "kernels.c").is_file()
+    carried = zipfile.Path(*tmp_path.glob("model/code/*.zip"), "backends/cpu/")
+    assert (carried / own.name).read_bytes() == binary and (carried / "csrc/kernels.c").is_file()
     script = f"""
 import logging, sys, mlflow
 handler = logging.StreamHandler(sys.stdout)

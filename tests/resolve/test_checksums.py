@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import threading
+import zipfile
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -86,8 +87,7 @@ def test_one_changed_bit_in_any_file_is_named(model):
 def test_no_changed_bit_in_the_manifest_is_obeyed(saved, tiny, tmp_path):
     folder = Path(saved(tiny(), template="Rate from 1 to 5: {body}", max_context=64), CHECKPOINT)
     data, logged = (folder / "stoker.json").read_bytes(), Manifest.read(folder)
-    head = data.index(b'"carried"') + 200  # the rest is more of the same
-    for at in (*range(0, head, 3), *range(len(data) - 40, len(data))):
+    for at in (*range(0, len(data), 3), *range(len(data) - 40, len(data))):
         changed = data[:at] + bytes([data[at] ^ (1 << at % 8)]) + data[at + 1 :]
         (tmp_path / "stoker.json").write_bytes(changed)
         with pytest.raises(stoker.CheckpointError):
@@ -116,7 +116,7 @@ def test_what_stores_and_tools_leave_behind_does_no_harm(model, monkeypatch):
         "_SUCCESS",
     ]
     expected = answer(model)
-    for folder in (model, model / CHECKPOINT, *model.glob("code/*"), model / "code"):
+    for folder in (model, model / CHECKPOINT, model / "code"):
         for name in litter:
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text("left")
@@ -125,8 +125,8 @@ def test_what_stores_and_tools_leave_behind_does_no_harm(model, monkeypatch):
     assert mlflow.pyfunc.load_model(model).predict({"prompt": "a"}, {"max_tokens": 1}).text[0]
 
 
-@pytest.mark.parametrize("pattern", ["stoker_model.py", "code/*/errors.py", "code/*/*/cpu/*.so"])
-def test_a_pyfunc_checks_the_code_and_the_library_that_it_carries(model, pattern):
+@pytest.mark.parametrize("pattern", ["stoker_model.py", "code/*.zip"])
+def test_a_pyfunc_checks_the_code_that_it_carries(model, pattern):
     (path,) = model.glob(pattern)
     data = path.read_bytes()
     path.write_bytes(data[:9] + bytes([data[9] ^ 1]) + data[10:])
@@ -135,10 +135,11 @@ def test_a_pyfunc_checks_the_code_and_the_library_that_it_carries(model, pattern
 
 
 def test_a_damaged_copy_of_the_package_is_never_imported(model, monkeypatch):
-    (path,) = model.glob("code/*/__init__.py")
-    path.write_text("raise SystemExit")
+    (path,) = model.glob("code/*.zip")
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("__init__.py", "raise SystemExit")
     monkeypatch.setattr(entry, "FORMAT_VERSION", 3)
-    monkeypatch.delitem(sys.modules, path.parent.name, raising=False)
+    monkeypatch.delitem(sys.modules, path.stem, raising=False)
     with pytest.raises(mlflow.MlflowException) as caught:
         mlflow.pyfunc.load_model(model)
     assert "is damaged or altered" in str(caught.value.__cause__)

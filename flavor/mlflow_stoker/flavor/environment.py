@@ -1,11 +1,12 @@
 """What a logged model needs in order to run: pinned requirements, and a copy of this package."""
 
 import hashlib
+import io
 import re
-import shutil
+from functools import cache
 from importlib import metadata
 from pathlib import Path
-from textwrap import indent
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 import mlflow
 from transformers.dynamic_module_utils import get_imports
@@ -14,7 +15,7 @@ from ..backends.cpu import library
 from ..model_info.checkpoint import Checkpoint
 from ..model_info.processors import media_packages
 from ..model_info.quantization.prequantized import packages_for
-from ..resolve import files
+from ..resolve import checksums, files
 from ..resolve.manifest import CODE, FORMAT_VERSION
 
 SERVER_SCRIPT = "stoker_serve.py"
@@ -41,46 +42,27 @@ _REQUIRED = (
     "transformers",
 )
 _CAPPED = ("numpy", "pandas", "pyarrow")  # by the whole of MLflow, and not by mlflow-skinny
-_MODULES = "[!.]*.py"  # which the script checks before they run. They then check all the rest
-_CHECK = """\
-modules = b"".join(map(Path.read_bytes, sorted(copy.rglob("{modules}"))))
-if hashlib.sha256(modules).hexdigest() != "{digest}":
-    raise ImportError(f"The model's code in {{copy}} is damaged or altered. Fetch it again.")"""
 _LOADER = '''\
 """Loads this model with the installed mlflow-stoker, or else with the copy under code/."""
-
-import hashlib
-from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
-
-import mlflow
+{unpacking}
 
 try:
-    entry = import_module("mlflow_stoker.packaging.entry")
+    entry = importlib.import_module("mlflow_stoker.packaging.entry")
 except ModuleNotFoundError as error:
     if error.name != "mlflow_stoker":
         raise
     entry = None
 if entry is None or entry.FORMAT_VERSION < {version}:
-    copy = Path(find_spec("{carried}").origin).parent
-{check}
-    entry = import_module("{carried}.packaging.entry")
-mlflow.models.set_model(entry.python_model())
+    archive = Path(__file__).parent / "{archive}"
+    entry = import_carried(archive, "{digest}", "packaging.entry")
+importlib.import_module("mlflow.models").set_model(entry.python_model())
 '''
 _SERVER = '''\
 """`stoker serve` for this model, with the copy of mlflow-stoker under code/."""
-
-import hashlib
-import sys
-from importlib import import_module
-from pathlib import Path
+{unpacking}
 
 root = Path(__file__).parent.resolve()
-copy = root / "{code}" / "{carried}"
-{check}
-sys.path.append(str(copy.parent))
-import_module("{carried}.cli.entrypoint").serve_carried(root)
+import_carried(root / "{archive}", "{digest}", "cli.entrypoint").serve_carried(root)
 '''
 
 
@@ -128,29 +110,39 @@ def _pin(name: str) -> str:
 
 
 def carry_code(scratch: Path) -> tuple[Path, Path]:
-    """Write the loader script and the copy of the package, and return their paths.
+    """Write the loader script and the archive of the package, and return their paths.
 
-    MLflow puts the copy on `sys.path`, where the first import of a name wins. It is named after
-    its contents so that it can hide neither the installed package nor another model's copy.
+    The copy is imported by the archive's name, which is made from its contents, so that it can
+    hide neither the installed package nor another model's copy.
     """
-    copy = scratch / "package"
-    shutil.copytree(_PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
-    if isinstance(kernels := library.locate(), Path):  # for hosts that have no compiler
-        shutil.copyfile(kernels, copy / "backends" / "cpu" / kernels.name)
-    files = sorted(path for path in copy.rglob("*") if path.is_file())
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    copy = copy.rename(scratch / f"mlflow_stoker_{digest[:12]}")
-    check = indent(_render_check(copy), "    ")
-    script = _LOADER.format(version=FORMAT_VERSION, carried=copy.name, check=check)
-    (loader := scratch / "stoker_model.py").write_text(script, encoding="utf-8")
-    return loader, copy
+    content = _pack(library.locate())
+    archive = scratch / f"mlflow_stoker_{hashlib.sha256(content).hexdigest()[:12]}.zip"
+    archive.write_bytes(content)
+    (loader := scratch / "stoker_model.py").write_text(_render(_LOADER, archive), "utf-8")
+    return loader, archive
 
 
-def write_server_script(root: Path, copy: Path) -> None:
-    script = _SERVER.format(code=CODE, carried=copy.name, check=_render_check(copy))
-    (root / SERVER_SCRIPT).write_text(script, encoding="utf-8")
+def write_server_script(root: Path, archive: Path) -> None:
+    (root / SERVER_SCRIPT).write_text(_render(_SERVER, archive), "utf-8")
 
 
-def _render_check(copy: Path) -> str:
-    modules = b"".join(map(Path.read_bytes, sorted(copy.rglob(_MODULES))))
-    return _CHECK.format(modules=_MODULES, digest=hashlib.sha256(modules).hexdigest())
+@cache
+def _pack(kernels: object) -> bytes:
+    """The same files always give the same bytes."""
+    names = (n for n in checksums.list_sizes(_PACKAGE) if not checksums.is_litter(n))
+    paths = {name: _PACKAGE / name for name in names if not name.endswith(".so")}
+    if isinstance(kernels, Path):  # for hosts that have no compiler
+        paths[f"backends/cpu/{kernels.name}"] = kernels
+    with ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, path in paths.items():
+            archive.writestr(ZipInfo(name), path.read_bytes(), ZIP_DEFLATED, compresslevel=1)
+    return content.getvalue()
+
+
+def _render(script: str, archive: Path) -> str:
+    return script.format(
+        unpacking=(_PACKAGE / "user_cache.py").read_text("utf-8").split('"""\n', 1)[1],
+        archive=f"{CODE}/{archive.name}",
+        digest=hashlib.sha256(archive.read_bytes()).hexdigest(),
+        version=FORMAT_VERSION,
+    )

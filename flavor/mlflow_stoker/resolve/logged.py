@@ -21,7 +21,10 @@ if TYPE_CHECKING:
     from mlflow.models import Model
 
 _YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_ALSO_PLANNED_FROM = ("*/config.json", "*/*.py", files.ADAPTER_WEIGHTS[0], "adapters/*/*")
+_ALSO_PLANNED_FROM = (
+    *("*/config.json", "*/*.py", files.ADAPTER_WEIGHTS[0], "adapters/*/*"),
+    *("compiled/spec.json", f"{DRAFT}/compiled/spec.json"),
+)
 _CLIENTS = {  # by a store's scheme: the module that MLflow imports to reach it, and what to install
     **dict.fromkeys(("s3", "r2", "b2"), ("boto3", "boto3")),
     "gs": ("google.cloud.storage", "google-cloud-storage"),
