@@ -43,7 +43,7 @@ nav:
       - Overview: index.md
       - install.md
       - quickstart.md
-  - Guides:
+  - Use a model:
       - large-models.md
       - labelling.md
       - decisions.md
@@ -52,34 +52,49 @@ nav:
       - summaries.md
       - images.md
       - speech.md
+      - adapters.md
+      - moving-from-transformers.md
+  - Serve it:
       - serving.md
       - clients.md
       - tools.md
       - deployment.md
       - evaluation.md
       - security.md
-      - adapters.md
+      - tracing.md
+  - Score in batches:
       - tables.md
       - batch-scoring.md
       - spark.md
       - ray.md
+  - Operate:
+      - stores.md
       - databricks.md
       - containers.md
-      - tracing.md
-      - moving-from-transformers.md
       - troubleshooting.md
   - Reference:
       - api.md
       - commands.md
       - settings.md
-      - tasks.md
-      - routes.md
-      - logging.md
-      - files.md
-      - memory.md
-      - models.md
-      - format.md
       - errors.md
+      - platforms.md
+      - format.md
+      - models.md
+      - logging.md
+      - memory.md
+      - tasks.md
+      - labelling-reference.md
+      - media.md
+      - adapters-reference.md
+      - conversion.md
+      - metrics.md
+      - server.md
+      - routes.md
+      - chat.md
+      - deployment-reference.md
+      - databricks-reference.md
+      - batch-jobs.md
+      - files.md
   - Explanation:
       - alternatives.md
       - architecture.md

@@ -18,7 +18,7 @@ from tests.support.manual import DOCS, README, blocks
 
 ROOT = Path(__file__).parents[2]
 STARTUP = ROOT / "tests/support/startup"
-FIRST_EXAMPLE = blocks(README)[0].code
+FIRST_EXAMPLE = next(block.code for block in blocks(README) if block.language == "python")
 PARAMS = {"max_tokens": 6, "ignore_eos": True}
 
 

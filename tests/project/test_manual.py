@@ -55,6 +55,8 @@ def tiny_for(tiny, tmp_path_factory):
         if "NER" in id:
             labels = dict(enumerate(["O", "B-PER", "I-PER"]))
             return tiny("bert", auto="AutoModelForTokenClassification", id2label=labels)
+        if "squad" in id:
+            return tiny("bert", auto="AutoModelForQuestionAnswering")
         if "cross-encoder" in id:
             return tiny("bert", auto="AutoModelForSequenceClassification", num_labels=1)
         if "MiniLM" in id:
@@ -97,6 +99,8 @@ class Reader:
             assert (options, [row for row in rows if row["error"]]) == ({}, [])
         elif words[:2] == ["mlflow", "deployments"]:
             self._invoke(mlflow_cli.commands, words[2:])
+        elif words[0] == "pip":  # test_installed.py runs the install page's commands
+            assert line in commands(blocks(DOCS / "install.md")[0])
         elif words[0] == "make":  # which runs this suite, or takes many minutes
             assert f"\n{words[1]}:" in (DOCS.parent / "Makefile").read_text()
         else:

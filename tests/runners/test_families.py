@@ -231,15 +231,14 @@ def test_images_through_an_encoder(tmp_path, threads, kind, embeds, dtype):
 
 
 def test_the_manuals_table_is_this_list():
-    lines = ["| Family | `model_type` | Path | Kinds of layer | One graph |", "| --- " * 5 + "|"]
-    lines += (
-        f"| {family.title} | `{kind}` | {family.path} | {family.caches} | "
-        f"{'no' if family.path == GENERATE else 'yes'} |"
-        for kind, family in FAMILIES.items()
-    )
+    groups = {}
+    for kind, family in FAMILIES.items():
+        groups.setdefault((family.path, family.caches), []).append(f"{family.title} (`{kind}`)")
+    lines = ["| Path | Kinds of layer | Families (`model_type`) |", "| --- " * 3 + "|"]
+    lines += (f"| {path} | {caches} | {'; '.join(kin)} |" for (path, caches), kin in groups.items())
     page = DOCS / "models.md"
     text = page.read_text()
-    wanted = re.sub(r"^\| Family \|.*\n(\|.*\n)*", "\n".join([*lines, ""]), text, flags=re.M)
+    wanted = re.sub(r"^\| Path \| Kinds.*\n(\|.*\n)*", "\n".join([*lines, ""]), text, flags=re.M)
     assert "\n".join(lines) in wanted
     if text != wanted:
         page.write_text(wanted)
