@@ -139,13 +139,13 @@ def test_the_wider_type_is_bfloat16_on_cards_that_have_it_and_float16_is_not_adv
 @pytest.mark.parametrize(("kept", "path"), [(False, "continuous"), (True, "generate")])
 def test_a_model_that_keeps_to_float32_is_held_to_its_rounding(tiny, monkeypatch, kept, path):
     """An error of 1% is rounding in bfloat16, and a fault in float32."""
-    logits = decoder_passes._logits
+    logits = decoder_passes.probe_logits
 
     def faulty(*given, **options):
         exact = logits(*given, **options).float()
         return exact + 0.01 * exact.roll(1, -1)
 
-    monkeypatch.setattr(decoder_passes, "_logits", faulty)
+    monkeypatch.setattr(decoder_passes, "probe_logits", faulty)
     if kept:
         names = ["model", "lm_head"]
         monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", names)

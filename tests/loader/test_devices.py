@@ -10,7 +10,7 @@ from mlflow_stoker import ClosedError, EngineError
 from mlflow_stoker.devices.host import inspect_host
 from mlflow_stoker.devices.memory import memory_errors
 from mlflow_stoker.engine.replicas import Stream
-from mlflow_stoker.loader import decoder_passes
+from mlflow_stoker.loader import cache_passes, decoder_passes
 from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
 from mlflow_stoker.model_info.engine_config import create_engine_config
 from mlflow_stoker.settings import Settings
@@ -142,9 +142,11 @@ def test_a_call_that_runs_beside_the_fatal_one_is_told(tiny, monkeypatch):
             assert "is lost" in str(event.error)
 
 
-@pytest.mark.parametrize("name", ["_logits", "TokenScheduler"])
-def test_a_context_that_is_lost_at_load_is_no_finding(tiny, monkeypatch, name):
-    monkeypatch.setattr(decoder_passes, name, lambda *_: faults.lose_the_gpu(monkeypatch.setattr))
+@pytest.mark.parametrize(
+    ("module", "name"), [(decoder_passes, "probe_logits"), (cache_passes, "TokenScheduler")]
+)
+def test_a_context_that_is_lost_at_load_is_no_finding(tiny, monkeypatch, module, name):
+    monkeypatch.setattr(module, name, lambda *_: faults.lose_the_gpu(monkeypatch.setattr))
     with pytest.raises(ClosedError, match=LOST), running(tiny()):
         pass
 

@@ -32,8 +32,7 @@ from mlflow_stoker.engine.batch import Span, StateSegment
 from mlflow_stoker.engine.request import Request
 from mlflow_stoker.graph.trace import Tracer
 from mlflow_stoker.layers.linear import Linear
-from mlflow_stoker.loader import backend_check, decoder_passes
-from mlflow_stoker.loader import load as loading
+from mlflow_stoker.loader import backend_check, cache_passes, decoder_passes, stock
 from mlflow_stoker.loader.load import run_passes
 from mlflow_stoker.loader.packing import pack_weights
 from mlflow_stoker.loader.passes import Load, Replica
@@ -56,7 +55,7 @@ C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 """
 _MULTIPROCESSORS = {"T4": 40, "A10G": 80, "A100-80GB": 108, "H100": 132}
 # Passes that take long, and have nothing to find where there are no values.
-_IDLE = (decoder_passes.check_continuous_batching, decoder_passes.warm_up)
+_IDLE = (decoder_passes.check_continuous_batching, cache_passes.warm_up)
 # Operators that touch only part of their first operand, or that do not read it.
 _GATHERS = {"embedding", "index", "index_select", "gather"}
 _SCATTERS = {"index_put_", "index_copy_", "index_add_", "scatter_", "scatter_add_"}
@@ -238,7 +237,7 @@ class FakeGpu:
             (Recorder, "__init__", lambda recorder, device: None),
             (Recorder, "__call__", lambda recorder, work: self._record(recorder, work)),
             (DecodeGraphs, "probe", lambda *_: ()),
-            (loading, "_CONTINUOUS", [each for each in loading._CONTINUOUS if each not in _IDLE]),
+            (stock, "_CONTINUOUS", [each for each in stock._CONTINUOUS if each not in _IDLE]),
             (backend_check, "failure_of", lambda check: None),
             (card, "card_of", lambda device: self._card),
             (memory, "_LIBC", None),  # it must not be given these addresses
@@ -306,7 +305,9 @@ class FakeGpu:
                 if (ranks := own.plan.tensor_parallel) > 1:
                     replica = worker.start_rank(own, Peers(0, ranks, "cuda:0"))
                 else:
-                    replica = run_passes(Load(own, own.plan.device_map), (read, pack_weights))
+                    load = Load(own, own.plan.device_map)
+                    passes = (read, pack_weights), stock.passes_for(load)
+                    replica = run_passes(load, *passes) or load.replica()
         assert isinstance(replica, Replica), replica.cause
         return own, replica
 

@@ -22,6 +22,7 @@ from ..convert.interface import PipelineInterface
 from ..convert.pyfunc_model import model_config
 from ..errors import CheckpointError, SettingsError
 from ..layers.pooling import Pooler
+from ..loader.compiling import write_graphs
 from ..loader.weights import from_pretrained
 from ..logs import logger, phase, quiet_libraries
 from ..mlflow_compat import patches
@@ -294,6 +295,7 @@ def _write(
             write_spec(checkpoints[0], task.head)
             for draft in checkpoints[1:]:
                 write_spec(draft, Head.GENERATE)
+            write_graphs(checkpoints[0], task.head, spec.model.chosen)
         sizes = checksums.list_sizes(folder)
         sizes = {name: size for name, size in sizes.items() if not checksums.is_litter(name)}
         sums = checksums.compute(folder, sizes)

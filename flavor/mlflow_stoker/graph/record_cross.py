@@ -31,7 +31,7 @@ def record_cross_decoder(
         return tokens, encoded.repeat(1, _SOURCE, 1)
 
     def record(distances: Distances | None) -> tuple[ops.Graph, ops.Graph, Survey]:
-        recorder = _CrossRecorder(tracer := Tracer(ENCODED, whole=False), distances)
+        recorder = _CrossRecorder(model, tracer := Tracer(ENCODED, whole=False), distances)
         tokens, source = made_up(ENCODED)
         for each in (tokens, torch.arange(ENCODED, device=encoded.device)[None], source):
             recorder.add_input(each, 1)
@@ -53,10 +53,10 @@ def record_cross_decoder(
 class _CrossRecorder(Recorder):
     """A source's keys and values go to the layer of the cache that was written last."""
 
-    def __init__(self, tracer: Tracer, distances: Distances | None) -> None:
+    def __init__(self, model: nn.Module, tracer: Tracer, distances: Distances | None) -> None:
         super().__init__(tracer, distances)
         self.masks.append(lambda _, __, query, keys: query + keys >= 0)  # a source needs none
-        self.survey = Survey()
+        self.survey = Survey(model)
         self._stores: dict[int, ops.Node] = {}  # of the source, by layer
 
     def __call__(

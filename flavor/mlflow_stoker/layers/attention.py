@@ -7,7 +7,6 @@ from functools import partial
 from typing import Protocol
 
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from ..backends.backend import Backend
 from ..backends.kv_cache import CacheShape, PagedCache, StateShape
@@ -45,7 +44,7 @@ class Mix(Protocol):
 class AttentionLayer:
     """One call of attention in a forward pass. Its index among them is its layer id."""
 
-    module: nn.Module
+    name: str  # of its module
     heads: int
     shape: CacheShape
     options: AttentionOptions
@@ -55,7 +54,7 @@ class AttentionLayer:
 class StateLayer:
     """One convolution or scan in a forward pass."""
 
-    module: nn.Module
+    name: str
     shape: StateShape
     operands: Tensor | Recurrence  # a sample, for its sizes and type
 
@@ -63,7 +62,8 @@ class StateLayer:
 class Survey:
     """Notes what each layer asks of the cache, and computes nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._names = {module: name for name, module in model.named_modules()} if model else {}
         self.layers: list[AttentionLayer] = []
         self.states: list[StateLayer] = []
         self._owners: dict[object, int] = {}
@@ -89,27 +89,30 @@ class Survey:
             owner=self._owners.get(given),
         )
         self._owners.setdefault(given, len(self.layers))
-        self.layers.append(AttentionLayer(module, queries.shape[1], shape, asked))
+        self.layers.append(AttentionLayer(self._names[module], queries.shape[1], shape, asked))
         return queries.new_zeros(*queries.shape[:2], values.shape[2])
 
     def convolve(self, module: nn.Module, x: Tensor, taps: Tensor) -> Tensor:
         shape = StateShape((len(taps) - 1, x.shape[1]), x.device)
-        self.states.append(StateLayer(module, shape, x))
+        self.states.append(StateLayer(self._names[module], shape, x))
         return taps.new_zeros(x.shape)
 
     def scan(self, module: nn.Module, recurrence: Recurrence) -> Tensor:
         values = recurrence.values
         shape = values.shape[1], recurrence.keys.shape[2], values.shape[2]
-        self.states.append(StateLayer(module, StateShape(shape, values.device), recurrence))
+        state = StateShape(shape, values.device)
+        self.states.append(StateLayer(self._names[module], state, recurrence))
         return values.new_zeros(values.shape)
 
 
-def layer_ids(*kinds: Iterable[AttentionLayer | StateLayer]) -> dict[nn.Module, list[int]]:
+def layer_ids(
+    model: nn.Module, *kinds: Iterable[AttentionLayer | StateLayer]
+) -> dict[nn.Module, list[int]]:
     """Each call's index among those of its kind. A module may make several in a pass."""
     ids = defaultdict(list)
     for layers in kinds:
         for index, layer in enumerate(layers):
-            ids[layer.module].append(index)
+            ids[model.get_submodule(layer.name)].append(index)
     return dict(ids)
 
 
@@ -186,9 +189,6 @@ def call_attention(
     attend = partial(stoker_step, module, keys=keys, values=values, asked=options)
     latent = find_absorbed(module)
     return (latent.around(attend, queries) if latent else attend(queries)).unsqueeze(0), None
-
-
-AttentionInterface.register(IMPLEMENTATION, call_attention)
 
 
 def propagate_context(model: nn.Module) -> None:

@@ -5,14 +5,19 @@ is linear, so it can be applied to the query and to the output instead. All head
 the latent itself.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ..model_info import compat
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _Expand = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 

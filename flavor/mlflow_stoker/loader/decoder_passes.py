@@ -1,68 +1,79 @@
 """The passes of a decoder that is batched continuously. Each faster way is shown, on the user's
 own model, to give what the stock model gives a row alone."""
 
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from math import prod
 
 import torch
-from torch import Tensor
+from transformers import AttentionInterface, PreTrainedModel
 
-from ..backends.backend import Backend
-from ..backends.cuda.capture import NeedsTheHost
-from ..engine.batch import Span, StateSegment
-from ..engine.kv_cache.groups import CacheConfig
-from ..engine.kv_cache.manager import CacheManager
 from ..engine.request import Request
-from ..engine.scheduler import TokenScheduler
-from ..engine.step import StepInput
 from ..errors import SettingsError
 from ..graph.executor import Executor
 from ..graph.record import record_decoder
-from ..layers.attention import IMPLEMENTATION
+from ..layers.attention import (
+    IMPLEMENTATION,
+    StepDropped,
+    Survey,
+    call_attention,
+    propagate_context,
+)
 from ..layers.lora import attach_adapters, require_whole_steps
+from ..layers.mamba import adopt_mixers
+from ..layers.mla import absorb_expansions
 from ..layers.recognition import fuse_norms
-from ..logs import logger, phase
+from ..logs import logger
 from ..model_info import compat
-from ..model_info.spec import Inputs, LayerSpec
-from ..planning.backends import BACKENDS
-from ..planning.costs import ATTENDED_PER_SLOT
+from ..model_info.cached_layers import mixers_of
 from ..preprocess.multimodal import MultiModalProcessor
-from ..runners.cuda_graph import DecodeGraphs
-from ..runners.decoder import DecoderRunner, survey_layers
+from ..runners.decoder import DecoderRunner
 from ..runners.image_features import ImageFeatures
-from .backend_check import check_decoder, choose_backend
-from .passes import Finding, Load
+from ..runners.inputs import input_device
+from .decoder_probes import (
+    LENGTHS,
+    STEPS,
+    DecoderLoad,
+    probe_cache,
+    probe_logits,
+    probe_step,
+    require_largest,
+)
+from .passes import Finding
 from .probes import (
-    ANY_TOKEN,
-    WARM_UP_SAMPLING,
     Check,
     Disagreement,
-    cause_of,
     failure_of,
     probe,
     random_rows,
     require_close_logits,
     require_recordable,
-    step_of,
     unrounded_logits,
     widen_coarse_logits,
 )
-from .recurrence_check import check_recurrences
 
-_DRAFT_TOKENS = 11  # with the row itself, two of the CPU's linear kernel's tiles
-LENGTHS = (13, 6, 9)
-# For each step, the (row, start, end) of its spans: whole prompts, chunks, and decoding rows
-# beside prompts and beside each other.
-STEPS = (
-    ((0, 0, 5), (1, 0, 4)),
-    ((1, 4, 5), (2, 0, 8), (0, 5, 12)),
-    ((0, 12, 13), (1, 5, 6), (2, 8, 9)),
-)
+AttentionInterface.register(IMPLEMENTATION, call_attention)
 
-DecoderLoad = Load[DecoderRunner]
+
+def _survey_layers(model: PreTrainedModel) -> Survey:
+    """What each layer asks of the cache. From here on the model calls our attention function."""
+    compat.use_attention(model, IMPLEMENTATION)
+    adopt_mixers(model)
+    absorb_expansions(model, IMPLEMENTATION)
+    tokens, found = torch.zeros(1, 2, dtype=torch.long, device=input_device(model)), Survey(model)
+    positions = torch.arange(2, device=tokens.device)[None]
+    run = partial(model, input_ids=tokens, position_ids=positions, use_cache=False)
+    try:
+        run(stoker_step=found)
+        dropped = {*mixers_of(model).values()} != {
+            model.get_submodule(s.name) for s in found.states
+        }
+    except StepDropped:
+        dropped = True
+    if dropped:
+        propagate_context(model)
+        run(stoker_step=(found := Survey(model)))
+    return found
 
 
 def survey_attention(load: DecoderLoad) -> Finding | None:
@@ -71,7 +82,7 @@ def survey_attention(load: DecoderLoad) -> Finding | None:
     load.on_failure.callback(compat.use_attention, model, compat.attention_of(model))
 
     def survey() -> None:
-        found = survey_layers(model)
+        found = _survey_layers(model)
         if not (found.layers or found.states):
             raise Disagreement("it never calls a registered attention function")
         # A window that lives only in the mask is too wide for a short row to show.
@@ -86,16 +97,6 @@ def survey_attention(load: DecoderLoad) -> Finding | None:
         load.runner = DecoderRunner(model, found, load.backend, probe_cache(load))
 
     return or_micro_batches(load, survey)
-
-
-def check_attention_kernels(load: DecoderLoad) -> Finding | None:
-    def check(backend: Backend) -> None:
-        check_decoder(backend, load.runner.survey.layers, load.runner.cache.block_size)
-        check_recurrences(backend, load.runner.survey.states)
-
-    finding = choose_backend(load, check)
-    load.runner.backend = load.backend
-    return finding
 
 
 def check_continuous_batching(load: DecoderLoad) -> Finding | None:
@@ -116,31 +117,9 @@ def check_continuous_batching(load: DecoderLoad) -> Finding | None:
             alone = [model(row).logits[0] for row in given]
         compat.use_attention(model, IMPLEMENTATION)
         expected = torch.stack([alone[row][end - 1] for step in STEPS for row, _, end in step])
-        require_close_logits(_logits(runner, inputs), expected, model, load.arithmetic)
+        require_close_logits(probe_logits(runner, inputs), expected, model, load.arithmetic)
 
     return or_micro_batches(load, compare)
-
-
-def check_cache_size(load: DecoderLoad) -> Finding | None:
-    """The layers may not be as the config implies."""
-    found, names = load.runner.survey, {module: n for n, module in load.model.named_modules()}
-    states = [LayerSpec(names[each.module], state=prod(each.shape.shape)) for each in found.states]
-    attention = [
-        LayerSpec(
-            names[layer.module],
-            layer.heads,
-            layer.shape.heads,
-            layer.shape.key_width,
-            layer.shape.value_width,
-            layer.options.window,
-            latent=layer.shape.latent,
-            borrows=layer.shape.owner is not None,
-        )
-        for layer in found.layers
-    ]
-    if (actual := load.spec.with_layers(states + attention)).footprint == load.spec.footprint:
-        return None
-    return Finding("the planned cache", "it is not of the size that the config implies", actual)
 
 
 def check_images(load: DecoderLoad) -> Finding | None:
@@ -158,14 +137,18 @@ def check_images(load: DecoderLoad) -> Finding | None:
 def attach_lora(load: DecoderLoad) -> None:
     """From here on, the probes' rows have adapters too."""
     if adapters := load.config.adapters:
-        require_whole_steps(load.model, adapters, partial(_logits, load.runner, load.spec.inputs))
+        require_whole_steps(
+            load.model, adapters, partial(probe_logits, load.runner, load.spec.inputs)
+        )
         load.runner.lora = attach_adapters(load.model, adapters, load.dtype)
 
 
 def compile_decoder(load: DecoderLoad) -> None:
     """Compared at the far end of the context, where some models begin to scale queries."""
     model, runner, spec = load.model, load.runner, load.spec
-    logits = partial(_logits, runner, spec.inputs, max(0, load.plan.max_context - max(LENGTHS)))
+    logits = partial(
+        probe_logits, runner, spec.inputs, max(0, load.plan.max_context - max(LENGTHS))
+    )
     with unrounded_logits(model):
         check = probe(logits, partial(require_close_logits, model=model, dtype=load.arithmetic))
 
@@ -176,10 +159,8 @@ def compile_decoder(load: DecoderLoad) -> None:
         return load.compile_graph(graph, selects=True, **options)
 
     def check_prefilter() -> None:
-        if spec.footprint.prefiltered and not all(
-            map(torch.equal, logits(greedy=True).max(1), logits().max(1))
-        ):
-            raise Disagreement("the prefilter of its head misses the largest logit")
+        if spec.footprint.prefiltered:
+            require_largest(logits(greedy=True), logits())
 
     compiled = load.compile(runner, "graph", make, check, check_prefilter, *load.checks)
     if compiled and runner.images and runner.images.only_embeds:
@@ -188,107 +169,11 @@ def compile_decoder(load: DecoderLoad) -> None:
         fuse_norms(model, load.backend)
 
 
-def allocate_cache(load: DecoderLoad) -> None:
-    plan, settings, block = load.plan, load.config.settings, load.runner.cache.block_size
-    window = load.runner.survey.window
-    size = CacheConfig.of(
-        plan.kv_tokens // block, block, plan.window_tokens // block, window, plan.states
-    )
-    load.runner.allocate(size := size.with_cross() if load.runner.sources else size)
-    if (drafts := settings.max_draft_tokens) is None:
-        drafts = _DRAFT_TOKENS if plan.backend == "cpu" or plan.draft else 0
-    manager = CacheManager(size, prefix_cache=settings.prefix_cache)
-    load.scheduler = TokenScheduler(manager, ATTENDED_PER_SLOT * plan.kv_tokens, drafts)
-
-
-def capture_cuda_graphs(load: DecoderLoad) -> None:
-    """Here even a lack of memory is no reason to give up the load."""
-    if len(set(load.device_map.values())) > 1 or load.plan.tensor_parallel > 1:
-        return
-    try:
-        with phase("Capturing CUDA graphs"):
-            graphs = DecodeGraphs(load.runner, load.plan)
-            for replayed, expected in graphs.probe(load.runner):
-                require_close_logits(replayed, expected, load.model, load.dtype)
-    except NeedsTheHost as cause:
-        load.reject("CUDA graphs", str(cause))
-    except Exception as error:
-        load.rejected["CUDA graphs"] = cause_of(error)
-        logger.warning("CUDA graphs are off, so decoding is slower: %s", cause_of(error))
-    else:
-        load.runner.graphs = graphs
-        load.note(cuda_graphs=True)
-
-
-def overlap_steps(load: DecoderLoad) -> None:
-    load.overlaps = True
-
-
-def warm_up(load: DecoderLoad) -> None:
-    """A full step of decoding beside the end of the longest prompt, then decoding alone, so that a
-    shortage of memory shows now. A CPU runs a small step: there the largest takes many seconds
-    and proves nothing, since the system grants memory first and kills later."""
-    plan, size, on_gpu = load.plan, load.runner.cache.config, load.on_gpu
-    tokens = plan.max_batch_tokens if on_gpu else 2
-    rows, longest = min(plan.max_sequences, tokens), plan.max_context if on_gpu else 2
-    held = max(longest, load.spec.footprint.source_size)
-    blocks, states = range(-(-held // size.block_size)), size.blocks("state")
-    tables = {kind: [block % count for block in blocks] for kind, count in size.paged.items()}
-
-    def span(row: int, start: int, end: int) -> Span:
-        own = (StateSegment(end - start, -1, row % states),) if states else ()
-        source = load.runner.sources.made_up(end) if load.runner.sources else None
-        request = Request((ANY_TOKEN,) * end, 1, WARM_UP_SAMPLING, source=source)
-        made = Span(row, request, [ANY_TOKEN] * end, start, end, {**tables}, own)
-        return replace(made, source_is_cached=not on_gpu or row < rows - 1 or made.size == 1)
-
-    each = max(1, min(longest, plan.kv_tokens // rows)) if on_gpu else 1
-    decoding = [span(row, each - 1, each) for row in range(rows)]
-    mixed, budget = decoding[:-1], tokens - rows + 1
-    while budget and len(mixed) < 2 * rows:
-        mixed.append(span(len(mixed), max(0, longest - budget) if on_gpu else 0, longest))
-        budget = max(0, budget - mixed[-1].size - mixed[-1].encoded)
-    for batch in (mixed, decoding, decoding[:1]):
-        load.runner.execute(step_of(batch))
-
-
 def or_micro_batches(load: DecoderLoad, check: Check) -> Finding | None:
     if not (failure := failure_of(check)):
         return None
     cause = f"it failed the check at load ({failure})"
     return Finding("continuous batching", cause, load.spec.in_micro_batches(cause))
-
-
-def probe_cache(load: DecoderLoad, length: int = 0) -> CacheConfig:
-    block, rows = BACKENDS[load.plan.backend].block_size, len(LENGTHS)
-    return CacheConfig.of(rows * -(-max(length, *LENGTHS) // block), block, states=rows)
-
-
-def _probe_step(
-    runner: DecoderRunner, spans: Iterable[tuple[int, Request, list[int], int]]
-) -> StepInput:
-    """Of each row's request, its tokens so far and the first of them to compute. The rows' blocks
-    are interleaved, as they are in use, and each has its state in the slot of its number."""
-
-    def span(row: int, request: Request, tokens: list[int], start: int) -> Span:
-        blocks = [*range(row, runner.cache.config.blocks(), len(LENGTHS))]
-        state = StateSegment(len(tokens) - start, row if start else -1, row)
-        return Span(row, request, tokens, start, len(tokens), {"full": blocks}, (state,))
-
-    return step_of(span(*each) for each in spans)
-
-
-def _logits(
-    runner: DecoderRunner, inputs: Inputs, shift: int = 0, *, greedy: bool = False
-) -> Tensor:
-    """Those at the end of each span of `STEPS`."""
-    rows = random_rows(inputs, LENGTHS)
-    requests = [Request((), 1, adapter=min(row, runner.lora.adapters) - 1) for row in range(3)]
-    steps = (
-        _probe_step(runner, ((r, requests[r], rows[r][:end], start) for r, start, end in spans))
-        for spans in STEPS
-    )
-    return torch.cat([runner.logits(step, shift, greedy=greedy) for step in steps])
 
 
 def _probe_image(load: DecoderLoad) -> Check:
@@ -321,7 +206,7 @@ def _probe_image(load: DecoderLoad) -> Check:
         """Each step is held to the tolerance on its own: only some show a wrong mask."""
         for at, (start, end) in enumerate(pairwise([0, *ends])):
             spans = (0, Request((), 1), beside[: at + 1], at), (1, request, tokens[:end], start)
-            actual = runner.logits(_probe_step(runner, spans))
+            actual = runner.logits(probe_step(runner, spans))
             require_close_logits(actual[1:], expected[at : at + 1], model, load.arithmetic)
 
     return check

@@ -10,20 +10,25 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..engine.batch import Span
-from ..engine.kv_cache.groups import CacheConfig
-from ..engine.request import Request, Source
-from ..engine.step import EncodeBatch
+from ..engine.request import Source
 from ..graph.record import record_encoder
 from ..graph.record_cross import record_cross_decoder
 from ..model_info import compat
 from ..model_info.checkpoint import Head
-from ..planning.backends import BACKENDS
 from ..runners.decoder import DecoderRunner
 from ..runners.encoder import EncoderRunner
 from ..runners.inputs import as_tensors, input_device
 from ..runners.sources import Encode, SourceEncoder
-from .decoder_passes import LENGTHS, STEPS, DecoderLoad, check_attention_kernels, or_micro_batches
+from .cache_passes import check_attention_kernels
+from .decoder_passes import or_micro_batches
+from .decoder_probes import (
+    SOURCES,
+    DecoderLoad,
+    probe_cross_cache,
+    probe_cross_logits,
+    require_largest,
+    rows_and_steps,
+)
 from .micro_batch_passes import compile_checked, made_up_source, tower_of, within_rounding
 from .passes import Finding
 from .probes import (
@@ -31,16 +36,13 @@ from .probes import (
     random_rows,
     require_close_logits,
     require_recordable,
-    step_of,
     unrounded_logits,
 )
-
-_SOURCES = (9, 35, 2)  # the sizes of the sources of the rows in `STEPS`
 
 
 def compile_halves(load: DecoderLoad) -> Finding | None:
     model, plan, found = load.model, load.plan, list[Finding | None]()
-    footprint, block = load.spec.footprint, BACKENDS[plan.backend].block_size
+    footprint = load.spec.footprint
     longest = footprint.longest_source(plan.max_context)
 
     @cache
@@ -50,13 +52,12 @@ def compile_halves(load: DecoderLoad) -> Finding | None:
 
     def compile_and_compare() -> None:
         require_recordable(model)
-        sizes = [1] if footprint.source_size else [min(size, longest) for size in _SOURCES]
+        sizes = [1] if footprint.source_size else [min(size, longest) for size in SOURCES]
         sources = [*map(made_up, sizes)]
         encode = _audio_encoder(load, sources[0]) if footprint.source_size else _text_encoder(load)
         encoded = _compare_encoder(load, encode, sources)
         stores, decoder, survey = record_cross_decoder(model, encoded[:1], plan.max_context)
-        size = CacheConfig.of(2 * len(LENGTHS) * -(-max(*LENGTHS, *_SOURCES) // block), block)
-        runner = load.runner = DecoderRunner(model, survey, load.backend, size.with_cross())
+        runner = load.runner = DecoderRunner(model, survey, load.backend, probe_cross_cache(load))
         found.append(check_attention_kernels(load))
         if found[0]:
             return
@@ -81,7 +82,7 @@ def _text_encoder(load: DecoderLoad) -> Encode:
     graph = record_encoder(model, runner.result, longest, device=runner.device, typed=False)
     runner.graph = compile_checked(load, graph, selects=False)
     load.note_compiled(runner.graph.graph)
-    return lambda sources: runner.compute(EncodeBatch.of([source.tokens for source in sources]))
+    return runner.encode
 
 
 def _audio_encoder(load: DecoderLoad, sample: Source) -> Encode:
@@ -111,11 +112,9 @@ def _compare_decoder(load: DecoderLoad, encoded: Tensor) -> None:
     """Rows in shared steps against the stock model on each alone. It cannot be given positions, so
     the far end of the context need only have an answer."""
     model, inputs = load.model, load.spec.inputs
-    sources = [Source.of(np.arange(size, 2 * size) % len(encoded)) for size in _SOURCES]
-    rows = random_rows(inputs, LENGTHS, avoid=[inputs.pad_token or 0])
-    rows = [row[: load.plan.max_context] for row in rows]
-    steps = [[(r, first, end) for r, first, end in step if end <= len(rows[r])] for step in STEPS]
-    logits = partial(_logits, load.runner, sources, rows, [*filter(None, steps)])
+    sources = [Source.of(np.arange(size, 2 * size) % len(encoded)) for size in SOURCES]
+    rows, steps = rows_and_steps(inputs, load.plan.max_context)
+    logits = partial(probe_cross_logits, load.runner, sources, rows, steps)
     with unrounded_logits(model), compat.attending_with(model, "eager"):
         alone = [
             model(
@@ -127,29 +126,6 @@ def _compare_decoder(load: DecoderLoad, encoded: Tensor) -> None:
         ]
     expected = torch.stack([alone[row][end - 1] for step in steps for row, _, end in step])
     require_close_logits(actual := logits(), expected, model, load.arithmetic)
-    if not all(map(torch.equal, logits(greedy=True).max(1), actual.max(1))):
-        raise Disagreement("the prefilter of its head misses the largest logit")
+    require_largest(logits(greedy=True), actual)
     if not logits(load.plan.max_context - len(rows[0])).isfinite().all():
         raise Disagreement("it has no answer at the end of its context")
-
-
-def _logits(
-    runner: DecoderRunner,
-    sources: Sequence[Source],
-    rows: list[list[int]],
-    steps: list[list[tuple[int, int, int]]],
-    shift: int = 0,
-    *,
-    greedy: bool = False,
-) -> Tensor:
-    """The rows' blocks are interleaved, as they are in use."""
-
-    def span(row: int, start: int, end: int) -> Span:
-        blocks = range(row, runner.cache.config.blocks(), len(rows))
-        request = Request((), 1, source=sources[row])
-        own = Span(row, request, rows[row][:end], start, end, source_is_cached=start > 0)
-        own.block_tables = {"full": blocks[::2], "cross": blocks[1::2]}
-        return own
-
-    flat = (step_of(span(*each) for each in spans) for spans in steps)
-    return torch.cat([runner.logits(step, shift, greedy=greedy) for step in flat])

@@ -3,16 +3,15 @@
 A pass that rules out the planned backend or path returns that finding, and the plan is made again.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from transformers import PreTrainedModel
 
-from ..backends.backend import OptionalPass
 from ..devices.context import require_context
 from ..devices.memory import memory_errors, release_unused
 from ..devices.threads import retire_openmp_threads, within_cpu_limit
@@ -29,92 +28,18 @@ from ..errors import (
     describe,
 )
 from ..logs import logger, phase
-from ..model_info.checkpoint import Kind
 from ..model_info.engine_config import EngineConfig, naming_the_draft
 from ..planning.backends import BACKENDS
 from ..planning.plan import Plan
 from ..runners.draft_model import DraftModelProposer
-from . import decoder_passes as decoder
-from . import dual_encoder_passes as dual
-from . import encoder_decoder_passes as encoder_decoder
-from . import micro_batch_passes as micro
-from .arithmetic import check_arithmetic
 from .backend_check import choose_kernels
-from .packing import pack_weights
 from .passes import Finding, Load, Pass, Replica
 from .probes import Overflow
+from .stored import StoredGraphs, WrongAnswers
 from .tensor_parallel.group import start_ranks
-from .weights import read_weights
 
-
-def _optional(name: OptionalPass, run: Pass) -> Pass:
-    return lambda load: run(load) if name in load.backend.passes else None
-
-
-_READ = (read_weights, pack_weights)
-_SERVE = (
-    decoder.allocate_cache,
-    _optional("capture_cuda_graphs", decoder.capture_cuda_graphs),
-    _optional("overlap_steps", decoder.overlap_steps),
-    decoder.warm_up,
-)
-_CONTINUOUS = (
-    decoder.survey_attention,
-    decoder.check_attention_kernels,
-    decoder.check_continuous_batching,
-    decoder.check_cache_size,
-    decoder.check_images,
-    decoder.attach_lora,
-    _optional("compile_decoder", decoder.compile_decoder),
-    *_SERVE,
-)
-_ENCODER_DECODER = (encoder_decoder.compile_halves, decoder.check_cache_size, *_SERVE)
-_GENERATE = (
-    _optional("fuse_norms", micro.fuse_norms),
-    micro.probe_generate,
-    micro.choose_batching,
-    micro.warm_up_generate,
-)
-_BATCHES_OF_TEXT = (
-    _optional("fuse_norms", micro.fuse_norms),
-    micro.choose_batching,
-    micro.warm_up_encoder,
-    _optional("capture_cuda_graphs", micro.capture_encoder),
-    _optional("overlap_steps", decoder.overlap_steps),
-)
-_TEXT_ENCODER = (
-    micro.probe_encoder,
-    _optional("compile_encoder", micro.compile_encoder),
-    *_BATCHES_OF_TEXT,
-)
-_IMAGE_ENCODER = (
-    micro.probe_image_encoder,
-    _optional("compile_encoder", micro.compile_image_encoder),
-    micro.choose_batching,
-    micro.warm_up_image_encoder,
-)
-_DUAL_ENCODER = (
-    dual.probe_texts,
-    partial(dual.add_images, _IMAGE_ENCODER),
-    _optional("compile_encoder", dual.compile_texts),
-    *_BATCHES_OF_TEXT,
-    dual.count_padding,
-)
-_CTC = (micro.start_ctc,)
-
-
-def _passes_for(load: Load[Any]) -> Sequence[Pass]:
-    model = load.report
-    match model.kind, model.modality:
-        case Kind.ENCODER, "text":
-            return _DUAL_ENCODER if load.spec.dual else _TEXT_ENCODER
-        case Kind.ENCODER, "image":
-            return _IMAGE_ENCODER
-        case Kind.ENCODER, "audio":
-            return _CTC
-        case Kind.ENCODER_DECODER, _ if model.path == "continuous":
-            return _ENCODER_DECODER
-    return _CONTINUOUS if model.path == "continuous" else _GENERATE
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @within_cpu_limit()
@@ -143,8 +68,8 @@ def start_replicas(config: EngineConfig) -> tuple[EngineConfig, list[Replica]]:
     return config, [replace(replica, report=report) for replica in outcome]
 
 
-def run_passes(load: Load[Any], read: Sequence[Pass] = _READ) -> Replica | Finding:
-    """`read` gives the load its model."""
+def run_passes(load: Load[Any], read: Sequence[Pass], then: Sequence[Pass]) -> Finding | None:
+    """`read` gives the load its weights."""
 
     def run(passes: Sequence[Pass]) -> Finding | None:
         return next(filter(None, (each(load) for each in passes)), None)
@@ -156,10 +81,10 @@ def run_passes(load: Load[Any], read: Sequence[Pass] = _READ) -> Replica | Findi
             if finding := run((choose_kernels, *read)):
                 return finding
             with torch.inference_mode(), phase("Checking and warming up the model"):
-                if finding := run((check_arithmetic, *_passes_for(load))):
+                if finding := run(then):
                     return finding
             load.on_failure.pop_all()
-            return load.replica()
+            return None
     except MemoryError as error:
         raise DoesNotFitError(
             f"Memory ran out while starting, although the plan fitted ({describe(error)}). Another "
@@ -190,12 +115,9 @@ def _start(config: EngineConfig, kept: list[PreTrainedModel]) -> list[Replica] |
     replicas: list[Replica] = []
     with ExitStack() as on_failure:
         for device_map in config.plan.replicas:
-            load, read = Load[Any](config, device_map), () if kept else _READ
-            if kept:
-                load.model = kept.pop()
-            if isinstance(outcome := run_passes(load, read), Finding):
-                if outcome.spec and not replicas:
-                    kept.append(load.model)
+            if isinstance(outcome := _start_replica(config, device_map, kept), Finding):
+                if replicas:  # it is on another replica's devices
+                    kept.clear()
                 return outcome
             replicas.append(outcome)
             on_failure.callback(outcome.runner.close)
@@ -203,6 +125,31 @@ def _start(config: EngineConfig, kept: list[PreTrainedModel]) -> list[Replica] |
             return finding
         on_failure.pop_all()
     return replicas
+
+
+def _start_replica(
+    config: EngineConfig, device_map: dict[str, str], kept: list[PreTrainedModel]
+) -> Replica | Finding:
+    """From its stored graph if it has one of use, and otherwise from its class."""
+    load = Load[Any](config, device_map)
+    if isinstance(stored := StoredGraphs.find(config), StoredGraphs):
+        try:
+            return run_passes(load, [stored.read], stored.passes_for(load)) or load.replica()
+        except WrongAnswers as error:
+            stored = str(error)
+        logger.warning("The stored graph is recorded again, since on this host %s.", stored)
+        load = Load[Any](config, device_map)
+        release_unused()
+    if stored:
+        load.reject("the stored graph", stored)
+    from . import stock  # transformers' modelling code takes seconds to import
+
+    read = () if kept else stock.READ
+    if kept:
+        load.model = kept.pop()
+    if (finding := run_passes(load, read, stock.passes_for(load))) and finding.spec:
+        kept.append(load.model)
+    return finding or load.replica()
 
 
 def _add_draft_model(config: EngineConfig, replicas: list[Replica]) -> Finding | None:

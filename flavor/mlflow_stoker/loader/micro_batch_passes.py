@@ -133,12 +133,14 @@ def probe_encoder(load: Load[EncoderRunner]) -> None:
     probe_runner(load, runner)
 
 
+def made_up_rows(load: Load[EncoderRunner]) -> list[list[int]]:
+    tokenizer = load.config.checkpoint.tokenizer
+    rows = random_rows(load.spec.inputs, _ENCODED, avoid=tokenizer.all_special_ids)
+    return [add_special_tokens(tokenizer, row, load.plan.max_context) for row in rows]
+
+
 def probe_runner(load: Load[EncoderRunner], runner: EncoderRunner) -> None:
-    checkpoint, spec, model = load.config.checkpoint, load.spec, load.model
-    rows = [
-        add_special_tokens(checkpoint.tokenizer, row, load.plan.max_context)
-        for row in random_rows(spec.inputs, _ENCODED, avoid=checkpoint.tokenizer.all_special_ids)
-    ]
+    model, rows = load.model, made_up_rows(load)
 
     def run(chosen: Sequence[int]) -> list[Tensor]:
         """The results, and the states of the real tokens. A head that is sure of itself hides a
@@ -165,8 +167,7 @@ def compile_encoder(load: Load[EncoderRunner]) -> None:
         require_recordable(load.model)
         with compat.scoring_the_last_token(load.model):  # the runner says which that is
             graph = record(load.model, runner.result, longest)
-        selects = runner.reads_one_token or graph.token != "each"
-        return compile_checked(load, graph, selects=selects)
+        return compile_checked(load, graph, selects=runner.selects(graph))
 
     def check_padding_tokens() -> None:
         """A text may hold them, and some models count positions or find a row's end by them."""

@@ -1,13 +1,14 @@
 """The pass that hands a freshly read model's linear layers to its backend."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import PreTrainedModel
 
 from ..backends.backend import Backend
 from ..backends.operands import Weight
@@ -24,6 +25,9 @@ from ..model_info.units import embeds_patches, is_lookup, plain_weight, token_ta
 from ..planning.backends import BACKENDS
 from ..planning.plan import Plan
 from .passes import Load
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _ROWS_AT_ONCE = 4096  # so that a table of tokens is never held twice while it is copied
 

@@ -1,12 +1,13 @@
 """What a pass is: a function of the replica being loaded, which may return a finding."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
-from transformers import PreTrainedModel
 
 from ..backends.backend import Backend
 from ..engine.batch import Scheduler
@@ -15,13 +16,17 @@ from ..engine.step import EncodeRunner, Runner
 from ..graph import ops
 from ..graph.executor import Executor, compile_graph
 from ..graph.fuse import pack_matrices, take_layers
-from ..graph.tower import Tower
 from ..logs import logger
 from ..model_info.engine_config import EngineConfig
 from ..model_info.spec import ModelSpec
 from ..planning.placement import is_gpu
 from .probes import Check, failure_of
 from .report import Batching, LoadReport
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from ..graph.tower import Tower
 
 Undo = Callable[[], object]
 _Runner = TypeVar("_Runner")
@@ -66,6 +71,7 @@ class Load(Generic[_Runner]):
         self.checks: list[Check] = []  # that every later change must pass too
         self.on_failure = ExitStack()  # unwound after a finding or an error
         self.overlaps = False
+        self.recorded: list[ops.Graph] = []  # in the order in which they were compiled
 
     @property
     def max_rows(self) -> int:
@@ -97,7 +103,8 @@ class Load(Generic[_Runner]):
         return undo is not None and cause is None
 
     def compile_graph(self, graph: ops.Graph, **options: bool) -> Executor:
-        if self.plan.prepacked:
+        self.recorded.append(graph)
+        if self.plan.prepacked and not self.report.stored:
             graph = pack_matrices(graph, self.backend, self.spec.footprint.most_copied)
         elif "take_layers" in self.backend.passes:
             graph = take_layers(graph, self.backend)
@@ -123,7 +130,7 @@ class Load(Generic[_Runner]):
                 in_torch.update(type(m).__name__ for m in (*op.matrices, op.gate) if callable(m))
         self.note(compiled=True, in_torch=tuple(sorted({*self.report.in_torch, *in_torch})))
 
-    def replica(self: "Load[Runner]") -> Replica:
+    def replica(self: Load[Runner]) -> Replica:
         self.note(kernels=self.backend.description, rejected=self.rejected)
         return Replica(self.scheduler, self.runner, self.max_rows, self.report, self.overlaps)
 

@@ -1,13 +1,14 @@
 """Probes for the checks at load: made-up rows, and how closely their results must agree."""
 
+from __future__ import annotations
+
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ..devices.context import require_context
 from ..devices.memory import memory_errors
@@ -20,6 +21,9 @@ from ..layers.linear import Linear, answer_in_float32
 from ..model_info import compat
 from ..model_info.moe import expert_matrices
 from ..model_info.spec import Inputs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _COARSE = 0.04  # rounding to such steps would take a fifth of what a check allows
 ANY_TOKEN = 5  # an ordinary id

@@ -25,6 +25,7 @@ class LoadReport:
     kernels: str = ""  # the form of that backend that passed its check
     batching: Batching = Batching.ANY_LENGTH
     compiled: bool = False  # it runs as a graph, and not through its class's `forward`
+    stored: bool = False  # that graph was recorded when the model was logged
     in_torch: tuple[str, ...] = ()  # the operators of that graph that are left to torch
     cuda_graphs: bool = False
     ranks: int = 1

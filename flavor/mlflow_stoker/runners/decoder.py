@@ -1,13 +1,11 @@
 """Runs a decoder's graph, or its stock class, on a step's tokens, over the paged cache."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from ..backends.backend import Backend
 from ..backends.cuda.indices import send
@@ -20,40 +18,18 @@ from ..engine.step import SampledTokens, StepInput
 from ..graph.executor import Executor
 from ..graph.ops import Step
 from ..layers.attention import (
-    IMPLEMENTATION,
     ForwardContext,
-    StepDropped,
     Survey,
     layer_ids,
-    propagate_context,
 )
-from ..layers.mamba import adopt_mixers
-from ..layers.mla import absorb_expansions
 from ..model_info import compat
-from ..model_info.cached_layers import mixers_of
 from .image_features import ImageFeatures, backend_for
 from .inputs import input_device
 from .sampler import fill_awaited, is_plain, sample, start_sampling
 from .sources import SourceEncoder
 
-
-def survey_layers(model: PreTrainedModel) -> Survey:
-    """What each layer asks of the cache. From here on the model calls our attention function."""
-    compat.use_attention(model, IMPLEMENTATION)
-    adopt_mixers(model)
-    absorb_expansions(model, IMPLEMENTATION)
-    tokens, found = torch.zeros(1, 2, dtype=torch.long, device=input_device(model)), Survey()
-    positions = torch.arange(2, device=tokens.device)[None]
-    run = partial(model, input_ids=tokens, position_ids=positions, use_cache=False)
-    try:
-        run(stoker_step=found)
-        dropped = set(mixers_of(model).values()) != {each.module for each in found.states}
-    except StepDropped:
-        dropped = True
-    if dropped:
-        propagate_context(model)
-        run(stoker_step=(found := Survey()))
-    return found
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class Graphs(Protocol):
@@ -65,8 +41,9 @@ class Graphs(Protocol):
 
 class DecoderRunner:
     def __init__(
-        self, model: PreTrainedModel, found: Survey, backend: Backend, size: CacheConfig
+        self, model: "PreTrainedModel | None", found: Survey, backend: Backend, size: CacheConfig
     ) -> None:
+        """With no `model`, it must be given a graph."""
         self.model, self.backend, self.device = model, backend, input_device(model)
         self.survey = found
         self.allocate(size)
@@ -78,7 +55,7 @@ class DecoderRunner:
         self.sources: SourceEncoder | None = None
         self.lora = LoraMapping()
         self._yielded: Tensor | None = None  # by the latest step that was started
-        self._layer_ids = layer_ids(found.layers, found.states)
+        self._layer_ids = layer_ids(model, found.layers, found.states) if model else {}
 
     def allocate(self, size: CacheConfig) -> None:
         """A new cache, in place of the one that it has."""
@@ -141,7 +118,7 @@ class DecoderRunner:
             fill_awaited(sent["inputs"][0], yielded)
         # In a split model, accelerate would move a tensor to the first GPU, away from the head.
         stock = not self.graph or step.media
-        some = read if stock and compat.is_dispatched(self.model) else sent["read"]
+        some = read if stock and self.model and compat.is_dispatched(self.model) else sent["read"]
         keep = None if len(read) == len(step.tokens) else some
         return self.forward(sent["inputs"], keep, metadata, step).narrow(0, 0, len(step.sampled))
 
@@ -169,6 +146,7 @@ class DecoderRunner:
                 places = positions.flatten(0, -2).T.expand(-1, self.axes or 1)
                 banned = step.sampling.edits.get("banned") if step and greedy else None
                 return graph([first, places], Step(metadata, self.cache, keep, greedy, banned))
+            assert self.model
             backend = backend_for(seen, self.backend) if seen else self.backend
             output = self.model(
                 input_ids=tokens,

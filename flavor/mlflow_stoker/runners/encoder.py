@@ -1,33 +1,39 @@
 """One pass of a model of text or images that does not generate."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
 
 from ..backends.cuda.indices import send
 from ..backends.metadata import AttentionMetadata
 from ..devices.memory import memory_errors
 from ..devices.transfer import download
+from ..engine.request import Source
 from ..engine.step import EncodeBatch, TokenVectors, Vectors
 from ..errors import CheckpointError
 from ..graph.executor import Executor
-from ..graph.ops import Step
-from ..graph.tower import Tower
+from ..graph.ops import Graph, Step
 from ..layers.pooling import Pooler, pooled_bounds
 from ..model_info.checkpoint import Head
 from ..model_info.spec import Inputs
 from .inputs import Arrays, as_tensors, input_device, pad
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.utils import ModelOutput
+
+    from ..graph.tower import Tower
+
 
 class Graphs(Protocol):
-    def compute(self, runner: "EncoderRunner", step: EncodeBatch) -> Tensor | None:
+    def compute(self, runner: EncoderRunner, step: EncodeBatch) -> Tensor | None:
         """The step's results from a recorded pass, or None if none suits it."""
 
 
@@ -36,13 +42,14 @@ class EncoderRunner:
 
     def __init__(
         self,
-        model: PreTrainedModel,
+        model: PreTrainedModel | None,
         head: Head,
         inputs: Inputs,
         pooler: Pooler | None,
         answers: tuple[int, ...] = (),
     ) -> None:
-        """`answers` are the tokens for yes and no of a language model that ranks."""
+        """`answers` are the tokens for yes and no of a language model that ranks. With no `model`,
+        it must be given a graph."""
         self.model, self.device = model, input_device(model)
         self.graph: Executor | None = None  # from token ids, positions and token types
         self.graphs: Graphs | None = None
@@ -55,6 +62,14 @@ class EncoderRunner:
     def reads_one_token(self) -> bool:
         """Whether a language model's logits are wanted at one token of each row."""
         return self._head is Head.FILL_MASK or bool(self._head is Head.CLASSIFY and self._answers)
+
+    def selects(self, graph: Graph) -> bool:
+        """Whether that graph is to give the results of some tokens only."""
+        return self.reads_one_token or graph.token != "each"
+
+    def encode(self, sources: Sequence[Source]) -> Tensor:
+        """For a decoder."""
+        return self.compute(EncodeBatch.of([source.tokens for source in sources]))
 
     def result(self, output: ModelOutput) -> Tensor:
         if self._head is Head.ANSWER:
@@ -135,6 +150,7 @@ class EncoderRunner:
             arguments["use_cache"] = False
         if "token_type_ids" in self._inputs.arguments and len(step.token_types):
             arguments["token_type_ids"] = pad(step.token_types, sizes, 0, device)[0]
+        assert self.model
         return self.model(**arguments), mask.bool()
 
     def _logits_at(self, step: EncodeBatch, places: np.ndarray) -> Tensor:
@@ -145,6 +161,7 @@ class EncoderRunner:
             if "last_hidden_state" in body:
                 body.last_hidden_state = body.last_hidden_state[chosen][:, None]
 
+        assert self.model
         with self.model.base_model.register_forward_hook(narrow):
             logits = self.forward(step)[0].logits
         return logits[:, 0] if logits.shape[1] == 1 else logits[chosen]

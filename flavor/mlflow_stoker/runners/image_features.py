@@ -1,14 +1,14 @@
 """Runs a language model's vision tower, and gives each step the features that its tokens need."""
 
+from __future__ import annotations
+
 import inspect
 from collections import OrderedDict
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
 
 from ..backends.backend import Backend
 from ..engine.request import Media
@@ -17,6 +17,10 @@ from ..layers.bidirectional import WithBidirectionalRuns
 from ..model_info.spec import VisionSpec
 from ..model_info.vision import KEPT_FEATURES
 from .inputs import as_tensors, input_device
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.utils import ModelOutput
 
 
 class ImageFeatures:
@@ -30,7 +34,7 @@ class ImageFeatures:
         # tokens' embeddings, and then what some models add after each of their first blocks.
         self._kept: OrderedDict[bytes, Tensor] = OrderedDict()
         self.only_embeds = not vision.bidirectional  # an image does no more than replace embeddings
-        self._output_type = ModelOutput
+        self._output_type: type[ModelOutput]  # the tower's own
         self._listed = False  # the model takes a list of images' features, and not one tensor
 
     def embeddings(self, step: StepInput, ids: Tensor) -> Tensor:

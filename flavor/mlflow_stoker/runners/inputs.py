@@ -1,19 +1,26 @@
 """Token ids, images and audio on their way into a stock model."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from ..model_info.units import token_table
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Arrays = Mapping[str, np.ndarray]
 
 
-def input_device(model: PreTrainedModel) -> torch.device:
+def input_device(model: PreTrainedModel | None) -> torch.device:
     """Where token ids go. In an offloaded model, accelerate's hooks move them on."""
+    if model is None:  # a stored graph runs
+        return torch.device("cpu")
     table = token_table(model)
     device = (next(model.parameters()) if table is None else table).device
     return torch.device("cpu") if device.type == "meta" else device

@@ -26,6 +26,7 @@ from ...planning.footprint import Sharding
 from ..load import run_passes
 from ..packing import pack_weights
 from ..passes import Finding, Load, Replica
+from ..stock import passes_for
 from .group import PULSE, Note, Reply
 from .sharding import layer_on_rank, shard_weights
 
@@ -63,7 +64,8 @@ def start_rank(config: EngineConfig, peers: Peers) -> Replica | Finding:
     layers = [layer_on_rank(each, peers.count) if each in sharded else each for each in spec.layers]
     own = replace(config, spec=spec.with_layers(layers))
     load = Load[Any](own, dict.fromkeys(plan.device_map, str(peers.device)))
-    outcome = run_passes(load, (partial(shard_weights, groups=groups, peers=peers), pack_weights))
+    read = partial(shard_weights, groups=groups, peers=peers), pack_weights
+    outcome = run_passes(load, read, passes_for(load)) or load.replica()
     if isinstance(outcome, Replica) or (found := outcome.spec) is None:
         return outcome
     if found == own.spec.without_float16() != own.spec:
