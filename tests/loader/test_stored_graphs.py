@@ -161,7 +161,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_graph_that_is_out_of_range_is_refused(folder, damage):
     edit(folder, DAMAGE[damage])
-    with pytest.raises(stoker.CheckpointError, match="graph-float32.json is damaged or out of"):
+    with pytest.raises(stoker.CheckpointError, match="json is damaged or out of range"):
         stored(folder)
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from ..devices.host import inspect_host
@@ -43,6 +43,8 @@ from .stored import (
 
 # They are about the host, and each load runs them for itself.
 _LEFT_TO_THE_LOAD = cache.check_attention_kernels, cache.check_cache_size, *stock.SERVE
+# Larger weights take longer to read than the modelling code does to import, and are meant for GPUs.
+_LARGEST = 10 * 2**30
 # The constants may take this many bytes, and this share of the weights' besides.
 _CONSTANT_BYTES, _CONSTANT_SHARE = 2**24, 0.05
 
@@ -72,7 +74,7 @@ def write_graphs(checkpoint: Checkpoint, head: Head, logged: Settings) -> None:
             release_unused()
             retire_openmp_threads()
     if constants:
-        save_file(constants, checkpoint.path(CONSTANTS))
+        checkpoint.path(CONSTANTS).write_bytes(save(constants))
 
 
 def _compile(
@@ -81,6 +83,8 @@ def _compile(
     """Its file's contents, and the constants with its own among them."""
     if obstacle := find_obstacle(config) or (not config.plan.fits and "it does not fit this host"):
         raise _NotStored(obstacle)
+    if (size := sum(each.nbytes for each in config.checkpoint.tensors().values())) > _LARGEST:
+        raise _NotStored(f"its weights take over {_LARGEST >> 30} GiB")
     if config.checkpoint.kind(config.head) is Kind.DECODER:  # another host may have more room
         context = for_context(config.footprint, config.settings).context
         longest = max(context, config.plan.max_context)
@@ -93,8 +97,7 @@ def _compile(
         contents = _probe(load)
     tensors, constants = config.checkpoint.tensors(), dict(constants)
     data = GraphWriter(ViewFinder(tensors), constants).write(contents._asdict())
-    room = _CONSTANT_BYTES + _CONSTANT_SHARE * sum(each.nbytes for each in tensors.values())
-    if sum(each.nbytes for each in constants.values()) > room:
+    if sum(each.nbytes for each in constants.values()) > _CONSTANT_BYTES + _CONSTANT_SHARE * size:
         raise _NotStored("transformers converts its weights as it reads them")
     header = {"conditions": conditions_of(config), "max_context": config.plan.max_context}
     return header | data, constants

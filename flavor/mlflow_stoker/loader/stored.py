@@ -98,7 +98,7 @@ class StoredGraphs:
             return f"none was stored for {plan.dtype}"
         with _refusing(name):
             if data["conditions"] != conditions_of(config):
-                return "it was recorded for another task or quantization"
+                return "it was recorded for another task or `quantization`"
             if data["max_context"] < plan.max_context:
                 return f"it was recorded for a `max_context` of {data['max_context']}"
         return cls(name, data)
