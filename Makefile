@@ -6,7 +6,7 @@ SITE_PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
 ENVS ?= .venvs
 
 .PHONY: setup demo docs lint quick test test-slow floors test-floors test-skinny test-cluster test-container
-.PHONY: pytest soak clients bench gpu-check
+.PHONY: pytest soak clients bench bench-page gpu-check
 
 setup: $(READY)
 
@@ -108,6 +108,9 @@ bench: $(READY)
 	@# NNCF asks for it, and works without it.
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-page: $(READY)
+	$(BIN)/python -m benchmarks.publish $(ARGS)
 
 IN_PARALLEL = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses logical --maxprocesses 14)
 

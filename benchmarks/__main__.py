@@ -1,19 +1,25 @@
-"""`python -m benchmarks [SECTION ...]` prints Markdown, and exits 1 if a target is missed."""
+"""`python -m benchmarks [SECTION ...]` prints and saves Markdown, and exits 1 if a target is
+missed or a section fails."""
 
 import argparse
+import io
 import os
+import signal
 import sys
 import tempfile
-import traceback
+import time
+from contextlib import redirect_stdout
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
 from .harness import Run
 from .precisions import PRECISIONS
+from .publish import DEFAULT
+from .results import FOLDER, Result, describe_host
 
-SECTIONS = (
+FEATURES = (
     "generation",
-    "engines",
     "divergence",
     "large",
     "architectures",
@@ -29,31 +35,37 @@ SECTIONS = (
     "labelling",
     "decisions",
     "calibration",
-    "encoders",
     "overhead",
-    "seq2seq",
     "beams",
     "extraction",
     "images",
     "retrieval",
-    "speech",
     "memory",
     "caches",
-    "serving",
     "overload",
     "batch",
     "tables",
 )
 
 
-def main() -> None:
+class _Tee(io.StringIO):
+    def write(self, text: str) -> int:
+        print(text, end="", file=sys.__stdout__, flush=True)
+        return super().write(text)
+
+
+def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument(
+        "sections",
+        nargs="*",
+        help=f"by default {', '.join(DEFAULT)}; or any of {', '.join(FEATURES)}; or all",
+    )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--prepare", action="store_true", help="fill the cache, and time nothing")
     parser.add_argument("--workloads", type=Path, help="a JSON file of generation workloads")
     parser.add_argument("--sentences", type=Path, help="a CSV of sentence pairs to embed")
     parser.add_argument("--url", help="a local OpenAI-compatible server to compare generation with")
-    parser.add_argument("--chart", type=Path, help="where to draw the engines section")
     parser.add_argument(
         "--model", action="append", help="race only the models whose names contain this"
     )
@@ -65,9 +77,35 @@ def main() -> None:
         default=Path(__file__).parents[1] / ".venvs" / "bench",
         help="where converted models are kept between runs",
     )
+    parser.add_argument("--results", type=Path, default=FOLDER, help="where each section is saved")
     options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
+    if unknown := set(options.sections) - {*DEFAULT, *FEATURES, "all"}:
         parser.error(f"unknown section {unknown.pop()}")
+    options.sections = [*DEFAULT, *FEATURES] if "all" in options.sections else options.sections
+    return options
+
+
+def _run_section(whole: Run, section: str, options: argparse.Namespace) -> None:
+    bench, start = replace(whole, races=[], failed=[]), time.perf_counter()
+    with redirect_stdout(_Tee()) as printed:
+        print(f"\n## {section.capitalize()}")
+        with bench.attempt(f"the section {section}"):
+            module = import_module(f".{section}", __package__)
+            if not options.prepare:
+                module.run(bench)
+            elif hasattr(module, "prepare"):
+                module.prepare(bench)
+        print(f"\nThe section took {time.perf_counter() - start:.0f} s.")
+    whole.failed += bench.failed
+    gaps = [f"{what} failed" for what in bench.failed]
+    gaps += [f"only {part} was run" for part in (options.model or []) + (options.precision or [])]
+    if not options.prepare:
+        result = Result(printed.getvalue(), bench.races, describe_host(), bench.rounds, gaps)
+        result.save(options.results, section)
+
+
+def main() -> None:
+    options = _options()
     os.environ |= {
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_LOGGING_LEVEL": "ERROR",
@@ -85,20 +123,16 @@ def main() -> None:
             options.workloads,
             options.sentences,
             options.url,
-            options.chart,
             options.baseline,
             options.model or [""],
             options.precision or PRECISIONS,
         )
-        for section in options.sections or SECTIONS:
-            print(f"\n## {section.capitalize()}", flush=True)
-            try:
-                import_module(f".{section}", __package__).run(bench)
-            except Exception:  # the others take an hour, and still count
-                traceback.print_exc(file=sys.stdout)
-                bench.missed.append(f"the section {section}, which failed")
-    raise SystemExit(f"Missed: {'; '.join(bench.missed)}" if bench.missed else 0)
+        for section in options.sections or DEFAULT:
+            _run_section(bench, section, options)
+    faults = [f"Missed: {what}" for what in bench.missed] + [f"Failed: {w}" for w in bench.failed]
+    raise SystemExit("\n".join(faults) or 0)
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its servers end with it
     main()

@@ -6,71 +6,75 @@ All the rows of a call must ask for as many tokens.
 import os
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .harness import Contender, Probed, Run, Times, ratio, times_table
-from .workloads import Rows
-
-_RIVALS = {"bfloat16": "float32", "int8": "int8"}  # for each of our precisions
-_IN_INT8 = 2  # times its speed
+from .harness import Contender, Probed, Run, remembering
+from .precisions import bits_of
+from .workloads import Rows, spoken_sentences
 
 
-def convert(path: Path, name: str, kind: str = "int8") -> None:
+def _convert(path: Path, name: str, kind: str) -> None:
     from ctranslate2.converters import TransformersConverter
 
     TransformersConverter(name).convert(str(path), quantization=kind)
 
 
-def ctranslate2(name: str, path: Path) -> Probed:
+def generator(name: str, path: Path) -> Probed:
     from ctranslate2 import Generator
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_pretrained(name)
-    generator = Generator(str(path), compute_type="int8", intra_threads=os.cpu_count())
+    model = Generator(str(path), intra_threads=os.cpu_count())
 
     def generate(rows: Rows) -> int:
         (length,) = {row["max_tokens"] for row in rows}
         prompts = [tokenizer.encode(row["prompt"]).tokens for row in rows]
-        results = generator.generate_batch(
+        results = model.generate_batch(
             prompts, max_length=length, min_length=length, include_prompt_in_result=False
         )
         outputs = [result.sequences_ids[0] for result in results]
         tokenizer.decode_batch(outputs)  # the others give text, so it must too
         return sum(map(len, outputs))
 
-    return Probed(generate, lambda tokens: np.array(generator.forward_batch([tokens]))[0])
+    return Probed(generate, lambda tokens: np.array(model.forward_batch([tokens]))[0])
 
 
-def translator(name: str, path: Path) -> Callable[[Any], int]:
+def translator(name: str, path: Path) -> Probed:
+    """Its outputs are the texts, and their tokens in all."""
     from ctranslate2 import Translator
     from tokenizers import Tokenizer
+    from transformers import GenerationConfig
 
     tokenizer = Tokenizer.from_pretrained(name)
     model = Translator(str(path), intra_threads=os.cpu_count())
+    unrepeated = GenerationConfig.from_pretrained(name).no_repeat_ngram_size or 0
 
-    def generate(work: Any) -> int:
+    def generate(work: Any) -> tuple[list[str], int]:
         lengths = dict.fromkeys(("max_decoding_length", "min_decoding_length"), work.tokens)
         sources = [each.tokens for each in tokenizer.encode_batch(work.texts)]
-        results = model.translate_batch(sources, beam_size=work.beams, **lengths)
+        results = model.translate_batch(
+            sources, beam_size=work.beams, no_repeat_ngram_size=unrepeated, **lengths
+        )
         outputs = [[tokenizer.token_to_id(t) or 0 for t in each.hypotheses[0]] for each in results]
-        tokenizer.decode_batch(outputs)
-        return sum(map(len, outputs))
+        return tokenizer.decode_batch(outputs), sum(map(len, outputs))
 
-    return generate
+    return remembering(generate, itemgetter(1))
 
 
-def whisper(name: str, path: Path) -> Callable[[list[Any]], int]:
+def whisper(name: str, path: Path) -> Probed:
     """With five beams, in one batch. It detects each clip's language from the encoder's output."""
     import ctranslate2
     from transformers import WhisperProcessor
 
-    processor = WhisperProcessor.from_pretrained(name)
+    processor, recording = WhisperProcessor.from_pretrained(name), spoken_sentences()
     model = ctranslate2.models.Whisper(str(path), intra_threads=os.cpu_count())
 
-    def transcribe(clips: list[Any]) -> int:
+    def transcribe(numbers: list[int]) -> list[str]:
+        clips = [*recording[numbers]]
         features = processor(clips, sampling_rate=16_000).input_features
         encoded = model.encode(ctranslate2.StorageView.from_array(np.ascontiguousarray(features)))
         prompts = [
@@ -78,26 +82,21 @@ def whisper(name: str, path: Path) -> Callable[[list[Any]], int]:
             for languages in model.detect_language(encoded)
         ]
         results = model.generate(encoded, prompts, beam_size=5)
-        return len(processor.batch_decode([result.sequences_ids[0] for result in results]))
+        tokens = [result.sequences_ids[0] for result in results]
+        return processor.batch_decode(tokens, skip_special_tokens=True)
 
-    return transcribe
+    return remembering(transcribe)
 
 
-def beside(
-    bench: Run, name: str, ours: Callable[[str], Any], theirs: Callable[[str, Path], Any]
+def at_each_precision(
+    bench: Run, name: str, load: Callable[[str, Path], Any]
 ) -> dict[str, Contender]:
-    """Ours at each precision, with its rival."""
-    both: dict[str, Contender] = {}
-    for own in bench.at(*_RIVALS).precisions:
-        path = bench.cached(f"{name}-ctranslate2", convert, name, _RIVALS[own])
-        both[f"stoker, {own}"] = partial(ours, own)
-        both[f"CTranslate2, {_RIVALS[own]}"] = partial(theirs, name, path)
-    return both
-
-
-def judge(bench: Run, title: str, times: Times, in_16_bits: float) -> None:
-    times_table({title: times})
-    for own in bench.at(*_RIVALS).precisions:
-        speed_up = ratio(times[rival := f"CTranslate2, {_RIVALS[own]}"], times[f"stoker, {own}"])
-        target = _IN_INT8 if own == "int8" else in_16_bits
-        bench.target(f"{title}, {own} over {rival}", speed_up, target)
+    """Each of its two types that one of the run's precisions can meet."""
+    kinds = ["float32"] * any(bits_of(own) > 8 for own in bench.precisions)
+    kinds += ["int8"] * any(bits_of(own) <= 8 for own in bench.precisions)
+    return {
+        f"CTranslate2, {kind}": partial(
+            load, name, bench.cached(f"{name}-ctranslate2", _convert, name, kind)
+        )
+        for kind in kinds
+    }

@@ -10,17 +10,18 @@ import numpy as np
 from . import contenders
 from .harness import Field, Run, loaded, table
 from .precisions import our_name, our_settings
-from .workloads import SMOL, SMOL_LARGE, SMOL_MEDIUM, WARM_UP, passages
+from .workloads import HELD_OUT, SMOL, SMOL_LARGE, SMOL_MEDIUM, WARM_UP, passages
 
-GGUF_FORMS = {"bfloat16": "F16", "int8": "Q8_0", "nf4": "Q4_0"}
+GGUF_FORMS = {"float32": "F16", "bfloat16": "F16", "int8": "Q8_0", "nf4": "Q4_0"}
+_MODELS = SMOL, SMOL_MEDIUM, SMOL_LARGE
 _WINDOWS, _TOKENS = 2, 512
-_HELD_OUT = 200_000  # the word at which the text starts. Tune nothing on what follows it.
+_START = HELD_OUT + 100_000
 
 
 def _windows(name: str) -> list[list[int]]:
     from tokenizers import Tokenizer
 
-    texts = passages([_TOKENS] * _WINDOWS, start=_HELD_OUT)
+    texts = passages([_TOKENS] * _WINDOWS, start=_START)
     return [own.ids[:_TOKENS] for own in Tokenizer.from_pretrained(name).encode_batch(texts)]
 
 
@@ -62,17 +63,17 @@ def _write_simulated(
     path.write_text(json.dumps(_divergence(np.load(path.parents[1] / exact), logits)))
 
 
-def _exact(bench: Run, name: str) -> Path:
+def exact_logits(bench: Run, name: str) -> Path:
     return bench.cached(f"{name}-logits.npy", _write_exact, name, _windows(name))
 
 
 def measured(bench: Run, name: str, field: Field, contender: str) -> float:
     logits = np.stack([field.outputs(contender, tokens) for tokens in _windows(name)])
-    return _divergence(np.load(_exact(bench, name)), logits)
+    return _divergence(np.load(exact_logits(bench, name)), logits)
 
 
 def simulated(bench: Run, name: str, form: str) -> float:
-    arguments = name, _windows(name), form, _exact(bench, name).name
+    arguments = name, _windows(name), form, exact_logits(bench, name).name
     return json.loads(bench.cached(f"{name}-{form}.json", _write_simulated, *arguments).read_text())
 
 
@@ -81,16 +82,23 @@ def judge_int8(bench: Run, name: str, ours: float) -> None:
     bench.target(f"{name}: int8's KL divergence, times that of simulated Q8_0", times, 0, 1.5)
 
 
+def prepare(bench: Run) -> None:
+    for name in filter(bench.includes, _MODELS):
+        simulated(bench, name, "Q8_0")
+        simulated(bench, name, "Q4_0")
+
+
 def run(bench: Run) -> None:
-    precisions = [own for own in bench.precisions if own != "bfloat16"]
-    for name in filter(bench.includes, (SMOL, SMOL_MEDIUM, SMOL_LARGE)):
-        losses = {}
+    precisions, rows, in_int8 = bench.at("int8", "nf4").precisions, [], {}
+    for name in filter(bench.includes, _MODELS):
+        rows.append([name.partition("/")[2]])
         for precision in precisions:
-            ours, form = our_name(precision), GGUF_FORMS[precision]
-            losses[f"{form}, simulated"] = simulated(bench, name, form)
             load = partial(contenders.stoker, name, max_context=1024, **our_settings(precision))
-            with loaded({ours: load}, WARM_UP) as field:
-                losses[ours] = measured(bench, name, field, ours)
-        table([name, "KL divergence"], [[who, f"{loss:.5f}"] for who, loss in losses.items()])
-        if "int8" in precisions:
-            judge_int8(bench, name, losses[our_name("int8")])
+            with loaded({precision: load}, WARM_UP) as field:
+                ours = measured(bench, name, field, precision)
+            rows[-1] += [f"{ours:.4f}", f"{simulated(bench, name, GGUF_FORMS[precision]):.4f}"]
+            in_int8 |= {name: ours} if precision == "int8" else {}
+    columns = [f for own in precisions for f in (our_name(own), f"{GGUF_FORMS[own]}, simulated")]
+    table(["KL divergence from float32", *columns], rows)
+    for name, ours in in_int8.items():
+        judge_int8(bench, name, ours)

@@ -1,6 +1,5 @@
-"""Encoders of text and images in 16 and 8 bits, beside OpenVINO, with the loss of each."""
+"""Encoders of text and images at each precision, beside OpenVINO, with the loss of each."""
 
-import random
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -9,73 +8,62 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import contenders
-from .harness import Contender, Field, Probed, Run, loaded, times_table
+from .harness import Contender, Field, Probed, Run, loaded, remembering
 from .machine import encoder_floor, print_shares
 from .openvino_peer import convert_encoder, openvino_encoder
-from .precisions import bits_of, judge, our_name, our_settings, wide_dtype
+from .precisions import bits_of, judge, our_name, ours_at_each_precision, raced
 from .stock_encoders import Columns, Encoder, count_tokens, make_batches, run_batches, stock_network
-from .workloads import (
-    MINILM_L12,
-    STS,
-    distinct_sentences,
-    passages,
-    photo,
-    reference_file,
-    sentences,
-)
+from .workloads import HELD_OUT, MINILM_L12, STS, held_out, photo, reference_file, sentences
 
-_CALIBRATION = 100_000  # where NNCF's text starts, in words, and the seeds of its images
+_CALIBRATION = 20_000  # the words, or the seeds of images, from the timed rows to NNCF's
 
 
-def _passages(count: int, start: int) -> list[str]:
-    choose = random.Random(0)
-    return passages([choose.randint(60, 140) for _ in range(count)], start)
+def _sentences(skip: int) -> Columns:
+    return {"text": held_out(256 if skip else 1000, 3, 15, skip)}
 
 
-def _sentences(start: int) -> Columns:
-    """NNCF is calibrated on other text than STS, by which it is scored."""
-    return {
-        "text": passages([*range(4, 36)] * 8, start) if start else distinct_sentences(None, 1000)
-    }
+def _paragraphs(skip: int) -> Columns:
+    return {"text": held_out(128, 10, 40, skip)}
 
 
-def _pairs(start: int) -> Columns:
-    texts = _passages(96, start)
+def _pairs(skip: int) -> Columns:
+    texts = held_out(96, 60, 140, skip)
     queries = [" ".join(texts[at - at % 8].split()[10:18]) for at in range(len(texts))]
     return {"query": queries, "text": texts}
 
 
-def _documents(start: int) -> Columns:
-    return {"text": _passages(24, start)}
+def _documents(skip: int) -> Columns:
+    return {"text": held_out(24, 60, 140, skip)}
 
 
-def _photos(start: int) -> Columns:
-    return {"image": [photo(start + seed) for seed in range(16)]}
+def _photos(skip: int) -> Columns:
+    return {"image": [photo(HELD_OUT + skip + seed) for seed in range(16)]}
 
 
 class Case(NamedTuple):
     name: str
     task: str
+    work: str
     rows: Callable[[int], Columns]
     targets: Mapping[str, float]
     sts: bool = False  # whether it was trained to embed sentences
 
+    @property
+    def encoder(self) -> Encoder:
+        return Encoder(self.name, self.task)
 
-_EMBED, _RANK = "feature-extraction", "text-ranking"
+
+_EMBED = "feature-extraction"
+_LEVEL, _AHEAD = {"bfloat16": 1.0, "int8": 1.0}, {"bfloat16": 1.0, "int8": 1.1}
+_MPNET, _RANKER = "sentence-transformers/all-mpnet-base-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+_SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _CASES = [
-    Case(MINILM_L12, _EMBED, _sentences, {"bfloat16": 1.5, "int8": 1.6}, sts=True),
-    Case("cross-encoder/ms-marco-MiniLM-L6-v2", _RANK, _pairs, {"bfloat16": 1.5, "int8": 1.7}),
-    Case(
-        "sentence-transformers/all-mpnet-base-v2",
-        _EMBED,
-        _documents,
-        {"bfloat16": 1, "int8": 1.1},
-        sts=True,
-    ),
-    Case("answerdotai/ModernBERT-base", _EMBED, _documents, {"bfloat16": 1, "int8": 1.1}),
-    Case(
-        "google/vit-base-patch16-224", "image-classification", _photos, {"bfloat16": 1, "int8": 1}
-    ),
+    Case(MINILM_L12, _EMBED, "1,000 phrases", _sentences, {"bfloat16": 1.5, "int8": 1.6}, sts=True),
+    Case(_MPNET, _EMBED, "24 passages", _documents, _AHEAD, sts=True),
+    Case("answerdotai/ModernBERT-base", _EMBED, "24 passages", _documents, _AHEAD),
+    Case(_RANKER, "text-ranking", "96 pairs", _pairs, {"bfloat16": 1.5, "int8": 1.7}),
+    Case(_SENTIMENT, "text-classification", "128 sentences", _paragraphs, _LEVEL),
+    Case("google/vit-base-patch16-224", "image-classification", "16 JPEGs", _photos, _LEVEL),
 ]
 
 
@@ -86,11 +74,12 @@ def stoker(encoder: Encoder, **settings: Any) -> Probed:
     model = contenders.load(*encoder, on_error="raise", **settings)
 
     def outputs(rows: Columns) -> np.ndarray:
+        results = model.predict(pd.DataFrame(rows))
         if encoder.task == _EMBED:
-            return np.stack(model.predict(pd.DataFrame(rows)).embedding)
-        return model.predict(pd.DataFrame(rows)).score.to_numpy(float)[:, None]
+            return np.stack(results.embedding)
+        return results.score.to_numpy(float)[:, None]
 
-    return Probed(lambda rows: len(model.predict(pd.DataFrame(rows))), outputs)
+    return remembering(outputs)
 
 
 def _write_exact(path: Path, encoder: Encoder, rows: Columns) -> None:
@@ -134,42 +123,53 @@ def _sts(bench: Run, encoder: Encoder, field: Field, names: list[str]) -> dict[s
     return {name: score(field.outputs(name, rows)) - exact for name in names}
 
 
-def _race(bench: Run, case: Case) -> None:
-    encoder, rows, field_of = Encoder(case.name, case.task), case.rows(0), dict[str, Contender]()
+def _peers(bench: Run, case: Case) -> dict[str, Contender]:
     folder = bench.cached(
-        f"{case.name}-openvino", convert_encoder, encoder, case.rows(_CALIBRATION)
+        f"{case.name}-openvino", convert_encoder, case.encoder, case.rows(_CALIBRATION)
     )
-    exact, floor = (
-        _exact(bench, encoder, rows),
-        encoder_floor(case.name, count_tokens(encoder, rows)),
-    )
-    peers = {"bfloat16": (wide_dtype(), "float.xml"), "int8": ("NNCF int8", "int8.xml")}
-    for precision in bench.precisions:
-        form, file = peers[precision]
-        field_of[our_name(precision)] = partial(stoker, encoder, **our_settings(precision))
-        field_of[f"OpenVINO, {form}"] = partial(openvino_encoder, encoder, folder / file)
+    forms = dict.fromkeys(own if bits_of(own) > 8 else "int8" for own in raced(bench))
+    return {
+        f"OpenVINO, {form}": partial(
+            openvino_encoder,
+            case.encoder,
+            folder / ("int8.xml" if form == "int8" else "float.xml"),
+            form == "float32",
+        )
+        for form in forms
+    }
+
+
+def _race(bench: Run, case: Case) -> None:
+    encoder, rows = case.encoder, case.rows(0)
+    exact = _exact(bench, encoder, rows)
+    field_of = ours_at_each_precision(bench, partial(stoker, encoder)) | _peers(bench, case)
     with loaded(field_of, rows) as field:  # OpenVINO compiles for each shape that it meets
-        times = field.race([rows] * (bench.rounds + 2))
+        times = field.race([rows] * bench.rounds)
         losses = {name: _loss(case.task, exact, field.outputs(name, rows)) for name in times}
         sts = _sts(bench, encoder, field, [n for n in times if case.sts and bits_of(n) == 8])
-    title = f"{len(exact)} rows"
-    measure = "mean cosine with float32" if case.task == _EMBED else "mean error of the score"
-    columns = {
-        measure: {name: f"{loss:.5f}" for name, loss in losses.items()},
-        "STS, less float32's": {name: f"{change:+.2f}" for name, change in sts.items()},
+    cells = {
+        name: f"cosine {loss:.4f}" if case.task == _EMBED else f"error {loss:.4f}"
+        for name, loss in losses.items()
     }
-    print(f"\n### {case.name}")
-    times_table({title: times}, **columns)
-    print_shares({title: times}, {title: floor})
-    judge(bench, case.name, times, case.targets)
+    cells |= {name: f"{cells[name]}, STS {change:+.2f}" for name, change in sts.items()}
+    judge(bench, case.name, {case.work: times}, cells, {case.work: case.targets})
+    floor = encoder_floor(case.name, count_tokens(encoder, rows))
+    print_shares({case.work: times}, {case.work: floor})
     if (ours := our_name("int8")) in times and case.task == _EMBED:
         bench.target(f"{case.name}: int8's mean cosine", losses[ours], 0.999)
     if ours in sts:
         bench.target(f"{case.name}: int8's change in STS", sts[ours], -0.2, 0.2)
 
 
+def prepare(bench: Run) -> None:
+    for case in (case for case in _CASES if bench.includes(case.name)):
+        _peers(bench, case)
+        _exact(bench, case.encoder, case.rows(0))
+        if case.sts and (path := reference_file(STS)):
+            _exact(bench, case.encoder, {"text": sentences(path)})
+
+
 def run(bench: Run) -> None:
-    bench = bench.at("bfloat16", "int8")
-    for case in _CASES:
-        if bench.precisions and bench.includes(case.name):
+    for case in (case for case in _CASES if bench.includes(case.name)):
+        with bench.attempt(case.name):
             _race(bench, case)

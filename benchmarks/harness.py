@@ -5,6 +5,7 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +19,14 @@ Contender = Callable[[], Callable[[Any], int]]
 
 Times = dict[str, list[float]]  # the seconds of each round, by contender
 
+# Contenders are forks of a process that has imported these, which spares each some seconds.
+_PRELOADED = [
+    "pandas",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+]
+
 _work: Any
 
 
@@ -30,6 +39,35 @@ class Probed:
 
     def __call__(self, work: Any) -> int:
         return self.work(work)
+
+
+def remembering(answer: Callable[[Any], Any], amount: Callable[[Any], int] = len) -> Probed:
+    """It keeps its last outputs, so that the loss of a timed round needs no second pass."""
+    last: list[Any] = [None, None]
+
+    def work(given: Any) -> int:
+        last[:] = given, answer(given)
+        return amount(last[1])
+
+    return Probed(work, lambda given: last[1] if given == last[0] else answer(given))
+
+
+@dataclass(frozen=True)
+class Race:
+    """One of our precisions beside the fastest peer, with seconds rounded as they are printed."""
+
+    model: str
+    work: str
+    precision: str
+    seconds: float
+    peer: str
+    peer_seconds: float
+    loss: str = ""
+    peer_loss: str = ""
+
+    @property
+    def lead(self) -> float:
+        return self.peer_seconds / self.seconds
 
 
 @dataclass
@@ -56,10 +94,20 @@ class Run(Verdict):
     workloads: Path | None
     sentences: Path | None
     url: str | None
-    chart: Path | None
     baseline: Path | None
     models: Sequence[str]  # parts of the names of those to race
     precisions: Sequence[str]
+    races: list[Race] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """The run goes on past a failure, and reports it at its end."""
+        try:
+            yield
+        except Exception:
+            traceback.print_exc(file=sys.stdout)
+            self.failed.append(what)
 
     def includes(self, model: str) -> bool:
         return any(part.lower() in model.lower() for part in self.models)
@@ -83,7 +131,8 @@ class Run(Verdict):
     def saved(self, source: str, **arguments: Any) -> str:
         path = self.scratch / "-".join([source, *map(str, arguments.values())]).replace("/", "-")
         if not path.exists():
-            in_fresh_process(_save, source, path, arguments)
+            with _forked_process() as process:
+                process.submit(_save, source, path, arguments).result()
         return str(path)
 
 
@@ -100,6 +149,12 @@ def _name_main() -> None:
 
 def fresh_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _name_main)
+
+
+def _forked_process() -> ProcessPoolExecutor:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return ProcessPoolExecutor(1, context, _name_main)
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -153,7 +208,7 @@ class Field:
 @contextmanager
 def loaded(contenders: Mapping[str, Contender], warm_up: Any) -> Iterator[Field]:
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(fresh_process()) for name in contenders}
+        processes = {name: stack.enter_context(_forked_process()) for name in contenders}
         for loading in [processes[name].submit(_load, contenders[name]) for name in contenders]:
             loading.result()
         field = Field(processes)
@@ -163,7 +218,7 @@ def loaded(contenders: Mapping[str, Contender], warm_up: Any) -> Iterator[Field]
 
 def median(times: list[float]) -> float:
     """Rounded as it is printed, so that a reader can check each ratio."""
-    return float(f"{statistics.median(times):.4g}")
+    return float(f"{statistics.median(times):.3g}")
 
 
 def ratio(slower: list[float], faster: list[float]) -> float:
@@ -175,9 +230,17 @@ def spread(times: list[float]) -> str:
     return f"{median(times):g}{span}"
 
 
+def figure(seconds: float) -> str:
+    """With the three digits of a `median`, zeros included."""
+    return f"{seconds:#.3g}" if seconds < 100 else f"{seconds:.0f}"
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *rows])
+
+
 def table(header: list[str], rows: list[list[str]]) -> None:
-    lines = [header, ["---"] * len(header), *rows]
-    print("", *(f"| {' | '.join(line)} |" for line in lines), "", sep="\n", flush=True)
+    print(f"\n{markdown(header, rows)}\n", flush=True)
 
 
 def times_table(results: Mapping[str, Times], **more: Mapping[str, str]) -> None:

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from .engines import gguf_peers, race
+from .decoders import gguf_peers, race
 from .harness import Run
+from .precisions import wide_dtype
 from .workloads import SMOL_LARGE, peer_workloads
-
-_TARGETS = {"mixed": {"bfloat16": 1}, "single": {"bfloat16": 1}}
 
 
 def run(bench: Run) -> None:
-    once = replace(bench, rounds=1, precisions=["bfloat16"])  # a round takes minutes on two cores
-    race(once, SMOL_LARGE, gguf_peers(once, SMOL_LARGE), peer_workloads(), _TARGETS)
+    once = replace(bench, rounds=1, precisions=[wide_dtype()])  # a round takes minutes on two cores
+    workloads = {name: peer_workloads()[name] for name in ("mixed", "single")}
+    race(once, SMOL_LARGE, gguf_peers(once, SMOL_LARGE), workloads, {})

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 from .harness import Times, in_fresh_process, median, names_in, table
-from .precisions import bits_of, wide_dtype
+from .precisions import wide_dtype
 from .workloads import Rows, shared_length
 
 
@@ -92,7 +92,9 @@ def print_shares(results: Mapping[str, Times], floors: Mapping[str, float]) -> N
             for workload, times in results.items()
         ]
 
-    rows = [[name, *shares(name)] for name in names_in(results) if bits_of(name) == 16]
+    rows = [
+        [name, *shares(name)] for name in names_in(results) if name.endswith(("F16", wide_dtype()))
+    ]
     least = ["least seconds", *(f"{floors[workload]:.3f}" for workload in results)]
     if rows:
         table([f"share of the limit, at {this_machine()}", *results], [least, *rows])

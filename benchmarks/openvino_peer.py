@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .harness import Probed
+from .harness import Probed, remembering
 from .stock_encoders import Columns, Encoder, make_batches, run_batches, stock_network
 from .workloads import Generate, Rows, shared_length
 
@@ -20,11 +20,14 @@ def computes_in_bfloat16() -> bool:
     return bool(ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16)
 
 
-def _arithmetic() -> dict[str, str]:
+def _arithmetic(exact: bool) -> dict[str, str]:
+    """Otherwise it computes in the fastest type, and keeps its KV cache in 8 bits."""
+    if exact:
+        return {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
     return {"INFERENCE_PRECISION_HINT": "bf16" if computes_in_bfloat16() else "f32"}
 
 
-def openvino_genai(name: str, path: Path) -> Generate:
+def openvino_genai(name: str, path: Path, exact: bool) -> Generate:
     import openvino as ov
     import openvino_genai as genai
     from tokenizers import Tokenizer
@@ -33,7 +36,7 @@ def openvino_genai(name: str, path: Path) -> Generate:
     scheduler.enable_prefix_caching = True
     scheduler.max_num_batched_tokens = 512
     scheduler.cache_size = 1  # GB
-    pipeline = genai.ContinuousBatchingPipeline(path, scheduler, "CPU", _arithmetic())
+    pipeline = genai.ContinuousBatchingPipeline(path, scheduler, "CPU", _arithmetic(exact))
 
     def run(rows: Rows) -> int:
         prompts = [ov.Tensor(np.array([tokenizer.encode(row["prompt"]).ids])) for row in rows]
@@ -72,12 +75,9 @@ def convert_encoder(folder: Path, encoder: Encoder, calibration: Columns) -> Non
     ov.save_model(quantized, folder / "int8.xml", compress_to_fp16=False)
 
 
-def openvino_encoder(encoder: Encoder, path: Path) -> Probed:
+def openvino_encoder(encoder: Encoder, path: Path, exact: bool) -> Probed:
     import openvino as ov
 
-    network, batches = ov.Core().compile_model(path, "CPU", _arithmetic()), make_batches(encoder)
-
-    def outputs(rows: Columns) -> np.ndarray:
-        return run_batches(lambda arrays: network(arrays)[0], batches(rows))
-
-    return Probed(lambda rows: len(outputs(rows)), outputs)
+    network = ov.Core().compile_model(path, "CPU", _arithmetic(exact))
+    batches = make_batches(encoder)
+    return remembering(lambda rows: run_batches(lambda arrays: network(arrays)[0], batches(rows)))

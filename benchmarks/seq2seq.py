@@ -1,14 +1,16 @@
 """Encoder-decoders of text, beside CTranslate2. All the rows of a race write as many tokens."""
 
-from collections.abc import Callable
+import json
 from functools import partial
-from typing import NamedTuple
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from . import contenders, ctranslate2_peer
-from .harness import Run, loaded
-from .workloads import passages
-
-FLAN_T5, BART = "google/flan-t5-small", "facebook/bart-large-cnn"
+from .harness import Contender, Probed, Run, loaded, remembering
+from .precisions import judge, ours_at_each_precision
+from .word_errors import word_error_rate
+from .workloads import held_out
 
 
 class Work(NamedTuple):
@@ -17,36 +19,84 @@ class Work(NamedTuple):
     beams: int = 1
 
 
-def _stoker(name: str, precision: str) -> Callable[[Work], int]:
+class Shape(NamedTuple):
+    rows: int
+    words: int
+    tokens: int
+    beams: int
+    in_16_bits: float  # the target, which is 2 in int8
+
+    def work(self, number: int) -> Work:
+        """Each round has other rows."""
+        texts = held_out(self.rows, self.words, self.words, number * self.rows * self.words)
+        return Work([f"summarize: {text}" for text in texts], self.tokens, self.beams)
+
+
+# The loss is that of a model's first workload.
+_MODELS = {
+    "google/flan-t5-small": {
+        "32 passages": Shape(32, 100, 32, 1, 2.5),
+        "one passage": Shape(1, 100, 64, 1, 1.8),
+    },
+    "facebook/bart-large-cnn": {"2 articles, 4 beams": Shape(2, 300, 60, 4, 2)},
+}
+
+
+def _stoker(name: str, **settings: Any) -> Probed:
     import pandas as pd
 
-    setting = "quantization" if precision == "int8" else "dtype"
-    model = contenders.load(name, max_draft_tokens=0, **{setting: precision})
+    model = contenders.load(name, max_draft_tokens=0, **settings)
 
-    def generate(work: Work) -> int:
+    def generate(work: Work) -> tuple[list[str], int]:
         params = {"min_tokens": work.tokens, "max_tokens": work.tokens, "num_beams": work.beams}
-        return int(
-            model.predict(pd.DataFrame({"prompt": work.texts}), params).completion_tokens.sum()
-        )
+        results = model.predict(pd.DataFrame({"prompt": work.texts}), params)
+        return results.text.tolist(), int(results.completion_tokens.sum())
 
-    return generate
+    return remembering(generate, itemgetter(1))
 
 
-def _race(bench: Run, name: str, works: dict[str, tuple[int, int, int, int, float]]) -> None:
-    """Each workload has its rows, their words, their tokens out, its beams, and its target."""
-    both = ctranslate2_peer.beside(bench, name, partial(_stoker, name), ctranslate2_peer.translator)
-    with loaded(both, Work(["Warm up."], 4)) as field:
-        for title, (rows, words, tokens, beams, target) in works.items():
-            starts = (number * rows * words for number in range(bench.rounds))
-            rounds = [Work(passages([words] * rows, start), tokens, beams) for start in starts]
-            title = f"{name.partition('/')[2]}, {title}"
-            ctranslate2_peer.judge(bench, title, field.race(rounds), target)
+def _write_exact(path: Path, name: str, work: Work) -> None:
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+    lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), work.tokens)
+    inputs = tokenizer(work.texts, padding=True, return_tensors="pt")
+    tokens = model.generate(**inputs, num_beams=work.beams, **lengths)
+    path.write_text(json.dumps(tokenizer.batch_decode(tokens, skip_special_tokens=True)))
+
+
+def _exact(bench: Run, name: str) -> list[str]:
+    work = next(iter(_MODELS[name].values())).work(0)
+    return json.loads(bench.cached(f"{name}-texts.json", _write_exact, name, work).read_text())
+
+
+def _peers(bench: Run, name: str) -> dict[str, Contender]:
+    return ctranslate2_peer.at_each_precision(bench, name, ctranslate2_peer.translator)
+
+
+def _race(bench: Run, name: str) -> None:
+    field_of = ours_at_each_precision(bench, partial(_stoker, name)) | _peers(bench, name)
+    exact, results, targets, losses = _exact(bench, name), {}, {}, dict[str, str]()
+    with loaded(field_of, Work(["Warm up."], 4)) as field:
+        for title, shape in _MODELS[name].items():
+            results[title] = field.race([*map(shape.work, reversed(range(bench.rounds)))])
+            targets[title] = {"bfloat16": shape.in_16_bits, "int8": 2}
+            losses = losses or {
+                own: f"WER {word_error_rate(exact, field.outputs(own, shape.work(0))[0]):.0%}"
+                for own in field_of
+            }
+    judge(bench, name, results, losses, targets)
+
+
+def prepare(bench: Run) -> None:
+    for name in filter(bench.includes, _MODELS):
+        _peers(bench, name)
+        _exact(bench, name)
 
 
 def run(bench: Run) -> None:
-    if bench.includes(FLAN_T5):
-        _race(
-            bench, FLAN_T5, {"32 passages": (32, 100, 32, 1, 2.5), "one row": (1, 100, 64, 1, 1.8)}
-        )
-    if bench.includes(BART):
-        _race(bench, BART, {"2 articles, 4 beams": (2, 300, 60, 4, 2)})
+    for name in filter(bench.includes, _MODELS):
+        with bench.attempt(name):
+            _race(bench, name)

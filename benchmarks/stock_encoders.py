@@ -16,6 +16,7 @@ _IMAGE_TOKENS = 197  # of a ViT at 224 pixels
 _CLASSES = {
     "feature-extraction": "AutoModel",
     "text-ranking": "AutoModelForSequenceClassification",
+    "text-classification": "AutoModelForSequenceClassification",
     "image-classification": "AutoModelForImageClassification",
 }
 
@@ -39,6 +40,8 @@ def stock_network(encoder: Encoder) -> Any:
         def forward(self, first: Any, mask: Any = None, types: Any = None) -> Any:
             if mask is None:
                 return self.model(first).logits
+            if encoder.task == "text-classification":
+                return self.model(first, attention_mask=mask).logits
             if types is not None:
                 return self.model(first, attention_mask=mask, token_type_ids=types).logits
             states, weights = self.model(first, attention_mask=mask)[0], mask[..., None].float()
@@ -50,9 +53,9 @@ def stock_network(encoder: Encoder) -> Any:
 def make_batches(encoder: Encoder) -> Callable[[Columns], Iterator[Batch]]:
     if encoder.task == "image-classification":
         return _image_batches(encoder.name)
-    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
 
-    tokenizer = Tokenizer.from_pretrained(encoder.name)
+    tokenizer = AutoTokenizer.from_pretrained(encoder.name).backend_tokenizer
     tokenizer.no_padding()
     tokenizer.no_truncation()
     padding = next(

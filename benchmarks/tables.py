@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from click.testing import CliRunner
 
-from .batch import start_spark
 from .harness import Contender, Run, in_fresh_process, loaded, ratio, times_table
+from .interfaces import start_spark
 from .workloads import SMOL, unequal_rows
 
 _ROWS, _BATCH_ROWS = 1024, 128

@@ -19,6 +19,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 STS = "stsb-en-test.csv"
+HELD_OUT = 120_000  # a word of WikiText-2, and a seed. Tune nothing on what follows it.
 WARM_UP: Rows = [{"prompt": "Warm up", "max_tokens": 8}]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_L12 = "sentence-transformers/all-MiniLM-L12-v2"
@@ -55,13 +56,18 @@ def passages(lengths: Sequence[int], start: int = 0) -> list[str]:
     return [" ".join(islice(rest, length)) for length in lengths]
 
 
+def held_out(count: int, fewest: int, most: int, skip: int = 0) -> list[str]:
+    """Passages of between these numbers of words, for the races that are published."""
+    choose = random.Random("held out")
+    return passages([choose.randint(fewest, most) for _ in range(count)], HELD_OUT + skip)
+
+
 def peer_workloads() -> dict[str, Rows]:
     """Short enough for a field of many engines. No two rows are alike."""
-    choose = random.Random(0)
-    mixed = passages([12, 110, *(choose.randint(12, 110) for _ in range(22))])
+    choose = random.Random("held out limits")
     limits = [55, 8, *(choose.randint(8, 55) for _ in range(22))]
-    instruction, single, *documents = passages([240, 24, 900, 900], start=10_000)
-    questions = distinct_sentences(None, 48)
+    mixed, questions = held_out(24, 12, 110), held_out(48, 4, 14, skip=3000)
+    instruction, single, *documents = passages([240, 24, 900, 900], HELD_OUT + 4000)
     return {
         "mixed": [{"prompt": p, "max_tokens": n} for p, n in zip(mixed, limits, strict=True)],
         "shared": [{"prompt": f"{instruction} {own}", "max_tokens": 4} for own in questions],
@@ -138,3 +144,11 @@ def photo(seed: int) -> str:
     pixels = np.random.default_rng(seed).integers(256, size=(48, 64, 3), dtype=np.uint8)
     Image.fromarray(pixels).resize((640, 480)).save(file := BytesIO(), "JPEG")
     return base64.b64encode(file.getvalue()).decode()
+
+
+def spoken_sentences() -> np.ndarray:
+    """[16, samples]: six seconds each at 16 kHz, as eSpeak NG reads them. The last is in French."""
+    import soundfile
+
+    samples, _ = soundfile.read(Path(__file__).with_name("speech.opus"), dtype="float32")
+    return samples.reshape(16, -1)

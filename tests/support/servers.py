@@ -104,7 +104,7 @@ def server(*command, ready="/ping", **env):
                 env=environment(**env),
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
+                process_group=0,
             )
         running = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         try:

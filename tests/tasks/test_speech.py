@@ -20,7 +20,7 @@ from openai.types.audio import TranscriptionVerbose
 from safetensors.torch import load_file, save_file
 
 import mlflow_stoker as stoker
-from benchmarks.speech import WHISPER, sentences
+from benchmarks.workloads import spoken_sentences
 from mlflow_stoker.cli import main
 from mlflow_stoker.loader import encoder_decoder_passes
 from mlflow_stoker.preprocess.audio import read_audio
@@ -39,6 +39,7 @@ from tests.support.engine import report_of
 from tests.support.internals import make_app, scorer_of, smoke_test
 
 TASK = "automatic-speech-recognition"
+WHISPER_TINY = "openai/whisper-tiny"
 SHORT = [tune(seconds, seed) for seed, seconds in enumerate((0.3, 1, 2, 1.5, 1))]
 LONG = [tune(2.1), tune(7, 1)]
 
@@ -366,12 +367,12 @@ def test_what_does_not_apply_is_refused(whisper, tiny, tmp_path):
 
 @pytest.mark.slow
 def test_whisper_tiny_equals_its_pipeline(saved):
-    said = sentences()
-    with stoker.load_model(saved(WHISPER)) as model:
-        result = assert_as_pipeline(model, WHISPER, [said[0], said[15]])
+    said = spoken_sentences()
+    with stoker.load_model(saved(WHISPER_TINY)) as model:
+        result = assert_as_pipeline(model, WHISPER_TINY, [said[0], said[15]])
         assert "change the address" in result.text[0]
         clips = [said[1], said[:7].ravel()]
-        assert_as_pipeline(model, WHISPER, clips, {"timestamps": True}, return_timestamps=True)
+        assert_as_pipeline(model, WHISPER_TINY, clips, {"timestamps": True}, return_timestamps=True)
         stereo = {"raw": np.stack([said[0]] * 2), "sampling_rate": RATE}
         mp3 = recorded(np.stack([read_audio(stereo, "", 44_100, 9)] * 2, 1), 44_100, "MP3")
         assert model.predict(mp3).text[0] == result.text[0]
@@ -381,7 +382,7 @@ def test_whisper_tiny_equals_its_pipeline(saved):
 def test_wav2vec2_equals_its_pipeline(saved):
     source, options = "facebook/wav2vec2-base-960h", {"return_timestamps": "word"}
     with stoker.load_model(saved(source)) as model:
-        assert_as_pipeline(model, source, [sentences()[0]], {"timestamps": True}, **options)
+        assert_as_pipeline(model, source, [spoken_sentences()[0]], {"timestamps": True}, **options)
 
 
 def test_openais_client_transcribes(model):
