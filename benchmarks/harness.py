@@ -124,15 +124,14 @@ class Run(Verdict):
         if not path.exists():
             self.cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.cache) as unfinished:
-                in_fresh_process(write, Path(unfinished, path.name), *arguments)
+                _in_forked_process(write, Path(unfinished, path.name), *arguments)
                 Path(unfinished, path.name).rename(path)
         return path
 
     def saved(self, source: str, **arguments: Any) -> str:
         path = self.scratch / "-".join([source, *map(str, arguments.values())]).replace("/", "-")
         if not path.exists():
-            with _forked_process() as process:
-                process.submit(_save, source, path, arguments).result()
+            _in_forked_process(_save, source, path, arguments)
         return str(path)
 
 
@@ -155,6 +154,11 @@ def _forked_process() -> ProcessPoolExecutor:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     return ProcessPoolExecutor(1, context, _name_main)
+
+
+def _in_forked_process(function: Callable[..., None], *arguments: Any) -> None:
+    with _forked_process() as process:
+        process.submit(function, *arguments).result()
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
