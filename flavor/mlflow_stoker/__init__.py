@@ -18,8 +18,8 @@ from .errors import (
     OverloadedError,
     SettingsError,
     StokerError,
-    diagnose_companions,
 )
+from .imports import importing
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from .batch.ray import RayPredictor
     from .batch.spark import spark_udf
     from .evaluation.evaluate import evaluate
-    from .flavor.load import load_model, plan
+    from .flavor.load import load_model
+    from .flavor.plan import plan
     from .flavor.registry import register_model
     from .flavor.save import log_model, save_model
     from .planning.plan import Plan
@@ -62,7 +63,7 @@ _HOMES = {
     "evaluate": ".evaluation.evaluate",
     "load_model": ".flavor.load",
     "log_model": ".flavor.save",
-    "plan": ".flavor.load",
+    "plan": ".flavor.plan",
     "register_model": ".flavor.registry",
     "save_model": ".flavor.save",
     "spark_udf": ".batch.spark",
@@ -72,8 +73,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with diagnose_companions():
-        return getattr(import_module(_HOMES[name], __name__), name)
+    with importing():
+        globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

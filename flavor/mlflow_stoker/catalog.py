@@ -1,79 +1,92 @@
-"""The list of tasks, and the choice of one for a checkpoint."""
+"""The list of tasks, and the choice of one for a checkpoint. Each is imported when it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
 
 from .errors import CheckpointError, SettingsError
-from .llm_tasks import Chat, Completions, Embeddings
-from .model_info.checkpoint import Checkpoint
+from .model_info.checkpoint import Checkpoint, Head
 from .model_info.compiled import is_compiled_for
 from .tasks import unsupported
-from .tasks.answers import QuestionAnswering
-from .tasks.classify import TextClassification, TextRanking
-from .tasks.decision import Decision
-from .tasks.embed import FeatureExtraction, SparseEmbedding, TokenEmbedding
-from .tasks.entities import TokenClassification
-from .tasks.generate import TextGeneration
-from .tasks.image_text import ImageTextToText
-from .tasks.images import ImageClassification, ImageFeatureExtraction
-from .tasks.masks import FillMask
-from .tasks.multimodal import MultimodalEmbedding, ZeroShotImageClassification
-from .tasks.task import Task
-from .tasks.transcribe import SpeechRecognition
-from .tasks.zero_shot import ZeroShotClassification
 from .validation import nearest
 
-# The first that has the name asked for, or that suits the checkpoint, is the one chosen.
-TASKS: list[type[Task]] = [
-    ImageClassification,
-    ImageFeatureExtraction,
-    MultimodalEmbedding,
-    ZeroShotImageClassification,
-    SpeechRecognition,
-    ImageTextToText,
-    TextGeneration,
-    Decision,
-    TextRanking,
-    TextClassification,
-    TokenClassification,
-    QuestionAnswering,
-    ZeroShotClassification,
-    FillMask,
-    SparseEmbedding,
-    FeatureExtraction,
-    TokenEmbedding,
-    Chat,
-    Completions,
-    Embeddings,
-]
+if TYPE_CHECKING:
+    from .tasks.task import Task
 
 
-def task_names() -> list[str]:
-    return [task.name for task in TASKS]
+class Entry(NamedTuple):
+    head: Head  # all that a plan needs of a task
+    module: str
+    class_name: str
+
+
+# If none is named, the first that suits the checkpoint is chosen.
+TASKS = {
+    "image-classification": Entry(Head.CLASSIFY_IMAGE, ".tasks.images", "ImageClassification"),
+    "image-feature-extraction": Entry(Head.EMBED_IMAGE, ".tasks.images", "ImageFeatureExtraction"),
+    "multimodal-embedding": Entry(Head.EMBED, ".tasks.multimodal", "MultimodalEmbedding"),
+    "zero-shot-image-classification": Entry(
+        Head.EMBED, ".tasks.multimodal", "ZeroShotImageClassification"
+    ),
+    "automatic-speech-recognition": Entry(
+        Head.TRANSCRIBE, ".tasks.transcribe", "SpeechRecognition"
+    ),
+    "image-text-to-text": Entry(Head.GENERATE, ".tasks.image_text", "ImageTextToText"),
+    "text-generation": Entry(Head.GENERATE, ".tasks.generate", "TextGeneration"),
+    "decision": Entry(Head.GENERATE, ".tasks.decision", "Decision"),
+    "text-ranking": Entry(Head.CLASSIFY, ".tasks.classify", "TextRanking"),
+    "text-classification": Entry(Head.CLASSIFY, ".tasks.classify", "TextClassification"),
+    "token-classification": Entry(Head.TOKEN_CLASSIFY, ".tasks.entities", "TokenClassification"),
+    "question-answering": Entry(Head.ANSWER, ".tasks.answers", "QuestionAnswering"),
+    "zero-shot-classification": Entry(Head.CLASSIFY, ".tasks.zero_shot", "ZeroShotClassification"),
+    "fill-mask": Entry(Head.FILL_MASK, ".tasks.masks", "FillMask"),
+    "sparse-embedding": Entry(Head.SPARSE_EMBED, ".tasks.embed", "SparseEmbedding"),
+    "feature-extraction": Entry(Head.EMBED, ".tasks.embed", "FeatureExtraction"),
+    "token-embedding": Entry(Head.TOKEN_EMBED, ".tasks.embed", "TokenEmbedding"),
+    "llm/v1/chat": Entry(Head.GENERATE, ".llm_tasks", "Chat"),
+    "llm/v1/completions": Entry(Head.GENERATE, ".llm_tasks", "Completions"),
+    "llm/v1/embeddings": Entry(Head.EMBED, ".llm_tasks", "Embeddings"),
+}
+
+
+def all_tasks() -> Iterator[type[Task]]:
+    return map(task_named, TASKS)
 
 
 def all_param_names() -> set[str]:
-    return {name for task in TASKS for name in task.Params.model_fields}
+    return {name for task in all_tasks() for name in task.Params.model_fields}
+
+
+def task_entry(name: str) -> Entry:
+    if name not in list(TASKS):  # it may be anything, even a list
+        unsupported.refuse_task(name, TASKS)
+        raise SettingsError(f"Unknown task {name!r}. {nearest(name, TASKS)}")
+    return TASKS[name]
 
 
 def task_named(name: str) -> type[Task]:
-    for task in TASKS:
-        if task.name == name:
-            return task
-    unsupported.refuse_task(name, task_names())
-    raise SettingsError(f"Unknown task {name!r}. {nearest(name, task_names())}")
+    entry = task_entry(name)
+    return getattr(import_module(entry.module, __package__), entry.class_name)
 
 
 def choose_task(name: str | None, checkpoint: Checkpoint) -> type[Task]:
     named = task_named(name) if name else None
-    task = named or next((task for task in TASKS if task.suits(checkpoint)), None)
-    if task in (FeatureExtraction, Embeddings) and checkpoint.is_dual_encoder:
-        return MultimodalEmbedding if task is FeatureExtraction else Embeddings
+    task = named or next((task for task in all_tasks() if task.suits(checkpoint)), None)
+    embeds = task and task.name in ("feature-extraction", "llm/v1/embeddings")
+    if task and embeds and checkpoint.is_dual_encoder:
+        return task_named("multimodal-embedding") if task.tabular else task
     checked = task and is_compiled_for(checkpoint, task.head) and not checkpoint.is_dual_encoder
     if not (task and (checked or task.columns.media)):
-        suited = (other.name for other in TASKS if other.columns.media and other.suits(checkpoint))
+        suited = (
+            each.name for each in all_tasks() if each.columns.media and each.suits(checkpoint)
+        )
         unsupported.require_text_model(checkpoint, next(suited, None))
     if task:
         return task
     unsupported.refuse_head(checkpoint)
     raise CheckpointError(
         f"No task can be inferred for {checkpoint.architecture or 'this checkpoint'}. "
-        f"Pass `task`, one of: {', '.join(task_names())}."
+        f"Pass `task`, one of: {', '.join(TASKS)}."
     )

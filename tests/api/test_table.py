@@ -7,7 +7,7 @@ import pytest
 
 from mlflow_stoker.api.frames import as_frame, to_frame
 from mlflow_stoker.api.table import Batch, Binding, read_cells
-from mlflow_stoker.catalog import TASKS, task_named
+from mlflow_stoker.catalog import all_tasks, task_named
 from mlflow_stoker.errors import InputError
 from mlflow_stoker.tasks.columns import VECTOR, is_optional
 from tests.support.tables import rows_of
@@ -59,7 +59,9 @@ SCHEMA = {"properties": {"n": {"type": "array", "items": {"type": "number"}}}, "
 MORE = {"top_k": 2, "timestamps": True, "chat_template_kwargs": {}, "schema": SCHEMA}
 
 
-@pytest.mark.parametrize("task", [task for task in TASKS if task.tabular], ids=lambda t: t.name)
+@pytest.mark.parametrize(
+    "task", [task for task in all_tasks() if task.tabular], ids=lambda t: t.name
+)
 def test_results_have_the_same_arrow_types_in_every_call(task, tmp_path):
     *fields, _ = task.result_schema(params := task.Params.pick_from(MORE), None)
     kinds, wanted = pa.struct(fields), [*(field.type for field in fields), pa.string()]

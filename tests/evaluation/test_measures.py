@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlflow_stoker.catalog import TASKS
+from mlflow_stoker.catalog import all_tasks
 from mlflow_stoker.evaluation import measures
 
 
@@ -78,7 +78,7 @@ def test_sparse_vectors():
     assert grade(measure, [first, second, None], ["a", "A ", "a"]) == {"accuracy": 2 / 3}
 
 
-@pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
+@pytest.mark.parametrize("task", [*all_tasks()], ids=lambda task: task.name)
 def test_every_task_has_a_measure(task):
     class Config:
         num_labels, problem_type, id2label = 2, None, ("a", "b")

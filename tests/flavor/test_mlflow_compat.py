@@ -11,7 +11,7 @@ from mlflow.pyfunc import scoring_server
 from mlflow.types import ColSpec, Schema
 
 import mlflow_stoker as stoker
-from mlflow_stoker.catalog import TASKS, task_named
+from mlflow_stoker.catalog import all_tasks, task_named
 from mlflow_stoker.flavor.pyfunc import mend_stock_server
 from mlflow_stoker.flavor.signature import PLACEHOLDER, input_schema
 from mlflow_stoker.mlflow_compat import patches
@@ -110,7 +110,7 @@ def test_patches_are_made_once_and_leave_other_models_alone(monkeypatch):
         patches.hide_last_column(chat)
         return scoring_server.parse_csv_input, scoring_server.invocations, Schema.input_names
 
-    assert len({patch(task) for task in 2 * list(TASKS)}) == 1
+    assert len({patch(task) for task in 2 * list(all_tasks())}) == 1
     assert PLACEHOLDER not in chat.input_names()
     theirs = Schema([ColSpec("string", "prompt"), ColSpec("string", PLACEHOLDER)])
     assert theirs.input_names() == ["prompt", PLACEHOLDER]

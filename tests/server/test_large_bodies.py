@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from mlflow_stoker.cancellation import Deadline
 from mlflow_stoker.errors import DeadlineError, InputError
 from mlflow_stoker.server import bodies, limits, middleware, responses
-from mlflow_stoker.server.bodies import read_json_object, read_parquet
-from mlflow_stoker.server.invocations import _Reply
+from mlflow_stoker.server.bodies import read_json_object
+from mlflow_stoker.server.parquet import read_parquet
+from mlflow_stoker.server.scoring import _Reply
 
 TEXT = st.text('\\"[]{},aé\n', max_size=6)
 VALUES = st.recursive(

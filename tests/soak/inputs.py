@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mlflow_stoker.catalog import TASKS
+from mlflow_stoker.catalog import all_tasks
 from mlflow_stoker.protocols.routes import ROUTES
 
 
@@ -242,7 +242,7 @@ def of_table(task, row):
 
 def table_tasks():
     """One that only adds images to another's columns has that one's params."""
-    tasks = [task for task in TASKS if task.tabular]
+    tasks = [task for task in all_tasks() if task.tabular]
     return [task for task in tasks if not (task.columns.media and task.__base__ in tasks)]
 
 

@@ -11,7 +11,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.deploy.local import checks
 from mlflow_stoker.flavor.load import open_any
 from mlflow_stoker.protocols.routes import routes_by_path
-from mlflow_stoker.server import invocations
+from mlflow_stoker.server import scoring
 from mlflow_stoker.server.app import App
 from mlflow_stoker.server.auth import Keys, Policy
 from mlflow_stoker.server.service import Served
@@ -46,7 +46,7 @@ def begin_request(model, path, body, stream=False):
 
 def invoke(model, body, content_type):
     """The body of the reply of `/invocations`."""
-    return invocations.invoke(scorer_of(model), body, content_type)
+    return scoring.invoke(scorer_of(model), body, content_type)
 
 
 def smoke_test(model):

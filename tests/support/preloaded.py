@@ -11,7 +11,8 @@ from transformers import AutoModel, AutoTokenizer, BertModel, LlamaForCausalLM  
 import mlflow_stoker.batch.files
 import mlflow_stoker.flavor.save
 import mlflow_stoker.packaging.entry
-import mlflow_stoker.server.run  # noqa: F401
+import mlflow_stoker.server.run
+import mlflow_stoker.server.scoring  # noqa: F401
 
 # The first load of a pyfunc model would otherwise list the files of every installed package.
 warn_dependency_requirement_mismatches(["torch"])

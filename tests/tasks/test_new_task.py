@@ -88,7 +88,8 @@ def peaks_of(vector, count):
 @pytest.fixture(scope="module")
 def uri(tiny, saved):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(catalog, "TASKS", [Peaks, *catalog.TASKS])
+        entry = catalog.Entry(Peaks.head, __name__, "Peaks")
+        patch.setattr(catalog, "TASKS", {Peaks.name: entry} | catalog.TASKS)
         patch.setattr(routes, "ROUTES", [PEAKS, *routes.ROUTES])
         yield saved(tiny("bert", has_peaks=True), peaks=2)
 

@@ -4,8 +4,6 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import mlflow
-
 from ..errors import InputError, describe
 from ..logs import logger
 from ..params import GenerationParams, SamplingParams
@@ -30,6 +28,8 @@ def with_prompt_text(
     uri = params.get("template") if isinstance(params, Mapping) else None
     if not (isinstance(uri, str) and uri.startswith(REGISTRY)):
         return params
+    import mlflow
+
     pins = {} if pins is None else pins
     uri = pins.get(uri, uri)
     try:

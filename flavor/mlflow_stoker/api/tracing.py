@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import cast
 
-import mlflow
 import numpy as np
 
 from ..engine.events import Delta, Finished
@@ -32,6 +31,8 @@ class Call:
     def __init__(
         self, scorer: Scorer, params: Mapping[str, object] | None = None, route: Route | None = None
     ) -> None:
+        import mlflow
+
         task = scorer.task
         route = route or (task.route if isinstance(task, RouteTask) else None)
         subject, self._media = route or task, route.media if route else task.columns.media

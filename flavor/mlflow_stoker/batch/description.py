@@ -30,9 +30,13 @@ class Description:
     given: Mapping[str, object]  # the job's own params
     template: str | None  # the job's own, as text
     pins: dict[str, str]  # the version for each alias or stage, of a model, adapter or prompt
-    signature: Any
+    logged: LoggedModel
     flavor: Mapping[str, Any]  # its entry in MLmodel
     compatible: bool  # its signature is that of an old flavor
+
+    @property
+    def signature(self) -> Any:
+        return self.logged.model.signature
 
     @property
     def schema(self) -> pa.Schema:
@@ -83,7 +87,7 @@ def describe_job(
     if adapters:
         merged = merged.with_adapters()
         resolved = resolved.model_copy(update={"adapters": adapters})
-    known = logged.model.signature, logged.flavors[FLAVOR], bool(manifest.compatible)
+    known = logged, logged.flavors[FLAVOR], bool(manifest.compatible)
     return Description(logged.uri, logged.uuid, task, merged, resolved, given, text, pins, *known)
 
 

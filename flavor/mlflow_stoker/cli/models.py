@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from ..imports import importing
 from .options import params_option, repeatable, settings_options, source_options, switch
 
 
@@ -102,11 +103,12 @@ def plan(source: str, as_json: bool, **options: Any) -> None:
     SOURCE is a Hub id, a folder, a config.json or a model URI. The exit status is 0 if it fits,
     1 if it does not, and 2 on an error.
     """
-    from rich.console import Console
+    with importing(freeze=True):
+        from rich.console import Console
 
-    from ..flavor import load
+        from ..flavor.plan import plan as make_plan
 
-    result = load.plan(source, **options)
+    result = make_plan(source, **options)
     if as_json:
         click.echo(json.dumps(result.to_dict(), indent=2))
     else:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..imports import importing
 from ..settings import Settings
 from .options import named_values, params_option, settings_options
 
@@ -71,7 +72,8 @@ def score(model_uri: str, source: Path, output: Path, **options: Any) -> None:
     settings = {name: options.pop(name) for name in Settings.model_fields}
     Settings.resolve({}, settings)
     try:
-        from ..batch.files import score_file
+        with importing(freeze=True):
+            from ..batch.files import score_file
 
         summary = score_file(model_uri, source, output, settings=settings, **options)
     except KeyboardInterrupt:

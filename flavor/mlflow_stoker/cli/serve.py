@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ..imports import importing
 from ..server.auth import Keys, parse_keys
 from ..server.options import (
     HOST,
@@ -56,7 +57,8 @@ def serve(source: tuple[str, ...], stalled_after: float, own: dict[str, str], **
     fixed = parse_keys(options.api_key) or keys_from_environment()
     policy = options.policy(Keys(fixed, options.api_key_file) if options.keys or fixed else None)
     timeout = os.environ.get("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", TIMEOUT)
-    from ..server import run
+    with importing(freeze=True):
+        from ..server import run
 
     run.serve(
         sources, settings, options, policy=policy, timeout=timeout, stalled_after=stalled_after

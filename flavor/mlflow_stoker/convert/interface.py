@@ -1,14 +1,15 @@
 """How a model of `mlflow.transformers` or `mlflow.sentence_transformers` was called, and what the
 arguments of its pipeline, or of `encode`, are as our params."""
 
+from __future__ import annotations
+
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import transformers
-from mlflow.models import ModelSignature
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from ..errors import CheckpointError, SettingsError, describe
@@ -16,8 +17,12 @@ from ..model_info import compat
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.tokenizer import language_ids
 from ..resolve.manifest import MANIFEST
-from ..tasks.task import Task
 from ..tasks.unsupported import our_name
+
+if TYPE_CHECKING:
+    from mlflow.models import ModelSignature
+
+    from ..tasks.task import Task
 
 SENTENCES = "sentence-embedding"  # stands for the pipeline of `mlflow.sentence_transformers`
 SEQ2SEQ_TASK = re.compile(r"summarization|translation(_\w+_to_\w+)?")  # names that logging takes
@@ -100,6 +105,8 @@ class PipelineInterface:
 
     @property
     def model_signature(self) -> ModelSignature | None:
+        from mlflow.models import ModelSignature
+
         return ModelSignature.from_dict(self.signature) if self.signature else None
 
     @property
@@ -143,9 +150,14 @@ def format_options(options: Options) -> str:
     return ", ".join(f"{name}={value!r:.200}" for name, value in options.items())
 
 
+def is_pipeline(source: object) -> bool:
+    """Nothing is one until that slow module has been imported."""
+    return isinstance(source, getattr(sys.modules.get("transformers.pipelines"), "Pipeline", ()))
+
+
 def pipeline_arguments(source: object) -> dict[str, Any]:
     """Those that a pipeline in memory was made with, as its caller would spell them."""
-    if not isinstance(source, transformers.Pipeline):
+    if not is_pipeline(source):
         return {}
     found: dict[str, Any] = compat.pipeline_arguments(source)
     for group in [found.pop(name) or {} for name in _GROUPS if name in found]:

@@ -1,12 +1,12 @@
 """Opens a model of `mlflow.transformers` or `mlflow.sentence_transformers`, or a pipeline, and
 converts what was around its checkpoint: a template, defaults and, if asked, its whole interface."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import transformers
+from typing import TYPE_CHECKING, Any
 
 from ..catalog import TASKS, choose_task, task_named
 from ..errors import CheckpointError, SettingsError
@@ -17,9 +17,8 @@ from ..resolve.logged import LoggedModel
 from ..resolve.manifest import FLAVOR, Origin
 from ..resolve.overrides import pooling_files
 from ..resolve.resolver import Resolver
-from ..resolve.source import Defaults, Source
+from ..resolve.source import Defaults, Resolved, Source
 from ..settings import Settings
-from ..tasks.task import Task
 from ..tasks.unsupported import our_name
 from .interface import (
     GENERATION_RULES,
@@ -29,11 +28,15 @@ from .interface import (
     PipelineInterface,
     choose_pipeline,
     format_options,
+    is_pipeline,
     pipeline_arguments,
     pipeline_defaults,
     translate_defaults,
     translate_settings,
 )
+
+if TYPE_CHECKING:
+    from ..tasks.task import Task
 
 # Those of a pipeline's defaults that say what it is to do.
 _OF_A_SEQ2SEQ = (
@@ -69,6 +72,17 @@ class ConvertingResolver(Resolver):
         if task:
             self.head, self.needed = task_named(task).head, task_named(task).files
 
+    def was_checked(self, model: Resolved) -> bool:
+        """Whether logging found that these very files can do this task. Asking again would take
+        transformers' modelling code."""
+        return bool(model.checkpoint.compiled) and model.source is model.base and not self._task
+
+    def name_task(self, model: Resolved) -> str:
+        named = model.defaults.task
+        if named and self.was_checked(model):
+            return named
+        return choose_task(named, model.checkpoint).name
+
     def require_nothing_to_convert(self, reference: object) -> None:
         """For merge=False, before anything is fetched."""
         if self._compatible:
@@ -79,8 +93,8 @@ class ConvertingResolver(Resolver):
                 "give those that you need again as params."
             )
 
-    def _open_in_memory(self, reference: object, head: Head | None, config_only: bool) -> Source:
-        if not isinstance(reference, transformers.Pipeline):
+    def _open_in_memory(self, reference: Any, head: Head | None, config_only: bool) -> Source:
+        if not is_pipeline(reference):
             return super()._open_in_memory(reference, head, config_only)
         task = our_name(reference.task)
         source = super()._open_in_memory(reference, head or _head_of(task), config_only)
@@ -226,7 +240,7 @@ def _read_signature(logged: LoggedModel) -> dict[str, Any] | None:
 
 
 def _head_of(task: str) -> Head | None:
-    return next((kind.head for kind in TASKS if kind.name == task), None)
+    return TASKS[task].head if task in TASKS else None
 
 
 def _shorten_name(name: str) -> str:

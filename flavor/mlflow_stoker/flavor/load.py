@@ -1,4 +1,6 @@
-"""Planning and loading one model."""
+"""Loading one model."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Mapping
@@ -6,21 +8,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import mlflow
-
-from ..api.model import Model
 from ..api.scorer import Scorer
-from ..catalog import choose_task, task_named
+from ..catalog import task_entry, task_named
 from ..convert.interface import PipelineInterface
-from ..convert.pyfunc_model import CompatibleScorer
 from ..convert.resolver import ConvertingResolver
-from ..devices.host import inspect_host
 from ..errors import CheckpointError, InputError
+from ..imports import importing
 from ..logs import logger, phase, quiet_libraries
 from ..model_info.engine_config import EngineConfig, create_engine_config
-from ..planning.plan import Plan
 from ..resolve.adapters import OWN
 from ..resolve.checksums import checking
 from ..resolve.manifest import CONSENT, Manifest
@@ -28,31 +25,11 @@ from ..resolve.resolver import Resolver
 from ..resolve.source import Resolved, Source
 from ..settings import Settings
 from ..tasks.task import Task
-from .signature import param_names
+
+if TYPE_CHECKING:
+    from ..api.model import Model
 
 Values = Mapping[str, object]
-
-
-@quiet_libraries()
-def plan(
-    source: Any,
-    *,
-    gpus: str | None = None,
-    task: str | None = None,
-    revision: str | None = None,
-    **settings: Any,
-) -> Plan:
-    """Plan `source` on this host, or on the hardware that `gpus` or `max_memory` describes.
-
-    `source` is anything that `log_model` takes, a config.json, or a transformers config. No
-    weights are fetched or read. `gpus` is written like "4xT4", or by free memory like "2x23GiB".
-    """
-    with ConvertingResolver(Settings.resolve({}, settings), task, config_only=True) as resolver:
-        model = resolver.resolve(source, revision=revision)
-        head = choose_task(model.defaults.task, model.checkpoint).head
-        host = inspect_host(model.settings, with_gpus=gpus is None)
-        host = host.described_by(gpus, model.settings)
-        return create_engine_config(model.checkpoint, head, model.settings, host).plan
 
 
 def load_model(model_uri: str | os.PathLike[str], **settings: Any) -> Model:
@@ -60,6 +37,9 @@ def load_model(model_uri: str | os.PathLike[str], **settings: Any) -> Model:
 
     `settings` beat the `STOKER_<NAME>` variables, which beat the settings that were logged.
     """
+    with importing():
+        from ..api.model import Model  # it needs pandas, which a server may do without
+
     return Model(open_any(os.fspath(model_uri), settings, logged_only=True), reads_paths=True)
 
 
@@ -86,6 +66,10 @@ def open_any(
 
 def start_pyfunc(folder: Path, arguments: Values, defaults: Values) -> Scorer:
     """MLflow has run the model's script already, so whoever loads it has consented to its code."""
+    import mlflow
+
+    from .signature import param_names
+
     manifest, root = Manifest.read(folder), folder.parents[1]
     manifest.verify_carried(root)
     if manifest.carried and not manifest.compatible:
@@ -124,6 +108,8 @@ class Planned:
         params, name = self.kind.Params.pick_from(defaults.params), name or source.origin.name
         start = Scorer.start
         if defaults.compatible:
+            from ..convert.pyfunc_model import CompatibleScorer  # it needs MLflow
+
             interface = PipelineInterface.from_stored(defaults.compatible)
             start = partial(CompatibleScorer.start, interface=interface)
         with ExitStack() as on_failure:
@@ -141,12 +127,13 @@ class Planned:
         return scorer
 
 
-def plan_model(model: Resolved, resolver: Resolver) -> Planned:
+def plan_model(model: Resolved, resolver: ConvertingResolver) -> Planned:
     with phase("Planning"):
-        head = choose_task(model.defaults.task, model.checkpoint).head
+        head = task_entry(resolver.name_task(model)).head
         if (base := resolver.convert_pickles(model.base, head)) is not model.base:
             model = replace(model, base=base)
-        kind = choose_task(model.defaults.task, model.checkpoint)
-        kind.check(model.checkpoint)
+        kind = task_named(resolver.name_task(model))
+        if not resolver.was_checked(model):
+            kind.check(model.checkpoint)
         config = create_engine_config(model.checkpoint, kind.head, model.settings)
         return Planned(model, resolver, kind, config)

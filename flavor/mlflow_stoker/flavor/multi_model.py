@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ..api.scorer import Scorer
-from ..catalog import choose_task
+from ..catalog import task_entry
 from ..convert.resolver import ConvertingResolver
 from ..devices.host import inspect_host
 from ..errors import SettingsError
@@ -73,7 +73,11 @@ def plan_models(
                 resolved[name] = resolver.resolve(
                     wanted.source, revision=wanted.revision, base=wanted.base
                 )
-        generators = [name for name, model in resolved.items() if adapters and _generates(model)]
+        generators = [
+            name
+            for name, model in resolved.items()
+            if adapters and _generates(model, resolvers[name])
+        ]
         for adapter, (name, source) in assign_adapters(adapters, generators).items():
             with naming(name), phase(f"Fetching {adapter}"):
                 resolved[name] = resolvers[name].add_adapters(resolved[name], {adapter: source})
@@ -109,8 +113,8 @@ def assign_adapters(
     return found
 
 
-def _generates(model: Resolved) -> bool:
-    return choose_task(model.defaults.task, model.checkpoint).head is Head.GENERATE
+def _generates(model: Resolved, resolver: ConvertingResolver) -> bool:
+    return task_entry(resolver.name_task(model)).head is Head.GENERATE
 
 
 def inspect_hardware(lineup: Lineup) -> Hardware:

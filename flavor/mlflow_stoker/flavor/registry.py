@@ -16,7 +16,7 @@ from ..resolve.manifest import CONSENT, FLAVOR
 from ..resolve.resolver import Resolver
 from ..resolve.source import Source
 from .entrypoint import has_entrypoint, packs_environment
-from .load import plan
+from .plan import plan
 
 
 def register_model(

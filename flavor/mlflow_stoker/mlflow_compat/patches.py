@@ -1,5 +1,5 @@
-"""Every patch of MLflow, every use of a name that it does not document, and our errors in its
-terms.
+"""Every patch of MLflow, every use of a name that it does not document, and our errors as its
+exceptions.
 
 A patch is made once in a process, and passes on to MLflow's own code for any schema but ours.
 tests/flavor/test_mlflow_compat.py lists each name, with what is relied on in its source.
@@ -24,17 +24,11 @@ from mlflow.models.model import ModelInfo
 from mlflow.protos import databricks_pb2
 from mlflow.types import Schema
 
-from ..errors import ClosedError, InputError, StokerError, error_body
+from ..errors import ClosedError, InputError, StokerError
 from ..logs import logger
+from .codes import name_code, scoring_error_body
 
 _SERVER = "mlflow.pyfunc.scoring_server"
-_CODES = {
-    400: "INVALID_PARAMETER_VALUE",
-    401: "UNAUTHENTICATED",
-    429: "RESOURCE_EXHAUSTED",
-    503: "TEMPORARILY_UNAVAILABLE",
-    504: "DEADLINE_EXCEEDED",
-}
 
 
 def find(name: str) -> Any:
@@ -111,9 +105,8 @@ class UnhintedModel(mlflow.pyfunc.PythonModel):
 # The scoring protocol
 
 
-def error_code(error: StokerError, *, not_found: str = "ENDPOINT_NOT_FOUND") -> int:
-    other = "BAD_REQUEST" if error.status < 500 else "INTERNAL_ERROR"
-    return databricks_pb2.ErrorCode.Value((_CODES | {404: not_found}).get(error.status, other))
+def error_code(error: StokerError, **options: str) -> int:
+    return databricks_pb2.ErrorCode.Value(name_code(error, **options))
 
 
 class ScoringError(MlflowException):
@@ -124,16 +117,11 @@ class ScoringError(MlflowException):
         super().__init__(str(error), error_code=error_code(error))
         self._error = error
 
-    @property
-    def body(self) -> dict[str, Any]:
-        mlflows = {"error_code": self.error_code, "message": str(self._error)}
-        return mlflows | error_body(self._error)
-
     def get_http_status_code(self) -> int:
         return self._error.status
 
     def serialize_as_json(self) -> str:
-        return json.dumps(self.body)
+        return json.dumps(scoring_error_body(self._error))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._error,)
@@ -186,7 +174,7 @@ def _with_health(stock: Any, app: Any) -> Any:
     async def answer(scope: dict[str, Any], receive: Any, send: Any) -> None:
         problems = _problems if scope.get("path") in ("/ping", "/health") else ()
         cause = next(filter(None, (problem() for problem in problems)), None)
-        respond = JSONResponse(ScoringError(ClosedError(cause)).body, 503) if cause else inner
+        respond = JSONResponse(scoring_error_body(ClosedError(cause)), 503) if cause else inner
         await respond(scope, receive, send)
 
     inner = stock(app)

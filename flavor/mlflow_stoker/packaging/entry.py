@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import diagnose_companions
+from ..imports import importing
 
-with diagnose_companions():
+with importing():
     from ..api.model import Model
     from ..flavor import spark_worker
     from ..flavor.load import start_pyfunc

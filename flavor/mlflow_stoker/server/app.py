@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import mlflow
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -11,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from ..api.scorer import Scorer
 from ..errors import ClosedError, StokerError
 from .auth import Policy
-from .invocations import invocation_routes
+from .invocations import import_scoring, invocation_routes, load_scoring
 from .limits import HttpError
 from .metrics import Metrics
 from .middleware import RequestMiddleware
@@ -34,6 +33,8 @@ class App:
 
     def attach(self, *scorers: Scorer) -> None:
         """From here on the server is ready."""
+        if any(scorer.settings.tracing for scorer in scorers):
+            import_scoring()  # a span may begin on the event loop, which must not wait for MLflow
         for scorer in scorers:
             scorer.replicas.observe(self._metrics.observer(scorer.task.model_name))
         self.service.attach(scorers)
@@ -66,7 +67,9 @@ class App:
 
         @api.get("/version")
         async def version() -> Response:
-            return Response(mlflow.__version__, media_type="application/json")
+            return Response(
+                (await load_scoring()).mlflow.__version__, media_type="application/json"
+            )
 
         @api.get("/metrics")
         async def metrics() -> Response:

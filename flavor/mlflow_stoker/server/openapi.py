@@ -10,8 +10,7 @@ from ..protocols.route import PLAIN_TEXT, RequestBody
 from ..tasks.columns import Inputs
 from ..tasks.task import Task
 from ..version import __version__
-from .bodies import FORM
-from .invocations import CSV, JSON, PARQUET
+from .bodies import CSV, FORM, JSON, PARQUET
 from .limits import MAX_ROWS
 from .service import Service
 

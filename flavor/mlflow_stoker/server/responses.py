@@ -9,7 +9,7 @@ from fastapi import Response
 from fastapi.sse import EventSourceResponse, format_sse_event
 
 from ..errors import StokerError
-from ..mlflow_compat.patches import ScoringError
+from ..mlflow_compat.codes import scoring_error_body
 from ..protocols.route import Route
 from ..services.output_processor import Result, Value
 
@@ -31,7 +31,7 @@ def error_response(error: StokerError, route: Route | None = None) -> Response:
     """The body has MLflow's `error_code` and `message`, and the `error` object of the route's
     protocol, which is OpenAI's unless it has its own."""
     own = dict(route.error_body(error)) if route else {}
-    return json_response(ScoringError(error).body | own, error.status)
+    return json_response(scoring_error_body(error) | own, error.status)
 
 
 def dump_json(value: Any) -> bytes:

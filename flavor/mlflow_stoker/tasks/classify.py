@@ -1,11 +1,10 @@
 """The `text-classification` and `text-ranking` tasks."""
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import pyarrow as pa
 import torch
-from transformers import PreTrainedConfig
 
 from ..model_info.checkpoint import Checkpoint, Head, tuned_head
 from ..model_info.sentence_config import ranking_activation, saved_as
@@ -18,6 +17,9 @@ from .columns import Inputs
 from .encoding import SlicedTask, pick_top, top_schema
 from .labels import Labels
 from .text import P
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def _classifies(checkpoint: Checkpoint) -> bool:
@@ -57,18 +59,21 @@ class TextClassification(_Classifying[ClassificationParams]):
         return list_classes(self.services.config.checkpoint.config)
 
 
-def list_classes(config: PreTrainedConfig) -> Labels | None:
+def list_classes(config: "PreTrainedConfig") -> Labels | None:
     if config.problem_type == "regression":
         return None
     return Labels([config.id2label[id] for id in range(config.num_labels)], _is_independent(config))
 
 
-def _is_independent(config: PreTrainedConfig) -> bool:
+def _is_independent(config: "PreTrainedConfig") -> bool:
     return config.problem_type == "multi_label_classification" or config.num_labels == 1
 
 
 def pick_labels(
-    logits: np.ndarray, config: PreTrainedConfig, top_k: int | None, calibration: Calibration | None
+    logits: np.ndarray,
+    config: "PreTrainedConfig",
+    top_k: int | None,
+    calibration: Calibration | None,
 ) -> Result:
     """Without a calibration, scores are those of transformers' pipelines."""
     scores = torch.from_numpy(logits)

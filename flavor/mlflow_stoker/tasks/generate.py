@@ -5,8 +5,6 @@ from functools import partial
 from typing import Any, ClassVar
 
 import pyarrow as pa
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
 from ..engine.events import Delta, Finished
 from ..engine.job import Job
@@ -17,7 +15,7 @@ from ..generation.generator import JobOptions, require_language_model
 from ..generation.grammar import columns_grammar, regex_grammar, schema_grammar
 from ..generation.tool_parsers.parser import FormatParser
 from ..generation.tool_parsers.reply_format import Thinking
-from ..model_info.checkpoint import Checkpoint, Head, is_generating
+from ..model_info.checkpoint import Checkpoint, Head, classes_for, is_generating
 from ..model_info.sentence_config import saved_as
 from ..params import GenerationParams
 from ..preprocess.chat_template import Message
@@ -56,7 +54,7 @@ class TextGeneration(TextTask[GenerationParams]):
         if saved_as(checkpoint):  # a language model that was made into an embedder or a ranker
             return False
         kind = checkpoint.config.model_type
-        only_causal = kind in CAUSAL and kind not in MASKED
+        only_causal = kind in classes_for("CAUSAL_LM") and kind not in classes_for("MASKED_LM")
         return is_generating(checkpoint.architecture) if checkpoint.architecture else only_causal
 
     @classmethod

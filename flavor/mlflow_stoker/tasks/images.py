@@ -5,7 +5,6 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 import pyarrow as pa
-import transformers
 
 from ..engine.job import EncodeJob
 from ..engine.request import EncodeRequest, Media
@@ -23,6 +22,8 @@ from .task import P, Task
 
 
 def reads_only_images(checkpoint: Checkpoint) -> bool:
+    import transformers
+
     model: Any = getattr(transformers, checkpoint.architecture, None)
     return getattr(model, "main_input_name", "") == "pixel_values" and not model.can_generate()
 

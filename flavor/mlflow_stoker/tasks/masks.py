@@ -5,10 +5,9 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
 from ..errors import CheckpointError, InputError
-from ..model_info.checkpoint import Checkpoint, Head
+from ..model_info.checkpoint import Checkpoint, Head, classes_for
 from ..params import ClassificationParams
 from ..preprocess.windows import ID
 from ..services.encoding import Encoding
@@ -19,7 +18,10 @@ from .encoding import EncoderTask, pick_top, top_schema
 
 def require_masked_model(checkpoint: Checkpoint) -> None:
     own_code = getattr(checkpoint.config, "auto_map", None) or {}
-    if checkpoint.config.model_type not in MASKED and "AutoModelForMaskedLM" not in own_code:
+    if (
+        checkpoint.config.model_type not in classes_for("MASKED_LM")
+        and "AutoModelForMaskedLM" not in own_code
+    ):
         raise CheckpointError(
             f"{checkpoint.architecture or 'This checkpoint'} is not a masked language model. "
             "Choose another task."

@@ -4,8 +4,6 @@ not as misspellings or broken checkpoints."""
 import re
 from collections.abc import Iterable
 
-import transformers
-
 from ..errors import CheckpointError, SettingsError
 from ..model_info.checkpoint import IMAGE_AND_TEXT, Checkpoint, classes_for
 
@@ -56,6 +54,8 @@ def refuse_head(checkpoint: Checkpoint) -> None:
 
 
 def require_text_model(checkpoint: Checkpoint, own_task: str | None) -> None:
+    import transformers
+
     model = getattr(transformers, checkpoint.architecture, None)
     if kind := _INPUTS.get(getattr(model, "main_input_name", "")):
         if own_task:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ...errors import SettingsError
-from ...flavor.load import plan
+from ...flavor.plan import plan
 from ...planning.hardware import parse_gpus
 from ...planning.plan import Plan
 from ...resolve.logged import LoggedModel
