@@ -59,6 +59,18 @@ def test_a_product_has_the_bits_of_its_twin(backend, format):
         same_bits(in_a_graph(backend, x, own), multiply_integers(x, own))
 
 
+def test_remainders_are_added_in_either_arithmetic(backend):
+    for rows, inputs, outputs, count in ((1, 9, 1, 1), (7, 2100, 70, 8), (200, 70, 130, 3)):
+        remainders, x = torch.randn(outputs, count).bfloat16(), torch.randn(rows, inputs) ** 3
+        outliers = inputs - 1 - torch.arange(count) * 2
+        own = replace(weight(inputs, outputs, "int8"), outliers=outliers, remainders=remainders)
+        same_bits(in_a_graph(backend, x, own), multiply_integers(x, own))
+        exact = ReferenceBackend().linear(x, (matrix := backend.pack(own)).unpacked())
+        torch.testing.assert_close(backend.linear(x, matrix), exact, atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="cannot take"):
+        backend.pack(replace(own, outliers=outliers + 1))
+
+
 @each_format
 def test_one_layer_feeds_another(backend, format):
     up, down, x = weight(64, 576, format), weight(576, 70, format), torch.randn(70, 64)

@@ -10,6 +10,7 @@ from torch import Tensor
 Activation = Literal["identity", "relu", "silu", "gelu", "gelu_tanh"]
 
 NF4_GROUP = 64  # neighbouring inputs that share a scale
+MOST_OUTLIERS = 8  # columns of a matrix that have remainders
 _SMALLEST_GROUP = 32  # into which a larger one is cut
 
 
@@ -39,6 +40,9 @@ class Weight:
     # [outputs, groups] in the type of `values`: the code of zero, if not 8 in int4 or 0 in int8.
     zeros: Tensor | None = None
     order: Tensor | None = None  # int32 [inputs]: the input that each column multiplies
+    # int8: a few columns, as int64, and in bfloat16 [outputs, those] what their codes lack.
+    outliers: Tensor | None = None
+    remainders: Tensor | None = None
 
     @property
     def format(self) -> str:
@@ -58,7 +62,7 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        parts = (self.values, self.scales, self.zeros, self.order)
+        parts = (self.values, self.scales, self.zeros, self.order, self.remainders)
         return sum(part.nbytes for part in parts if part is not None)
 
     def unpacked(self) -> "Weight":
@@ -75,7 +79,8 @@ class Weight:
         return Weight(**parts)
 
     def rows(self, rows: list[int] | slice) -> "Weight":
-        parts = {name: getattr(self, name) for name in ("values", "bias", "scales", "zeros")}
+        names = "values", "bias", "scales", "zeros", "remainders"
+        parts = {name: getattr(self, name) for name in names}
         return replace(self, **{name: x[rows] for name, x in parts.items() if x is not None})
 
     def covering(self, inputs: range, step: int = 1) -> slice:
@@ -88,7 +93,8 @@ class Weight:
         return slice(inputs.start // step * step, -(-inputs.stop // step) * step)
 
     def columns(self, columns: slice) -> "Weight":
-        """As `covering` gave them. Each piece of a group that is cut has the group's scale."""
+        """As `covering` gave them. Each piece of a group that is cut has the group's scale.
+        Remainders are left behind."""
         start, stop, _ = columns.indices(self.inputs)
         if stop - start == self.inputs:
             return self
@@ -100,7 +106,7 @@ class Weight:
                 piece = gcd(group := self.inputs // grid.shape[1], start, stop)
                 pieces = grid.repeat_interleave(group // piece, 1)
                 parts[name] = pieces[:, start // piece : stop // piece]
-        return replace(self, **parts)
+        return replace(self, **parts, outliers=None, remainders=None)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         """[outputs, inputs]. Scaled in float32, and rounded once."""
@@ -112,6 +118,8 @@ class Weight:
         if self.levels is not None:
             values = self.levels[values.int()]
         groups = values.to(torch.float32, copy=True).unflatten(1, (self.scales.shape[1], -1))
+        if self.outliers is not None and self.remainders is not None:
+            groups[:, 0].index_add_(1, self.outliers, self.remainders.float())
         if self.zeros is not None:
             groups -= self.zeros.unsqueeze(-1)
         elif self.format == "int4":

@@ -184,6 +184,8 @@ def _check_experts(backend: Backend, weight: Weight, random: _Operands) -> None:
 def _check_integers(backend: Backend, format: str, random: _Operands) -> None:
     """Sums of integers have no rounding to allow for, so every bit must be the same."""
     weight = random.weight(576, 80, format)
+    if format == "int8":
+        weight = replace(weight, outliers=torch.tensor([3, 570]), remainders=random.randn(80, 2))
     matrix = backend.pack(weight)
     for x in (random.randn(rows, weight.inputs) ** 3 for rows in (1, 7, 50, 300)):  # with outliers
         expected = multiply_integers(x.float(), weight).to(x.dtype)

@@ -35,10 +35,12 @@ from ..model_info.quantization.bitsandbytes import (
     quantization_config,
     quantize_experts,
     quantizes_experts,
+    refining_int8,
     stored_quantization,
 )
 from ..model_info.quantization.bitsandbytes_import import import_bitsandbytes
 from ..model_info.quantization.prequantized import require_reader
+from ..model_info.quantization.rounding import read_remainders
 from ..model_info.quantization.stored import StoredLinear, StoredWeights
 from ..model_info.units import WeightFormats, matrices_of
 from ..planning.footprint import is_within
@@ -134,7 +136,7 @@ def from_pretrained(
             weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
         return model, report
 
-    with building, checkpoint.reading("weights"), memory_errors(), _own_report():
+    with building, checkpoint.reading("weights"), memory_errors(), _own_report(), refining_int8():
         if stored in EXPANDABLE:
             plain = getattr(torch, checkpoint.dtype if dtype == "auto" else dtype)
             twin = build_meta_model(checkpoint, head, plain)
@@ -147,6 +149,7 @@ def from_pretrained(
         else:
             model, report = read()
         _refuse_gaps(model, report, head)
+        read_remainders(model, checkpoint.folder)
         if stored in BITSANDBYTES and dtype != "auto":
             _convert_the_rest(model, getattr(torch, checkpoint.dtype), getattr(torch, dtype))
         for name, experts in hold_experts(model).items() if quantizing else ():

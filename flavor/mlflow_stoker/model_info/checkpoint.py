@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+REMAINDERS = "remainders.safetensors"  # beside weights in int8. Only we read it
 FOLDER = "compiled"
 SPEC = f"{FOLDER}/spec.json"
 FLOATS = {

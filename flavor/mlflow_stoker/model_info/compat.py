@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -43,6 +44,40 @@ def attending_with(model: nn.Module, implementation: str) -> Iterator[None]:
     finally:
         for config, name in before:
             config._attn_implementation = {"": name}
+
+
+@contextmanager
+def after_rounding_to_int8(
+    then: Callable[[nn.Module, Tensor, Tensor, Tensor], None],
+) -> Iterator[None]:
+    """In loads that this thread starts meanwhile, `then` gets each layer, with its exact weights,
+    its codes and its rows' peaks."""
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+    quantizer, thread = AUTO_QUANTIZER_MAPPING["bitsandbytes_8bit"], threading.current_thread()
+    stock = quantizer.get_quantize_ops
+
+    def convert(rounds: Callable, given: Mapping[str, Any], model: nn.Module, **more: Any) -> Any:
+        made = rounds(given, model=model, **more)
+        for name, own in made.items():
+            layer = model.get_submodule(name.rpartition(".")[0])
+            exact = given[name][0] if isinstance(given[name], list) else given[name]
+            if own.SCB is not None:
+                turned = not issubclass(cast(type, layer.source_cls), nn.Linear)
+                then(layer, exact.T if turned else exact, own.data, own.SCB)
+        return made
+
+    def operation(self: object) -> object:
+        own = stock(self)
+        if threading.current_thread() is thread:
+            own.convert = partial(convert, own.convert)
+        return own
+
+    quantizer.get_quantize_ops = operation
+    try:
+        yield
+    finally:
+        quantizer.get_quantize_ops = stock
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import CheckpointError, SettingsError
 from ..logs import progress
-from ..model_info.checkpoint import WEIGHTS, WEIGHTS_INDEX, Checkpoint, Head, tuned_head
+from ..model_info.checkpoint import REMAINDERS, WEIGHTS, WEIGHTS_INDEX, Checkpoint, Head, tuned_head
 from ..model_info.compiled import FOLDER, SPEC
 from ..model_info.decision import FILES as DECISION
 from ..model_info.processors import CONFIGS as PROCESSOR
@@ -132,7 +132,8 @@ def list_weights_from(entry: str, checkpoint: Checkpoint) -> list[str]:
 def list_weights(checkpoint: Checkpoint) -> list[str]:
     """One format of the model's own weights. Empty if it has none."""
     entries = list_present(checkpoint, list_weight_entries(checkpoint))
-    return list_present(checkpoint, list_weights_from(entries[0], checkpoint)) if entries else []
+    names = [*list_weights_from(entries[0], checkpoint), REMAINDERS] if entries else []
+    return list_present(checkpoint, names)
 
 
 def read_modules(checkpoint: Checkpoint) -> dict[str, str]:

@@ -11,6 +11,7 @@ from ..loader.weights import from_pretrained
 from ..logs import phase
 from ..model_info.checkpoint import WEIGHTS, Checkpoint, Head, Kind
 from ..model_info.quantization.prequantized import require_reader
+from ..model_info.quantization.rounding import write_remainders
 from ..model_info.stored_tokenizer import probe_tokenizer
 from . import files
 
@@ -89,6 +90,7 @@ def _rewrite(source: Checkpoint, head: Head, quantization: str, target: Path) ->
     # It would be checked more strictly than at load, and the source's own is already in place.
     model.generation_config = type(source.generation_config)()
     model.save_pretrained(target)
+    write_remainders(model, target)
     del model
     (target / "generation_config.json").unlink(missing_ok=True)
     if source.kind(head) is not Kind.ENCODER:

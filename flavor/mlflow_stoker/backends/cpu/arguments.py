@@ -80,6 +80,7 @@ def matrix_array(matrices: Sequence[Matrix], like: Matrix | None) -> Array[struc
     own = [panels(each, (like or each).inputs, (like or each).outputs).struct for each in matrices]
     if isinstance(like, PanelMatrix):
         require({each.format for each in own} == {like.struct.format}, "matrices of one format")
+        require(not any(each.outlier_count for each in own), "experts with no remainders")
     return (structs.Matrix * len(own))(*own)
 
 

@@ -22,6 +22,9 @@ def multiply_integers(x: Tensor, weight: Weight) -> Tensor:
             exact = whole[:, first : first + _CHUNK].double() @ codes.double().T
             part += exact.float() * scales * unit
         y += part
+    if weight.outliers is not None and weight.remainders is not None:
+        for column, remainders in zip(weight.outliers, weight.remainders.T, strict=True):
+            y += x[:, column, None] * remainders.float()
     y = y * weight.scales.float().T if weight.levels is None else y
     return y if weight.bias is None else y + weight.bias.float()
 

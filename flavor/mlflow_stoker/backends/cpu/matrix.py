@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..lora import LoraMapping, Pair
-from ..operands import NF4_GROUP, Weight
+from ..operands import MOST_OUTLIERS, NF4_GROUP, Weight
 from . import structs
 from .arena import Arena
 from .integers import round_levels, segment_length
@@ -68,6 +68,13 @@ class PanelMatrix:
             structs.FORMATS.index(weight.format),
             segment_length(weight),
         )
+        self._outliers = self._remainders = None
+        if weight.outliers is not None and weight.remainders is not None:
+            self._outliers = weight.outliers.flatten().to(torch.int64, copy=True)
+            self._remainders = _to_panels(weight.remainders.bfloat16(), arena)
+            self.struct.outliers = self._outliers.data_ptr()
+            self.struct.remainders = self._remainders.data_ptr()
+            self.struct.outlier_count = len(self._outliers)
         self.pointer = pointer(self.struct)
         self.lora: LoraMapping | None = None
         self._arena = arena
@@ -107,13 +114,17 @@ class PanelMatrix:
             None if self._bias is None else rows(self._bias)[:, 0],
             None if self._scales is None else rows(self._scales),
             None if self._levels is None else self._levels[:16],
+            outliers=self._outliers,
+            remainders=None if self._remainders is None else rows(self._remainders),
         )
 
 
 def _check(weight: Weight) -> None:
     inputs, outputs, nf4 = weight.inputs, weight.outputs, weight.format == "nf4"
     scales = (outputs, inputs / NF4_GROUP if nf4 else 1) if weight.format in ("int8", "nf4") else ()
-    parts = (weight.values, weight.bias, weight.scales, weight.levels)
+    parts = (weight.values, weight.bias, weight.scales, weight.levels, weight.remainders)
+    outliers = [] if weight.outliers is None else weight.outliers.flatten().tolist()
+    remainders = (outputs, 0) if weight.remainders is None else weight.remainders.shape
     if not (
         weight.format in structs.FORMATS
         and weight.values.dim() == 2
@@ -122,6 +133,9 @@ def _check(weight: Weight) -> None:
         and (weight.bias is None or weight.bias.shape == (outputs,))
         and tuple(() if weight.scales is None else weight.scales.shape) == scales
         and (weight.levels is None or weight.levels.shape == (16,))
+        and remainders == (outputs, len(outliers))
+        and len(outliers) <= MOST_OUTLIERS * (weight.format == "int8")
+        and all(0 <= column < inputs for column in outliers)
         and (not nf4 or weight.values.dtype == torch.uint8)
     ):
         raise ValueError(f"The CPU kernels cannot take this {weight.format} weight.")

@@ -61,6 +61,8 @@ class Matrix(Structure):
         (c_void_p, "weights scales levels bias"),
         (c_int64, "inputs outputs format segment"),
         (LoraUpdates, "updates"),
+        (c_void_p, "outliers remainders"),
+        (c_int64, "outlier_count"),
     )
 
 

@@ -1,8 +1,9 @@
 """bitsandbytes: reading what a checkpoint holds, configuring int8 and nf4, and making its layers
-one at a time, with the values that `from_pretrained` gives them."""
+one at a time, with the values that a load gives them."""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from ...planning.precision import EXPANDABLE
 from .. import compat
 from ..checkpoint import Checkpoint
 from ..moe import HeldExperts
+from .rounding import keep_remainders, refine
 from .schemes import unsupported
 
 if TYPE_CHECKING:
@@ -61,6 +63,17 @@ def quantization_config(quantization: str) -> transformers.BitsAndBytesConfig:
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 
 
+def refining_int8() -> AbstractContextManager[None]:
+    """For the layers that `from_pretrained` quantizes meanwhile."""
+
+    def then(
+        layer: nn.Module, exact: torch.Tensor, codes: torch.Tensor, peaks: torch.Tensor
+    ) -> None:
+        keep_remainders(layer, refine(Weight(codes, None, peaks.unsqueeze(1) / 127), exact))
+
+    return compat.after_rounding_to_int8(then)
+
+
 def quantizes_experts(checkpoint: Checkpoint) -> bool:
     """Whether int8 and nf4 cover its experts. bitsandbytes passes over them, so a checkpoint that
     someone else quantized with it holds them in full."""
@@ -92,7 +105,8 @@ def quantized_weight(module: nn.Module) -> Weight | None:
 
     if isinstance(module, bitsandbytes.nn.Linear8bitLt) and not module.state.threshold:
         peaks = module.state.SCB if module.weight.SCB is None else module.weight.SCB
-        return Weight(module.weight.data, module.bias, peaks.unsqueeze(1) / 127)
+        more = vars(module).get("remainders", {})
+        return Weight(module.weight.data, module.bias, peaks.unsqueeze(1) / 127, **more)
     if not isinstance(module, bitsandbytes.nn.Linear4bit):
         return None
     state, outputs = module.weight.quant_state, module.out_features
@@ -110,7 +124,9 @@ def quantize_weight(weight: Weight, quantization: str) -> Weight:
 
     if quantization == "int8":
         codes, peaks, _ = functional.int8_vectorwise_quant(weight.values.half())
-        return Weight(codes, weight.bias, peaks.unsqueeze(1) / 127)
+        rounded = Weight(codes, weight.bias, peaks.unsqueeze(1) / 127)
+        refine(rounded, weight.values)  # its remainders have no place in experts or shards
+        return rounded
     codes, state = functional.quantize_4bit(weight.values, blocksize=NF4_GROUP, quant_type="nf4")
     rows = weight.outputs
     return Weight(codes.view(rows, -1), weight.bias, state.absmax.view(rows, -1), state.code)

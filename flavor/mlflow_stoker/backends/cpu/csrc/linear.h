@@ -68,6 +68,26 @@ static void multiply_segment(const Task *task, const Matrix *matrix, int64_t beg
   }
 }
 
+// Adds the products of the matrix's outlier columns with what their codes lack.
+static void add_remainders(const Task *task, const Matrix *matrix, float (*sums)[PANEL]) {
+  const int64_t count = matrix->outlier_count, inputs = matrix->inputs;
+  const uint16_t *remainders = matrix->remainders + task->panel * count * PANEL;
+  const float *input = task->call->input + task->first * inputs;
+  for (int64_t row = 0; row < task->rows; row++, input += inputs) {
+    for (int at = 0; at < PANEL; at += ROW_VECTORS * LANES) {
+      Floats y[ROW_VECTORS];
+      UNROLL for (int v = 0; v < ROW_VECTORS; v++) y[v] = load(sums[row] + at + v * LANES);
+      for (int64_t nth = 0; nth < count; nth++) {
+        const uint16_t *own = remainders + nth * PANEL + at;
+        UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
+          y[v] += input[matrix->outliers[nth]] * (Floats)(load_shorts(own + v * LANES) << 16);
+        }
+      }
+      UNROLL for (int v = 0; v < ROW_VECTORS; v++) store(sums[row] + at + v * LANES, y[v]);
+    }
+  }
+}
+
 static void find_product(const Task *task, const Matrix *matrix, int64_t place, const char *next,
                          Product *product) {
   const LinearCall *call = task->call;
@@ -87,6 +107,8 @@ static void find_product(const Task *task, const Matrix *matrix, int64_t place, 
       UNROLL for (int at = 0; at < PANEL; at += LANES)
           store(product->sums[row] + at, load(product->sums[row] + at) + load(own[row] + at));
   }
+  if (matrix->outlier_count)
+    add_remainders(task, matrix, product->sums);
   if ((product->updated = call->rows.lora && matrix->updates.bounds))
     widen_updates(matrix, call->rows.lora, narrowed_of(call, place), task->panel,
                   least(task->panel + 1, parts(matrix->outputs, PANEL) - 1), task->first,

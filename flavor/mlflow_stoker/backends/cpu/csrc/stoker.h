@@ -65,6 +65,9 @@ typedef struct {
   int64_t inputs, outputs, format;
   int64_t segment; // the inputs that are summed by themselves, before those sums are added in order
   LoraUpdates updates;
+  const int64_t *outliers;    // [outlier_count] inputs, whose weights int8 holds only in part
+  const uint16_t *remainders; // [panels, outlier_count, PANEL] in bfloat16: what their codes lack
+  int64_t outlier_count;
 } Matrix;
 
 // An RMS norm, or with `centred` a layer norm.
