@@ -100,7 +100,7 @@ class GraphWriter:
         if tensor.dim() == 2 and (found := self._finder.find(tensor)):
             return found
         own = tensor.detach().clone(memory_format=torch.contiguous_format)
-        digest = hashlib.sha256(own.view(-1).view(torch.uint8).numpy())
+        digest = hashlib.sha256(own.view(-1).view(torch.uint8).numpy().data)
         digest.update(f"{own.dtype} {own.shape}".encode())
         key = OWN + digest.hexdigest()[:16]
         return View.of(key, own := self._constants.setdefault(key, own), own, own.dtype)

@@ -63,4 +63,5 @@ class DualRunner(EncoderRunner):
         tokens, mask = pad(step.tokens, np.diff(step.query_start_loc), 0, self.device)
         if self.fixed and len(step.token_types):
             mask = torch.from_numpy(step.token_types).to(mask).view_as(mask)
+        assert self.model
         return self.result(self.model(input_ids=tokens, attention_mask=mask))
