@@ -219,7 +219,9 @@ def test_a_release_is_copied_again_if_its_bytes_would_change(
     if version == 1:
         as_format(model, 1)
     fetched, fetch = [], LoggedModel.fetch
-    monkeypatch.setattr(LoggedModel, "fetch", lambda *a: (fetched.append(a[1]), fetch(*a))[1])
+    monkeypatch.setattr(
+        LoggedModel, "fetch", lambda *a, **k: (fetched.append(a[1]), fetch(*a, **k))[1]
+    )
     if remote:
         monkeypatch.setattr("mlflow_stoker.resolve.logged._resolve", lambda uri: (uri, "s3://a"))
     folder, uri = Folder(tmp_path), model.as_uri()

@@ -12,7 +12,7 @@ from ..api.table import stored_schema
 from ..catalog import task_named
 from ..errors import CheckpointError, SettingsError
 from ..params import Params
-from ..resolve.logged import LoggedModel, is_logged
+from ..resolve.logged import is_logged
 from ..resolve.manifest import FLAVOR, require_consent
 from ..resolve.resolver import Resolver
 from ..settings import Settings
@@ -63,7 +63,7 @@ def describe_job(
     if not is_logged(uri):
         raise CheckpointError(f"{uri} is not a logged model. {remedy}")
     with Resolver() as resolver:
-        logged = LoggedModel(uri, resolver.new_folder())
+        logged = resolver.reach(uri)
         if FLAVOR not in logged.flavors:
             raise CheckpointError(f"{uri} does not have the flavor {FLAVOR}. {remedy}")
         manifest = logged.fetch_manifest()

@@ -113,7 +113,7 @@ class Planned:
             interface = PipelineInterface.from_stored(defaults.compatible)
             start = partial(CompatibleScorer.start, interface=interface)
         with ExitStack() as on_failure:
-            with checking(base.folder, base.unchecked):
+            with checking(base.folder, {} if base.is_checked else base.unchecked):
                 scorer = start(self.engine_config, self.kind, params, name or "model")
                 on_failure.callback(scorer.close)
             on_failure.pop_all()

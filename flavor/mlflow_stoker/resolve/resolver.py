@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -107,9 +107,13 @@ class Resolver(ExitStack):
                 held[name] = self._prepare_adapter(name, adapter, model.base)
         return replace(model, adapters=held)
 
+    def reach(self, uri: str) -> LoggedModel:
+        """A model of any flavor, of which only MLmodel is fetched."""
+        return self.enter_context(closing(LoggedModel(uri, self.new_folder())))
+
     def locate(self, uri: str | os.PathLike[str]) -> LoggedModel:
         """A model of this flavor, of which only MLmodel is fetched."""
-        logged = LoggedModel(uri := os.path.expanduser(uri), self.new_folder())
+        logged = self.reach(uri := os.path.expanduser(uri))
         if FLAVOR not in logged.flavors:
             raise CheckpointError(
                 f"{uri} has the flavors {list(logged.flavors)}, and not {FLAVOR}. To convert a "
@@ -121,7 +125,7 @@ class Resolver(ExitStack):
     def pin(self, reference: str) -> str:
         """With an alias or a stage replaced by the version that it stands for."""
         is_registered = reference.startswith("models:/")
-        return LoggedModel(reference, self.new_folder()).uri if is_registered else reference
+        return self.reach(reference).uri if is_registered else reference
 
     def open_adapter(self, name: str, reference: str | Source) -> Source:
         """With its weights, since a plan counts them too."""
@@ -202,7 +206,7 @@ class Resolver(ExitStack):
         if isinstance(reference, str | os.PathLike):
             if not is_logged(text := os.path.expanduser(reference)):
                 return self._open_path(text, config_only)
-            reference = LoggedModel(text, self.new_folder())
+            reference = self.reach(text)
         if isinstance(reference, LoggedModel):
             source = self._open_logged(reference, head, config_only)
             reference = replace(source, identity=reference.identity, address=(reference.uri, None))
@@ -229,7 +233,8 @@ class Resolver(ExitStack):
                 f"This model has the flavors {list(logged.flavors)}, and none of {FLAVOR}, "
                 "transformers and sentence_transformers."
             )
-        return Source.stored(logged.fetch_checkpoint(config_only), verify=not config_only)
+        source = Source.stored(logged.fetch_checkpoint(config_only), verify=not config_only)
+        return replace(source, is_checked=logged.is_checked)
 
     def _open_in_memory(self, reference: object, head: Head | None, config_only: bool) -> Source:
         return in_memory.write_model(reference, self.new_folder(), head, config_only=config_only)

@@ -41,6 +41,7 @@ class Source:
     remote_code: bool | None = None  # whether it was logged to run its own code; None if unlogged
     # A logged model's weights, which whoever reads them must check: a load does so meanwhile.
     unchecked: checksums.Checksums = field(default_factory=dict)
+    is_checked: bool = False  # unless the download cache has just done so
     unknown_pooling: str | None = None  # why an embedder's origin could not be asked for it
     compiled: Path | None = None  # it describes the folder that it lies in, and no edited copy
 
@@ -85,7 +86,7 @@ class Source:
         )
 
     def check_weights(self) -> None:
-        checksums.check(self.folder, self.unchecked)
+        checksums.check(self.folder, {} if self.is_checked else self.unchecked)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ...logs import phase
 from ...model_info.checkpoint import Checkpoint
 from ...resolve import checksums, files
 from ...resolve.logged import LoggedModel
-from ...resolve.manifest import CHECKPOINT, CONSENT, FLAVOR, MANIFEST, Manifest, Origin
+from ...resolve.manifest import CONSENT, FLAVOR, MANIFEST, Manifest, Origin
 from ...resolve.resolver import Resolver
 from ...resolve.source import Source
 from ...server.options import TIMEOUT, select_settings
@@ -70,14 +70,11 @@ def stage_model(folder: Folder, name: str | None, uri: str, current: Copy | None
         if same and logged.is_remote and _is_intact(folder.releases / same.id):
             return replace(copy, id=same.id)
         with phase(f"Fetching {logged.uri}", shown=True):
-            checkpoint, target = logged.fetch(CHECKPOINT), folder.releases / copy.id
+            checkpoint, target = logged.fetch_checkpoint(), folder.releases / copy.id
             if same and _have_same_files(checkpoint, folder.releases / same.id):
                 return replace(copy, id=same.id)
             try:
-                if logged.is_remote:
-                    checkpoint.replace(target)
-                else:
-                    shutil.copytree(checkpoint, target)
+                logged.place(checkpoint, target)
             except OSError as error:
                 cause = error.args[0][0][-1] if isinstance(error, shutil.Error) else error
                 raise DeploymentError(f"Cannot copy {uri} to {target}: {cause}") from error

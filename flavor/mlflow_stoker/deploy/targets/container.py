@@ -108,10 +108,7 @@ def write_container(
             (model := context / "model").mkdir()
             _write_mlmodel(logged, model / "MLmodel")
             (model / CHECKPOINT).parent.mkdir(parents=True, exist_ok=True)
-            if logged.is_remote:
-                logged.fetch(CHECKPOINT).rename(model / CHECKPOINT)
-            else:
-                shutil.copytree(logged.fetch(CHECKPOINT), model / CHECKPOINT, symlinks=True)
+            logged.place(logged.fetch_checkpoint(), model / CHECKPOINT)
         target.mkdir(exist_ok=True)  # it may be the working directory, so it is not replaced
         for entry in sorted(context.iterdir(), reverse=True):  # the Dockerfile last
             entry.rename(target / entry.name)
@@ -119,7 +116,10 @@ def write_container(
 
 def _write_mlmodel(logged: LoggedModel, path: Path) -> None:
     """With its version, since the container has no registry to ask."""
-    content, identity = yaml.safe_load(logged.fetch("MLmodel").read_bytes()), logged.identity
+    content, identity = (
+        yaml.safe_load(logged.fetch("MLmodel", fresh=True).read_bytes()),
+        logged.identity,
+    )
     if identity.version:
         uri = f"models:/{identity.registered_name}/{identity.version}"
         content["flavors"][FLAVOR]["registered_as"] = uri
@@ -169,7 +169,7 @@ def _write_environment(logged: LoggedModel, folder: Path) -> None:
     project = _PROJECT.format(version=__version__, dependencies=json.dumps(ours, indent=4))
     (folder / "pyproject.toml").write_text(project)
 
-    lines = logged.fetch("requirements.txt").read_text("utf-8-sig").splitlines()
+    lines = logged.fetch("requirements.txt", fresh=True).read_text("utf-8-sig").splitlines()
     for line in filter(_LOCAL_FILE.match, lines):
         raise SettingsError(
             f"The requirement {line!r} names a file that the build would not have. Name a package "
@@ -177,7 +177,7 @@ def _write_environment(logged: LoggedModel, folder: Path) -> None:
         )
     own = "\n".join(lines)
     if "-c constraints.txt" in lines:  # as MLflow writes it
-        shutil.copyfile(logged.fetch("constraints.txt"), folder / "constraints.txt")
+        shutil.copyfile(logged.fetch("constraints.txt", fresh=True), folder / "constraints.txt")
         own += "\n" + (folder / "constraints.txt").read_text("utf-8-sig")
     for name in SERVER_PACKAGES:
         if not re.search(rf"^{name}(?![\w.-])", own, re.IGNORECASE | re.MULTILINE):
