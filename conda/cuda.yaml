@@ -1,6 +1,6 @@
 # The dependencies of pyproject.toml, with a CUDA build of PyTorch. From the repository's root:
 #   conda env create -f conda/cuda.yaml && conda activate stoker-cuda && pip install --no-deps .
-# It needs an NVIDIA driver, which decides the CUDA version. It has never been created.
+# It needs an NVIDIA driver, which decides the CUDA version.
 name: stoker-cuda
 channels:
   - conda-forge
