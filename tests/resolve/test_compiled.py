@@ -113,6 +113,9 @@ def test_the_stored_tokenizer_is_the_one_that_its_class_builds(name, tmp_path):
     assert [*(tmp_path / FOLDER).iterdir()] == [tmp_path / facts.file] * (FOLDER in facts.file)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert_same_tokenizer(facts.open(tmp_path), theirs)
+    bare = facts.open_bare(tmp_path)
+    assert [each.ids for each in copy_backend(bare).encode_batch(TEXTS)] == theirs(TEXTS).input_ids
+    assert bare[1:] == tuple(getattr(theirs, name) for name in bare._fields[1:])
 
 
 def test_a_tokenizers_options_and_own_special_tokens_are_kept(tmp_path):

@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from ..errors import CheckpointError, SettingsError, StokerError, describe
 from . import compat
 from .facts import Facts, StoredConfig
+from .stored_tokenizer import BareTokenizer
 from .tokenizer import adopt_template, convert_canonical, convert_m2m100, convert_marian
 
 if TYPE_CHECKING:
@@ -193,6 +194,13 @@ class Checkpoint:
         if (self.json("config.json") or {}).get("model_type") in classes_for(IMAGE_TEXT):
             adopt_template(tokenizer, (self.json("chat_template.json") or {}).get("chat_template"))
         return tokenizer
+
+    @cached_property
+    def bare_tokenizer(self) -> BareTokenizer:
+        if "tokenizer" in vars(self) or not (self.facts and self.facts.tokenizer):
+            return self.tokenizer
+        with self.reading("tokenizer"):
+            return self.facts.tokenizer.open_bare(self.folder)
 
     @cached_property
     def generation_config(self) -> transformers.GenerationConfig:

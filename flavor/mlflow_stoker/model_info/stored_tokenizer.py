@@ -8,9 +8,10 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from pydantic import ConfigDict, JsonValue, TypeAdapter, with_config
+from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 from typing_extensions import TypedDict
 
@@ -40,6 +41,16 @@ class _Options(TypedDict, total=False):
     truncation_side: Literal["left", "right"]
 
 
+class BareTokenizer(NamedTuple):
+    """All that an encoder's input needs of a tokenizer. It takes no import of transformers."""
+
+    backend_tokenizer: Tokenizer
+    all_special_ids: list[int]
+    model_input_names: list[str]
+    split_special_tokens: bool
+    truncation_side: str
+
+
 @dataclass(frozen=True)
 class TokenizerFacts:
     file: _File
@@ -56,12 +67,29 @@ class TokenizerFacts:
             **{name: special.get(name) for name in usual},
             **self.options,
         )
-        if isinstance((backend := tokenizer.backend_tokenizer).model, Unigram):
-            # The library's own reader may miss a score's last bit, which decides between ties.
-            model = json.loads((folder / self.file).read_bytes())["model"]
-            scored = list(map(tuple, model["vocab"]))
-            backend.model = Unigram(scored, model["unk_id"], model.get("byte_fallback", False))
+        _read_exact_scores(tokenizer.backend_tokenizer, folder / self.file)
         return tokenizer
+
+    def open_bare(self, folder: Path) -> BareTokenizer:
+        _read_exact_scores(
+            backend := Tokenizer.from_file(str(folder / self.file)), folder / self.file
+        )
+        special = (*self.special_tokens.values(), *self.options["extra_special_tokens"])
+        return BareTokenizer(
+            backend,
+            [*map(backend.token_to_id, dict.fromkeys(special))],
+            self.options["model_input_names"],
+            self.options["split_special_tokens"],
+            self.options["truncation_side"],
+        )
+
+
+def _read_exact_scores(backend: Tokenizer, file: Path) -> None:
+    """The library's own reader may miss a score's last bit, which decides between ties."""
+    if isinstance(backend.model, Unigram):
+        model = json.loads(file.read_bytes())["model"]
+        scored = list(map(tuple, model["vocab"]))
+        backend.model = Unigram(scored, model["unk_id"], model.get("byte_fallback", False))
 
 
 def store_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> TokenizerFacts | None:
@@ -71,12 +99,13 @@ def store_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> Token
     with suppress(Exception):  # such a tokenizer is opened by its own class
         if not _has_own_behaviour(tokenizer):
             options = TypeAdapter(_Options).validate_python(_read_options(tokenizer))
-            expected = _describe(tokenizer)
+            pipeline, results = _read_pipeline(tokenizer), _describe(tokenizer)
             for file in (own, rebuilt) if (folder / own).is_file() else (rebuilt,):
                 if file == rebuilt:
                     tokenizer.backend_tokenizer.save(str(folder / file), pretty=False)
                 facts = TokenizerFacts(file, options, tokenizer.special_tokens_map)
-                if _describe(facts.open(folder)) == expected:
+                same = _read_pipeline(facts.open_bare(folder)) == pipeline
+                if same and _describe(facts.open(folder)) == results:
                     return facts
     (folder / rebuilt).unlink(missing_ok=True)
     return None
@@ -101,11 +130,15 @@ def _read_options(tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
     return {n: getattr(tokenizer, n) for n in _Options.__annotations__ if hasattr(tokenizer, n)}
 
 
-def _describe(tokenizer: "PreTrainedTokenizerBase") -> tuple[object, ...]:
-    """All that decides its results. Each call sets the padding and truncation anew."""
+def _read_pipeline(tokenizer: "PreTrainedTokenizerBase | BareTokenizer") -> tuple[object, ...]:
+    """Without its padding and truncation, which each call sets anew."""
     pipeline = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": 0, "truncation": 0}
-    special = tokenizer.special_tokens_map, sorted(tokenizer.all_special_ids)
-    return pipeline, _read_options(tokenizer), special, probe_tokenizer(tokenizer)
+    return pipeline, set(tokenizer.all_special_ids)
+
+
+def _describe(tokenizer: "PreTrainedTokenizerBase") -> tuple[object, ...]:
+    declared = _read_options(tokenizer), tokenizer.special_tokens_map
+    return _read_pipeline(tokenizer), declared, probe_tokenizer(tokenizer)
 
 
 def probe_tokenizer(tokenizer: "PreTrainedTokenizerBase") -> tuple[object, ...]:

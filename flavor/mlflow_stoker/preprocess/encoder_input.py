@@ -1,15 +1,14 @@
 """Tokens for an encoder: one text or a pair, cut to the model's length."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from tokenizers import normalizers
 
 from ..errors import InputError, TooLongError
+from ..model_info.stored_tokenizer import BareTokenizer
 from .chat_template import EncoderChat
 from .prompts import Prompt
 from .tokenizer import copy_backend, encode_text, encode_texts
@@ -21,9 +20,6 @@ from .truncation import (
     longest_first,
     shorten,
 )
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _SHORT = 1024  # characters of an input that is tokenized together with others
 MOST_IN_REQUEST = 2**20  # tokens, over all of its inputs
@@ -65,7 +61,7 @@ def collect_inputs(inputs: Iterable[Input], name: str, most: int | None = None) 
 class EncoderInput:
     def __init__(
         self,
-        tokenizer: PreTrainedTokenizerBase,
+        tokenizer: BareTokenizer,
         max_length: int,
         truncation: str,
         vocabulary: int,

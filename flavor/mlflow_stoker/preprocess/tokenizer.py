@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from tokenizers import Encoding, Tokenizer
 
 from ..budget import run_within_budget
 from ..errors import CheckpointError, InputError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from ..model_info.stored_tokenizer import BareTokenizer
 
 HELD_PER_BYTE = 200  # bytes that a tokenizer holds while it works, for each of UTF-8
 
@@ -58,7 +55,7 @@ def encode_continuation(backend: Tokenizer, text: str) -> list[int]:
     return both[len(before) :] if both[: len(before)] == before else encode_text(backend, text).ids
 
 
-def copy_backend(tokenizer: "PreTrainedTokenizerBase") -> Tokenizer:
+def copy_backend(tokenizer: BareTokenizer) -> Tokenizer:
     """A private copy of the Rust tokenizer, with no padding or truncation of its own.
 
     transformers' wrapper changes those two on each call, so threads cannot share it. Its parts

@@ -65,10 +65,12 @@ class Encoding(Collector):
 
 def encoder_input(config: EngineConfig, declared: SentenceConfig, *, pairs: bool) -> EncoderInput:
     """Encoders truncate on the right unless told otherwise, as their reference libraries do."""
-    tokenizer, model = config.checkpoint.tokenizer, config.checkpoint.config
+    tokenizer, model = config.checkpoint.bare_tokenizer, config.checkpoint.config
     chat = None
     if messages := declared.messages:
-        chat = EncoderChat(tokenizer, model.model_type, messages.format, messages.options)
+        chat = EncoderChat(
+            config.checkpoint.tokenizer, model.model_type, messages.format, messages.options
+        )
         chat.require_read(2 if pairs else 1, declared.default_prompt)
     return EncoderInput(
         tokenizer,

@@ -84,4 +84,4 @@ class Services:
     def tokenizer(self) -> Tokenizer:
         if "generator" in vars(self):
             return self.generator.renderer.backend
-        return copy_backend(self.config.checkpoint.tokenizer)
+        return copy_backend(self.config.checkpoint.bare_tokenizer)

@@ -61,7 +61,7 @@ class TextTask(Task[P]):
         if not (filled.cells or any(split_cell(row.get(name)) for name in media)):
             raise InputError(f"`{media[0]}` is blank, and the template names no other column.")
         config = self.services.config
-        side = config.settings.truncation or config.checkpoint.tokenizer.truncation_side
+        side = config.settings.truncation or config.checkpoint.bare_tokenizer.truncation_side
         return _fit_to_context(
             filled,
             lambda text: self.begin({**row, main: text}, params, stream=stream),
