@@ -11,7 +11,6 @@ import numpy as np
 
 from ..engine.events import Delta, Finished
 from ..errors import StokerError
-from ..llm_tasks import RouteTask
 from ..params import Params
 from ..preprocess.media_cells import describe_cell
 from ..protocols.route import Route
@@ -34,7 +33,7 @@ class Call:
         import mlflow
 
         task = scorer.task
-        route = route or (task.route if isinstance(task, RouteTask) else None)
+        route = route or getattr(task, "route", None)  # that of an `llm/v1` task
         subject, self._media = route or task, route.media if route else task.columns.media
         self.position: int | None = None
         self._inputs: dict[int, Row] = {}

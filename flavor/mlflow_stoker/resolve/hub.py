@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
 
 from ..errors import CheckpointError, describe
 from ..logs import logger
@@ -202,7 +203,7 @@ class Repository:
             if _read_status(error) == 404 and name not in self.listed:
                 return self._note_absent(name)
             withheld = _read_status(error) in (403, 404) and not isinstance(
-                error, hub_errors.GatedRepoError
+                error, _errors().GatedRepoError
             )
             if not withheld and not files.select([name], files.CARD):
                 raise self._explain_failure(name, error) from error
@@ -235,7 +236,7 @@ class Repository:
         """The revision's folder in the Hub cache."""
         try:
             first = self._find_first_file()
-        except hub_errors.HFValidationError as error:
+        except _errors().HFValidationError as error:
             raise self._explain_refusal(error) from None
         except Exception as error:
             for name in _FIRST:
@@ -271,7 +272,7 @@ class Repository:
             try:
                 hub.get_hf_file_metadata(url, timeout=_PATIENCE)
                 break
-            except hub_errors.HfHubHTTPError as error:
+            except _errors().HfHubHTTPError as error:
                 if _read_status(error) not in (403, 404) or name == _FIRST[-1]:
                     raise
         return name
@@ -280,7 +281,7 @@ class Repository:
         """The names that the Hub lists, and whether they are all that this commit has."""
         names, commit = set(), None
         with suppress(Exception):
-            with suppress(hub_errors.HfHubHTTPError):
+            with suppress(_errors().HfHubHTTPError):
                 info = hub.model_info(self.name, revision=self._revision, timeout=_PATIENCE)
                 names, commit = {sibling.rfilename for sibling in info.siblings or []}, info.sha
             names = names or set(hub.list_repo_files(self.name, revision=self._revision))
@@ -294,7 +295,7 @@ class Repository:
         return names, ".gitattributes" in names  # only a download of everything fetches that
 
     def _explain_failure(self, name: str, error: Exception) -> CheckpointError:
-        if isinstance(error, hub_errors.RepositoryNotFoundError):
+        if isinstance(error, _errors().RepositoryNotFoundError):
             return self._explain_refusal(error)
         return UnknownFileError(
             f"The download of {name} from {self.name} failed "
@@ -302,14 +303,14 @@ class Repository:
         )
 
     def _explain_refusal(self, error: Exception) -> CheckpointError:
-        if isinstance(error, hub_errors.GatedRepoError):
+        if isinstance(error, _errors().GatedRepoError):
             return CheckpointError(
                 f"{self.name} is gated. Accept its terms on huggingface.co, then run "
                 "`hf auth login` or set HF_TOKEN."
             )
-        if isinstance(error, hub_errors.RevisionNotFoundError):
+        if isinstance(error, _errors().RevisionNotFoundError):
             return CheckpointError(f"{self.name} has no revision {self._revision!r}.")
-        if isinstance(error, hub_errors.EntryNotFoundError):
+        if isinstance(error, _errors().EntryNotFoundError):
             return CheckpointError(
                 f"{self.name} has no config.json, so it is not a transformers checkpoint."
             )
@@ -320,11 +321,16 @@ class Repository:
         )
 
 
+def _errors() -> ModuleType:
+    """That module imports the Hub's client, which a logged model does without."""
+    return import_module("huggingface_hub.errors")
+
+
 def _snapshot_of(name: str, path: Path) -> Path:
     return path.parents[len(Path(name).parts) - 1]
 
 
 def _read_status(error: BaseException) -> int:
     """The HTTP status behind an error, or 0. A bare 404 is the cause of a "not in the cache"."""
-    answers = (e for e in (error, error.__cause__) if isinstance(e, hub_errors.HfHubHTTPError))
+    answers = (e for e in (error, error.__cause__) if isinstance(e, _errors().HfHubHTTPError))
     return next((answer.response.status_code for answer in answers), 0)

@@ -7,7 +7,6 @@ from safetensors.torch import save_file
 
 from ..devices.memory import release_unused
 from ..errors import CheckpointError
-from ..loader.weights import from_pretrained
 from ..logs import phase
 from ..model_info.checkpoint import WEIGHTS, Checkpoint, Head, Kind
 from ..model_info.quantization.prequantized import require_reader
@@ -86,6 +85,8 @@ def _complete_tokenizer(source: Checkpoint, vocabularies: list[str], target: Pat
 
 
 def _rewrite(source: Checkpoint, head: Head, quantization: str, target: Path) -> None:
+    from ..loader.weights import from_pretrained  # it imports transformers' modelling code
+
     model = from_pretrained(source, head, {"": "cpu"}, "auto", quantization)
     # It would be checked more strictly than at load, and the source's own is already in place.
     model.generation_config = type(source.generation_config)()

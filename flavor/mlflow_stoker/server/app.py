@@ -1,10 +1,13 @@
 """The routes of `stoker serve`, which answer from before the model has loaded."""
 
 from collections.abc import Callable
+from typing import Any
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..api.scorer import Scorer
@@ -16,7 +19,7 @@ from .metrics import Metrics
 from .middleware import RequestMiddleware
 from .openapi import describe_api
 from .protocol_routes import protocol_routes
-from .responses import error_response, json_response
+from .responses import endpoint, error_response, json_response
 from .service import Service
 
 
@@ -42,44 +45,32 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._middleware(scope, receive, send)
 
-    def _routes(self) -> FastAPI:
-        # FastAPI cannot describe these routes, which read their own bodies.
-        api, service = FastAPI(openapi_url=None, redirect_slashes=False), self.service
-        # `include_router` would match each request twice, which a small request can feel.
-        api.router.routes += [*protocol_routes(service).routes, *invocation_routes(service).routes]
+    def _routes(self) -> Starlette:
+        service = self.service
 
-        @api.get("/openapi.json")
-        async def openapi() -> Response:
+        async def openapi(request: Request) -> Response:
             return json_response(describe_api(service, keyed=bool(self._policy().keys)))
 
-        @api.get("/livez")
-        async def live() -> Response:
+        async def live(request: Request) -> Response:
             if fault := service.fault():
                 raise ClosedError(fault)
             return Response("\n", media_type="application/json")
 
-        @api.get("/ping")
-        @api.get("/health")
-        @api.get("/readyz")
-        async def ready() -> Response:
+        async def ready(request: Request) -> Response:
             service.require_loaded()
-            return await live()
+            return await live(request)
 
-        @api.get("/version")
-        async def version() -> Response:
+        async def version(request: Request) -> Response:
             return Response(
                 (await load_scoring()).mlflow.__version__, media_type="application/json"
             )
 
-        @api.get("/metrics")
-        async def metrics() -> Response:
+        async def metrics(request: Request) -> Response:
             return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-        @api.exception_handler(StokerError)
         async def refuse(request: Request, error: StokerError) -> Response:
             return error_response(error, service.routes.get(request.scope["path"]))
 
-        @api.exception_handler(HTTPException)
         async def no_route(request: Request, error: HTTPException) -> Response:
             message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
             if error.status_code == 404 and service.models:
@@ -90,4 +81,11 @@ class App:
             response.headers.update(error.headers or {})  # a 405 names the methods that work
             return response
 
+        own = {"/openapi.json": openapi, "/livez": live, "/version": version, "/metrics": metrics}
+        own |= dict.fromkeys(("/ping", "/health", "/readyz"), ready)
+        routes = [*protocol_routes(service), *invocation_routes(service)]
+        routes += (endpoint("GET", path, answer) for path, answer in own.items())
+        handlers: dict[Any, Any] = {StokerError: refuse, HTTPException: no_route}
+        api = Starlette(routes=routes, exception_handlers=handlers)
+        api.router.redirect_slashes = False
         return api

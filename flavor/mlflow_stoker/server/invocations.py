@@ -2,11 +2,13 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import cache
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute
 
 from ..errors import error_body
 from ..imports import importing
@@ -14,7 +16,7 @@ from ..services.output_processor import Result
 from .bodies import JSON
 from .context import RequestContext
 from .protocol_routes import score
-from .responses import event_stream
+from .responses import endpoint, event_stream
 from .service import Served, Service
 
 
@@ -37,9 +39,7 @@ def mlflow_route(path: str) -> str | None:
     return found[1] if found else None
 
 
-def invocation_routes(service: Service) -> APIRouter:
-    router = APIRouter()
-
+def invocation_routes(service: Service) -> Iterator[BaseRoute]:
     async def read(request: Request) -> tuple[Any, Served, bytes, str]:
         target = service.choose(request.path_params.get("name"))
         body, kind = await request.body(), request.headers.get("content-type", "")
@@ -69,6 +69,5 @@ def invocation_routes(service: Service) -> APIRouter:
         return event_stream(rest(first), error_body)
 
     for start in ("", "/models/{name:path}"):
-        router.add_route(f"{start}/invocations", whole, methods=["POST"])
-        router.add_route(f"{start}/invocations/stream", streamed, methods=["POST"])
-    return router
+        yield endpoint("POST", f"{start}/invocations", whole)
+        yield endpoint("POST", f"{start}/invocations/stream", streamed)

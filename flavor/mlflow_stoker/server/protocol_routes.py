@@ -1,15 +1,17 @@
 """The routes of all protocols but MLflow's. They wait on the event loop, and hold no thread."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute
 
 from ..api.tracing import Call
 from ..cancellation import Deadline, current_scope
@@ -19,7 +21,7 @@ from ..protocols.route import PLAIN_TEXT, Route
 from ..services.output_processor import OutputProcessor, Result
 from .bodies import read_form, read_json_object
 from .context import RequestContext
-from .responses import dump_json, dump_large_json, event_stream, json_response
+from .responses import dump_json, dump_large_json, endpoint, event_stream, json_response
 from .service import Served, Service
 
 # Tokenizing this much takes less than a hand-over to a thread. A chat template or a schema can take
@@ -29,9 +31,7 @@ _INLINE_BYTES = 1024
 _INLINE_ROWS, _INLINE_TOKENS = 16, 1024
 
 
-def protocol_routes(service: Service) -> APIRouter:
-    router = APIRouter()
-
+def protocol_routes(service: Service) -> Iterator[BaseRoute]:
     def describe(target: Served) -> dict[str, Any]:
         scorer = target.scorer
         return {
@@ -50,22 +50,20 @@ def protocol_routes(service: Service) -> APIRouter:
             **asdict(target.identity),
         }
 
-    @router.get("/v1/models")
-    async def models() -> Response:
+    async def models(_: Request) -> Response:
         data = [*map(describe, service.targets.values())]
         page = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
         return json_response({"object": "list", "data": data, **page})
 
-    @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        return json_response(describe(service.choose(name)))
+    async def model(request: Request) -> Response:
+        return json_response(describe(service.choose(request.path_params["name"])))
 
     async def answer(request: Request) -> Response:
         return await score(service, request, request.scope["path"])
 
-    for path in service.routes:
-        router.add_route(path, answer, methods=["POST"])
-    return router
+    yield endpoint("GET", "/v1/models", models)
+    yield endpoint("GET", "/v1/models/{name:path}", model)
+    yield from (endpoint("POST", path, answer) for path in service.routes)
 
 
 async def score(

@@ -5,8 +5,8 @@ import json
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
-from fastapi import Response
-from fastapi.sse import EventSourceResponse, format_sse_event
+from starlette import routing
+from starlette.responses import Response, StreamingResponse
 
 from ..errors import StokerError
 from ..mlflow_compat.codes import scoring_error_body
@@ -20,6 +20,12 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "5"},
 }
+
+
+def endpoint(method: str, path: str, answer: Callable[..., Any]) -> routing.Route:
+    route = routing.Route(path, answer)
+    route.methods = {method}  # Starlette would add HEAD
+    return route
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -71,14 +77,14 @@ def event_stream(
     *,
     named: bool = False,
     large: bool = False,
-) -> EventSourceResponse:
+) -> StreamingResponse:
     """A `named` stream names each event by its `type`, and has no `[DONE]`. Chunks that may be
     `large` are written off the event loop."""
     dumps = dump_large_json if large else dump_json
 
     def event(chunk: Mapping[str, Value]) -> bytes:
-        name = str(chunk["type"]) if named else None
-        return format_sse_event(data_str=dumps(chunk).decode(), event=name)
+        name = f"event: {chunk['type']}\n".encode() if named else b""
+        return b"%bdata: %b\n\n" % (name, dumps(chunk))  # JSON has no line break
 
     async def events() -> AsyncIterator[bytes]:
         try:
@@ -90,6 +96,6 @@ def event_stream(
             yield event(failure(error))
         else:
             if not named:
-                yield format_sse_event(data_str="[DONE]")
+                yield b"data: [DONE]\n\n"
 
-    return EventSourceResponse(events(), headers={"Cache-Control": "no-cache"})
+    return StreamingResponse(events(), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
