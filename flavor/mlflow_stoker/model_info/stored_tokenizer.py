@@ -77,7 +77,7 @@ class TokenizerFacts:
         special = (*self.special_tokens.values(), *self.options["extra_special_tokens"])
         return BareTokenizer(
             backend,
-            [*map(backend.token_to_id, dict.fromkeys(special))],
+            [id for id in map(backend.token_to_id, dict.fromkeys(special)) if id is not None],
             self.options["model_input_names"],
             self.options["split_special_tokens"],
             self.options["truncation_side"],
