@@ -8,13 +8,16 @@ ENVS ?= .venvs
 .PHONY: setup demo docs lint quick test test-slow floors test-floors test-skinny test-cluster test-container
 .PHONY: pytest soak clients bench bench-page gpu-check
 
+# Tests use half of the installed modules, and each is compiled when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 setup: $(READY)
+	@# As pip would, but on every core. Like pip, it passes over files that do not compile.
+	$(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib || true
 
 $(READY): pyproject.toml constraints.txt setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	@# As pip would, but on every core. Like pip, it passes over files that do not compile.
-	$(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib || true
 	touch $@
 
 demo: $(READY)
@@ -46,9 +49,12 @@ quick: $(READY)
 test: $(READY)
 	$(MAKE) --no-print-directory --jobs 2 --keep-going lint pytest
 
-pytest: $(READY)
-	@# Or, under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package.
-	$(BIN)/python -m compileall -q flavor tests/support
+# Or every worker would compile the same modules at the same time. They report what fails here.
+.venv/.imported: $(READY)
+	-$(BIN)/pytest --collect-only >/dev/null
+	touch $@
+
+pytest: .venv/.imported
 	$(PYTEST) --numprocesses $(WORKERS) $(ARGS)
 
 test-slow: $(READY)
@@ -103,7 +109,7 @@ $(ENVS)/clients/.installed: tests/clients/requirements.txt $(READY)
 clients: $(ENVS)/clients/.installed
 	$(BIN)/python -m tests.clients $(ENVS)/clients/bin/python $(ARGS)
 
-bench: $(READY)
+bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	@# NNCF asks for it, and works without it.
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry

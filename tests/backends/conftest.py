@@ -1,14 +1,13 @@
-import os
 import platform
 import shutil
 
 import pytest
 import torch
-from filelock import FileLock
 
 from mlflow_stoker.backends import catalog
 from mlflow_stoker.backends.cpu.backend import CpuBackend
-from tests.support.replay import Replayed, build_replayer
+from tests.support.replay import Replayed
+from tests.support.replayers import built
 
 NATIVE = {backend.description.split()[1]: backend for backend in catalog.variants("cpu")}
 COMPILED = [*NATIVE, *(f"{name}-sanitized" for name in NATIVE)]
@@ -16,33 +15,16 @@ if platform.machine() == "x86_64":
     COMPILED += ["neon-emulated", "neondot-emulated"]
 
 
-@pytest.fixture(scope="session")
-def replayer(tmp_path_factory):
-    own = tmp_path_factory.getbasetemp()
-    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-
-    def built(how, *arguments, **options):
-        """Once for all the workers."""
-        with FileLock(shared / f"{how}.lock"):
-            program = shared / how / "replay"
-            return (
-                program if program.exists() else build_replayer(shared / how, *arguments, **options)
-            )
-
-    def command(how):
-        if how == "sanitized":
-            flags = ["-O0", "-fsanitize=address"]
-            return ["env", "ASAN_OPTIONS=detect_leaks=0", built(how, flags=flags)]
-        if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
-            pytest.skip("it needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross, qemu-user")
-        program = built(how, "aarch64-linux-gnu-gcc", "aarch64")
-        return ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program]
-
-    return command
+def replayer(how):
+    if how == "sanitized":
+        return ["env", "ASAN_OPTIONS=detect_leaks=0", built(how)]
+    if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
+        pytest.skip("it needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross, qemu-user")
+    return ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", built(how)]
 
 
 @pytest.fixture(params=COMPILED)
-def backend(request, replayer, monkeypatch):
+def backend(request, monkeypatch):
     """Each form of the CPU's backend. CUDA's has test_triton.py, and tests/gpu."""
     name, _, how = request.param.partition("-")
     torch.manual_seed(0)

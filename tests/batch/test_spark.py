@@ -47,6 +47,10 @@ from tests.support.vision_language import (
 
 MASTERS = {"local": "local[2]", "cluster": "local-cluster[2,1,1024]"}
 MESSAGES = "array<struct<role:string,content:string>>"
+# For what the master's kind has no bearing on.
+mainly_local = pytest.mark.parametrize(
+    "spark", ["local", pytest.param("cluster", marks=pytest.mark.slow)], indirect=True
+)
 
 
 @pytest.fixture(scope="module", params=MASTERS)
@@ -149,6 +153,7 @@ def test_generation_from_a_plain_column_loads_once_for_each_worker(spark, loads,
         assert {load["gpus"] for load in loads()} == {"7"}
 
 
+@mainly_local
 def test_a_partitions_batches_share_one_call_of_the_engine(spark, saved, tiny):
     uri, params, texts = saved(tiny()), {"max_tokens": 3}, [f"row {n}" for n in range(17)]
     frame = table(spark, [(text,) for text in texts], "question string", sizes=(10, 0))
@@ -186,6 +191,7 @@ def test_adapters_alone_and_beside_their_base(spark, saved, tiny, tmp_path):
         assert [row["text"] for row in collect(frame, column)] == texts
 
 
+@mainly_local
 @pytest.mark.parametrize(
     "name",
     [name if name == "gemma3" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
@@ -228,6 +234,7 @@ def test_a_seeded_struct_gives_the_same_rows_under_any_partitioning(spark, loads
         assert load["settings"] == settings | {"trust_remote_code": False}
 
 
+@mainly_local
 def test_chat_gives_a_typed_row_for_each_request_even_when_alone(spark, saved, tiny):
     uri = saved(tiny(), task="llm/v1/chat", max_tokens=4)
     chats = [None if text is None else [{"role": "user", "content": text}] for text in TEXTS]
@@ -240,6 +247,7 @@ def test_chat_gives_a_typed_row_for_each_request_even_when_alone(spark, saved, t
         assert collect(frame, stoker.spark_udf(spark, uri)(F.struct("messages"))) == stock
 
 
+@mainly_local
 @pytest.mark.parametrize("task", ["feature-extraction", "text-classification"])
 def test_encoders(spark, saved, tiny, task):
     head = {"auto": "AutoModelForSequenceClassification", "num_labels": 3}
@@ -289,11 +297,12 @@ def test_a_compatible_model_is_called_as_the_old_one_was(spark, tiny, tmp_path):
     )
     stoker.save_model(tmp_path / "old", tmp_path / "new", compatible=True)
     udf = mlflow.pyfunc.spark_udf(spark, str(tmp_path / "new"), "string")
-    rows = spark.createDataFrame([("Hi",), ("Oh",)], "a string").coalesce(1).select(udf("a"))
+    rows = table(spark, [("Hi",), ("Oh",)], "a string", ()).select(udf("a"))
     expected = mlflow.pyfunc.load_model(str(tmp_path / "old")).predict(["Hi", "Oh"])
     assert [text for (text,) in rows.collect()] == expected
 
 
+@mainly_local
 def test_a_schema_gives_a_typed_struct_that_keeps_its_nulls(spark, saved, tiny):
     uri = saved(tiny(), schema=Order)
     frame = table(spark, [("a", 300), ("b", 2), (None, 2)], "prompt string, max_tokens int", (2,))

@@ -21,7 +21,7 @@ from tests.backends import conftest
 from tests.support.graphs import BOTH_WAYS, Builder, cache_of, random_graph, whole_sequences
 from tests.support.operands import norm, paged_step, weight
 
-backend, compiled, replayer = conftest.backend, conftest.compiled, conftest.replayer
+backend, compiled = conftest.backend, conftest.compiled
 REFERENCE, CPU = ReferenceBackend(), torch.device("cpu")
 NAN, INF = torch.nan, torch.inf
 

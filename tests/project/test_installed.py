@@ -85,11 +85,12 @@ def project(tmp_path):
     return tmp_path / "project"
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("form", ["wheel", "sdist", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_the_first_example(project, tiny, expected, tmp_path, form):
     pip = (sys.executable, "-m", "pip")
     if form == "wheel":
-        run(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, project)
+        hasty = os.environ | {"CC": """sh -c 'exec cc "$@" -O0' cc"""}  # a quarter of the time
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, project, env=hasty)
         (requirement,) = tmp_path.glob("*.whl")
     elif form == "sdist":
         run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, project)

@@ -15,7 +15,8 @@ from tests.support.servers import environment
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("0*.ipynb"))
 # With the real models.
 KEPT_EXECUTED = ("05_label_a_table", "06_retrieval_on_one_port", "07_calibrate_and_gate")
-SLOW = ("07_calibrate_and_gate",)  # it logs and loads many versions
+# The first has the path of the manual's page on Spark. The second logs and loads many versions.
+SLOW = ("04_score_with_spark", "07_calibrate_and_gate")
 # For each: something that its outputs must show, and the spans that it leaves in the store.
 EXPECTED = {
     "01_log_and_register": ("mentions_answer/mean", ["LLM"] * 3),

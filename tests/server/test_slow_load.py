@@ -6,8 +6,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from mlflow.deployments import get_deploy_client
-
 import mlflow_stoker as stoker
 from tests.support.servers import stock_server, stoker_serve, wait_until
 
@@ -47,19 +45,17 @@ def held_model(source, folder):
     return str(folder / "model")
 
 
-def test_each_server_loads_once_and_becomes_ready(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("STOKER_HOME", str(tmp_path / "home"))
+def test_each_server_loads_once_and_becomes_ready(deployer, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_TRUST_REMOTE_CODE", "true")
-    uri, client = held_model(tiny(), tmp_path), get_deploy_client("stoker")
+    uri = held_model(tiny(), tmp_path)
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
-        stack.callback(client.delete_deployment, "web")
         try:
             stock = pool.submit(stack.enter_context, stock_server(uri))
-            deployed = pool.submit(client.create_deployment, "web", uri, config={"port": 0})
+            deployed = pool.submit(deployer.create_deployment, "web", uri, config={"port": 0})
             ours = stack.enter_context(stoker_serve(uri, ready="/livez"))
             wait_until(lambda: len(list(tmp_path.glob("load-*"))) >= 3, 170)
             time.sleep(61)
-            assert client.get_deployment("web")["status"] == "starting"
+            assert deployer.get_deployment("web")["status"] == "starting"
             assert [ours.status(path) for path in ("/livez", "/readyz", "/ping")] == [200, 503, 503]
             assert ours.call("/invocations", BODY)[1]["message"] == "The model is still loading."
         finally:
@@ -69,5 +65,5 @@ def test_each_server_loads_once_and_becomes_ready(tiny, tmp_path, monkeypatch):
         assert (status, answer["predictions"][0]["completion_tokens"]) == (200, 3)
         assert stock.result().call("/invocations", BODY) == (200, answer)
         assert deployed.result()["restarts"] == 0
-        assert client.predict("web", BODY) == answer
+        assert deployer.predict("web", BODY) == answer
     assert len(list(tmp_path.glob("load-*"))) == 3

@@ -5,25 +5,13 @@ import functools
 import struct
 import subprocess
 from bisect import bisect
-from pathlib import Path
 
 import torch
 
 from mlflow_stoker.backends.cpu import arguments
-from mlflow_stoker.backends.cpu.build import SOURCES, build
 from mlflow_stoker.backends.cpu.structs import MOST_BIASES
 
 THREADS = 3  # as in replay.c
-STRICT = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
-
-
-def build_replayer(folder, compiler="cc", machine=None, flags=()):
-    library, program = folder / "libkernels.so", folder / "replay"
-    build(library, compiler=compiler, machine=machine, flags=["-shared", *STRICT, *flags])
-    source = Path(__file__).with_suffix(".c")
-    command = [compiler, *STRICT, *flags, "-pthread", f"-I{SOURCES}", source, library]
-    subprocess.run([*command, "-o", program], check=True)
-    return program
 
 
 class Replayed:
