@@ -1,11 +1,13 @@
 import contextlib
 import gc
+import hashlib
 import logging
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 os.environ |= {
@@ -34,7 +36,10 @@ LONGEST = [
     "deploy/test_deploy.py",
     "project/test_notebooks.py",
     "project/test_installed.py",
+    "runners/test_families.py",
+    "runners/test_step_costs.py",
     "deploy/test_databricks.py",
+    "deploy/test_entrypoint.py",
     "tasks/test_encoders.py",
     "api/test_cases.py",
     "deploy/test_deploy_several.py",
@@ -117,15 +122,19 @@ def saved(tmp_path_factory):
     """saved(source, **arguments): the folder of a saved model, made once. Do not alter it."""
     import mlflow_stoker as stoker
 
-    made = {}
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
     def get(source, **arguments):
-        key = (str(source), repr(arguments))
-        if key not in made:
-            path = tmp_path_factory.mktemp("saved") / "model"
-            stoker.save_model(source, path, **arguments)
-            made[key] = str(path)
-        return made[key]
+        """A model from the Hub is saved once for all the workers."""
+        key = hashlib.sha256(f"{source}{arguments!r}".encode()).hexdigest()[:16]
+        from_hub = isinstance(source, str) and not os.path.isabs(source)
+        folder = (shared if from_hub else own) / f"saved-{key}"
+        folder.mkdir(exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not (folder / "model").exists():
+                stoker.save_model(source, folder / "model", **arguments)
+        return str(folder / "model")
 
     return get
 

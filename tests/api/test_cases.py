@@ -102,6 +102,10 @@ class TestStockServer(ConcurrentCases, RealModelCase):
 
         return open_model
 
+    @pytest.mark.slow  # `TestPython` has the same calls, without MLflow's server around them
+    def test_memory_reaches_a_plateau_and_the_first_answer_repeats(self, score):
+        super().test_memory_reaches_a_plateau_and_the_first_answer_repeats(score)
+
 
 class TestStokerServe(ConcurrentCases):
     @pytest.fixture(scope="class")

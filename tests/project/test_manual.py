@@ -34,6 +34,8 @@ HUB_ID = re.compile(
 )
 # `make clients` runs the first, and test_installed.py the second.
 RUN_ELSEWHERE = ("clients", "install")
+# Left to start itself, Ray also starts its dashboard's processes, which no example uses.
+SMALL_RAY = "import ray; ray.init(include_dashboard=False, object_store_memory=200 * 2**20)\n"
 NEEDS = ("Needs a GPU", "Needs an account", "Needs Docker", "Needs a cluster and an account")
 
 
@@ -78,7 +80,7 @@ class Reader:
 
     def script(self, code):
         """Spark and Ray get a process of their own, with only the loopback for a network."""
-        Path("example.py").write_text(self._local(code))
+        Path("example.py").write_text(SMALL_RAY * ("import ray" in code) + self._local(code))
         run_isolated(sys.executable, "example.py", **environment(SPARK_LOCAL_IP="127.0.0.1"))
 
     def sh(self, line):
