@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from .gpu_models import Model, cache_bytes
@@ -132,24 +133,28 @@ def judge(verdict: Verdict, found: dict[Case, dict[str, Step]]) -> None:
             verdict.target(f"{what}, for {name}", values[name], 0, most)
 
 
-def _row(case: Case, steps: dict[str, Step]) -> list[str]:
-    decoding = [own for own in steps.values() if own.needed]
-    launches = [max((own.launches for own in decoding), default=0)]
-    launches += [steps[name].launches for name in ("prefill", "mixed")]
-    return [
-        str(case),
-        *(f"{each / case.model.depth:.1f}" if each else "" for each in launches),
-        str(max(own.reads for own in steps.values())),
-        ", ".join(f"{own.bytes / own.needed:.2f}" for own in decoding),
-        f"{steps['prefill'].bytes / 1e9:.1f}",
-        "yes" if any(own.replayed for own in steps.values()) else "no",
-    ]
+def _rows(found: dict[Case, dict[str, Step]]) -> Iterable[list[str]]:
+    """A model's quantized formats share a row, which has the worst figures among them."""
+
+    def label(case: Case) -> str:
+        return str(case).replace(case.model.format, "quantized", case.model.format in _FORMATS)
+
+    for name, own in groupby(found, label):
+        cases = list(own)
+        steps = [step for case in cases for step in found[case].values()]
+        decoding = [[found[case].get(f"decode {rows}") for case in cases] for rows in _ROWS]
+        ratios = ([step.bytes / step.needed for step in each if step] for each in decoding)
+        yield [
+            name,
+            f"{max(step.launches for step in steps) / cases[0].model.depth:.1f}",
+            str(max(step.reads for step in steps)),
+            *(f"{max(each):.2f}" if each else "" for each in ratios),
+        ]
 
 
 def run(bench: Run) -> None:
     cases = [case for case in CASES if bench.includes(str(case))]
     found = dict(zip(cases, in_fresh_process(_count_all, cases), strict=True))
-    header = ["model", "launches a layer: decode", "prefill", "mixed", "host reads"]
-    header += ["bytes over those needed: 1, 64 and 256 rows", "GB in prefill", "CUDA graphs"]
-    table(header, [_row(*each) for each in found.items()])
+    header = ["model", "most launches a layer", "host reads"]
+    table([*header, "bytes over those needed: 1 row", "64", "256"], list(_rows(found)))
     judge(bench, found)
