@@ -139,6 +139,10 @@ def _install_hooks() -> None:
 
     logging.setLogRecordFactory(record)
     std.tqdm.__init__ = bar
+    # This comes with a model's first answer, and concerns a setting that has no effect.
+    logging.getLogger("transformers.tokenization_utils_tokenizers").addFilter(
+        lambda record: not str(record.msg).startswith("Ignoring clean_up_tokenization_spaces")
+    )
 
 
 @contextmanager

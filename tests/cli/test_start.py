@@ -25,10 +25,10 @@ HEAVY = {
     *("PIL", "av", "llguidance", "jsonschema"),
 }
 PLAN = {"torch"}
-TOKENIZER = {"transformers", "huggingface_hub.errors", "PIL"}  # its package imports the other two
-RUN = PLAN | TOKENIZER | {"pyarrow", "llguidance"}
+TOKENIZER = {"transformers", "huggingface_hub.errors", "PIL"}  # a decoder's, with its imports
+RUN = PLAN | {"pyarrow", "llguidance"}
 TABLE = RUN | {"pandas"}
-SERVE = RUN | {"starlette", "jsonschema"}
+SERVE = RUN | TOKENIZER | {"starlette", "jsonschema"}
 
 # It notes the modules as it exits, and at a signal.
 WATCH = """
@@ -110,7 +110,7 @@ def test_loading_in_python(saved, tiny, noted):
     script = "import mlflow_stoker as s; s.load_model(sys.argv[1]).predict('Hi', {'max_tokens': 1})"
     _, (ready,) = python(WATCH + script, saved(tiny()))
     assert "INFO mlflow.stoker: Ready, with" in ready
-    assert (noted() & HEAVY, tasks_in(noted())) == (TABLE, {"generate"})
+    assert (noted() & HEAVY, tasks_in(noted())) == (TABLE | TOKENIZER, {"generate"})
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from ..api.table import stored_schema
 from ..catalog import task_named
 from ..errors import CheckpointError, SettingsError
 from ..params import Params
-from ..resolve.logged import is_logged
+from ..resolve.logged import LoggedModel, is_logged
 from ..resolve.manifest import FLAVOR, require_consent
 from ..resolve.resolver import Resolver
 from ..settings import Settings
