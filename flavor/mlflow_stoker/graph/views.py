@@ -70,7 +70,7 @@ class ViewFinder:
 
 
 def _parts(tensor: Tensor, rows: int, columns: int) -> Iterator[Tensor]:
-    """Of that shape: each of its matrices either way up, and the gate or the other half of one.
+    """Of that shape: each of its matrices either way up, and those of which one is joined.
     Codes of four bits and their scales are stored flat."""
     if tensor.numel() % (rows * columns) or not tensor.numel():
         return
@@ -80,10 +80,9 @@ def _parts(tensor: Tensor, rows: int, columns: int) -> Iterator[Tensor]:
         return
     for matrix in tensor.view(-1, *tensor.shape[-2:]):
         for own in (matrix, matrix.T):
-            if own.shape == (rows, columns):
-                yield own
-            elif own.shape == (2 * rows, columns):
-                yield from (own[:rows], own[rows:], own[::2], own[1::2])
+            if own.shape[1] == columns and len(own) in (rows, 2 * rows, 3 * rows):
+                yield from own.split(rows)
+                yield from (own[::2], own[1::2]) if len(own) == 2 * rows else ()
 
 
 def _sample(matrix: Tensor, dtype: torch.dtype) -> bytes:
