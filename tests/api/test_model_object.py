@@ -126,7 +126,7 @@ def test_the_thread_and_the_weights_go_with_the_model(uri, how):
     outer = mlflow.pyfunc.load_model(uri) if "pyfunc" in how else stoker.load_model(uri)
     model = outer.unwrap_python_model().model if "pyfunc" in how else outer
     model.predict("a")
-    weights = weakref.ref(runner_of(model).model)
+    weights = weakref.ref(runner_of(model).graph.graph.nodes[-1].op.matrices[0])
     (thread,) = [t for t in set(threading.enumerate()) - before if t.name.startswith("stoker")]
     if how == "close":
         model.close()
