@@ -23,7 +23,7 @@ def test_the_processors_best_instructions_are_used():
     flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text()))
     sets = {"amx_bf16": "amx", "avx512_bf16": "avx512bf16", "avx512_vnni": "avx512vnni"}
     sets |= {"avx512bw": "avx512", "avx_vnni": "avxvnni", "avx2": "avx2"}
-    sets |= {"asimddp": "neondot", "asimd": "neon"}
+    sets |= {"i8mm": "neoni8mm", "asimddp": "neondot", "asimd": "neon"}
     expected = [name for flag, name in sets.items() if flag in flags]
     assert [each.description.split()[1] for each in catalog.variants("cpu")] == expected
 

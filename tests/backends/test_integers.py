@@ -71,6 +71,19 @@ def test_remainders_are_added_in_either_arithmetic(backend):
         backend.pack(replace(own, outliers=outliers + 1))
 
 
+def test_a_gelu_errs_far_less_than_its_result_is_rounded(backend):
+    inputs = torch.cat([torch.linspace(-9, 9, 997), torch.tensor([-1e30, 1e30, torch.nan])])
+    own = replace(weight(4, 1000, "int8"), bias=inputs)
+    builder = Builder(torch.bfloat16, place=backend.pack)
+    y = builder.add(
+        ops.Linear((backend.pack(own),), activation="gelu"), builder.input(4), width=1000
+    )
+    step = ops.Step(AttentionMetadata(np.array([0, 1]), np.array([1])))
+    actual = compile_graph(builder.graph(y), backend)([torch.zeros(1, 4)], step)[0]
+    expected = torch.nn.functional.gelu(inputs.double()).float()
+    torch.testing.assert_close(actual, expected, atol=2e-6, rtol=2e-7, equal_nan=True)
+
+
 @each_format
 def test_one_layer_feeds_another(backend, format):
     up, down, x = weight(64, 576, format), weight(576, 70, format), torch.randn(70, 64)

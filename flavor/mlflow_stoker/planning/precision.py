@@ -19,6 +19,7 @@ _GAINS = {
     "avx512": (1, 1.7),
     "avxvnni": (1, 4),
     "avx2": (1, 1.7),
+    "neoni8mm": (1, 4),
     "neondot": (1, 3),
     "neon": (1, 1),
 }

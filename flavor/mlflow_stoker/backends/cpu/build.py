@@ -17,7 +17,8 @@ SOURCES = Path(__file__).with_name("csrc")
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden")
 _AVX2, _AVX512 = "-mavx2 -mfma -mf16c", "-mavx512f -mfma -mavx512bw"
 _DOTS = f"{_AVX512} -mavx512bf16 -mavx512vnni -DDOTS"
-_ARM = {"neondot": "-march=armv8.2-a+dotprod", "neon": ""}
+_SDOT = "-march=armv8.2-a+dotprod"
+_ARM = {"neoni8mm": f"{_SDOT}+i8mm", "neondot": _SDOT, "neon": ""}
 _REQUIRED = ("avx512", "avx2", "neon")  # the others are left out if the compiler is too old
 INSTRUCTION_SETS = {  # fastest first, each with its flags
     "x86_64": {

@@ -2,7 +2,8 @@
 //
 //   dot_bytes      adds to each lane the four products of its weights and inputs. A weight is held
 //                  with 128 added, of which WEIGHT_OFFSET stays in the product. No input is -128
-//   to_bytes       the lanes of four vectors, in order
+//   to_halves      the lanes of two vectors, in an order that only `to_bytes` needs to know
+//   to_bytes       the lanes of the four vectors that made two of those, in order
 //   lanes_in_use   a bit for each lane that is not zero
 //   look_up_bytes  reads a `byte_table` of 16 by each byte
 #ifndef STOKER_BYTES_H
@@ -11,6 +12,7 @@
 #include "simd.h"
 
 typedef uint16_t Pairs __attribute__((vector_size(4 * LANES))); // of bytes
+typedef int16_t Halves __attribute__((vector_size(4 * LANES)));
 
 #if defined(__AVX512F__)
 #define X86(operation, ...) _mm512_##operation(__VA_ARGS__)
@@ -50,10 +52,9 @@ INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)X86(max_epi32, (Raw)a, (R
 INLINE Pairs look_up_bytes(Pairs table, Pairs x) {
   return (Pairs)X86(shuffle_epi8, (Raw)table, (Raw)x);
 }
-INLINE Ints to_bytes(const Ints x[4]) {
-  return in_order(X86(packs_epi16, X86(packs_epi32, (Raw)x[0], (Raw)x[1]),
-                      X86(packs_epi32, (Raw)x[2], (Raw)x[3])));
-}
+INLINE Ints nearest_ints(Floats x) { return (Ints)X86(cvtps_epi32, x); }
+INLINE Halves to_halves(Ints a, Ints b) { return (Halves)X86(packs_epi32, (Raw)a, (Raw)b); }
+INLINE Ints to_bytes(Halves a, Halves b) { return in_order(X86(packs_epi16, (Raw)a, (Raw)b)); }
 #else
 INLINE uint64_t lanes_in_use(Ints x) { return vaddvq_u32((Bits)(x != 0) & (Bits){1, 2, 4, 8}); }
 INLINE Pairs widen_bytes(const void *from) { return vmovl_u8(vld1_u8(from)); }
@@ -62,10 +63,9 @@ INLINE Ints larger_ints(Ints a, Ints b) { return vmaxq_s32(a, b); }
 INLINE Pairs look_up_bytes(Pairs table, Pairs x) {
   return (Pairs)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)x);
 }
-INLINE Ints to_bytes(const Ints x[4]) {
-  return (Ints)vuzp1q_s8((int8x16_t)vuzp1q_s16((int16x8_t)x[0], (int16x8_t)x[1]),
-                         (int8x16_t)vuzp1q_s16((int16x8_t)x[2], (int16x8_t)x[3]));
-}
+INLINE Ints nearest_ints(Floats x) { return vcvtnq_s32_f32(x); }
+INLINE Halves to_halves(Ints a, Ints b) { return vuzp1q_s16((Halves)a, (Halves)b); }
+INLINE Ints to_bytes(Halves a, Halves b) { return (Ints)vuzp1q_s8((int8x16_t)a, (int8x16_t)b); }
 #endif
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
@@ -79,6 +79,12 @@ INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
   __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
 #endif
   return sums;
+}
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+enum { WEIGHT_OFFSET = 128 };
+
+INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
+  return vusdotq_s32(sums, (uint8x16_t)weights, (int8x16_t)inputs);
 }
 #else
 enum { WEIGHT_OFFSET = 0 };

@@ -55,6 +55,21 @@ INLINE Floats normal_cdf(Floats x) {
   return where(x < 0.0f, tail, 1 - tail);
 }
 
+// For results that are rounded to 16 bits or fewer. It errs by 2e-6 at most, in half the time: the
+// normal distribution's tail is nearly the eighth power of a polynomial.
+INLINE Floats rough_gelu(Floats x) {
+  const Floats negative = larger((Floats)((Bits)x | 0x80000000), splat(-5.5f));
+  Floats p = madd(splat(1.90482324e-4f), negative, splat(1.93748436e-3f));
+  p = madd(p, negative, splat(1.10658561e-3f));
+  p = madd(p, negative, splat(-3.1717176e-2f));
+  p = madd(p, negative, splat(9.14974443e-2f));
+  p = madd(p, negative, splat(0.917005478f));
+  p *= p, p *= p;
+  return madd(p * p, negative, larger(splat(0), x));
+}
+
+enum { ROUGH_GELU = -1 }; // as an activation
+
 INLINE Floats activate(int64_t activation, Floats x) {
   switch (activation) {
   case RELU:
@@ -63,6 +78,8 @@ INLINE Floats activate(int64_t activation, Floats x) {
     return x * sigmoid(x);
   case GELU:
     return x * normal_cdf(x);
+  case ROUGH_GELU:
+    return rough_gelu(x);
   case GELU_TANH:
     return x * sigmoid(1.59576912f * madd(0.044715f * x * x, x, x));
   default:

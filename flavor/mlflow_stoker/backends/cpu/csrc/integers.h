@@ -40,53 +40,75 @@ INLINE Floats larger_magnitude(Floats peak, Floats x) {
 // Inputs are dealt into classes in turn. A byte reaches a quarter beyond the typical peak of a
 // class, which is the mean of their bits. That is near their geometric mean, so that a huge number
 // hardly moves it. A row with NaN or infinity gets NaN.
-static float find_unit(const float *input, int64_t inputs) {
+INLINE float find_unit(const float *input, int64_t inputs) {
   const int64_t classes = CLASSES * parts(inputs, 2048);
-  Ints sums = {0}, all = {0};
+  Ints sums = {0};
+  Floats all = {0};
   for (int64_t first = 0; first < classes; first += LANES) {
-    Ints peaks = {0};
-    for (int64_t at = first; at < inputs; at += classes)
-      peaks = (Ints)larger_magnitude((Floats)peaks, load_some(input + at, inputs - at));
-    sums += peaks >> 16, all = larger_ints(all, peaks);
+    Floats peaks[4] = {0};
+    int64_t at = first;
+    for (; at + 3 * classes + LANES <= inputs; at += 4 * classes)
+      UNROLL for (int v = 0; v < 4; v++) peaks[v] =
+          larger_magnitude(peaks[v], load(input + at + v * classes));
+    for (; at < inputs; at += classes)
+      peaks[0] = larger_magnitude(peaks[0], load_some(input + at, inputs - at));
+    const Ints own = larger_ints(larger_ints((Ints)peaks[0], (Ints)peaks[1]),
+                                 larger_ints((Ints)peaks[2], (Ints)peaks[3]));
+    sums += own >> 16, all = (Floats)larger_ints((Ints)all, own);
   }
-  if (lanes_in_use(all >= 0x7f800000))
+  if (lanes_in_use((Ints)all >= 0x7f800000))
     return __builtin_nanf("");
   const Floats typical = (Floats)((Ints){0} + (total_ints(sums) / (int32_t)classes << 16));
-  const Floats units = larger(typical * (1.25f / 127), (Floats)all * (1.0f / MOST_UNITS));
-  return largest(larger(units, splat(1e-37f)));
+  const float smallest = largest(larger(all * (1.0f / MOST_UNITS), splat(1e-37f)));
+  return larger(typical * (1.25f / 127), splat(smallest))[0];
+}
+
+// Writes the digits of a step's inputs. Returns a bit for each word that has second digits.
+INLINE uint64_t round_step(const float *input, float scale, char *line, int32_t *second,
+                           Bits *sums) {
+  uint64_t used = 0;
+  UNROLL for (int at = 0; at < LINE; at += 4 * LANES) {
+    Ints whole[4];
+    UNROLL for (int v = 0; v < 4; v++) whole[v] =
+        nearest_ints(load(input + at + v * LANES) * scale);
+    *sums += ((Bits)whole[0] + (Bits)whole[1]) + ((Bits)whole[2] + (Bits)whole[3]);
+    const Halves a = to_halves(whole[0], whole[1]), b = to_halves(whole[2], whole[3]);
+    const Ints digits = to_bytes(a / 128, b / 128);
+    store(line + at, (Floats)to_bytes(a - a / 128 * 128, b - b / 128 * 128));
+    store(second + at / 4, (Floats)digits);
+    used |= lanes_in_use(digits) << at / 4;
+  }
+  return used;
 }
 
 // `lines` and `outliers` are the row's first. A step's and a chunk's lie `height` after the last.
 static void round_row(const float *input, int64_t inputs, char *lines, Outliers *outliers,
                       int64_t height) {
   const float unit = find_unit(input, inputs), scale = 1 / unit;
-  for (int64_t first = 0; first < inputs; first += CHUNK_INPUTS, outliers += height) {
-    const int64_t size = least(CHUNK_INPUTS, parts(inputs - first, LINE) * LINE);
+  for (int64_t left = inputs; left > 0; outliers += height) {
     int32_t second[CHUNK_INPUTS / 4], count = 0;
-    uint64_t used[CHUNK_INPUTS / 256] = {0};
+    uint64_t used[CHUNK_STEPS / 4] = {0};
     Bits sums = {0};
-    for (uint64_t at = 0; at < (uint64_t)size; at += 4 * LANES) {
-      Ints low[4], high[4];
-      UNROLL for (int v = 0; v < 4; v++) {
-        const int64_t from = first + at + v * LANES;
-        const Floats shifted = load_some(input + from, inputs - from) * scale + 0x1.8p23f;
-        const Ints whole = (Ints)((Bits)shifted - 0x4b400000); // the nearest integer
-        high[v] = whole / 128, low[v] = whole - high[v] * 128, sums += (Bits)whole;
-      }
-      const Ints digits = to_bytes(high);
-      store(lines + (first + at) / LINE * height * LINE + at % LINE, (Floats)to_bytes(low));
-      store(second + at / 4, (Floats)digits);
-      used[at / 256] |= lanes_in_use(digits) << at / 4 % 64;
+    float last[LINE];
+    UNROLL for (int step = 0; step < CHUNK_STEPS; step++) {
+      if (left <= 0)
+        break;
+      if (left < LINE)
+        input = memcpy(memset(last, 0, sizeof last), input, (size_t)left * sizeof(float));
+      const uint64_t words = round_step(input, scale, lines, second + step * LINE / 4, &sums);
+      used[step / 4] |= words << step % 4 * LINE / 4;
+      input += LINE, left -= LINE, lines += height * LINE;
     }
-    for (int32_t part = 0; part < CHUNK_INPUTS / 256; part++) {
-      for (uint64_t left = used[part]; left; left &= left - 1, count++) {
-        const int32_t word = 64 * part + __builtin_ctzll(left);
+    outliers->unit = unit;
+    outliers->offset = total_ints((Ints)(sums * (uint32_t)-WEIGHT_OFFSET));
+    for (int32_t part = 0; part < CHUNK_STEPS / 4; part++) {
+      for (uint64_t rest = used[part]; rest; rest &= rest - 1, count++) {
+        const int32_t word = 64 * part + __builtin_ctzll(rest);
         outliers->words[count].place = word * WORD_BYTES;
         outliers->words[count].digits = second[word];
       }
     }
-    outliers->unit = unit, outliers->count = count;
-    outliers->offset = total_ints((Ints)(sums * (uint32_t)-WEIGHT_OFFSET));
+    outliers->count = count;
   }
 }
 
@@ -111,12 +133,45 @@ static void multiply_digits(Integers *chunk, int64_t rows, Ints (*sums)[PANEL_VE
 #else
 enum { INTEGER_ROWS = WEIGHT_OFFSET || LANES == 4 ? 6 : 4 }; // other products need spare registers
 
+#ifdef __ARM_FEATURE_MATMUL_INT8
+enum { WORDS_AT_ONCE = 2 };
+
+// Two words for an even number of rows. An instruction takes two outputs and two rows, so
+// a pair of the tile's rows holds their sums in turn: first of outputs 0 and 1, then of 2 and 3.
+INLINE void digits_in_squares(int rows, int vectors, const char *lines, const char *weights,
+                              Ints tile[][ROW_VECTORS]) {
+  int8x16_t inputs[INTEGER_ROWS / 2];
+  UNROLL for (int row = 0; row < rows; row += 2) {
+    const int8_t *own = (const int8_t *)lines + row * LINE;
+    inputs[row / 2] = vcombine_s8(vld1_s8(own), vld1_s8(own + LINE));
+  }
+  UNROLL for (int v = 0; v < vectors; v++, weights += sizeof(Ints)) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      const Floats both = zip(load(weights), load(weights + WORD_BYTES), half);
+      UNROLL for (int row = 0; row < rows; row += 2) {
+        tile[row + half][v] = vusmmlaq_s32(tile[row + half][v], (uint8x16_t)both, inputs[row / 2]);
+      }
+    }
+  }
+}
+
+INLINE Ints row_of_squares(Ints tile[][ROW_VECTORS], int row, int v) {
+  return row % 2 ? vuzp2q_s32(tile[row - 1][v], tile[row][v])
+                 : vuzp1q_s32(tile[row][v], tile[row + 1][v]);
+}
+#else
+enum { WORDS_AT_ONCE = 1 };
+#define digits_in_squares(...) ((void)0)
+#define row_of_squares(...) ((Ints){0})
+#endif
+
 // The first three arguments are constants wherever this is inlined.
 INLINE void digits_tile(int rows, int vectors, int fetches, Integers *chunk, int64_t vector,
                         Ints (*sums)[PANEL_VECTORS]) {
   const char *lines = chunk->lines, *weights = chunk->weights + vector * sizeof(Ints);
   const char *ahead = chunk->ahead;
-  const int64_t ahead_step = chunk->ahead_step * vectors / PANEL_VECTORS;
+  const int64_t ahead_step = WORDS_AT_ONCE * chunk->ahead_step * vectors / PANEL_VECTORS;
+  const int paired = WORDS_AT_ONCE == 2 ? rows / 2 * 2 : 0;
   Ints tile[INTEGER_ROWS][ROW_VECTORS];
   UNROLL for (int row = 0; row < rows; row++) {
     UNROLL for (int v = 0; v < vectors; v++) tile[row][v] = (Ints){0};
@@ -124,21 +179,30 @@ INLINE void digits_tile(int rows, int vectors, int fetches, Integers *chunk, int
   for (int64_t step = chunk->steps; step; step--, lines += chunk->height * LINE) {
     // The next tile's rows, which another thread may have written, or long ago.
     UNROLL for (int row = 0; row < rows; row++) __builtin_prefetch(lines + (rows + row) * LINE);
-    for (int at = 0; at < LINE; at += 4, weights += WORD_BYTES, ahead += ahead_step) {
-      UNROLL for (int line = 0; line < parts(fetches * vectors, PANEL_VECTORS); line++) {
+    for (int at = 0; at < LINE;
+         at += 4 * WORDS_AT_ONCE, weights += WORDS_AT_ONCE * WORD_BYTES, ahead += ahead_step) {
+      UNROLL for (int line = 0; line < parts(WORDS_AT_ONCE * fetches * vectors, PANEL_VECTORS);
+                  line++) {
         __builtin_prefetch(ahead + line * LINE, 0, 2);
       }
-      Ints own[ROW_VECTORS];
-      UNROLL for (int v = 0; v < vectors; v++) own[v] = (Ints)load(weights + v * sizeof(Ints));
-      UNROLL for (int row = 0; row < rows; row++) {
-        const Ints word = splat_word(lines + row * LINE + at);
-        UNROLL for (int v = 0; v < vectors; v++) tile[row][v] =
-            dot_bytes(tile[row][v], own[v], word);
+      UNROLL for (int word = 0; word < WORDS_AT_ONCE; word++) {
+        Ints own[ROW_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) {
+          own[v] = (Ints)load(weights + word * WORD_BYTES + v * sizeof(Ints));
+        }
+        UNROLL for (int row = paired; row < rows; row++) {
+          const Ints inputs = splat_word(lines + row * LINE + at + 4 * word);
+          UNROLL for (int v = 0; v < vectors; v++) tile[row][v] =
+              dot_bytes(tile[row][v], own[v], inputs);
+        }
       }
+      digits_in_squares(paired, vectors, lines + at, weights, tile);
     }
   }
   UNROLL for (int row = 0; row < rows; row++) {
-    UNROLL for (int v = 0; v < vectors; v++) sums[row][vector + v] = tile[row][v];
+    UNROLL for (int v = 0; v < vectors; v++) {
+      sums[row][vector + v] = row < paired ? row_of_squares(tile, row, v) : tile[row][v];
+    }
   }
   chunk->ahead = ahead;
 }
@@ -168,7 +232,8 @@ static void multiply_digits(Integers *chunk, int64_t rows, Ints (*sums)[PANEL_VE
 }
 #endif
 
-// Adds a chunk's product with one row to `sums`, given that of its first digits.
+// Adds a chunk's product with one row to `sums`, given that of its first digits. `scales` may be
+// NULL.
 INLINE void add_chunk(const Ints *dense, const Outliers *outliers, const char *weights,
                       const Floats *scales, int first, float *sums) {
   for (int vector = 0; vector < PANEL_VECTORS; vector += ROW_VECTORS) {
@@ -180,13 +245,19 @@ INLINE void add_chunk(const Ints *dense, const Outliers *outliers, const char *w
         sparse[v] = dot_bytes(sparse[v], (Ints)load(own + v * sizeof(Ints)), word);
       }
     }
+    Floats y[ROW_VECTORS];
     UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
       const Bits whole =
           (Bits)dense[vector + v] + ((Bits)sparse[v] << 7) + (uint32_t)outliers->offset;
-      const Floats y = __builtin_convertvector((Ints)whole, Floats) * scales[vector + v];
-      float *to = sums + (vector + v) * LANES;
-      store(to, first ? y * outliers->unit : load(to) + y * outliers->unit);
+      y[v] = __builtin_convertvector((Ints)whole, Floats);
     }
+    float *to = sums + vector * LANES;
+    if (scales)
+      UNROLL for (int v = 0; v < ROW_VECTORS; v++) y[v] *= scales[vector + v];
+    UNROLL for (int v = 0; v < ROW_VECTORS; v++) y[v] *= outliers->unit;
+    if (!first)
+      UNROLL for (int v = 0; v < ROW_VECTORS; v++) y[v] += load(to + v * LANES);
+    UNROLL for (int v = 0; v < ROW_VECTORS; v++) store(to + v * LANES, y[v]);
   }
 }
 
@@ -236,8 +307,6 @@ OWN_FRAME void multiply_integers(const Matrix *matrix, const char *lines, const 
   const int64_t nf4 = matrix->format == NF4, word_bytes = WORD_BYTES >> nf4;
   _Alignas(LINE) char copy[CHUNK_INPUTS * PANEL];
   Floats scales[PANEL_VECTORS];
-  for (int v = 0; v < PANEL_VECTORS; v++)
-    scales[v] = splat(1);
   const char *weights = matrix->weights;
   for (int64_t step = 0; step < steps; step += CHUNK_STEPS, outliers += height) {
     Integers chunk = {.weights = nf4 ? copy : weights,
@@ -259,7 +328,8 @@ OWN_FRAME void multiply_integers(const Matrix *matrix, const char *lines, const 
       UNROLL for (int own = 0; own < INTEGER_ROWS; own++) __builtin_prefetch(outliers + row + own);
       multiply_digits(&chunk, count, dense);
       for (int64_t own = 0; own < count; own++)
-        add_chunk(dense[own], outliers + row + own, chunk.weights, scales, !step, sums[row + own]);
+        add_chunk(dense[own], outliers + row + own, chunk.weights, nf4 ? scales : NULL, !step,
+                  sums[row + own]);
     }
     weights = end;
   }

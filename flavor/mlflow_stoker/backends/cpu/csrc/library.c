@@ -65,7 +65,7 @@ static const NamedKernel *kernels_for(const char *name) {
   return !strcmp(name, "avx2") && has_avx2() ? avx2_kernels : NULL;
 }
 #else
-extern const NamedKernel neon_kernels[], neondot_kernels[];
+extern const NamedKernel neon_kernels[], neondot_kernels[], neoni8mm_kernels[];
 
 #ifdef __linux__
 #include <sys/auxv.h>
@@ -77,6 +77,10 @@ extern const NamedKernel neon_kernels[], neondot_kernels[];
 #endif
 
 static const NamedKernel *kernels_for(const char *name) {
+#if defined(HAS_neoni8mm) && defined(__linux__)
+  if (!strcmp(name, "neoni8mm") && HAS_SDOT && getauxval(AT_HWCAP2) >> 13 & 1)
+    return neoni8mm_kernels;
+#endif
 #ifdef HAS_neondot
   if (!strcmp(name, "neondot") && HAS_SDOT)
     return neondot_kernels;

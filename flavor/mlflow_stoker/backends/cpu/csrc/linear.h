@@ -68,22 +68,25 @@ static void multiply_segment(const Task *task, const Matrix *matrix, int64_t beg
   }
 }
 
+// Outputs are finished GROUP vectors at a time, so that their long chains of operations overlap.
+enum { GROUP = 4 };
+#define EACH(v) UNROLL for (int v = 0; v < GROUP; v++)
+
 // Adds the products of the matrix's outlier columns with what their codes lack.
 static void add_remainders(const Task *task, const Matrix *matrix, float (*sums)[PANEL]) {
   const int64_t count = matrix->outlier_count, inputs = matrix->inputs;
   const uint16_t *remainders = matrix->remainders + task->panel * count * PANEL;
-  const float *input = task->call->input + task->first * inputs;
-  for (int64_t row = 0; row < task->rows; row++, input += inputs) {
-    for (int at = 0; at < PANEL; at += ROW_VECTORS * LANES) {
-      Floats y[ROW_VECTORS];
-      UNROLL for (int v = 0; v < ROW_VECTORS; v++) y[v] = load(sums[row] + at + v * LANES);
-      for (int64_t nth = 0; nth < count; nth++) {
-        const uint16_t *own = remainders + nth * PANEL + at;
-        UNROLL for (int v = 0; v < ROW_VECTORS; v++) {
-          y[v] += input[matrix->outliers[nth]] * (Floats)(load_shorts(own + v * LANES) << 16);
-        }
-      }
-      UNROLL for (int v = 0; v < ROW_VECTORS; v++) store(sums[row] + at + v * LANES, y[v]);
+  for (int at = 0; at < PANEL; at += GROUP * LANES) {
+    Floats own[MOST_OUTLIERS][GROUP];
+    for (int64_t nth = 0; nth < count; nth++)
+      EACH(v) own[nth][v] = (Floats)(load_shorts(remainders + nth * PANEL + at + v * LANES) << 16);
+    const float *input = task->call->input + task->first * inputs;
+    for (int64_t row = 0, rows = task->rows; row < rows; row++, input += inputs) {
+      Floats y[GROUP];
+      EACH(v) y[v] = load(sums[row] + at + v * LANES);
+      for (int64_t nth = 0; nth < count; nth++)
+        EACH(v) y[v] += input[matrix->outliers[nth]] * own[nth][v];
+      EACH(v) store(sums[row] + at + v * LANES, y[v]);
     }
   }
 }
@@ -97,12 +100,16 @@ static void find_product(const Task *task, const Matrix *matrix, int64_t place, 
     if (matrix->bias)
       __builtin_prefetch(matrix->bias + at);
   }
-  for (int64_t nth = 0; nth * matrix->segment < matrix->inputs; nth++) {
+  Matrix own_order = *matrix;
+  if (task->packed->outliers && task->packed->format == matrix->format && !task->saved &&
+      matrix->segment == CHUNK_INPUTS) // integers add up their chunks in the same order
+    own_order.segment = matrix->inputs;
+  for (int64_t nth = 0; nth * own_order.segment < matrix->inputs; nth++) {
     float (*own)[PANEL] = nth ? product->updates : product->sums;
     if (task->saved)
       memcpy(own, task->saved + nth * task->rows, (size_t)task->rows * sizeof *own);
     else
-      multiply_segment(task, matrix, nth * matrix->segment, own, next);
+      multiply_segment(task, &own_order, nth * own_order.segment, own, next);
     for (int64_t row = 0, rows = nth ? task->rows : 0; row < rows; row++)
       UNROLL for (int at = 0; at < PANEL; at += LANES)
           store(product->sums[row] + at, load(product->sums[row] + at) + load(own[row] + at));
@@ -115,10 +122,6 @@ static void find_product(const Task *task, const Matrix *matrix, int64_t place, 
                   task->rows, product->updates);
 }
 
-// Outputs are finished GROUP vectors at a time, so that their long chains of operations overlap.
-enum { GROUP = 4 };
-#define EACH(v) UNROLL for (int v = 0; v < GROUP; v++)
-
 INLINE void outputs_of(const Matrix *matrix, const Product *product, int64_t row, int64_t start,
                        int64_t column, Floats y[GROUP]) {
   EACH(v) y[v] = load(product->sums[row] + column + v * LANES);
@@ -128,6 +131,12 @@ INLINE void outputs_of(const Matrix *matrix, const Product *product, int64_t row
     EACH(v) y[v] += load(matrix->bias + start + column + v * LANES);
   if (product->updated)
     EACH(v) y[v] += load(product->updates[row] + column + v * LANES);
+}
+
+INLINE void store_outputs(const LinearCall *call, int64_t at, Floats y[GROUP], int64_t count) {
+  if (call->residual)
+    EACH(v) y[v] += load_some(call->residual + at + v * LANES, count - v * LANES);
+  EACH(v) store_some(call->output + at + v * LANES, y[v], count - v * LANES);
 }
 
 // The structs come as copies, which the compiler knows that no store changes.
@@ -154,9 +163,10 @@ INLINE void finish(int activation, Task task, LinearCall call, Matrix matrix, Ma
       }
       if (row + ROWS_AHEAD < task.rows) // they lie too far apart for the processor to foresee
         EACH(v) __builtin_prefetch(call.output + at + ROWS_AHEAD * matrix.outputs + v * LANES, 1);
-      if (call.residual)
-        EACH(v) y[v] += load_some(call.residual + at + v * LANES, left - v * LANES);
-      EACH(v) store_some(call.output + at + v * LANES, y[v], left - v * LANES);
+      if (left >= GROUP * LANES) // as a constant
+        store_outputs(&call, at, y, GROUP * LANES);
+      else
+        store_outputs(&call, at, y, left);
     }
   }
 }
@@ -176,7 +186,8 @@ static void linear_task(Worker *worker, Task task) {
   if (call->gate)
     find_product(&task, call->gate, task.place + 1, panel_of(call->matrix, task.panel), gates);
   find_product(&task, call->matrix, task.place, task.next, own);
-  switch (call->activation) {
+  const int rough = call->activation == GELU && call->rows.arithmetic.bfloat16;
+  switch (rough ? ROUGH_GELU : call->activation) {
 #define CASE(activation) \
   case activation: \
     finish(activation, task, *call, *call->matrix, *read_first(call), own, gates); \
@@ -185,6 +196,7 @@ static void linear_task(Worker *worker, Task task) {
     CASE(RELU)
     CASE(SILU)
     CASE(GELU)
+    CASE(ROUGH_GELU)
     CASE(GELU_TANH)
 #undef CASE
   }

@@ -14,28 +14,33 @@ INLINE int64_t rows_in_task(const Worker *worker, int64_t rows) {
     for (int64_t step = rows_in_task(worker, rows), row = task * step; \
          row < least((task + 1) * step, rows); row++)
 
-static void norm_row(const Norm *norm, const float *input, float *output) {
-  const int64_t width = norm->width, whole = width / LANES * LANES;
-  float mean = 0;
-  if (norm->centred) {
-    Floats sums = {0};
-    for (int64_t at = 0; at < width; at += LANES)
-      sums += load_some(input + at, width - at);
-    mean = total(sums) / (float)width;
-  }
-  Floats squares = {0};
-  for (int64_t at = 0; at < whole; at += LANES) {
-    Floats x = load(input + at) - mean;
-    squares = madd(x, x, squares);
-  }
-  float sum = total(squares);
-  for (int64_t at = whole; at < width; at++)
-    sum += (input[at] - mean) * (input[at] - mean);
-  const float factor = 1 / __builtin_sqrtf(sum / (float)width + norm->epsilon);
-  for (int64_t at = 0; at < width; at += LANES) {
-    const int64_t left = width - at;
-    Floats y = (load_some(input + at, left) - mean) * factor * load_some(norm->gain + at, left);
-    store_some(output + at, norm->bias ? y + load_some(norm->bias + at, left) : y, left);
+// Of a row's numbers, or of the squares of their distances from `mean`.
+// Four sums overlap their waits.
+INLINE float sum_row(int squares, const float *input, int64_t width, float mean) {
+  Floats sums[4] = {0};
+  int64_t at = 0;
+#define ADD(v, x) sums[v] = squares ? madd(x - mean, x - mean, sums[v]) : sums[v] + x
+  for (; at + 4 * LANES <= width; at += 4 * LANES)
+    UNROLL for (int v = 0; v < 4; v++) ADD(v, load(input + at + v * LANES));
+  for (; at + LANES <= width; at += LANES)
+    ADD(0, load(input + at));
+#undef ADD
+  float sum = total((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  for (; at < width; at++)
+    sum += squares ? (input[at] - mean) * (input[at] - mean) : input[at];
+  return sum;
+}
+
+static void norm_row(const Norm *given, const float *input, float *output) {
+  const Norm norm = *given;
+  const float width = (float)norm.width;
+  const float mean = norm.centred ? sum_row(0, input, norm.width, 0) / width : 0;
+  const float factor =
+      1 / __builtin_sqrtf(sum_row(1, input, norm.width, mean) / width + norm.epsilon);
+  for (int64_t at = 0; at < norm.width; at += LANES) {
+    const int64_t left = norm.width - at;
+    Floats y = (load_some(input + at, left) - mean) * factor * load_some(norm.gain + at, left);
+    store_some(output + at, norm.bias ? y + load_some(norm.bias + at, left) : y, left);
   }
 }
 

@@ -90,7 +90,7 @@ INLINE Floats zip(Floats a, Floats b, int half) {
 
 // These two touch only the first `count` floats, if that is less than a vector. The rest load as 0.
 INLINE Floats load_some(const float *from, int64_t count) {
-  if (count >= LANES)
+  if (__builtin_expect(count >= LANES, 1))
     return load(from);
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__) // which cannot see through a mask
   return _mm512_maskz_loadu_ps(count > 0 ? (1u << count) - 1 : 0, from);
@@ -103,7 +103,7 @@ INLINE Floats load_some(const float *from, int64_t count) {
 }
 
 INLINE void store_some(float *to, Floats x, int64_t count) {
-  if (count >= LANES) {
+  if (__builtin_expect(count >= LANES, 1)) {
     store(to, x);
     return;
   }
@@ -137,9 +137,8 @@ INLINE Bits rounded(Floats x) {
 }
 
 INLINE float total(Floats x) {
-  float sum = 0;
-  UNROLL for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-  return sum;
+  UNROLL for (int round = 1; round < LANES; round *= 2) x = zip(x, x, 0) + zip(x, x, 1);
+  return x[0];
 }
 
 INLINE float largest(Floats x) {

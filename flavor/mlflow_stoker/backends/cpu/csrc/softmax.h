@@ -152,12 +152,33 @@ INLINE Floats query_of(const AttentionCall *call, const Tile *tile, int64_t quer
          (call->attention->scale * LOG2_E);
 }
 
+// A bias that all tokens share depends on the distance alone, and so is looked up once for each.
+// The band's queries are neighbouring tokens, of which the first is `ahead` of the first key.
+static void add_diagonals(const Bias *bias, int64_t ahead, const Keys *keys, Band band,
+                          Tile *tile) {
+  const float *values = bias->values + tile->head * bias->width;
+  const int64_t *columns = bias->columns + bias->reach + ahead + band.count - 1;
+  float diagonals[BAND + KEYS_IN_CHUNK];
+  for (int64_t at = 0; at < band.count - 1 + band.keys; at++)
+    diagonals[at] = values[columns[-at]] * LOG2_E;
+  for (int64_t query = 0; query < band.count; query++) {
+    Floats *scores = tile->scores + query * parts(keys->count, LANES);
+    for (int64_t key = 0; key < band.keys; key += LANES)
+      *scores++ += load_some(diagonals + band.count - 1 - query + key, band.keys - key);
+  }
+}
+
 // Rows with biases by key are whole, so a key's token follows from its position.
 static void add_biases(const AttentionCall *call, const Keys *keys, Band band, Tile *tile) {
   const int64_t first = call->spans->query_start_loc[tile->span + 1] -
                         call->spans->seq_lens[tile->span] + keys->position;
   for (const Bias *bias = call->biases; bias < call->biases + MOST_BIASES && bias->columns;
        bias++) {
+    if (!bias->stride && call->attention->heads == call->attention->key_heads) {
+      add_diagonals(bias, tile->places[band.first] / call->attention->heads - first, keys, band,
+                    tile);
+      continue;
+    }
     const int64_t step = bias->by_key ? bias->stride : 0;
     for (int64_t query = 0; query < band.count; query++) {
       const int64_t token = tile->places[band.first + query] / call->attention->heads;

@@ -23,6 +23,8 @@ enum {
   COMMON_BYTES = 3 << 20, // that each thread adds to the workspace of all
 };
 
+enum { MOST_OUTLIERS = 8 }; // columns of a matrix that have remainders
+
 enum Format { FLOAT32, FLOAT16, BFLOAT16, INT8, NF4 };
 enum Activation { IDENTITY, RELU, SILU, GELU, GELU_TANH };
 
