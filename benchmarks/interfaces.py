@@ -50,7 +50,7 @@ _CASES = [
         "text",
         "/v1/embeddings",
         "input",
-        2000,
+        1000,
         (3, 15),
         {},
         {_CALLED: 0.75, _SPARK: 0.8},
