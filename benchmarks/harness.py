@@ -213,8 +213,8 @@ class Field:
 def loaded(contenders: Mapping[str, Contender], warm_up: Any) -> Iterator[Field]:
     with ExitStack() as stack:
         processes = {name: stack.enter_context(_forked_process()) for name in contenders}
-        for loading in [processes[name].submit(_load, contenders[name]) for name in contenders]:
-            loading.result()
+        for name, contender in contenders.items():  # together, their spinning threads would fight
+            processes[name].submit(_load, contender).result()
         field = Field(processes)
         field.race([warm_up])
         yield field

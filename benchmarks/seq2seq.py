@@ -32,13 +32,15 @@ class Shape(NamedTuple):
         return Work([f"summarize: {text}" for text in texts], self.tokens, self.beams)
 
 
-# The loss is that of a model's first workload.
+FLAN_T5, BART = "google/flan-t5-small", "facebook/bart-large-cnn"
+# The loss is that of a model's first workload. CTranslate2's BART writes other text than
+# transformers' even in float32, so its loss is not that of its precision.
 _MODELS = {
-    "google/flan-t5-small": {
+    FLAN_T5: {
         "32 passages": Shape(32, 100, 32, 1, 2.5),
         "one passage": Shape(1, 100, 64, 1, 1.8),
     },
-    "facebook/bart-large-cnn": {"2 articles, 4 beams": Shape(2, 300, 60, 4, 2)},
+    BART: {"2 articles, 4 beams": Shape(2, 300, 60, 4, 2)},
 }
 
 
@@ -76,7 +78,7 @@ def _peers(bench: Run, name: str) -> dict[str, Contender]:
     return ctranslate2_peer.at_each_precision(bench, name, ctranslate2_peer.translator)
 
 
-def _race(bench: Run, name: str) -> None:
+def race(bench: Run, name: str) -> None:
     field_of = ours_at_each_precision(bench, partial(_stoker, name)) | _peers(bench, name)
     exact, results, targets, losses = _exact(bench, name), {}, {}, dict[str, str]()
     with loaded(field_of, Work(["Warm up."], 4)) as field:
@@ -91,12 +93,9 @@ def _race(bench: Run, name: str) -> None:
 
 
 def prepare(bench: Run) -> None:
-    for name in filter(bench.includes, _MODELS):
-        _peers(bench, name)
-        _exact(bench, name)
+    _peers(bench, FLAN_T5)
+    _exact(bench, FLAN_T5)
 
 
 def run(bench: Run) -> None:
-    for name in filter(bench.includes, _MODELS):
-        with bench.attempt(name):
-            _race(bench, name)
+    race(bench, FLAN_T5)
