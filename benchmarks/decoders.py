@@ -23,20 +23,22 @@ _TARGETS: Targets = {
 
 
 def gguf_peers(bench: Run, model: str) -> dict[str, Contender]:
-    server, peers = llama_cpp_peer.built_server(bench.cache), dict[str, Contender]()
+    llama, peers = llama_cpp_peer.built_in(bench.cache), dict[str, Contender]()
     for precision in raced(bench):
         form, exact = GGUF_FORMS[precision], precision == "float32"
         file = bench.cached(f"{model}-{form}.gguf", write_gguf, model, form)
         name = f"OpenVINO GenAI, {precision if exact else form}"
         peers[name] = partial(openvino_genai, model, file, exact)
-        if server and not exact:
-            peers[f"llama.cpp, {form}"] = partial(llama_cpp_peer.llama_cpp, server, file)
+        if llama and not exact:
+            peers[f"llama.cpp, {form}"] = partial(llama_cpp_peer.llama_cpp, llama, file)
     return peers
 
 
 def _simulated(bench: Run, model: str, peers: Mapping[str, Contender]) -> dict[str, float]:
-    """The losses of the peers that read quantized GGUF files, and give no logits."""
-    forms = {name: form for name in peers for form in ("Q8_0", "Q4_0") if name.endswith(form)}
+    """The losses of OpenVINO GenAI, which gives no logits."""
+    forms = {
+        name: form for form in ("Q8_0", "Q4_0") if (name := f"OpenVINO GenAI, {form}") in peers
+    }
     return {name: divergence.simulated(bench, model, form) for name, form in forms.items()}
 
 
@@ -55,7 +57,7 @@ def race(
             one = len(rows) == 1  # it is short, and needs more rounds
             rounds = [salted(rows, n) for n in range(bench.rounds + 2 * one)]
             results[name] = field.race(rounds, without=() if one else slow)
-        probed = [*ours, *(name for name in peers if name.startswith("CTranslate2"))]
+        probed = [*ours, *(name for name in peers if name.startswith(("CTranslate2", "llama.cpp")))]
         losses = {name: divergence.measured(bench, model, field, name) for name in probed}
     simulated = _simulated(bench, model, peers)
     cells = {name: f"KL {abs(loss):.4f}" for name, loss in losses.items()}

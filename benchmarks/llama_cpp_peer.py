@@ -1,61 +1,74 @@
-"""llama.cpp's server. `python -m benchmarks.llama_cpp_peer CACHE` builds it for this processor.
+"""llama.cpp. `python -m benchmarks.llama_cpp_peer CACHE` builds its library for this processor.
 
 A packaged build is no fair peer: some use none of the processor's wide instructions.
 """
 
 import os
-import socket
 import subprocess
 import sys
 import tarfile
 import tempfile
-import time
-import urllib.request
-from contextlib import suppress
-from multiprocessing.util import Finalize
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
-from .contenders import openai_server
-from .workloads import Generate
+import numpy as np
 
-_OFF = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI")
+from .harness import Probed
+from .workloads import Rows
+
+_PACKAGE = "llama_cpp_python-*"  # it has a copy of llama.cpp, and bindings for that version
+_OFF = ("COMMON", "TESTS", "EXAMPLES", "TOOLS", "SERVER", "APP")
 
 
-def built_server(cache: Path) -> Path | None:
-    server = cache / "llama.cpp" / "build" / "bin" / "llama-server"
-    return server if server.exists() else None
+def built_in(cache: Path) -> Path | None:
+    home = cache / "llama.cpp"
+    return home if any(home.glob("build/bin/libllama.*")) else None
 
 
 def _build(home: Path) -> None:
-    """From the copy in llama-cpp-python's source package. It takes some minutes."""
-    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", os.cpu_count())
-    with tempfile.TemporaryDirectory() as scratch:
-        download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"]
-        pip = [sys.executable, "-m", "pip", *download, "llama-cpp-python", "--dest", scratch]
-        subprocess.run(pip, check=True)
-        with tarfile.open(next(Path(scratch).iterdir())) as archive:
-            archive.extractall(home, filter="data")
-    source = max(home.glob("llama_cpp_python-*/vendor/llama.cpp"))
-    options = ["-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=OFF", *(f"-DLLAMA_{o}=OFF" for o in _OFF)]
+    """It takes some minutes."""
+    if not any(home.glob(_PACKAGE)):
+        with tempfile.TemporaryDirectory() as scratch:
+            download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"]
+            pip = [sys.executable, "-m", "pip", *download, "llama-cpp-python", "--dest", scratch]
+            subprocess.run(pip, check=True)
+            with tarfile.open(next(Path(scratch).iterdir())) as archive:
+                archive.extractall(home, filter="data")
+    source = max(home.glob(_PACKAGE)) / "vendor" / "llama.cpp"
+    options = ["-DGGML_NATIVE=ON", *(f"-DLLAMA_BUILD_{part}=OFF" for part in _OFF)]
     for arguments in (
         ["-S", source, "-B", home / "build", "-DCMAKE_BUILD_TYPE=Release", *options],
-        ["--build", home / "build", "--target", "llama-server", "-j", jobs],
+        ["--build", home / "build", "--target", "llama", "-j", os.cpu_count()],
     ):
-        subprocess.run(["cmake", *map(str, arguments)], check=True, stdout=sys.stderr)
+        subprocess.run(["cmake", *map(str, arguments)], check=True)
 
 
-def llama_cpp(server: Path, gguf: Path) -> Generate:
-    """Eight slots, which share a cache of 8,192 tokens so that one can take a long prompt."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = f"--offline --host 127.0.0.1 --port {port} -t {os.cpu_count()} -np 8 -kvu -c 8192"
-    process = subprocess.Popen([server, "-m", gguf, *options.split()], stderr=subprocess.DEVNULL)
-    Finalize(None, process.terminate, exitpriority=0)  # a forked process skips `atexit`
-    while process.poll() is None:
-        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-            return openai_server(f"http://127.0.0.1:{port}")
-        time.sleep(0.2)
-    raise RuntimeError(f"llama-server ended with status {process.returncode}.")
+def llama_cpp(home: Path, gguf: Path) -> Probed:
+    """It takes rows one at a time. Its outputs are the logits after each of some tokens."""
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(home / "build" / "bin")
+    sys.path.append(str(max(home.glob(_PACKAGE))))
+    from llama_cpp import Llama
+
+    threads = dict.fromkeys(("n_threads", "n_threads_batch"), os.cpu_count())
+    load = partial(Llama, str(gguf), n_ctx=1024, flash_attn=True, verbose=False, **threads)
+    model = load()
+
+    def generate(rows: Rows) -> int:
+        made = 0
+        for row in rows:
+            prompt = model.tokenize(row["prompt"].encode(), add_bos=False)
+            tokens = [*islice(model.generate(prompt, temp=0), row["max_tokens"])]
+            model.detokenize(tokens)  # the others give text, so it must too
+            made += len(tokens)
+        return made
+
+    def logits(tokens: list[int]) -> np.ndarray:
+        scorer = load(logits_all=True)
+        scorer.eval(tokens)
+        return scorer.scores[: len(tokens)].copy()
+
+    return Probed(generate, logits)
 
 
 if __name__ == "__main__":
