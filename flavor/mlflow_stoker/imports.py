@@ -1,5 +1,6 @@
 """Makes large imports quicker."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ def importing(*, freeze: bool = False) -> Iterator[None]:
     """
     enabled, known = gc.isenabled(), len(sys.modules)
     gc.disable()
+    if freeze:
+        atexit.register(gc.freeze)  # with all that is imported later
     try:
         with diagnose_companions():
             yield

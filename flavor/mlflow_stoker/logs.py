@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, wraps
-from types import SimpleNamespace
 from typing import Any
 
 from tqdm import std
@@ -30,7 +29,15 @@ _SHOWN_FROM = dict.fromkeys(("mlflow", "alembic", "httpx"), logging.WARNING) | d
 )
 # Within `quiet_libraries`: the one line that a slow phase may take.
 _quiet: ContextVar[threading.Semaphore | None] = ContextVar("stoker_quiet", default=None)
-_IGNORE_IF_QUIET = "ignore", None, Warning, SimpleNamespace(match=lambda _: _quiet.get()), 0
+
+
+class _IfQuiet:
+    """In a warnings filter, it stands for the pattern of modules."""
+
+    pattern = "(?!)"  # for whoever copies the filters to another process, as scikit-learn does
+
+    def match(self, _: str) -> bool:
+        return bool(_quiet.get())
 
 
 def keep_to_one_line(record: logging.LogRecord) -> bool:
@@ -109,13 +116,13 @@ def quiet_libraries() -> Iterator[None]:
     _install_hooks()
     token = _quiet.set(threading.Semaphore())
     filters: Any = warnings.filters
-    filters.insert(0, _IGNORE_IF_QUIET)
+    filters.insert(0, ignore := ("ignore", None, Warning, _IfQuiet(), 0))
     try:
         yield
     finally:
         _quiet.reset(token)
         with suppress(ValueError):
-            filters.remove(_IGNORE_IF_QUIET)
+            filters.remove(ignore)
 
 
 @cache

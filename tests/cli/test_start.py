@@ -118,9 +118,4 @@ def test_mlflows_own_loader_needs_no_modelling_code(saved, tiny, noted):
     script = "import mlflow; mlflow.pyfunc.load_model(sys.argv[1]).predict({'text': ['Hi']})"
     _, (ready,) = python(WATCH + script, saved(tiny("bert")))
     assert "Ready, with" in ready
-    assert not noted() & {
-        "transformers.modeling_utils",
-        "torch._dynamo",
-        "accelerate",
-        "bitsandbytes",
-    }
+    assert not noted() & {"transformers", "torch._dynamo", "accelerate", "bitsandbytes"}

@@ -32,7 +32,7 @@ def copy_of(folder, tmp_path):
 
 
 def test_a_hub_model_is_an_ordinary_mlflow_model_made_without_loading(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "from_pretrained", lambda *_: pytest.fail("it loaded the weights"))
+    monkeypatch.setattr(store, "_rewrite", lambda *_: pytest.fail("it rewrote the weights"))
     stoker.save_model(SMOL, path := tmp_path / "model", input_example="Hi", metadata={"team": "a"})
     model = mlflow.models.Model.load(path)
     flavor = model.flavors["stoker"]

@@ -19,6 +19,7 @@ from ..engine.job import AnyJob
 from ..engine.replicas import Replicas, Stream, create_engine
 from ..errors import ClosedError, DeadlineError, DoesNotFitError, InputError, StokerError
 from ..identity import Identity
+from ..imports import importing
 from ..loader.load import start_replicas
 from ..logs import VERBATIM, logger, phase, quiet_libraries
 from ..model_info.checkpoint import Head
@@ -98,7 +99,7 @@ class Scorer:
         if not config.plan.fits:
             raise DoesNotFitError(f"No weights were read.\n{config.plan}")
         logger.debug("%s", config.plan, extra=VERBATIM)
-        with phase("Reading the tokenizer"):
+        with phase("Reading the tokenizer"), importing():
             task = kind.create(config, name)
         engines = Engines(config)
         if engines.config is not config:

@@ -20,6 +20,7 @@ import yaml
 
 from ..errors import CheckpointError, describe
 from ..identity import Identity
+from ..imports import importing
 from ..logs import logger, quiet_libraries
 from . import checksums, files
 from .manifest import CHECKPOINT, CONSENT, DRAFT, FLAVOR, MANIFEST, Manifest
@@ -69,7 +70,8 @@ class LoggedModel:
     def __init__(self, uri: str, scratch: Path) -> None:
         self._given = self._location = uri
         with self._reading():
-            self.uri, location = _resolve(uri)
+            with importing():  # of MLflow and its store
+                self.uri, location = _resolve(uri)
             self._location = location
             # In models:/ID/FILE, MLflow would read the id as a name and the file as a stage.
             by_id = self.uri.startswith("models:/") and self.uri.count("/") == 1
