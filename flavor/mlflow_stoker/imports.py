@@ -16,7 +16,8 @@ def importing(*, freeze: bool = False) -> Iterator[None]:
     A process that is our own may `freeze` what was made, so that no later collection walks it.
     """
     enabled, known = gc.isenabled(), len(sys.modules)
-    gc.disable()
+    if enabled:  # or another thread is in here, and may enable it before this line
+        gc.disable()
     if freeze:
         atexit.register(gc.freeze)  # with all that is imported later
     try:
