@@ -57,7 +57,9 @@ def after_rounding_to_int8(
     quantizer, thread = AUTO_QUANTIZER_MAPPING["bitsandbytes_8bit"], threading.current_thread()
     stock = quantizer.get_quantize_ops
 
-    def convert(rounds: Callable, given: Mapping[str, Any], model: nn.Module, **more: Any) -> Any:
+    def convert(
+        rounds: Callable, given: Mapping[str, Any], model: nn.Module, **more: Any
+    ) -> object:
         made = rounds(given, model=model, **more)
         for name, own in made.items():
             layer = model.get_submodule(name.rpartition(".")[0])

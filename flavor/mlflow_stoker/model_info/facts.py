@@ -79,7 +79,7 @@ class StoredConfig:
         text = self._facts.text
         return StoredConfig(text, lambda: self._read().get_text_config()) if text else self
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") or name in self._facts.absent:
             raise AttributeError(f"The checkpoint's config has no `{name}`.")
         return getattr(self._read(), name)
