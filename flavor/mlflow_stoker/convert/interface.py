@@ -155,7 +155,7 @@ def is_pipeline(source: object) -> bool:
     return isinstance(source, getattr(sys.modules.get("transformers.pipelines"), "Pipeline", ()))
 
 
-def pipeline_arguments(source: object) -> dict[str, Any]:
+def pipeline_arguments(source: Any) -> dict[str, Any]:
     """Those that a pipeline in memory was made with, as its caller would spell them."""
     if not is_pipeline(source):
         return {}
