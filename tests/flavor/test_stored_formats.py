@@ -26,6 +26,7 @@ from mlflow_stoker.resolve.source import Source
 from mlflow_stoker.server.listener import listen
 from tests.support.adapters import write_adapter
 from tests.support.deployments import command, processes_in
+from tests.support.engine import report_of
 from tests.support.servers import free_port, wait_until
 from tests.support.stored import read, unpack
 
@@ -55,6 +56,16 @@ def test_a_model_stored_in_each_format_gives_its_answers(tmp_path, version):
         if "truncated" not in expected["output"][0]:  # a column from 0.3.0 on
             result = result.drop(columns="truncated", errors="ignore")
         assert result.to_dict("records") == expected["output"]
+
+
+@pytest.mark.parametrize("name", ["encoder", "encoder-decoder", "int8"])
+def test_the_graphs_stored_in_format_4_pass_their_probes(tmp_path, name):
+    """A change to the probes, the operators or the spec needs a new `compiled.VERSION`."""
+    expected = read(unpack("format-4", tmp_path) / "expected.json")[name]
+    with stoker.load_model(tmp_path / name) as model:
+        assert report_of(model).stored
+        result = model.predict(["Hello", "Once upon"])
+    assert [*result["score" if name == "encoder" else "text"]] == pytest.approx(expected)
 
 
 def test_an_adapter_and_a_compatible_model_stored_in_format_3_give_their_answers(
