@@ -3,9 +3,12 @@
 import ast
 import inspect
 import io
+import json
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
+import pandas as pd
 import pytest
 from mlflow.pyfunc import scoring_server
 from mlflow.types import ColSpec, Schema
@@ -28,8 +31,9 @@ NAMES = {
     f"{SERVER}:get_cmd": (f"{SERVER}.app:app",),
     f"{SERVER}:invocations": ("(data, content_type, model, input_schema)", "parse_csv_input("),
     f"{SERVER}:parse_csv_input": ("(csv_input, schema",),
-    f"{SERVER}:predictions_to_json": (),
-    f"{SERVER}:unwrapped_predictions_to_json": (),
+    f"{SERVER}:predictions_to_json": ("(raw_predictions, output", '"predictions"', '"records"'),
+    f"{SERVER}:unwrapped_predictions_to_json": ("(raw_predictions, output)",),
+    "mlflow.utils.proto_json_utils:NumpyEncoder": (),
     f"{SERVER}:_async_catch_mlflow_exception": ("serialize_as_json", "get_http_status_code"),
     "mlflow.pyfunc.utils.serving_data_parser:is_unified_llm_input": (),
     "mlflow.pyfunc:PythonModel": ("_skip_type_hint_validation", "predict_type_hints"),
@@ -122,3 +126,29 @@ def test_patches_are_made_once_and_leave_other_models_alone(monkeypatch):
     assert cell(theirs) != "NA"
     with pytest.raises(RecursionError):
         scoring_server.invocations(b"[" * 10**5, "application/json", Mock(), theirs)
+
+
+_VECTOR = np.array([0.1, 1e-9, -3e20, np.inf], np.float32)
+_TABLE = {
+    "embedding": pd.Series([_VECTOR, None]),
+    "text": ["caf\xe9", "a"],
+    "score": pd.array([0.1, None], "Float64"),
+    "chunks": [[{"start": 0, "embedding": _VECTOR}], []],
+}
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize(
+    "result",
+    [
+        pd.DataFrame(_TABLE),
+        pd.DataFrame(_TABLE)[:0],
+        {"data": [{"embedding": [n / 7 for n in range(2500)]}], "mixed": [0.5, 1, True, "\ud800"]},
+        [{"error": {"message": "\ud800"}}, {}],
+    ],
+)
+def test_predictions_are_written_with_the_values_that_mlflow_writes(result, bare):
+    name, stock = "unwrapped_" * bare + "predictions_to_json", io.StringIO()
+    getattr(scoring_server, name)(result, stock)
+    ours = json.loads(patches.dump_predictions(result, bare=bare))
+    assert json.dumps(ours) == stock.getvalue()

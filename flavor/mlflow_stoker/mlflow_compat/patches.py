@@ -9,7 +9,8 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, wraps
+from contextvars import ContextVar
+from functools import cache, partial, wraps
 from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
@@ -23,8 +24,11 @@ from mlflow.models import Model, ModelSignature
 from mlflow.models.model import ModelInfo
 from mlflow.protos import databricks_pb2
 from mlflow.types import Schema
+from pydantic_core import to_json
 
+from ..cancellation import raise_if_stopped
 from ..errors import ClosedError, InputError, StokerError
+from ..json_pieces import dump_large_json
 from ..logs import logger
 from .codes import name_code, scoring_error_body
 
@@ -144,10 +148,23 @@ def parse_table(fields: dict[str, Any]) -> Any:
     return find(f"{_SERVER}:infer_and_parse_data")(fields)
 
 
-def predictions_writer(*, bare: bool) -> Callable[[Any, Any], None]:
-    return find(f"{_SERVER}:{'unwrapped_' if bare else ''}predictions_to_json")
+def dump_predictions(result: Any, *, bare: bool) -> bytes:
+    """The values that MLflow's server would write. Its writer takes each number through Python,
+    and so spends half as long on vectors as a small model does."""
+    encode = find("mlflow.utils.proto_json_utils:NumpyEncoder")().encode
+
+    def dumps(value: Any) -> bytes:
+        raise_if_stopped()
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        floats = isinstance(items, list) and set(map(type, items)) == {float}
+        return to_json(items) if floats else encode(value).encode()
+
+    if isinstance(result, pd.DataFrame):
+        result = result.to_dict("records")
+    return dump_large_json(result if bare else {"predictions": result}, dumps)
 
 
+_answering = ContextVar("answering", default=False)  # whether MLflow's server is, for our schema
 _csv_readers: list[tuple[Schema, Callable[[bytes], pd.DataFrame]]] = []
 _problems: list[Callable[[], str | None]] = []
 
@@ -158,6 +175,8 @@ def read_bodies_with(schema: Schema, read_csv: Callable[[bytes], pd.DataFrame]) 
         _csv_readers.append((schema, read_csv))
     _patch(f"{_SERVER}:parse_csv_input", _parse_csv_input)
     _patch(f"{_SERVER}:invocations", _invocations)
+    _patch(f"{_SERVER}:predictions_to_json", _write_wrapped)
+    _patch(f"{_SERVER}:unwrapped_predictions_to_json", _write_bare)
 
 
 def report_health(problem: Callable[[], str | None]) -> None:
@@ -194,12 +213,24 @@ def _parse_csv_input(stock: Any, csv_input: Any, schema: Any = None) -> pd.DataF
 
 
 def _invocations(stock: Any, data: Any, content_type: str, model: Any, input_schema: Any) -> Any:
+    if _find_reader(input_schema) is None:
+        return stock(data, content_type, model, input_schema)
+    token = _answering.set(True)
     try:
         return stock(data, content_type, model, input_schema)
     except RecursionError:
-        if _find_reader(input_schema) is None:
-            raise
         raise ScoringError(InputError("The JSON is nested too deeply.")) from None
+    finally:
+        _answering.reset(token)
+
+
+def _write(bare: bool, stock: Any, result: Any, output: Any, *more: Any, **options: Any) -> Any:
+    if more or options or not _answering.get():
+        return stock(result, output, *more, **options)
+    return output.write(dump_predictions(result, bare=bare).decode())
+
+
+_write_wrapped, _write_bare = partial(_write, False), partial(_write, True)
 
 
 # `mlflow.models.evaluate`

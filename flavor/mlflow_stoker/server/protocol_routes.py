@@ -17,11 +17,12 @@ from ..api.tracing import Call
 from ..cancellation import Deadline, current_scope
 from ..engine.events import Delta, Event, Failed, Finished
 from ..engine.job import AnyJob, Job
+from ..json_pieces import dump_json, dump_large_json
 from ..protocols.route import PLAIN_TEXT, Route
 from ..services.output_processor import OutputProcessor, Result
 from .bodies import read_form, read_json_object
 from .context import RequestContext
-from .responses import dump_json, dump_large_json, endpoint, event_stream, json_response
+from .responses import endpoint, event_stream, json_response
 from .service import Served, Service
 
 # Tokenizing this much takes less than a hand-over to a thread. A chat template or a schema can take

@@ -2,18 +2,18 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 from starlette import routing
 from starlette.responses import Response, StreamingResponse
 
 from ..errors import StokerError
+from ..json_pieces import dump_json, dump_large_json
 from ..mlflow_compat.codes import scoring_error_body
 from ..protocols.route import Route
 from ..services.output_processor import Result, Value
 
-_ITEMS = 1024  # of a list, that are written at once
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
@@ -38,37 +38,6 @@ def error_response(error: StokerError, route: Route | None = None) -> Response:
     protocol, which is OpenAI's unless it has its own."""
     own = dict(route.error_body(error)) if route else {}
     return json_response(scoring_error_body(error) | own, error.status)
-
-
-def dump_json(value: Any) -> bytes:
-    """At once, for what is small."""
-    return json.dumps(value).encode()
-
-
-def dump_large_json(value: Any, dumps: Callable[[Any], bytes] = dump_json) -> bytes:
-    """In many calls, since one of a writer in C holds the interpreter's lock to its end."""
-    return b"".join(dump_pieces(value, dumps))
-
-
-def dump_pieces(value: Any, dumps: Callable[[Any], bytes], depth: int = 0) -> Iterator[bytes]:
-    """Joined, they are `value` as JSON. A reply's choices or vectors are written one by one, and
-    the long lists inside them in slices."""
-    if not isinstance(value, dict | list) or not value:
-        yield dumps(value)
-    elif isinstance(value, dict):
-        for at, (key, item) in enumerate(value.items()):
-            yield (b"," if at else b"{") + dumps(str(key)) + b":"
-            yield from dump_pieces(item, dumps, depth + 1)
-        yield b"}"
-    elif depth == 1 and isinstance(value[0], dict):
-        for at, item in enumerate(value):
-            yield b"," if at else b"["
-            yield from dump_pieces(item, dumps, depth + 1)
-        yield b"]"
-    else:
-        for at in range(0, len(value), _ITEMS):
-            yield (b"," if at else b"[") + dumps(value[at : at + _ITEMS])[1:-1]
-        yield b"]"
 
 
 def event_stream(

@@ -6,7 +6,6 @@ before its size can be checked, and drops the params and fields that a signature
 
 from collections.abc import Iterator
 from functools import partial
-from io import BytesIO, TextIOWrapper
 from typing import Any
 
 import mlflow
@@ -15,7 +14,7 @@ from ..api.csv_table import read_body
 from ..api.frames import read_csv_frame
 from ..api.model import Model
 from ..api.scorer import Scorer
-from ..cancellation import Deadline, raise_if_stopped
+from ..cancellation import Deadline
 from ..convert.pyfunc_model import CompatibleModel, CompatibleScorer
 from ..errors import InputError
 from ..flavor.signature import param_names
@@ -47,18 +46,9 @@ def invoke(scorer: Scorer, body: bytes, content_type: str) -> bytes:
     if compatible := CompatibleModel.of(scorer):
         # The body is within the limits, so MLflow may read it.
         return compatible.invoke(body, _media_type(content_type)).encode()
-    deadline, response = Deadline(scorer.settings.timeout), TextIOWrapper(_Reply(), "utf-8")
+    deadline = Deadline(scorer.settings.timeout)
     result = Model(scorer).predict(data, params)
-    deadline.run(partial(patches.predictions_writer(bare=bare), result, response))
-    return response.detach().getvalue()
-
-
-class _Reply(BytesIO):
-    """Writing out many vectors can take longer than computing them."""
-
-    def write(self, piece: Any) -> int:
-        raise_if_stopped()
-        return super().write(piece)
+    return deadline.run(partial(patches.dump_predictions, result, bare=bare))
 
 
 def predict_stream(target: Served, body: bytes, content_type: str) -> Iterator[Result]:
