@@ -5,6 +5,7 @@ import io
 import json
 import sys
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,10 +15,10 @@ from hypothesis import strategies as st
 
 from mlflow_stoker.cancellation import Deadline
 from mlflow_stoker.errors import DeadlineError, InputError
+from mlflow_stoker.mlflow_compat.patches import dump_predictions
 from mlflow_stoker.server import bodies, limits, middleware, responses
 from mlflow_stoker.server.bodies import read_json_object
 from mlflow_stoker.server.parquet import read_parquet
-from mlflow_stoker.server.scoring import _Reply
 
 TEXT = st.text('\\"[]{},aé\n', max_size=6)
 VALUES = st.recursive(
@@ -125,12 +126,14 @@ def test_parquet_cannot_repeat_an_entry_past_the_limit(in_a_list, monkeypatch):
 
 
 def test_a_reply_is_not_written_on_past_its_deadline():
-    def write():
-        reply.write(b"a")
-        deadline.timeout = 1e-9
-        reply.write(b"b")
+    class Slow(np.ndarray):
+        def tolist(self):
+            deadline.timeout = 1e-9
+            written.append(self)
+            return [0.5]
 
-    reply, deadline = _Reply(), Deadline(3600)
+    written, deadline = [], Deadline(3600)
+    rows = [{"embedding": np.zeros(1).view(Slow)}] * 2
     with pytest.raises(DeadlineError):
-        deadline.run(write)
-    assert reply.getvalue() == b"a"
+        deadline.run(lambda: dump_predictions(rows, bare=False))
+    assert len(written) == 1
