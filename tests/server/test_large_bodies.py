@@ -13,10 +13,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlflow_stoker import json_pieces
 from mlflow_stoker.cancellation import Deadline
 from mlflow_stoker.errors import DeadlineError, InputError
 from mlflow_stoker.mlflow_compat.patches import dump_predictions
-from mlflow_stoker.server import bodies, limits, middleware, responses
+from mlflow_stoker.server import bodies, limits, middleware
 from mlflow_stoker.server.bodies import read_json_object
 from mlflow_stoker.server.parquet import read_parquet
 
@@ -45,11 +46,11 @@ def marks(value):
 def test_pieces_of_any_size_give_what_the_whole_does(value, size, encoding):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bodies, "_AT_ONCE", 0)
-        patch.setattr(responses, "_ITEMS", size)
+        patch.setattr(json_pieces, "_ITEMS", size)
         patch.setattr(limits, "_SLICE", size)
         body = json.dumps(reply := {"data": value}).encode(encoding)
         assert read_json_object(body) == reply
-        assert json.loads(b"".join(responses.dump_pieces(reply, dumps))) == reply
+        assert json.loads(b"".join(json_pieces.dump_pieces(reply, dumps))) == reply
         assert b"".join(map(bytes, limits._scan_structure(body))).decode() == marks(reply)
 
 
@@ -66,7 +67,7 @@ def test_other_threads_can_run_between_the_values_of_a_large_body():
 
 def test_no_piece_of_a_reply_grows_with_its_choices_or_their_tokens():
     choice = {"logprobs": {"top_logprobs": [{"a": 0.5}] * 5000}}
-    assert max(map(len, responses.dump_pieces({"choices": [choice] * 3}, dumps))) < 15_000
+    assert max(map(len, json_pieces.dump_pieces({"choices": [choice] * 3}, dumps))) < 15_000
 
 
 @pytest.mark.parametrize(
