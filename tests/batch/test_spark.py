@@ -297,7 +297,7 @@ def test_a_compatible_model_is_called_as_the_old_one_was(spark, tiny, tmp_path):
     )
     stoker.save_model(tmp_path / "old", tmp_path / "new", compatible=True)
     udf = mlflow.pyfunc.spark_udf(spark, str(tmp_path / "new"), "string")
-    rows = table(spark, [("Hi",), ("Oh",)], "a string", ()).select(udf("a"))
+    rows = spark.createDataFrame([("Hi",), ("Oh",)], "a string").coalesce(1).select(udf("a"))
     expected = mlflow.pyfunc.load_model(str(tmp_path / "old")).predict(["Hi", "Oh"])
     assert [text for (text,) in rows.collect()] == expected
 
