@@ -253,6 +253,31 @@ def test_random_graphs(backend, monkeypatch, seed):
         close(executor(inputs, step), expected, 2e-4)
 
 
+@pytest.mark.parametrize("format", ["float32", "int8"])
+def test_groups_that_are_left_to_one_thread_keep_their_bits(backend, monkeypatch, format):
+    """Some groups are empty, and some have no selected token."""
+    monkeypatch.setattr(program, "usable_threads", lambda: 3)
+    own = Builder(torch.bfloat16 if format == "int8" else torch.float32)
+    graph = own.graph(own.encoder_block(own.input(48), format, "gelu"))
+    executor, x = compile_graph(graph, backend, selects=True), torch.randn(60, 48)
+    step = whole_sequences([20, 3, 8, 9, 1, 19])._replace(selected=np.array([0, 20, 22, 59]))
+    together = executor([x], step)
+    monkeypatch.setattr(program, "_GROUP_TOKENS", 7)
+    assert executor._groups(step, [], 3)[2]
+    assert torch.equal(executor([x], step), together)
+
+
+def test_a_bias_by_distance_with_a_key_head_for_each_head(backend):
+    own, bias = Builder(), ops.BiasColumns(torch.randint(9, (139,)), False)
+    given, fixed = [own.input(3 * 7) for _ in range(3)], own.constant(torch.randn(3 * 9))
+    outputs = [
+        own.add(ops.Attention(3, 3, options, None, (bias,)), *given, fixed, width=21)
+        for options in (BOTH_WAYS, replace(BOTH_WAYS, window=5), AttentionOptions(0.4))
+    ]
+    inputs = [torch.randn(86, 21) for _ in given]
+    compare(backend, own.graph(own.join(*outputs)), inputs, whole_sequences([1, 70, 13, 2]))
+
+
 def test_both_executors_give_constants_the_rows_of_the_selected_tokens(compiled):
     own = Builder()
     x = own.add(ops.SpanSum("total"), own.input(3))

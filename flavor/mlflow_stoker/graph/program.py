@@ -15,6 +15,7 @@ from ..backends.cpu.arguments import (
     arithmetic,
     mapping_of,
     mapping_pointer,
+    packed_bytes,
     require,
     segments_struct,
     spans_of,
@@ -29,6 +30,7 @@ from .ops import Graph, Step, Value
 
 _BY_ROW = structs.KINDS[: structs.KINDS.index("linear")]
 _GROUP_TOKENS = 192  # for each thread: what one phase writes is then in its cache for the next
+_UNEVEN = 1.12  # the largest share of tokens over the mean, beyond which threads share each group
 
 
 class Program:
@@ -74,10 +76,10 @@ class Program:
         windowed = spans_of(metadata.of_layer(window=1), self._slots.get(True))
         require(spans.longest <= self._lower.reach, "a bias for each distance")
         tokens, selected = spans.tokens, self._selected(step, spans.tokens)
-        groups, capacity = self._groups(step, selected, threads)
+        groups, capacity, apart = self._groups(step, selected, threads)
         rows = len(selected) if self._selects else tokens
         output = torch.empty(rows, self.graph.output.width, dtype=torch.float32)
-        local, scratch = self._reserve(threads, capacity)
+        local, scratch = self._reserve(threads, capacity * (threads if apart else 1))
         given = [x.to(torch.float32).contiguous() for x in inputs]
         widths = (value.width for value in self.graph.inputs)
         addresses = [address(x, (tokens, width)) for x, width in zip(given, widths, strict=True)]
@@ -91,6 +93,7 @@ class Program:
             group_count=len(groups) // 2 - 1,
             capacity=capacity,
             local_width=self._buffers.local_width,
+            own_scratch=apart * capacity * self._buffers.scratch_width,
             selects=self._selects,
             greedy=step.greedy,
             lora=mapping_pointer(self._lora, tokens),
@@ -119,8 +122,10 @@ class Program:
         first = byref(self._structs, nodes.start * sizeof(structs.Node))
         call.nodes, call.count = cast(first, POINTER(structs.Node)), len(nodes)
         # Each time, since a node of torch's may call a kernel that replaces this memory.
-        products = ((call.capacity * rows, inputs) for rows, inputs in self._products)
-        call.arithmetic = arithmetic(self._bfloat16, *products)
+        products = [(call.capacity * rows, inputs) for rows, inputs in self._products]
+        copies = threads if call.own_scratch else 1
+        call.arithmetic = arithmetic(self._bfloat16, *products, copies=copies)
+        call.own_packed = call.own_scratch and packed_bytes(*products)
         self._backend.run("graph", call, threads=threads)
 
     def _run_in_torch(self, node: Lowered, spaces: list[Tensor], capacity: int, rows: int) -> None:
@@ -143,17 +148,21 @@ class Program:
         )
         return selected
 
-    def _groups(self, step: Step, selected: list[int], threads: int) -> tuple[list[int], int]:
-        """As `GraphCall` has them, and the tokens of the largest. Whole sequences go in even
-        groups."""
+    def _groups(self, step: Step, selected: list[int], threads: int) -> tuple[list[int], int, bool]:
+        """As `GraphCall` has them, the tokens of the largest, and whether each is left to one
+        thread. Whole sequences go in even groups."""
         starts = step.metadata.query_start_loc
         tokens = int(starts[-1])
         count = -(-tokens // (threads * _GROUP_TOKENS))
-        if count == 1 or step.cache or self._in_torch or self._lora:
-            return [0, 0, len(starts) - 1, len(selected)], tokens
-        spans = np.unique(starts.searchsorted(np.arange(count + 1) * tokens // count))
+        if 3 * tokens < 2 * threads * _GROUP_TOKENS or step.cache or self._in_torch or self._lora:
+            return [0, 0, len(starts) - 1, len(selected)], tokens, False
+        middles = (starts[:-1] + starts[1:]) / 2
+        spans = middles.searchsorted(np.linspace(0, tokens, count * threads + 1))
+        largest = np.diff(starts[spans[::count]]).max()
+        apart = bool(threads > 1 and largest * threads <= _UNEVEN * tokens)
+        spans = spans if apart else np.unique(spans[::threads])
         bounds = np.stack([spans, np.searchsorted(selected, starts[spans])], 1)
-        return bounds.ravel().tolist(), int(np.diff(starts[spans]).max())
+        return bounds.ravel().tolist(), int(np.diff(starts[spans]).max()), apart
 
     def _bind(self, cache: PagedCache | None) -> None:
         self._cache, self._slots = None, {}

@@ -60,9 +60,15 @@ def _constants(owner: object, width: int, *tensors: Tensor | None) -> list[int |
     return [None if part is None else address(part, (width,)) for part in own]
 
 
-def arithmetic(bfloat16: bool, *products: tuple[int, int]) -> structs.Arithmetic:
-    """For products of so many rows and inputs. The calls of a thread share their scratch memory."""
+def packed_bytes(*products: tuple[int, int]) -> int:
+    """For the inputs of products of so many rows and inputs, in whole lines of the cache."""
     size = max(((6 * rows + 640) * (inputs + 192) for rows, inputs in products), default=1)
+    return size + -size % 64
+
+
+def arithmetic(bfloat16: bool, *products: tuple[int, int], copies: int = 1) -> structs.Arithmetic:
+    """The calls of a thread share their scratch memory."""
+    size = copies * packed_bytes(*products)
     packed = getattr(_threads, "packed", None)
     if packed is None or packed.numel() < size:
         packed = _threads.packed = torch.empty(size, dtype=torch.uint8, device="cpu")

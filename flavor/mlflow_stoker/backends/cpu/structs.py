@@ -3,7 +3,7 @@
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_float, c_int64, c_void_p
 from typing import Any
 
-INTERFACE = 7
+INTERFACE = 8
 PANEL = 64
 MAX_WIDTH = 576
 MOST_MATRICES = 3
@@ -191,4 +191,5 @@ class GraphCall(Structure):
         (c_void_p, "banned"),
         (POINTER(LoraMapping), "lora"),
         (Arithmetic, "arithmetic"),
+        (c_int64, "own_scratch own_packed"),
     )

@@ -251,29 +251,52 @@ static void run_nodes(const Frame *frame, Worker *worker) {
   }
 }
 
-static void run_graph(const GraphCall *call, Worker *worker) {
+static void run_group(const GraphCall *call, const Group *group, Worker *worker) {
   const int64_t *starts = call->spans->query_start_loc;
-  for (const Group *group = call->groups; group < call->groups + call->group_count; group++) {
-    const int64_t count = group[1].span - group->span;
-    int64_t own[count + 1];
-    for (int64_t span = 0; span <= count; span++)
-      own[span] = starts[group->span + span] - starts[group->span];
-    const Spans whole = {
-        .query_start_loc = own, .seq_lens = call->spans->seq_lens + group->span, .count = count};
-    const int paged = call->spans->table != NULL; // and then there is one group
-    const Frame frame = {
-        .call = call,
-        .spans = paged ? call->spans : &whole,
-        .window_spans = paged ? call->window_spans : &whole,
-        .selected = call->selected ? call->selected + group->selected : NULL,
-        .first = starts[group->span],
-        .tokens = own[count],
-        .first_selected = group->selected,
-        .selected_count = group[1].selected - group->selected,
-        .local = call->spaces[LOCAL] + worker->own * call->local_width,
-    };
-    run_nodes(&frame, worker);
+  const int64_t count = group[1].span - group->span;
+  int64_t own[count + 1];
+  for (int64_t span = 0; span <= count; span++)
+    own[span] = starts[group->span + span] - starts[group->span];
+  const Spans whole = {
+      .query_start_loc = own, .seq_lens = call->spans->seq_lens + group->span, .count = count};
+  const int paged = call->spans->table != NULL; // and then there is one group
+  const Frame frame = {
+      .call = call,
+      .spans = paged ? call->spans : &whole,
+      .window_spans = paged ? call->window_spans : &whole,
+      .selected = call->selected ? call->selected + group->selected : NULL,
+      .first = starts[group->span],
+      .tokens = own[count],
+      .first_selected = group->selected,
+      .selected_count = group[1].selected - group->selected,
+      .local = call->spaces[LOCAL] + worker->own * call->local_width,
+  };
+  run_nodes(&frame, worker);
+}
+
+// The thread is a pool by itself, so it waits for no other and reads nothing from their caches.
+static void run_group_alone(const GraphCall *call, const Group *group, const Worker *worker) {
+  GraphCall own = *call;
+  own.spaces[LOCAL] += worker->own * call->local_width;
+  own.spaces[SCRATCH] += worker->own * call->own_scratch;
+  own.arithmetic.packed = (char *)call->arithmetic.packed + worker->own * call->own_packed;
+  Counter taken = {0};
+  run_group(&own, group,
+            &(Worker){.pool = &(ThreadPool){.taken = &taken},
+                      .threads = 1,
+                      .workspace = worker->workspace,
+                      .common = (char *)worker->common + worker->own * COMMON_BYTES});
+}
+
+static void run_graph(const GraphCall *call, Worker *worker) {
+  if (call->own_packed) {
+    FOR_EACH_TASK(task, worker, call->group_count) {
+      run_group_alone(call, call->groups + task, worker);
+    }
+    return;
   }
+  for (int64_t nth = 0; nth < call->group_count; nth++)
+    run_group(call, call->groups + nth, worker);
 }
 
 #endif

@@ -8,7 +8,7 @@
 
 #include <stdint.h>
 
-#define STOKER_INTERFACE 7
+#define STOKER_INTERFACE 8
 
 enum {
   PANEL = 64,             // a matrix is stored in panels of this many outputs
@@ -315,6 +315,9 @@ typedef struct {
   const int64_t *banned;   // [2, banned_count]: rows and places that do not count as the largest
   const LoraMapping *lora; // NULL if no token has an adapter
   Arithmetic arithmetic;
+  // Unless they are 0, each group is left to one thread, which has so many of the scratch memory's
+  // floats and of the arithmetic's bytes.
+  int64_t own_scratch, own_packed;
 } GraphCall;
 
 typedef struct Worker Worker;
