@@ -149,6 +149,18 @@ def test_a_deployment_stored_in_format_2_keeps_its_models_adapters_and_keys(depl
         assert deployer.predict(f"web/{name}", expected["request"])["predictions"] == answer
 
 
+def test_a_deployment_stored_in_format_3_keeps_its_check(deployer, tmp_path):
+    expected, folder = read(unpack("deployment-3", tmp_path) / "expected.json"), Folder.named("web")
+    assert read(folder.record)["format_version"] == 3
+    assert deployer.get_deployment("web") == expected["get"] | {"log": str(folder.log)}
+    folder.record.write_text(json.dumps(read(folder.record) | {"port": free_port()}))
+    deployer.update_deployment("web", config={"rollback": True})
+    assert deployer.predict("web", expected["request"])["predictions"] == expected["previous"]
+    assert folder.keys() == ["example-key"]
+    (model,) = deployer.get_deployment("web")["models"]
+    assert model["check"]["bounds"] == ["failed_rows <= 0"]
+
+
 @pytest.mark.parametrize(("recorded", "shown"), [("serving", "serving"), ("restarting", "failed")])
 def test_a_running_deployment_of_format_2_says_what_its_old_supervisor_cannot_do(
     deployer, tmp_path, recorded, shown
