@@ -12,7 +12,8 @@ from tests.support.replayers import built
 NATIVE = {backend.description.split()[1]: backend for backend in catalog.variants("cpu")}
 COMPILED = [*NATIVE, *(f"{name}-sanitized" for name in NATIVE)]
 if platform.machine() == "x86_64":
-    COMPILED += ["neon-emulated", "neondot-emulated", "neoni8mm-emulated"]
+    COMPILED += ["neon-emulated", "neondot-emulated"]
+    COMPILED += [pytest.param("neoni8mm-emulated", marks=pytest.mark.slow)]
 
 
 def replayer(how):

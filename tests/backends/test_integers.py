@@ -59,6 +59,14 @@ def test_a_product_has_the_bits_of_its_twin(backend, format):
         same_bits(in_a_graph(backend, x, own), multiply_integers(x, own))
 
 
+@pytest.mark.parametrize("backend", ["neoni8mm-emulated"], indirect=True)
+@each_format
+def test_i8mm_has_those_bits_for_even_and_odd_rows(backend, format):
+    for rows in range(1, 8):
+        own, x = weight(576, 70, format), torch.randn(rows, 576) ** 3
+        same_bits(in_a_graph(backend, x, own), multiply_integers(x, own))
+
+
 def test_remainders_are_added_in_either_arithmetic(backend):
     for rows, inputs, outputs, count in ((1, 9, 1, 1), (7, 2100, 70, 8), (200, 70, 130, 3)):
         remainders, x = torch.randn(outputs, count).bfloat16(), torch.randn(rows, inputs) ** 3
