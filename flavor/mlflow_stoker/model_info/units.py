@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
@@ -44,19 +45,20 @@ class WeightFormats:
 
 
 def is_linear(module: nn.Module) -> bool:
-    from transformers.pytorch_utils import Conv1D
-
     kind: type = type(module)
-    return kind in (nn.Linear, Conv1D) or _only_multiplies(kind)
+    return kind in (nn.Linear, _conv1d()) or _only_multiplies(kind)
+
+
+def _conv1d() -> type | None:
+    """No layer is one until transformers has been imported, which a stored graph does without."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
 def plain_weight(module: nn.Module) -> Weight | None:
     """Of a linear layer that is not quantized. Nothing is copied."""
-    from transformers.pytorch_utils import Conv1D
-
     if isinstance(module, nn.Linear) and is_linear(module):
         return Weight(module.weight.data, module.bias)
-    if type(module) is Conv1D:
+    if type(module) is _conv1d():
         return Weight(module.get_parameter("weight").data.T, module.get_parameter("bias"))
     return None
 
