@@ -13,6 +13,7 @@ from .precisions import Targets, bits_of, judge, our_name, ours_at_each_precisio
 from .workloads import SMOL_MEDIUM, WARM_UP, Rows, held_out, peer_workloads, salted
 
 GPT2 = "openai-community/gpt2"
+_ONCE = ["OpenVINO GenAI, float32"]  # on many rows it takes a quarter of a round
 _TARGETS: Targets = {
     "mixed": {"bfloat16": 1.4, "int8": 1.7, "nf4": 1.1},
     "shared": {"bfloat16": 2.2, "int8": 2.7, "nf4": 1.1},
@@ -56,7 +57,7 @@ def race(
         for name, rows in workloads.items():
             one = len(rows) == 1  # it is short, and needs more rounds
             rounds = [salted(rows, n) for n in range(bench.rounds + 2 * one)]
-            results[name] = field.race(rounds, without=() if one else slow)
+            results[name] = field.race(rounds) if one else field.race(rounds, _ONCE, without=slow)
         probed = [*ours, *(name for name in peers if name.startswith(("CTranslate2", "llama.cpp")))]
         losses = {name: divergence.measured(bench, model, field, name) for name in probed}
     simulated = _simulated(bench, model, peers)

@@ -56,7 +56,7 @@ _CASES = [
         {_CALLED: 0.75, _SPARK: 0.8},
         5,
     ),
-    Case(SMOL, "prompt", "/v1/completions", "prompt", 32, (20, 40), _WRITING, {_CALLED: 0.85}, 10),
+    Case(SMOL, "prompt", "/v1/completions", "prompt", 24, (20, 40), _WRITING, {_CALLED: 0.85}, 10),
 ]
 
 
