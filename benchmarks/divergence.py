@@ -89,7 +89,7 @@ def prepare(bench: Run) -> None:
 
 
 def run(bench: Run) -> None:
-    precisions, rows, in_int8 = bench.at("int8", "nf4").precisions, [], {}
+    precisions, rows, in_int8 = bench.at("int8", "nf4").precisions, [], dict[str, float]()
     for name in filter(bench.includes, _MODELS):
         rows.append([name.partition("/")[2]])
         for precision in precisions:

@@ -29,13 +29,15 @@ def _times(race: Race) -> list[str]:
 
 def _races(races: Iterable[Race]) -> str:
     """A loss belongs to a model and a format, and so is given only where they first meet."""
-    rows, given = [], set[tuple[str, str]]()
+    rows, given = [], set[tuple[str, str, str]]()
     for (model, work), own in groupby(races, lambda race: (race.model, race.work)):
         for number, race in enumerate(own):
             losses = (
-                [race.loss, race.peer_loss] if (model, race.precision) not in given else ["", ""]
+                [race.loss, race.peer_loss]
+                if (model, race.precision, race.peer) not in given
+                else ["", ""]
             )
-            given.add((model, race.precision))
+            given.add((model, race.precision, race.peer))
             rows.append(["" if number else f"{model}: {work}", *_times(race), *losses])
     return markdown(["Model and rows", *_TIMES, "Our loss", "The peer's"], rows)
 
