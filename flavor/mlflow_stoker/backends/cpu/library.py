@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import platform
 import threading
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ...devices.threads import openmp_entry_points, usable_threads
+from ...user_cache import open_cache
 from .build import INSTRUCTION_SETS, BuildError, build, library_name
 from .structs import COMMON_BYTES, INTERFACE, OWN_BYTES, ThreadConfig, Trace
 
@@ -77,24 +77,26 @@ def open_library(path: Path) -> list[Kernels]:
 def locate() -> Path | Unavailable:
     """The library that came with this copy of the package, or else one that is built from its
     sources into the user's cache."""
-    name = library_name()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    own, cached = Path(__file__).with_name(name), cache / "mlflow-stoker" / name
-    for path in (own, cached):
-        try:
-            open_library(path)
-        except OSError:  # it is absent, or was built for another C library
-            continue
-        return path
+    if _opens(own := Path(__file__).with_name(library_name())):
+        return own
     try:
-        build(cached)
-        open_library(cached)
+        if not _opens(cached := open_cache("kernels") / own.name):
+            build(cached)
+            open_library(cached)
     except (BuildError, OSError) as error:
         return Unavailable(
             f"its kernels are not built for this machine, and building them failed ({error}). "
             "Install a C compiler, such as gcc, or log the model on a machine like this one"
         )
     return cached
+
+
+def _opens(path: Path) -> bool:
+    try:
+        open_library(path)
+    except OSError:  # it is absent, or was built for another C library
+        return False
+    return True
 
 
 def load() -> list[Kernels]:
