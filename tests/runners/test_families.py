@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 
 import mlflow_stoker as stoker
 from mlflow_stoker.backends.cpu import library
@@ -37,6 +38,7 @@ from tests.support.families import (
 )
 from tests.support.images import picture, write_encoder
 from tests.support.manual import DOCS
+from tests.support.names import SST2
 from tests.support.tiny import byte_tokenizer
 
 PROMPTS = random_prompts([3, 20], shared=18) + random_prompts([1], seed=1)
@@ -243,3 +245,13 @@ def test_the_manuals_table_is_this_list():
     if text != wanted:
         page.write_text(wanted)
         pytest.fail("The table in docs/models.md was out of date, and has been rewritten.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_a_classifier_that_is_undecided_on_a_probe_keeps_its_graph(settings):
+    folder = snapshot_download(
+        SST2, allow_patterns=["config.json", "*.safetensors", "vocab.txt", "tokenizer_config.json"]
+    )
+    with running(folder, "text-classification", **settings) as scorer:
+        assert report_of(scorer).compiled

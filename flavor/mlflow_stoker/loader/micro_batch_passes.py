@@ -170,13 +170,16 @@ def compile_encoder(load: Load[EncoderRunner]) -> None:
         return compile_checked(load, graph, selects=runner.selects(graph))
 
     def check_padding_tokens() -> None:
-        """A text may hold them, and some models count positions or find a row's end by them."""
-        (row,), pad = random_rows(inputs, [3]), inputs.pad_token or 0
-        row = add_special_tokens(tokenizer, [row[0], pad, *row], longest)
-        step, graph = EncodeBatch.of([[*row[: longest - 1], pad]]), runner.graph
+        """A text may hold them, and some models count positions or find a row's end by them.
+        It takes several rows: where a head is undecided, rounding is large beside its logits."""
+        pad, graph, steps = inputs.pad_token or 0, runner.graph, []
+        for row in random_rows(inputs, [3] * 5):
+            row = add_special_tokens(tokenizer, [row[0], pad, *row], longest)
+            steps.append(EncodeBatch.of([[*row[: longest - 1], pad]]))
         runner.graph = None
         check = probe(
-            lambda: torch.from_numpy(runner.execute(step).values), within_rounding(load, 1e-4)
+            lambda: torch.cat([torch.from_numpy(runner.execute(step).values) for step in steps]),
+            within_rounding(load, 1e-4),
         )
         runner.graph = graph
         check()
