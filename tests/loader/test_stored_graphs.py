@@ -14,6 +14,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.api.scorer import Scorer
 from mlflow_stoker.catalog import task_named
 from mlflow_stoker.engine.step import EncodeBatch
+from mlflow_stoker.loader import compiling
 from mlflow_stoker.loader.compiling import write_graphs
 from mlflow_stoker.model_info.checkpoint import Checkpoint
 from mlflow_stoker.model_info.compiled import write_spec
@@ -216,3 +217,20 @@ def test_a_model_that_does_not_fit_this_host_is_logged_without(tiny, saved):
     assert not [*path.rglob("graph-*")]
     with stoker.load_model(path, max_memory="8GiB") as model:
         assert (report_of(model).stored, report_of(model).compiled) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("_CONSTANT_BYTES", -(10**6), "converted as they are read"),
+        ("_LARGEST", 1, "its weights take over"),
+        ("run_probe", None, "TypeError"),
+    ],
+)
+def test_logging_does_without_a_graph_that_it_cannot_store(
+    tiny, tmp_path, monkeypatch, logs, name, value, cause
+):
+    monkeypatch.setattr(compiling, name, value)
+    folder = compile_in_place(shutil.copytree(tiny(), tmp_path / "model"))
+    assert not [*folder.glob("compiled/graph-*"), *folder.glob(CONSTANTS)]
+    assert any("No graph is stored" in line and cause in line for line in logs)

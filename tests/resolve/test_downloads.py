@@ -123,8 +123,9 @@ def test_the_same_version_of_another_registry_is_another(store, tmp_path):
     assert fetched() and CHECKPOINT in store.taken()
 
 
-def test_a_damaged_entry_is_fetched_again(store, cache):
+def test_a_damaged_entry_is_fetched_again(store, cache, logs):
     expected = fetched()
+    assert not any("damaged" in line for line in logs)
     for name, damage in [
         (WEIGHTS, flip),
         (WEIGHTS, Path.unlink),
@@ -136,6 +137,7 @@ def test_a_damaged_entry_is_fetched_again(store, cache):
         damage(*cache.rglob(name))
         assert fetched() == expected and store.taken()
         assert fetched() == expected and store.taken() == []
+    assert sum("are damaged" in line for line in logs) >= 4
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, "stoker.json"])

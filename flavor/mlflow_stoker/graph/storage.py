@@ -38,15 +38,16 @@ _CACHED = AttentionLayer, CacheShape, StateLayer, StateShape
 _TYPES: dict[str, Any] = {kind.__name__: kind for kind in (*_OPERATORS, *_OPERANDS, *_CACHED)}
 
 
-class NotData(Exception):
-    """A part of the graph is code."""
+class NotStorable(Exception):
+    pass
 
 
 class GraphWriter:
-    """`constants` gathers the tensors that are no view of the checkpoint's, each once."""
+    """`constants` gathers the tensors that are no view of the checkpoint's, each once. They may
+    grow by `room` bytes."""
 
-    def __init__(self, finder: ViewFinder, constants: dict[str, Tensor]) -> None:
-        self._finder, self._constants = finder, constants
+    def __init__(self, finder: ViewFinder, constants: dict[str, Tensor], room: int) -> None:
+        self._finder, self._constants, self._room = finder, constants, room
         self._tensors: dict[View, int] = {}
         self._matrices: dict[Matrix, int] = {}
         self._parts: list[dict[str, View]] = []
@@ -82,7 +83,7 @@ class GraphWriter:
                 return {"matrix": self._matrices[x]}
             case ops.Graph():
                 return {"graph": self._encode_graph(x)}
-        raise NotData(f"{getattr(x, 'name', kind)} runs in torch")
+        raise NotStorable(f"{getattr(x, 'name', kind)} runs in torch")
 
     def _encode_graph(self, graph: ops.Graph) -> object:
         """Values are numbered as they are made."""
@@ -103,6 +104,9 @@ class GraphWriter:
         digest = hashlib.sha256(own.view(-1).view(torch.uint8).numpy().data)
         digest.update(f"{own.dtype} {own.shape}".encode())
         key = OWN + digest.hexdigest()[:16]
+        self._room -= 0 if key in self._constants else own.nbytes
+        if self._room < 0:
+            raise NotStorable("its weights are converted as they are read")
         return View.of(key, own := self._constants.setdefault(key, own), own, own.dtype)
 
 

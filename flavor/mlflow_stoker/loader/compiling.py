@@ -15,8 +15,8 @@ from torch import Tensor
 from ..devices.host import inspect_host
 from ..devices.memory import release_unused
 from ..devices.threads import retire_openmp_threads, within_cpu_limit
-from ..errors import StokerError
-from ..graph.storage import GraphWriter, NotData
+from ..errors import StokerError, describe
+from ..graph.storage import GraphWriter, NotStorable
 from ..graph.views import ViewFinder
 from ..logs import logger, phase
 from ..model_info import compat
@@ -49,10 +49,6 @@ _LARGEST = 10 * 2**30
 _CONSTANT_BYTES, _CONSTANT_SHARE = 2**24, 0.05
 
 
-class _NotStored(StokerError):
-    pass
-
-
 @within_cpu_limit()
 def write_graphs(checkpoint: Checkpoint, head: Head, logged: Settings) -> None:
     """For the type in which a CPU runs the model as it is logged, and for bfloat16."""
@@ -63,16 +59,18 @@ def write_graphs(checkpoint: Checkpoint, head: Head, logged: Settings) -> None:
             settings = Settings.of(own | {"dtype": dtype})
             host = inspect_host(settings, with_gpus=False)
             config = create_engine_config(checkpoint, head, settings, host)
-            if not (path := checkpoint.path(file_for(config.plan.dtype))).exists():
-                with phase(f"Compiling for {config.plan.dtype}"):
-                    data, constants = _compile(config, constants)
-                path.write_text(json.dumps(data, separators=(",", ":")), encoding="utf-8")
-        except (NotData, StokerError) as error:
-            logger.info("No graph is stored, so a load records one: %s", error)
+            if (path := checkpoint.path(file_for(config.plan.dtype))).exists():
+                break
+            with phase(f"Compiling for {config.plan.dtype}"):
+                data, constants = _compile(config, constants)
+        except Exception as error:  # a load does without, and reports whatever is the model's fault
+            cause = error if isinstance(error, NotStorable | StokerError) else describe(error)
+            logger.debug("No graph is stored, so a load records one: %s", cause)
             break
         finally:
             release_unused()
             retire_openmp_threads()
+        path.write_text(json.dumps(data, separators=(",", ":")), encoding="utf-8")
     if constants:
         checkpoint.path(CONSTANTS).write_bytes(save(constants))
 
@@ -82,9 +80,9 @@ def _compile(
 ) -> tuple[dict[str, object], dict[str, Tensor]]:
     """Its file's contents, and the constants with its own among them."""
     if obstacle := find_obstacle(config) or (not config.plan.fits and "it does not fit this host"):
-        raise _NotStored(obstacle)
+        raise NotStorable(obstacle)
     if (size := sum(each.nbytes for each in config.checkpoint.tensors().values())) > _LARGEST:
-        raise _NotStored(f"its weights take over {_LARGEST >> 30} GiB")
+        raise NotStorable(f"its weights take over {_LARGEST >> 30} GiB")
     if config.checkpoint.kind(config.head) is Kind.DECODER:  # another host may have more room
         context = for_context(config.footprint, config.settings).context
         longest = max(context, config.plan.max_context)
@@ -92,20 +90,19 @@ def _compile(
     load = Load[Any](config, config.plan.device_map)
     passes = [each for each in stock.passes_for(load) if each not in _LEFT_TO_THE_LOAD]
     if finding := run_passes(load, stock.READ, passes):
-        raise _NotStored(finding.cause)
+        raise NotStorable(finding.cause)
     with torch.inference_mode():
         contents = _probe(load)
-    tensors, constants = config.checkpoint.tensors(), dict(constants)
-    data = GraphWriter(ViewFinder(tensors), constants).write(contents._asdict())
-    if sum(each.nbytes for each in constants.values()) > _CONSTANT_BYTES + _CONSTANT_SHARE * size:
-        raise _NotStored("transformers converts its weights as it reads them")
+    finder, constants = ViewFinder(config.checkpoint.tensors()), dict(constants)
+    room = _CONSTANT_BYTES + int(_CONSTANT_SHARE * size)
+    data = GraphWriter(finder, constants, room).write(contents._asdict())
     header = {"conditions": conditions_of(config), "max_context": config.plan.max_context}
     return header | data, constants
 
 
 def _probe(load: Load[Any]) -> Contents:
     if not load.report.compiled:
-        raise _NotStored(next(iter(load.rejected.values()), "it has no graph"))
+        raise NotStorable(next(iter(load.rejected.values()), "it has no graph"))
     model, runner, inputs, context = (
         load.model,
         load.runner,
@@ -127,7 +124,7 @@ def _probe(load: Load[Any]) -> Contents:
     if cause := failure_of(
         lambda: require_close(run_probe(load, rows, context), outputs, tolerance)
     ):
-        raise _NotStored(cause)
+        raise NotStorable(cause)
     layers, states = (
         ((), ()) if kind is Kind.ENCODER else (runner.survey.layers, runner.survey.states)
     )

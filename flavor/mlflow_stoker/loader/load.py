@@ -27,6 +27,7 @@ from ..errors import (
     StokerError,
     describe,
 )
+from ..imports import importing
 from ..logs import logger, phase
 from ..model_info.engine_config import EngineConfig, naming_the_draft
 from ..planning.backends import BACKENDS
@@ -142,7 +143,8 @@ def _start_replica(
         release_unused()
     if stored:
         load.reject("the stored graph", stored)
-    from . import stock  # transformers' modelling code takes seconds to import
+    with phase("Importing transformers' modelling code"), importing():
+        from . import stock
 
     read = () if kept else stock.READ
     if kept:

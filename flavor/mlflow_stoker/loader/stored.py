@@ -27,6 +27,7 @@ from ..logs import phase
 from ..model_info.checkpoint import Head, Kind
 from ..model_info.compiled import FOLDER
 from ..model_info.engine_config import EngineConfig
+from ..planning.precision import EXPANDABLE
 from ..runners.decoder import DecoderRunner
 from ..runners.encoder import EncoderRunner
 from ..runners.sources import SourceEncoder
@@ -76,6 +77,7 @@ def find_obstacle(config: EngineConfig) -> str | None:
         "it has adapters": config.adapters,
         "it reads images or audio": config.head.modality != "text" or spec.vision or spec.dual,
         "it runs through `generate`": config.footprint.path == "generate",
+        "its weights are expanded as they are read": config.footprint.quantization in EXPANDABLE,
         "`int8_threshold` is set": config.settings.int8_threshold,
     }
     return next((cause for cause, holds in obstacles.items() if holds), None)

@@ -16,6 +16,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ..errors import CheckpointError, SettingsError
+from ..logs import logger
 from ..settings import parse_size
 from ..user_cache import open_cache
 from . import checksums
@@ -59,6 +60,8 @@ class Entry:
         index = self._read_index()
         found = {name: self._check(name, index) for name in names}
         if missing := [name for name, sums in found.items() if not sums]:
+            if index.keys() & {*missing}:
+                logger.warning("Files in %s are damaged, and are fetched again.", self.folder)
             with FileLock(self._path / "download.lock"):
                 if (later := self._read_index()) != index:  # another process has downloaded
                     found |= {name: self._check(name, later) for name in missing}
