@@ -14,7 +14,9 @@ from pyspark.sql import SparkSession
 
 import mlflow_stoker as stoker
 from mlflow_stoker.cli import main
+from mlflow_stoker.resolve.manifest import CHECKPOINT
 from tests.support.databricks import running_workspace, signed_in
+from tests.support.sources import edit_stored
 
 LIVE = "models:/main.nlp.tiny@live"
 NOTEBOOK = Path(__file__).parents[2] / "notebooks/databricks.ipynb"
@@ -42,12 +44,16 @@ def workspace(workspaces):
 
 
 @pytest.fixture
-def reshape(workspace, monkeypatch):
+def reshape(workspace, monkeypatch, tmp_path):
     """Gives the live version a real model's config, which is all that a plan reads."""
 
     def reshape(hidden, mlp, layers, heads, kv_heads, vocabulary, context, tied):
-        path = "/Models/main/nlp/tiny/1/artifacts/checkpoint/config.json"
-        config = json.loads(workspace.files[path]) | {
+        stored, folder = "/Models/main/nlp/tiny/1/artifacts/checkpoint/", tmp_path / "reshaped"
+        (folder / CHECKPOINT).mkdir(parents=True, exist_ok=True)
+        for path, content in workspace.files.items():
+            if path.startswith(stored) and "/" not in (name := path.removeprefix(stored)):
+                (folder / CHECKPOINT / name).write_bytes(content)
+        config = {
             "hidden_size": hidden,
             "intermediate_size": mlp,
             "num_hidden_layers": layers,
@@ -59,7 +65,11 @@ def reshape(workspace, monkeypatch):
             "tie_word_embeddings": tied,
             "dtype": "bfloat16",
         }
-        monkeypatch.setitem(workspace.files, path, json.dumps(config).encode())
+        edit_stored(folder, "config.json", **config)
+        for name in ("config.json", "stoker.json"):
+            monkeypatch.setitem(
+                workspace.files, stored + name, (folder / CHECKPOINT / name).read_bytes()
+            )
 
     return reshape
 

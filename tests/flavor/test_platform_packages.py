@@ -11,6 +11,7 @@ import pytest
 
 from mlflow_stoker.cli.doctor import _versions
 from mlflow_stoker.flavor.environment import default_requirements
+from tests.support.stored import unpack
 
 SCRIPT = """
 import json, sys
@@ -20,6 +21,8 @@ from mlflow_stoker.cli import main
 
 said = {}
 for name, use in {
+    "stored": lambda: stoker.load_model(sys.argv[2]).predict("a", {"max_tokens": 1}),
+    "recorded": lambda: stoker.load_model(sys.argv[2], backend="reference"),
     "preview": lambda: stoker.plan(sys.argv[1]),
     "python": lambda: stoker.load_model(sys.argv[1]),
     "pyfunc": lambda: mlflow.pyfunc.load_model(sys.argv[1]),
@@ -43,11 +46,13 @@ def test_a_torchvision_for_another_torch_is_named(saved, tiny, tmp_path):
     (info := tmp_path / "torchvision-0.24.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: torchvision\nVersion: 0.24.0\n")
     path = os.pathsep.join([str(tmp_path), *sys.path])
+    models = unpack("format-3", tmp_path / "old") / "model", saved(tiny())
     output = subprocess.check_output(
-        [sys.executable, "-c", SCRIPT, saved(tiny())], env=os.environ | {"PYTHONPATH": path}
+        [sys.executable, "-c", SCRIPT, *models], env=os.environ | {"PYTHONPATH": path}
     )
     said = json.loads(output.splitlines()[-1])
-    for use in ("preview", "python", "pyfunc", "doctor", "plan"):
+    assert "stored" not in said  # it needs no modelling code
+    for use in ("recorded", "preview", "python", "pyfunc", "doctor", "plan"):
         assert "`pip uninstall torchvision`" in said[use]
         assert "AttentionInterface" not in said[use]
     assert said["doctor"].startswith("1 ") and said["plan"].startswith("2 ")

@@ -14,7 +14,7 @@ from ..api.scorer import Scorer
 from ..catalog import task_entry, task_named
 from ..convert.interface import PipelineInterface
 from ..convert.resolver import ConvertingResolver
-from ..errors import CheckpointError, InputError
+from ..errors import CheckpointError, InputError, diagnose_companions
 from ..imports import importing
 from ..logs import logger, phase, quiet_libraries
 from ..model_info.engine_config import EngineConfig, create_engine_config
@@ -44,6 +44,7 @@ def load_model(model_uri: str | os.PathLike[str], **settings: Any) -> Model:
 
 
 @quiet_libraries()
+@diagnose_companions()
 def open_any(
     source: str | Source,
     arguments: Values,

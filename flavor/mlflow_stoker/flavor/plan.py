@@ -5,6 +5,7 @@ from typing import Any
 from ..catalog import task_entry
 from ..convert.resolver import ConvertingResolver
 from ..devices.host import inspect_host
+from ..errors import diagnose_companions
 from ..logs import quiet_libraries
 from ..model_info.engine_config import create_engine_config
 from ..planning.plan import Plan
@@ -12,6 +13,7 @@ from ..settings import Settings
 
 
 @quiet_libraries()
+@diagnose_companions()
 def plan(
     source: Any,
     *,

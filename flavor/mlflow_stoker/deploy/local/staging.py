@@ -70,7 +70,13 @@ def stage_model(folder: Folder, name: str | None, uri: str, current: Copy | None
         if same and logged.is_remote and _is_intact(folder.releases / same.id):
             return replace(copy, id=same.id)
         with phase(f"Fetching {logged.uri}", shown=True):
-            checkpoint, target = logged.fetch_checkpoint(), folder.releases / copy.id
+            try:
+                checkpoint, target = logged.fetch_checkpoint(), folder.releases / copy.id
+            except CheckpointError as error:
+                refusal = f"{logged.uri} was not deployed. {error}"
+                if current and folder.status(folder.read()) == "serving":
+                    refusal += f"\n{folder.path.name} is serving {current.model_uri}."
+                raise DeploymentError(refusal) from error
             if same and _have_same_files(checkpoint, folder.releases / same.id):
                 return replace(copy, id=same.id)
             try:
