@@ -33,4 +33,5 @@ dependencies:
       - tokenizers>=0.23.1,<1
       - tqdm>=4.66,<5
       - transformers>=5.17,<6
+      - typing-extensions>=4.12.2,<5
       - uvicorn>=0.36,<1
