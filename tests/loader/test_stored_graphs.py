@@ -55,7 +55,7 @@ def bits(scorer):
 
 def assert_same_bits(folder, task="text-generation", **settings):
     with stored(folder, task, **settings) as scorer, running(folder, task, **settings) as recorded:
-        assert report_of(scorer).stored, report_of(scorer).rejected
+        assert report_of(scorer).stored
         assert (report_of(recorded).compiled, report_of(recorded).stored) == (True, False)
         assert bits(scorer) == bits(recorded)
 
@@ -119,10 +119,10 @@ def first(data, kind):
         ({"backend": "reference"}, "the backend is reference"),
     ],
 )
-def test_other_settings_record_a_graph(original, settings, cause):
+def test_other_settings_record_a_graph(original, logs, settings, cause):
     with stored(original, **settings) as scorer:
         assert not report_of(scorer).stored
-        assert report_of(scorer).rejected["the stored graph"] == cause
+    assert f"Not using a stored graph: {cause}" in logs
 
 
 def test_a_longer_context_than_was_checked_records_a_graph(folder):

@@ -137,12 +137,11 @@ def _start_replica(
         try:
             return run_passes(load, [stored.read], stored.passes_for(load)) or load.replica()
         except WrongAnswers as error:
-            stored = str(error)
-        logger.warning("The stored graph is recorded again, since on this host %s.", stored)
+            logger.warning("The stored graph is recorded again, since on this host %s.", error)
         load = Load[Any](config, device_map)
         release_unused()
-    if stored:
-        load.reject("the stored graph", stored)
+    elif stored:
+        logger.debug("Not using a stored graph: %s", stored)
     with phase("Importing transformers' modelling code"), importing():
         from . import stock
 
