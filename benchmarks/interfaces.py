@@ -96,8 +96,15 @@ def _one_request(url: str, column: str) -> Score:
 
 
 def _callers(send: Callable[[str], Any]) -> Score:
+    """The same server gets these rows in one request too. So each one's first word is moved to its
+    end, or the prefix cache would have it."""
     pool = ThreadPoolExecutor(_CALLERS)
-    return lambda rows: sum(map(bool, pool.map(send, rows)))
+
+    def send_turned(row: str) -> Any:
+        first, *others = row.split()
+        return send(" ".join([*others, first]))
+
+    return lambda rows: sum(map(bool, pool.map(send_turned, rows)))
 
 
 def _openai_callers(url: str, case: Case) -> Score:
