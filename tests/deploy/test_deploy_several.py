@@ -78,7 +78,7 @@ def test_one_model_of_several_changes_while_the_others_answer(deployer, tiny, sa
         command(main, "deploy", f"chat={second}", "--name", "rag")
     texts = [reply["predictions"][0]["text"] for reply in written]
     assert (texts[0], texts[-1]) == (answer(first), answer(second))
-    assert len(list(Folder.named("rag").releases.iterdir())) == 3
+    assert len(list(Folder.named("rag").releases.glob("*/stoker.json"))) == 3
 
     with under_load(port, requests[1:]):
         left = deployer.update_deployment("rag", "chat=")
