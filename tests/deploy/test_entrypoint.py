@@ -208,7 +208,10 @@ def test_invocations_streams_from_the_base_or_the_adapter_that_is_named(tiny, tm
 
 
 @pytest.mark.slow
-def test_the_script_runs_a_models_own_code_unless_a_variable_forbids_it(tiny, tmp_path):
+def test_the_script_runs_a_models_own_code_unless_a_variable_forbids_it(
+    tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("transformers.LlamaConfig._auto_class", None)  # or it stays marked as own
     source = shutil.copytree(tiny(), tmp_path / "source")
     (source / "net.py").write_text("from transformers import LlamaConfig as Config")
     edit(source / "config.json", auto_map={"AutoConfig": "net.Config"})

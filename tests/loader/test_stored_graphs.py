@@ -154,6 +154,7 @@ DAMAGE = {
     "view past the end": lambda d: d["matrices"][0]["values"].__setitem__(4, 1),
     "view before the start": lambda d: d["matrices"][0]["values"].__setitem__(4, -1),
     "width": lambda d: d["contents"]["graphs"][0]["graph"]["values"][5].__setitem__(0, 4096),
+    "cache": lambda d: d["contents"]["layers"][0]["AttentionLayer"].update(heads=2**20),
     "no probe": lambda d: d["contents"].pop("outputs"),
     "no header": lambda d: d.pop("conditions"),
 }

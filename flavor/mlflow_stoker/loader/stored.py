@@ -19,7 +19,7 @@ from ..engine.micro_batcher import EncodeBatcher, NoPadding
 from ..engine.request import Source
 from ..engine.step import EncodeBatch
 from ..errors import CheckpointError, EngineError, StokerError, describe
-from ..graph.ops import Graph
+from ..graph.ops import Attention, Convolution, Graph, Scan
 from ..graph.storage import GraphReader
 from ..layers.attention import AttentionLayer, StateLayer, Survey
 from ..layers.pooling import Pooler
@@ -136,6 +136,7 @@ class StoredGraphs:
     def _start_decoder(self, load: probes.DecoderLoad) -> None:
         survey = Survey()
         survey.layers, survey.states = [*self._contents.layers], [*self._contents.states]
+        _require_its_layers(self._contents.graphs[load.spec.footprint.has_source], survey)
         size = probes.probe_cross_cache if load.spec.footprint.has_source else probes.probe_cache
         load.runner = DecoderRunner(None, survey, load.backend, size(load))
 
@@ -162,6 +163,24 @@ class StoredGraphs:
             except Disagreement as error:
                 raise WrongAnswers(str(error)) from None
         load.note(compiled=True)
+
+
+def _require_its_layers(graph: Graph, survey: Survey) -> None:
+    """The cache and the kernels' checks are sized by the survey, before the graph runs."""
+    layers, states = list[tuple[int, ...]](), list[tuple[int, ...]]()
+    for op, inputs, outputs in graph.nodes:
+        if isinstance(op, Attention) and not op.is_cross:
+            layers.append((op.heads, op.key_heads, inputs[0].width, outputs[0].width))
+        elif isinstance(op, Convolution):
+            states.append((len(op.taps) - 1, inputs[0].width))
+        elif isinstance(op, Scan):
+            states.append((op.heads, inputs[1].width // op.key_heads, inputs[2].width // op.heads))
+    surveyed = [
+        (heads, shape.heads, heads * shape.key_width, heads * shape.value_width)
+        for heads, shape in ((layer.heads, layer.shape) for layer in survey.layers)
+    ]
+    if (layers, states) != (surveyed, [each.shape.shape for each in survey.states]):
+        raise ValueError("its cache is not that of its layers")
 
 
 def run_probe(load: Load[Any], rows: Sequence[Sequence[int]], max_context: int) -> Tensor:
