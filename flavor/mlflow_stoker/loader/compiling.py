@@ -141,4 +141,4 @@ def _stock_logits(load: Load[Any], sources: list[list[int]]) -> Tensor:
             ).logits[0]
             for source, row in zip(sources, rows, strict=True)
         ]
-    return thin_logits(torch.stack([alone[row][end - 1] for step in steps for row, _, end in step]))
+    return thin_logits(probes.pick_span_ends(alone, steps))

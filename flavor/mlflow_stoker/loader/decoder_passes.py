@@ -32,8 +32,8 @@ from ..runners.image_features import ImageFeatures
 from ..runners.inputs import input_device
 from .decoder_probes import (
     LENGTHS,
-    STEPS,
     DecoderLoad,
+    pick_span_ends,
     probe_cache,
     probe_logits,
     probe_step,
@@ -116,7 +116,7 @@ def check_continuous_batching(load: DecoderLoad) -> Finding | None:
         if widen_coarse_logits(model, torch.cat(alone)):
             alone = [model(row).logits[0] for row in given]
         compat.use_attention(model, IMPLEMENTATION)
-        expected = torch.stack([alone[row][end - 1] for step in STEPS for row, _, end in step])
+        expected = pick_span_ends(alone)
         require_close_logits(probe_logits(runner, inputs), expected, model, load.arithmetic)
 
     return or_micro_batches(load, compare)

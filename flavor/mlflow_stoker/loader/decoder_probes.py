@@ -66,6 +66,11 @@ def probe_logits(
     return torch.cat([runner.logits(step, shift, greedy=greedy) for step in flat])
 
 
+def pick_span_ends(alone: Sequence[Tensor], steps: Steps = STEPS) -> Tensor:
+    """Of each row's logits for all its tokens, those that the steps give."""
+    return torch.stack([alone[row][end - 1] for step in steps for row, _, end in step])
+
+
 def probe_cross_cache(load: DecoderLoad) -> CacheConfig:
     block = BACKENDS[load.plan.backend].block_size
     blocks = 2 * len(LENGTHS) * -(-max(*LENGTHS, *SOURCES) // block)

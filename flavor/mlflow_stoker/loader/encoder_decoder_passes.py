@@ -24,6 +24,7 @@ from .decoder_passes import or_micro_batches
 from .decoder_probes import (
     SOURCES,
     DecoderLoad,
+    pick_span_ends,
     probe_cross_cache,
     probe_cross_logits,
     require_largest,
@@ -124,7 +125,7 @@ def _compare_decoder(load: DecoderLoad, encoded: Tensor) -> None:
             ).logits[0]
             for source, row in zip(sources, rows, strict=True)
         ]
-    expected = torch.stack([alone[row][end - 1] for step in steps for row, _, end in step])
+    expected = pick_span_ends(alone, steps)
     require_close_logits(actual := logits(), expected, model, load.arithmetic)
     require_largest(logits(greedy=True), actual)
     if not logits(load.plan.max_context - len(rows[0])).isfinite().all():

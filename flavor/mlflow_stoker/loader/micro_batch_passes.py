@@ -20,7 +20,6 @@ from ..graph.ops import Graph
 from ..graph.record import record_encoder
 from ..graph.tower import Run, Tower
 from ..layers import recognition
-from ..layers.pooling import Pooler
 from ..logs import logger, phase
 from ..model_info import compat, generation_defaults
 from ..model_info.checkpoint import Head, Kind
@@ -31,7 +30,7 @@ from ..runners.encoder_graphs import EncodeGraphs
 from ..runners.hf_generate import GenerateRunner
 from ..runners.speech import FrameRunner
 from .backend_check import check_whole_attention
-from .packing import pack_linears
+from .packing import read_pooler
 from .passes import Load, Undo, assign
 from .probes import (
     ANY_TOKEN,
@@ -126,9 +125,7 @@ def _largest_steps(load: Load[Any]) -> set[tuple[int, int]]:
 
 def probe_encoder(load: Load[EncoderRunner]) -> None:
     checkpoint, spec, model = load.config.checkpoint, load.spec, load.model
-    pooler = Pooler(checkpoint, spec.pooling) if spec.pooling else None
-    if pooler and load.plan.prepacked:
-        pack_linears(pooler, load.backend, load.plan)
+    pooler = read_pooler(load)
     runner = EncoderRunner(model, load.config.head, spec.inputs, pooler, checkpoint.answers)
     probe_runner(load, runner)
 

@@ -16,6 +16,7 @@ from ..devices.memory import discard
 from ..devices.threads import create_packing_pool
 from ..layers.linear import Linear, pack_patches
 from ..layers.moe import pack_experts
+from ..layers.pooling import Pooler
 from ..logs import phase, progress
 from ..model_info import compat
 from ..model_info.meta_model import float32_buffers
@@ -76,6 +77,13 @@ def pack_linears(model: nn.Module, backend: Backend, plan: Plan) -> None:
     ):
         for _ in pool.map(pack, places):
             bar.update()
+
+
+def read_pooler(load: Load[Any]) -> Pooler | None:
+    pooler = Pooler(load.config.checkpoint, load.spec.pooling) if load.spec.pooling else None
+    if pooler and load.plan.prepacked:
+        pack_linears(pooler, load.backend, load.plan)
+    return pooler
 
 
 def _copy_the_rest(model: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -22,7 +22,6 @@ from ..errors import CheckpointError, EngineError, StokerError, describe
 from ..graph.ops import Attention, Convolution, Graph, Scan
 from ..graph.storage import GraphReader
 from ..layers.attention import AttentionLayer, StateLayer, Survey
-from ..layers.pooling import Pooler
 from ..logs import phase
 from ..model_info.checkpoint import Head, Kind
 from ..model_info.compiled import FOLDER
@@ -33,7 +32,7 @@ from ..runners.encoder import EncoderRunner
 from ..runners.sources import SourceEncoder
 from . import cache_passes as cache
 from . import decoder_probes as probes
-from .packing import pack_linears
+from .packing import read_pooler
 from .passes import Finding, Load, Pass
 from .probes import ANY_TOKEN, Disagreement, require_close
 
@@ -116,17 +115,19 @@ class StoredGraphs:
         if load.report.kind is Kind.ENCODER:
             return self._start_encoder, self._check_probe
         checks = cache.check_cache_size, cache.check_attention_kernels
-        passes = self._start_decoder, *checks, self._compile_decoder, self._check_probe
-        return *(partial(self._guard, each) for each in passes), cache.allocate_cache
+        passes = self._start_decoder, *checks, self._compile_decoder
+        return (
+            *(partial(self._guard, each) for each in passes),
+            self._check_probe,
+            cache.allocate_cache,
+        )
 
     def _guard(self, run: Pass, load: Load[Any]) -> Finding | None:
         with _refusing(self.name):
             return run(load)
 
     def _start_encoder(self, load: Load[EncoderRunner]) -> None:
-        checkpoint, spec = load.config.checkpoint, load.spec
-        if pooler := Pooler(checkpoint, spec.pooling) if spec.pooling else None:
-            pack_linears(pooler, load.backend, load.plan)
+        checkpoint, spec, pooler = load.config.checkpoint, load.spec, read_pooler(load)
         runner = EncoderRunner(None, load.config.head, spec.inputs, pooler, checkpoint.answers)
         with _refusing(self.name):
             (graph,) = self._contents.graphs
