@@ -45,7 +45,9 @@ def workspace(workspaces):
 
 @pytest.fixture
 def reshape(workspace, monkeypatch, tmp_path):
-    """Gives the live version a real model's config, which is all that a plan reads."""
+    """Gives the live version a real model's config, which is all that a plan reads. A real version
+    never changes, so the download cache would keep the config that it saw first."""
+    monkeypatch.setenv("STOKER_CACHE_HOME", str(tmp_path / "cache"))
 
     def reshape(hidden, mlp, layers, heads, kv_heads, vocabulary, context, tied):
         stored, folder = "/Models/main/nlp/tiny/1/artifacts/checkpoint/", tmp_path / "reshaped"
@@ -70,6 +72,8 @@ def reshape(workspace, monkeypatch, tmp_path):
             monkeypatch.setitem(
                 workspace.files, stored + name, (folder / CHECKPOINT / name).read_bytes()
             )
+        weights = sum(device.weights for device in stoker.plan(LIVE, gpus="80GiB").devices)
+        assert weights > 2 * hidden * mlp * layers
 
     return reshape
 
