@@ -10,7 +10,7 @@ from mlflow_stoker.backends.cpu import arguments, structs
 from mlflow_stoker.backends.kv_cache import LayerCache
 from mlflow_stoker.backends.lora import LoraMapping, LoraUpdates
 from mlflow_stoker.backends.metadata import AttentionMetadata
-from mlflow_stoker.backends.operands import AttentionOptions, GroupedLinear
+from mlflow_stoker.backends.operands import AttentionOptions, GroupedLinear, Weight
 from mlflow_stoker.backends.reference import ReferenceBackend
 from mlflow_stoker.graph import ops, program
 from mlflow_stoker.graph.executor import Interpreter, compile_graph
@@ -124,6 +124,25 @@ def test_embedding(backend, dtype):
         compare_op(backend, ops.Embedding(table), [ids], count * width)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_tied_embedding_reads_the_rows_of_its_packed_head(backend, dtype):
+    for tokens, width, count in ((1, 1, 1), (64, 16, 2), (131, 37, 3)):
+        table = (9 * torch.randn(tokens, width)).to(dtype)
+        head = backend.pack(Weight(table, torch.randn(tokens)))
+        ids = torch.arange(tokens).repeat(count).view(tokens, count)
+        graph = single(ops.TiedEmbedding(head), [count], count * width)
+        actual = Program(graph, backend)([ids], whole_sequences([tokens]))
+        assert torch.equal(actual, table[ids].flatten(1).float())
+        assert torch.equal(head.take_rows(ids), table[ids])
+
+
+def test_a_tied_embedding_needs_a_head_of_floats_and_of_its_width(backend):
+    codes = Weight(torch.ones(5, 4, dtype=torch.int8), None, torch.ones(5, 1))
+    for head, made in ((codes, 4), (Weight(torch.ones(5, 4)), 5)):
+        with pytest.raises(ValueError, match="The CPU kernels need"):
+            Program(single(ops.TiedEmbedding(backend.pack(head)), [1], made), backend)
+
+
 def test_an_index_out_of_range_gives_nan_to_its_own_token(backend):
     indices = torch.tensor([[4, 0], [5, 0], [-1, 0], [NAN, 0], [INF, 0], [1e30, 0]])
     x, step = torch.randn(6, 5), whole_sequences([6])
@@ -131,6 +150,7 @@ def test_an_index_out_of_range_gives_nan_to_its_own_token(backend):
         (ops.Take(1), [x, indices], 2),
         (ops.Scatter(1), [x, indices, x[:, :2]], 5),
         (ops.Embedding(torch.randn(5, 3)), [indices], 6),
+        (ops.TiedEmbedding(backend.pack(Weight(torch.randn(5, 3)))), [indices], 6),
     ):
         actual = Program(single(op, [own.shape[1] for own in inputs], made), backend)(inputs, step)
         assert actual[0].isfinite().all() and actual[1:, 0].isnan().all()

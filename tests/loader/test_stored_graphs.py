@@ -1,14 +1,17 @@
 """A graph that logging stored gives the bits of one that a load records, and is only data."""
 
+import gc
 import json
 import random
 import shutil
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
 
 import mlflow_stoker as stoker
 from mlflow_stoker.api.scorer import Scorer
@@ -22,6 +25,7 @@ from mlflow_stoker.model_info.engine_config import create_engine_config
 from mlflow_stoker.settings import Settings
 from tests.support.engine import logprobs, random_prompts, report_of, runner_of, running, scorer_in
 from tests.support.families import CONTINUOUS, ENCODER, FAMILIES, write_family
+from tests.support.tiny import write_tiny
 
 PROMPTS = random_prompts([3, 19, 40], shared=5)
 GRAPH, CONSTANTS = "compiled/graph-float32.json", "compiled/constants.safetensors"
@@ -235,3 +239,27 @@ def test_logging_does_without_a_graph_that_it_cannot_store(
     folder = compile_in_place(shutil.copytree(tiny(), tmp_path / "model"))
     assert not [*folder.glob("compiled/graph-*"), *folder.glob(CONSTANTS)]
     assert any("No graph is stored" in line and cause in line for line in logs)
+
+
+def tensor_bytes():
+    """Of the matrices and tables that this process holds."""
+    gc.collect()
+    tensors = (each for each in gc.get_objects() if type(each) in (Tensor, nn.Parameter))
+    return Counter({each.data_ptr(): each.nbytes for each in tensors if each.is_cpu})
+
+
+@pytest.mark.parametrize("start", [running, stored])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {}), ("llama", {"quantization": "int8"}), ("gemma2", {"dtype": "bfloat16"})],
+)
+def test_a_tied_table_is_held_once_as_planned(tmp_path, start, kind, settings):
+    write_tiny(tmp_path, kind, dtype="bfloat16", tie_word_embeddings=True, vocab_size=2**15)
+    folder = tmp_path / "model/artifacts/checkpoint"
+    stoker.save_model(tmp_path, tmp_path / "model", **settings)
+    before, table = tensor_bytes(), 2**15 * 64 * 2
+    with start(folder, **settings) as scorer:
+        bits(scorer)
+        held = [size for at, size in tensor_bytes().items() if at not in before]
+        assert report_of(scorer).compiled and held.count(table) == 1
+        assert 1.5 * table < scorer.plan.devices[0].weights < 1.7 * table  # with its prefilter

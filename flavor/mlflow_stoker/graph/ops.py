@@ -212,6 +212,16 @@ class Embedding:
         return torch.nn.functional.embedding(ids.long(), self.table).flatten(1)
 
 
+@dataclass(frozen=True, eq=False)
+class TiedEmbedding:
+    """Its table is the weights of a linear layer, which are not quantized."""
+
+    head: Matrix
+
+    def run(self, backend: Backend, step: Step, ids: Tensor) -> Tensor:
+        return Embedding(self.head.unpacked().values).run(backend, step, ids)
+
+
 @dataclass(frozen=True)
 class Normalize:
     """Each group is as wide as the gain."""

@@ -19,7 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from ..backends.operands import AttentionOptions, Matrix, Recurrence
 from ..layers.attention import call_attention
-from ..layers.linear import Linear
+from ..layers.linear import Linear, TiedLookup
 from ..layers.lora import LoraLinear
 from ..layers.moe import RoutedLinear
 from ..layers.recognition import activation_of, norm_of
@@ -237,6 +237,8 @@ class Recorder:
         tracer = self.tracer
         if isinstance(module, Collective):
             return partial(self._collective, module)
+        if isinstance(module, TiedLookup):
+            return partial(tracer.look_up, ops.TiedEmbedding(module.matrix), module.matrix.inputs)
         if isinstance(module, RoutedLinear):
             return partial(self._routed_linear, module)
         if isinstance(module, Linear | LoraLinear) or _is_library_linear(module):

@@ -30,8 +30,8 @@ OWN = "graph:"  # begins the keys of the tensors that the checkpoint does not ha
 _CPU = torch.device("cpu")
 _OPERATORS = (
     *(ops.Constant, ops.Gather, ops.Pointwise, ops.Sum, ops.Maximum, ops.TopK, ops.Take),
-    *(ops.Scatter, ops.Embedding, ops.Normalize, ops.Linear, ops.RoutedLinear, ops.Store),
-    *(ops.Attention, ops.Convolution, ops.Scan, ops.SpanSum),
+    *(ops.Scatter, ops.Embedding, ops.TiedEmbedding, ops.Normalize, ops.Linear, ops.RoutedLinear),
+    *(ops.Store, ops.Attention, ops.Convolution, ops.Scan, ops.SpanSum),
 )
 _OPERANDS = AttentionOptions, GroupedLinear, Norm, Recurrence, ops.BiasColumns
 _CACHED = AttentionLayer, CacheShape, StateLayer, StateShape

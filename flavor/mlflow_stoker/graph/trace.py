@@ -261,8 +261,11 @@ class Tracer(DispatchMode):
         if self.shadows.is_traced(table):
             raise Unsupported("its table is computed")
         table = table.reshape(len(table), -1)
-        rows = Rows.of_groups(self.shadows.tokens(ids)[..., None], table.shape[1])
-        self.shadows.define(result, rows, ops.Embedding(table), self.shadows.read_rows(ids)[0])
+        self.look_up(ops.Embedding(table), table.shape[1], result, ids)
+
+    def look_up(self, op: ops.Op, width: int, result: Tensor, ids: Tensor) -> None:
+        rows = Rows.of_groups(self.shadows.tokens(ids)[..., None], width)
+        self.shadows.define(result, rows, op, self.shadows.read_rows(ids)[0])
 
     def _on_index(self, result: Tensor, x: Tensor, indices: list[Tensor | None]) -> None:
         if self.shadows.is_traced(x):

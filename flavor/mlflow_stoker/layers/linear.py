@@ -2,26 +2,48 @@
 
 import functools
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..backends.backend import Backend
-from ..backends.operands import Weight
+from ..backends.cpu.matrix import PanelMatrix
+from ..backends.operands import Matrix, Weight
 
 
 class Linear(nn.Module):
     def __init__(self, backend: Backend, weight: Weight, dtype: torch.dtype) -> None:
         super().__init__()
-        self.backend, self.matrix = backend, (matrix := backend.pack(weight))
+        self.backend, self.matrix = backend, backend.pack(weight)
         self.in_features, self.out_features = weight.inputs, weight.outputs
         self.bias = None if weight.bias is None else weight.bias.to(dtype, copy=True)
-        shape = weight.values.new_zeros((), dtype=dtype).expand(weight.outputs, weight.inputs)
-        self.weight = shape.as_subclass(_LazyWeight)
-        self.weight.unpack = functools.cache(lambda: matrix.unpacked().dequantized(dtype))
+        self.weight = _LazyWeight.of(self.matrix, dtype, weight.values.device)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.backend.linear(x, self.matrix)
+
+
+class TiedLookup(nn.Module):
+    """Reads a table of tokens out of the packed head that it is tied to."""
+
+    def __init__(self, matrix: PanelMatrix, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.matrix = matrix
+        # transformers asks a parameter for a model's type and device, and some have no other left.
+        self.empty = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.matrix.take_rows(ids).to(self.empty.dtype)
+
+
+def tie_lookup(table: nn.Module, head: Linear) -> None:
+    """The table gives up its own weight. It keeps its `forward`, which may scale what it finds."""
+    assert isinstance(head.matrix, PanelMatrix)
+    del table.weight
+    table.weight = weight = _LazyWeight.of(head.matrix, head.weight.dtype, head.weight.device)
+    table.lookup = weight.lookup = TiedLookup(head.matrix, weight.dtype)
 
 
 def make_linear(backend: Backend, weight: Weight, dtype: torch.dtype) -> nn.Module:
@@ -68,6 +90,14 @@ class _LazyWeight(Tensor):
     nothing. The few layers that compute with it directly get it unpacked on first use."""
 
     unpack: Callable[[], Tensor]
+    lookup: TiedLookup | None = None
+
+    @classmethod
+    def of(cls, matrix: Matrix, dtype: torch.dtype, device: torch.device) -> Self:
+        shape = torch.zeros((), dtype=dtype, device=device).expand(matrix.outputs, matrix.inputs)
+        weight = shape.as_subclass(cls)
+        weight.unpack = functools.cache(lambda: matrix.unpacked().dequantized(dtype))
+        return weight
 
     @classmethod
     def __torch_function__(
@@ -75,6 +105,8 @@ class _LazyWeight(Tensor):
     ) -> object:
         if getattr(func, "__self__", None) in _DESCRIPTIONS:
             return super().__torch_function__(func, types, args)
+        if func is F.embedding and (lookup := getattr(args[1], "lookup", None)):
+            return lookup(args[0])
         return func(
             *map(_unpack_weight, args), **{k: _unpack_weight(v) for k, v in (kwargs or {}).items()}
         )

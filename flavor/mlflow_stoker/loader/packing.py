@@ -14,7 +14,7 @@ from ..backends.backend import Backend
 from ..backends.operands import Weight
 from ..devices.memory import discard
 from ..devices.threads import create_packing_pool
-from ..layers.linear import Linear, pack_patches
+from ..layers.linear import Linear, pack_patches, tie_lookup
 from ..layers.moe import pack_experts
 from ..layers.pooling import Pooler
 from ..logs import phase, progress
@@ -60,6 +60,10 @@ def pack_linears(model: nn.Module, backend: Backend, plan: Plan) -> None:
         if not list(module.children()):
             places.setdefault(module, []).append(name)
 
+    tables: dict[int, list[nn.Module]] = {}
+    for table in filter(is_lookup, places) if plan.prepacked else ():
+        tables.setdefault(id(table.weight), []).append(table)
+
     def pack(module: nn.Module) -> None:
         if (weight := weight_of(module)) is None or weight.format not in formats:
             return
@@ -67,7 +71,12 @@ def pack_linears(model: nn.Module, backend: Backend, plan: Plan) -> None:
         compat.inherit_dispatch(packed, module)
         for name in places[module]:
             model.set_submodule(name, packed)
-        if plan.prepacked and owners[stored.data_ptr()] == 1:
+        is_head = isinstance(module, nn.Linear) and weight.scales is None
+        tied = tables.pop(id(module.weight), []) if is_head else []
+        for table in tied:
+            tie_lookup(table, packed)
+        holders = sum(len(places[each]) for each in (module, *tied))
+        if plan.prepacked and owners[stored.data_ptr()] == holders:
             discard(stored)
         del module.weight
 
@@ -96,7 +105,7 @@ def _copy_the_rest(model: PreTrainedModel, dtype: torch.dtype) -> None:
     tokens = token_table(model)
     tables = {id(tokens)}
     for module in model.modules():
-        if is_lookup(module) and module.weight is tokens:
+        if is_lookup(module) and module.weight is tokens and isinstance(tokens, nn.Parameter):
             module.register_forward_hook(_widen_output)
         else:  # a table that something else computes with cannot stay narrow
             tables -= {id(weight) for weight in module.parameters(recurse=False)}

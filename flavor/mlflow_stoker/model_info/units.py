@@ -146,12 +146,20 @@ def _find_quantized(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str,
     return {n: 0 for n, m in matrices.items() if m.dim() == 3 or quantizes(n.rpartition(".")[0])}
 
 
+def _find_lookup_tables(model: nn.Module) -> set[int]:
+    """The ids of the weights that nothing but lookups and linear layers hold."""
+    others = (module for module in model.modules() if not (is_lookup(module) or is_linear(module)))
+    held = {id(weight) for module in others for weight in module.parameters(recurse=False)}
+    return {id(module.weight) for module in model.modules() if is_lookup(module)} - held
+
+
 def units_of(model: PreTrainedModel, checkpoint: Checkpoint, *, generates: bool) -> Iterator[Unit]:
     from transformers.pytorch_utils import Conv1D
 
     formats = WeightFormats(model)
     table, quantized = token_table(model), _find_quantized(model, checkpoint)
     owners: dict[int, str] = {}
+    tables = _find_lookup_tables(model)  # the first head that is tied to one holds it for both
     for name, piece in _split(model, "", block_classes(model), set(model.state_dict())):
         if isinstance(piece, Tensor):
             yield Unit(name, other=piece.numel())
@@ -168,7 +176,9 @@ def units_of(model: PreTrainedModel, checkpoint: Checkpoint, *, generates: bool)
                 size, matrix = weight.numel(), own == "weight" and is_linear(module)
                 if id(weight) in owners:
                     tied_to = owners[id(weight)] if owners[id(weight)] != name else tied_to
-                    counts["tied"] += size * matrix
+                    looked_up = isinstance(module, nn.Linear) and id(weight) in tables
+                    counts["tied"] += size * (matrix and not looked_up)
+                    tables -= {id(weight)} if matrix else set()
                 elif (packed := quantized.get(f"{path}.{own}")) is not None:
                     transposed = is_transposed(module) if experts else isinstance(module, Conv1D)
                     rows = size // weight.shape[-2 if transposed else -1]

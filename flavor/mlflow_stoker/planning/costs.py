@@ -66,7 +66,6 @@ class Costs:
                 linear = unit.linear // 2 + 4 * unit.linear // 64
             case _:
                 linear = unit.packed
-        # A repacked head cannot share its memory with the embedding that it is tied to.
         plain = unit.unquantized + unit.embedding + (unit.tied if precision.backend.repacks else 0)
         widened = 2 * unit.fragile if precision.weight_dtype == "float16" else 0
         computed = (unit.other + unit.adapters) * BYTES[precision.dtype]

@@ -26,7 +26,7 @@ class Unit:
     other: int = 0  # norms, biases, buffers, and other tables
     copied: int = 0  # those of them that are matrices, such as a router's, which a backend packs
     adapters: int = 0  # weights of the LoRA adapters of its linear layers
-    tied: int = 0  # weights of a linear layer that another unit owns
+    tied: int = 0  # weights of a linear layer that another unit owns, and cannot read packed
     tied_to: str | None = None
     kv: int = 0  # cached numbers for each token
     window: int = 0  # it needs those of only so many of a row's tokens, or with 0 of all

@@ -101,6 +101,13 @@ class PanelMatrix:
         self.struct.updates = structs.LoraUpdates(*(tensor.data_ptr() for tensor in self._updates))
         self.lora = lora
 
+    def take_rows(self, outputs: Tensor) -> Tensor:
+        """The weights of these outputs, of a matrix that is not quantized."""
+        if outputs.numel() and not 0 <= outputs.min() <= outputs.max() < self.outputs:
+            raise IndexError("index out of range in self")
+        words = self._values[outputs // PANEL, :, outputs % PANEL]
+        return words.contiguous().view(self._dtype)[..., : self.inputs]
+
     def unpacked(self, first: int = 0, count: int | None = None) -> Weight:
         """All of it, or `count` panels from the `first`."""
 

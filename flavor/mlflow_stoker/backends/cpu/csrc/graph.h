@@ -67,8 +67,12 @@ static void run_row(const Frame *frame, const Node *node, int64_t row) {
     sum_groups(node, inputs[0], output);
     break;
   case EMBEDDING:
-    for (int64_t at = 0; at < node->inputs->width; at++)
-      look_up_row(node, inputs[0][at], output + at * node->size, node->size);
+    for (int64_t at = 0; at < node->inputs->width; at++) {
+      if (node->matrices)
+        look_up_output(node->matrices, inputs[0][at], output + at * node->size);
+      else
+        look_up_row(node, inputs[0][at], output + at * node->size, node->size);
+    }
     break;
   case STORE:
     store_token(node->attention, slot_of(spans_of(frame, node), row), inputs[0], inputs[1]);

@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "functions.h"
+#include "panels.h"
 #include "rows.h"
 #include "softmax.h"
 
@@ -152,6 +153,28 @@ static void look_up_row(const Node *node, float index, float *output, int64_t wi
       numbers = node->function == FLOAT16 ? load_halves(&some) : (Floats)(load_shorts(&some) << 16);
     }
     store_some(output + at, known ? numbers : splat(NAN), width - at);
+  }
+}
+
+// A table that is tied to a head is read from that head's panels, where a row is one column.
+static void look_up_output(const Matrix *head, float index, float *output) {
+  const int known = is_index(index, head->outputs);
+  const int64_t row = known ? (int64_t)index : 0, column = row % PANEL;
+  const char *panel = panel_of(head, row / PANEL);
+  for (int64_t at = 0; at < head->inputs; at += LANES) {
+    Floats numbers = {0};
+    Shorts some = {0};
+    for (int64_t lane = 0, input = at; lane < LANES && input < head->inputs; lane++, input++) {
+      if (head->format == FLOAT32)
+        numbers[lane] = ((const float *)panel)[input * PANEL + column];
+      else if (head->format == FLOAT16)
+        some[lane] = ((const uint16_t *)panel)[input * PANEL + column];
+      else
+        some[lane] = ((const uint16_t *)panel)[(input / 2 * PANEL + column) * 2 + input % 2];
+    }
+    if (head->format != FLOAT32)
+      numbers = head->format == FLOAT16 ? load_halves(&some) : (Floats)(load_shorts(&some) << 16);
+    store_some(output + at, known ? numbers : splat(NAN), head->inputs - at);
   }
 }
 
