@@ -168,16 +168,19 @@ def compile_encoder(load: Load[EncoderRunner]) -> None:
 
     def check_padding_tokens() -> None:
         """A text may hold them, and some models count positions or find a row's end by them.
-        It takes several rows: where a head is undecided, rounding is large beside its logits."""
+        A head's logits are taken together, since rounding is large beside those of a row on which
+        it is undecided. Each row has padding in the same places, so a fault shows in all."""
         pad, graph, steps = inputs.pad_token or 0, runner.graph, []
         for row in random_rows(inputs, [3] * 5):
             row = add_special_tokens(tokenizer, [row[0], pad, *row], longest)
             steps.append(EncodeBatch.of([[*row[: longest - 1], pad]]))
+
+        def run() -> Tensor:
+            results = torch.cat([torch.from_numpy(runner.execute(step).values) for step in steps])
+            return results.flatten() if load.config.head is Head.CLASSIFY else results
+
         runner.graph = None
-        check = probe(
-            lambda: torch.cat([torch.from_numpy(runner.execute(step).values) for step in steps]),
-            within_rounding(load, 1e-4),
-        )
+        check = probe(run, within_rounding(load, 1e-4))
         runner.graph = graph
         check()
 
