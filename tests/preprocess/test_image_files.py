@@ -80,6 +80,18 @@ def test_a_transparent_colour_is_white(values, kind, clear):
         assert (read(cell)[..., 0] == np.where(GREY, GREY, 255)).all()
 
 
+@pytest.mark.parametrize("lossless", [False, True])
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
+def test_webp_has_pillows_pixels_without_its_copies(mode, lossless, monkeypatch):
+    noise = np.random.default_rng(0).integers(256, size=(37, 51, 4), dtype="u1")
+    (turned := Image.Exif())[0x0112] = 6
+    image = Image.fromarray(noise).convert(mode)
+    content, opened = forms(image, "WEBP", lossless=lossless, exif=turned)
+    expected = read(opened)
+    monkeypatch.setattr(type(opened), "load", None)
+    assert expected.shape == (51, 37, 3) and (read(content) == expected).all()
+
+
 def test_cmyk_is_the_same_picture():
     assert (read(encoded(picture().convert("CMYK"), "TIFF")) == picture()).all()
 

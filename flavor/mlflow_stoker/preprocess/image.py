@@ -12,6 +12,7 @@ from ..cancellation import raise_if_stopped
 from ..errors import InputError, StokerError, describe
 from ..model_info.checkpoint import Checkpoint
 from ..model_info.processors import image_processor
+from .compat import decode_webp
 from .media_cells import open_cell
 
 if TYPE_CHECKING:
@@ -45,7 +46,8 @@ def read_image(value: Any, name: str, max_pixels: int, prepare: Callable[["Image
 
     def work() -> _T:
         with _as_input_error(name, max_pixels):
-            plain = normalize_image(image, name)
+            webp = image.format == "WEBP" and image is not value
+            plain = normalize_image(decode_webp(image, file) if webp else image, name)
         if plain is not image and image is not value:
             image.close()  # which frees its pixels
         raise_if_stopped()
@@ -61,7 +63,7 @@ def read_image(value: Any, name: str, max_pixels: int, prepare: Callable[["Image
             elif isinstance(value, list) or hasattr(value, "__array__"):
                 image = Image.fromarray(_to_pixels(np.asarray(value), name, max_pixels))
             else:
-                image = _open(stack.enter_context(open_cell(value, name)))
+                image = _open(file := stack.enter_context(open_cell(value, name)))
             _check_size(*image.size, name, max_pixels)
             _check_frames(image, name)
         return run_within_budget(_PEAK_BYTES * image.width * image.height, work)
