@@ -89,3 +89,16 @@ def test_a_file_that_unpacks_too_far_is_refused(tmp_path):
         with pytest.raises(InputError, match=r"limit of [14] MiB or 200 times its size"):
             read(path)
     assert len(read(tmp_path / "dictionary.parquet", size=8)) == 16
+
+
+def test_too_many_columns_are_refused_before_the_footer_is_read(tmp_path, monkeypatch):
+    def written(count):
+        columns = {"prompt": ["a"]} | {str(n): [[1]] for n in range(1, count)}
+        pq.write_table(pa.table(columns), path := tmp_path / "wide.parquet")
+        return path
+
+    assert read(written(50))[0].num_columns == 50
+    monkeypatch.setattr(pq, "ParquetFile", None)
+    for count in (51, 300):
+        with pytest.raises(InputError, match="50 columns"):
+            read(written(count))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from io import BytesIO
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ..api.parquet_footer import count_columns
 from ..cancellation import raise_if_stopped
 from ..errors import InputError, StokerError, describe
 from . import limits
@@ -25,6 +27,7 @@ def read_parquet(body: bytes) -> pd.DataFrame:
 
 
 def _read_table(body: bytes) -> pa.Table:
+    limits.check_table(0, count_columns(BytesIO(body)))
     file = pq.ParquetFile(pa.BufferReader(body))
     facts, schema = file.metadata, file.schema_arrow
     limits.check_table(facts.num_rows, facts.num_columns)

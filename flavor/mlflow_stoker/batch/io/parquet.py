@@ -10,6 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...api.csv_table import check_columns
+from ...api.parquet_footer import count_columns
 from ...errors import InputError, describe
 from .readers import TEXT_ALLOWANCE, Chunk, Reader, check_unpacked, most_unpacked, require_distinct
 from .writers import Writer
@@ -60,6 +62,8 @@ class ParquetReader(Reader):
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
         try:
+            with self.path.open("rb") as raw:
+                check_columns(count_columns(raw), self.path)
             # Unbuffered, or buffered ahead, it would hold a whole row group in memory.
             with pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
                 yield file
