@@ -99,6 +99,18 @@ def test_a_refusal_does_not_wait_for_the_end_of_the_text(read, monkeypatch, trun
     assert sum(read) < 2000
 
 
+def test_a_long_text_is_refused_by_samples_and_taken_up_to_the_limit(read, monkeypatch):
+    for name, value in {"_MOST_TOKENS": 10_000, "_SAMPLES": 8}.items():
+        monkeypatch.setattr(windows, name, value)
+    cover = WindowSplitter(word_tokenizer(), LENGTH, None, 99).cover
+    with pytest.raises(TooLongError, match="10,000 tokens"):
+        cover("a " * 12_000, 0)
+    assert sum(read) < 600
+    assert len(cover("a " * 9300, 0)[0].tokens) == 9300
+    with pytest.raises(TooLongError, match="10,000 tokens"):  # its samples are all blank
+        cover((" " * 64 + "a " * 2000) * 8, 0)
+
+
 def test_reading_stops_when_the_call_does(read):
     chunks = WindowSplitter(word_tokenizer(), LENGTH, None, 99)._chunks("a " * 9999)
     previous = current_scope.set(scope := CancelScope())

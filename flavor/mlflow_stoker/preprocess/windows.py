@@ -12,7 +12,7 @@ from tokenizers import Encoding, models
 
 from ..errors import InputError, TooLongError
 from .encoder_input import Encoded, require_readable
-from .tokenizer import copy_backend, encode_text
+from .tokenizer import copy_backend, encode_text, encode_texts
 from .truncation import CHARACTERS_PER_TOKEN, CHUNK, TOO_LONG
 
 if TYPE_CHECKING:
@@ -23,6 +23,9 @@ STRIDE = 128  # tokens that a window shares with the one before, as in transform
 _MOST_CHARACTERS = 2**22
 _MOST_TOKENS = 2**21
 _MOST_WINDOWS = 2**14
+# A long text is judged by samples, since counting to those limits takes seconds. The samples get
+# the benefit of a doubt, and the count stops a text that they misjudged.
+_SAMPLES, _DOUBT, _MISJUDGED = 256, 1.1, 1.5
 _LONGEST_WORD = 2**18  # characters, which must be tokenized at once
 _MARGIN = 1024  # characters that a chunk is read beyond the tokens that are taken from it
 
@@ -92,20 +95,34 @@ class WindowSplitter:
         """Windows over all of `text`: alone, or paired with each of `beside`. `long` is its place
         in a pair."""
         frames, chunks, count = self._frames(text, beside, long), [], 0
+        if sampled := len(text) > 4 * CHUNK and not self._truncation:
+            self._place_windows(frames, self._estimate(text), stride, _DOUBT)
         for chunk in self._chunks(text):  # so that a refusal need not wait for the text's end
             chunks.append(chunk)
             count += len(chunk)
-            starts = [self._starts(frame, count, stride) for frame in frames]
-            sizes = (min(count + frame.length, self._max_length) for frame in frames)
-            total = sum(len(own) * size for own, size in zip(starts, sizes, strict=True))
-            if total > _MOST_TOKENS or sum(map(len, starts)) > _MOST_WINDOWS:
-                raise TooLongError(
-                    f"{TOO_LONG} Its windows have more than {_MOST_TOKENS:,} tokens, or are more "
-                    f"than {_MOST_WINDOWS:,}. Split it into several rows, lower `stride`, or give "
-                    "fewer `choices`."
-                )
+            starts = self._place_windows(frames, count, stride, _MISJUDGED if sampled else 1)
         tokens = np.concatenate(chunks)
         return [self._split(tokens, *each) for each in zip(frames, starts, strict=True)]
+
+    def _estimate(self, text: str) -> int:
+        """About how many tokens it has. Each sample may cut a word in two."""
+        size, step = CHUNK // _SAMPLES, len(text) // _SAMPLES
+        samples = [text[at * step : at * step + size] for at in range(_SAMPLES)]
+        return (sum(map(len, encode_texts(self._backend, samples))) - _SAMPLES) * step // size
+
+    def _place_windows(
+        self, frames: list[_Frame], count: int, stride: int | None, slack: float
+    ) -> list[Sequence[int]]:
+        starts = [self._starts(frame, count, stride) for frame in frames]
+        sizes = (min(count + frame.length, self._max_length) for frame in frames)
+        total = sum(len(own) * size for own, size in zip(starts, sizes, strict=True))
+        if total > slack * _MOST_TOKENS or sum(map(len, starts)) > slack * _MOST_WINDOWS:
+            raise TooLongError(
+                f"{TOO_LONG} Its windows have more than {_MOST_TOKENS:,} tokens, or are more than "
+                f"{_MOST_WINDOWS:,}. Split it into several rows, lower `stride`, or give fewer "
+                "`choices`."
+            )
+        return starts
 
     def around(self, text: str, token: int) -> WindowedText:
         """One window, with the first such token as near to its middle as can be."""
