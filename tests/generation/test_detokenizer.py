@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from mlflow_stoker import InputError
 from mlflow_stoker.generation.detokenizer import Detokenizer, TokenBytes
+from mlflow_stoker.generation.grammar import Grammars
 from mlflow_stoker.preprocess.prompts import Renderer
 from tests.support.tiny import byte_tokenizer
 
@@ -97,14 +98,18 @@ def test_a_tokens_offset_is_that_of_its_character_whatever_is_held(tokenizer, te
         assert detokenizer.offset == start
 
 
+def token_bytes(tokenizer):
+    return TokenBytes(tokenizer, Grammars(tokenizer, 0, []).table)
+
+
 def test_tokens_keep_their_leading_space():
     pieces = ["<pad>", "</s>", "<unk>", "▁", "▁true", "true"]
     t5 = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
-    spelt = TokenBytes(t5.backend_tokenizer)
+    spelt = token_bytes(t5.backend_tokenizer)
     assert [spelt.text(id) for id in range(6)] == [piece.replace("▁", " ") for piece in pieces]
     indented = sentencepiece_like()
     indented.add_tokens(["▁▁"])
-    assert TokenBytes(indented)(indented.token_to_id("▁▁")) == b"  "
+    assert token_bytes(indented)(indented.token_to_id("▁▁")) == b"  "
 
 
 def renderer(truncation="error", context=64):

@@ -1,7 +1,6 @@
 """From tokens to text: incremental decoding, stop strings, and the bytes of single tokens."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from itertools import compress
 from os.path import commonprefix
 
@@ -156,23 +155,16 @@ def start_of_overlap(text: str, stops: Sequence[str]) -> int:
 class TokenBytes:
     """For log-probabilities. A token may be part of a character."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, table: LLTokenizer | None) -> None:
+        self._tokenizer, self._table = tokenizer, table
         self._added = tokenizer.get_added_tokens_decoder()
-
-    @cached_property
-    def _table(self) -> LLTokenizer | None:
-        try:
-            return LLTokenizer(self._tokenizer.to_str())
-        except ValueError:  # its tokens are whole characters, and have no byte form
-            return None
 
     def __call__(self, id: int) -> bytes:
         if added := self._added.get(id):
             # SentencePiece's mark for a space is in some added tokens too, such as Gemma's indents.
             spaced = "▁" in added.content and not added.special
             return (self._within_text(id) if spaced else added.content).encode()
-        if self._table is None or id >= self._table.vocab_size:
+        if self._table is None or self._tokenizer.id_to_token(id) is None:
             return self._within_text(id).encode()
         return self._table.decode_bytes([id])
 

@@ -90,7 +90,7 @@ class Generator:
 
     @cached_property
     def token_bytes(self) -> TokenBytes:
-        return TokenBytes(self.renderer.backend)
+        return TokenBytes(self.renderer.backend, self.grammars.table)
 
     def decoding(self, params: CompletionParams) -> Decoding:
         if (decoding := self._decodings.get(params.adapter or "")) is None:

@@ -116,17 +116,23 @@ class Grammars:
         self._recent: dict[str, _Compiled] = {}  # a frame's rows share one grammar
 
     @cached_property
+    def table(self) -> LLTokenizer | None:
+        """Each token's bytes, unless tokens are whole characters. Making it holds the
+        interpreter's lock, for seconds with a large vocabulary."""
+        try:
+            return LLTokenizer(self._source.to_str(), self._vocabulary, self._end_of_text or None)
+        except ValueError:
+            return None
+
+    @property
     def _tokenizer(self) -> LLTokenizer:
         if not self._end_of_text:
             raise InputError(f"{_ANY} needs a model that has an end-of-text token.")
-        try:
-            return LLTokenizer(
-                self._source.to_str(), n_vocab=self._vocabulary, eos_token=self._end_of_text
-            )
-        except ValueError:
+        if self.table is None:
             raise InputError(
                 f"{_ANY} needs a tokenizer that can spell any byte, and this model's cannot."
-            ) from None
+            )
+        return self.table
 
     def constraint(self, grammar: str) -> "Cursor":
         """A fresh constraint for one row."""

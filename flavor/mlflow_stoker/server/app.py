@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..api.scorer import Scorer
 from ..errors import ClosedError, StokerError
+from ..model_info.checkpoint import Head
 from .auth import Policy
 from .invocations import import_scoring, invocation_routes, load_scoring
 from .limits import HttpError
@@ -39,6 +40,8 @@ class App:
         if any(scorer.settings.tracing for scorer in scorers):
             import_scoring()  # a span may begin on the event loop, which must not wait for MLflow
         for scorer in scorers:
+            if (services := scorer.task.services).config.head is Head.GENERATE:
+                _ = services.generator.grammars.table  # made later, it would stall every request
             scorer.replicas.observe(self._metrics.observer(scorer.task.model_name))
         self.service.attach(scorers)
 

@@ -11,6 +11,7 @@ from pydantic import Field, WithJsonSchema
 from ...engine.events import Delta, Finished
 from ...engine.job import Job
 from ...errors import InputError
+from ...generation.detokenizer import TokenBytes
 from ...generation.generator import JobOptions
 from ...generation.grammar import choice_grammar, regex_grammar, schema_grammar
 from ...params import MAX_SCHEMA_LENGTH, CompletionParams, LongText, Schema, SmallSchema
@@ -143,7 +144,7 @@ class OpenAiOutputProcessor(OutputProcessor):
         unasked = request.truncate_prompt_tokens is None
         super().__init__(jobs, truncated=unasked * sum(prompt.truncated for prompt in prompts))
         self.choices = request.n  # for each prompt
-        self.token_bytes = context.services.generator.token_bytes
+        self._generator = context.services.generator
         self.with_logprobs = jobs[0].request.sampling.logprobs is not None
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._with_usage = request.stream_options.include_usage
@@ -152,6 +153,10 @@ class OpenAiOutputProcessor(OutputProcessor):
             "created": int(time.time()),
             "model": context.model_name,
         }
+
+    @property
+    def token_bytes(self) -> TokenBytes:
+        return self._generator.token_bytes
 
     @abstractmethod
     def choice(self, key: int, end: Finished) -> Result:
