@@ -29,9 +29,12 @@ def findings(part, folder, arguments):
         yield from load_and_close(uri, 50)
     elif part == "limits":
         with server("stoker", "serve", uri) as running:
+            running.call("/version")  # imports MLflow, once. `scaling` judges that
             yield from (limits.refusal(running, n, by_clock=True) for n in limits.PAST_A_LIMIT)
     elif part == "scaling":
         models, chosen = scaling.write_models(folder), re.compile(arguments.only).search
+        if chosen("the first"):
+            yield from scaling.first_uses(folder / "wide")
         with scaling.serving(models) as running:
             yield from scaling.findings(running, chosen)
         stoker.save_model(models["text-classification"], folder / "classifier")

@@ -65,6 +65,7 @@ _PROSE = [
     Dimension(" (four-byte)", lambda size: "🦊" * size, 2),
     Dimension(" (special tokens)", lambda size: "</s>[SEP]" * size, 1),
 ]
+_CJK = Dimension(" (CJK)", lambda size: "猫" * size, 4)  # a token or more for each character
 # Fields whose text or keys have a syntax. Any other takes words.
 TEXTS = {
     **dict.fromkeys(["json_schema", "schema", "json"], _SCHEMA_TEXTS),
@@ -235,7 +236,7 @@ def of_table(task, row):
         part = schema.root["properties"].get(name, {"type": "string"})
         found[f"column {name}"] = [
             each.within(f"column {name}", partial(column, name))
-            for each in schema.dimensions(part, name)
+            for each in (*schema.dimensions(part, name), *[_CJK] * (TEXTS.get(name) is _PROSE))
         ]
     return found | {"rows": [Dimension("rows", lambda size: body([row] * size), 10)]}
 

@@ -7,26 +7,29 @@ import base64
 import http.client
 import json
 import os
+import re
 import resource
 import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice, product
 from pathlib import Path
+from string import ascii_lowercase
 
 import psutil
 import requests
 
 from mlflow_stoker.server.limits import MAX_BODY_BYTES
 from tests.soak import formats, inputs
-from tests.soak.report import MIB, Finding
+from tests.soak.report import MIB, Finding, failures
 from tests.support import audio, images, words
 from tests.support.decisions import write_decision_config
 from tests.support.processes import Forked, stoker_command
 from tests.support.retrieval import write_dual
-from tests.support.servers import stoker_serve
-from tests.support.tiny import write_tiny
+from tests.support.servers import server, stoker_serve
+from tests.support.tiny import byte_tokenizer, write_tiny
 
 TIMEOUT = 5  # the server's
 HEADROOM = 2048 * MIB
@@ -67,6 +70,7 @@ class Cost:
     waited: float = 0
     health: float = 0
     neighbour: float = 0
+    sent: int = 0  # bytes
 
     @property
     def taken(self):
@@ -81,7 +85,10 @@ def climb(dimension, attempt, *, usual_only=False):
     limit, costs = dimension.limit or _LARGEST, []
 
     def taken(size):
-        costs.append(cost := attempt(size, dimension.make(size)))
+        """A body that is sure to be too large is not made, which could take a minute."""
+        rates = [c.sent / c.size for c in costs if c and c.sent > MIB // 4]
+        hopeless = size * min(rates, default=0) > 1.1 * MAX_BODY_BYTES
+        costs.append(cost := None if hopeless else attempt(size, dimension.make(size)))
         return cost is not None and cost.taken
 
     low = size = min(dimension.usual, limit)
@@ -140,7 +147,7 @@ class Meter:
         if len(body) > MAX_BODY_BYTES:
             return None
         for _ in range(2):  # a host that is shared can stall any one try
-            cost = self._measure(path, size, body, kind)
+            cost = self.measure(path, size, body, kind)
             if judge("", [cost]).holds:
                 break
         if cost.taken:
@@ -149,7 +156,7 @@ class Meter:
             self.overrun = max(self.overrun, cost.waited - TIMEOUT)
         return cost
 
-    def _measure(self, path, size, body, kind):
+    def measure(self, path, size, body, kind):
         process, waits, ended = self._process, {}, threading.Event()
         short = {"model": "neighbour", "prompt": "Hi", "max_tokens": 2}
         probes = {"health": ["/health"], "neighbour": ["/v1/completions", short]}
@@ -180,9 +187,10 @@ class Meter:
         used, grown = sum(process.cpu_times()[:4]) - used, _peak(process.pid) - before.rss
         process.rlimit(psutil.RLIMIT_DATA, uncapped)
         status, message = reply.status, start.decode(errors="replace").rpartition('"message":')[2]
-        if status == 200 and b'"error": "' in start and b"cut short" not in start:  # a table's row
-            status, message = 400, start.partition(b'"error": ')[2].decode(errors="replace")
-        return Cost(size, status, used, max(grown, 0), message, waited, **waits)
+        row = re.search(rb'"error": ?(".*)', start)  # of a table
+        if status == 200 and row and b"cut short" not in start:
+            status, message = 400, row[1].decode(errors="replace")
+        return Cost(size, status, used, max(grown, 0), message, waited, **waits, sent=len(body))
 
     def _probe(self, call, name, waits, ended):
         while not ended.wait(0.03):
@@ -272,6 +280,35 @@ def requests_of(meter):
             return to_table("text-classification", size, file, kind)
 
         yield "body", suffix, formats.table_formats()[suffix], send
+
+
+def first_uses(folder):
+    """What is made once must not stall others either, though a vocabulary is large. No retry can
+    show that, but one on a new server."""
+    backend = json.loads(byte_tokenizer().backend_tokenizer.to_str())
+    vocabulary = backend["model"]["vocab"]
+    for letters in islice(product(ascii_lowercase, repeat=4), 150_000):
+        vocabulary["".join(letters)] = len(vocabulary)
+    write_tiny(folder, vocab_size=len(vocabulary))
+    (folder / "tokenizer.json").write_text(json.dumps(backend))
+    short = {"prompt": "Hi", "max_tokens": 2}
+    bodies = {
+        "log-probabilities": ("/v1/completions", short | {"logprobs": 2}),
+        "grammar": ("/v1/completions", short | {"structured_outputs": {"regex": "[a-z]+"}}),
+        "table": ("/invocations", {"inputs": [short]}),
+    }
+    for _ in range(2):
+        with server("stoker", "serve", folder) as running:
+            meter, found = Meter(running, watched=True), []
+            for name, (path, body) in bodies.items():
+                cost = meter.measure(path, 1, json.dumps(body), "application/json")
+                holds = cost.status == 200 and cost.health <= HEALTH_SECONDS
+                holds &= cost.neighbour <= NEIGHBOUR_SECONDS
+                figure = f"{cost}, /health {cost.health:.2f} s, neighbour {cost.neighbour:.2f} s"
+                found.append(Finding(f"the first {name}", figure, holds))
+        if not failures(found):
+            break
+    return found
 
 
 def _score(model, source, output, figures):
