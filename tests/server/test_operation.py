@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import mlflow
 import pandas as pd
@@ -144,6 +144,22 @@ def test_a_clients_text_is_escaped_and_cut_in_the_log(small):
     small.call("/" + "W" * 50_000, headers=KEY)
     assert "a\\nA LINE OF ITS OWN" in small.log
     assert "W" * 1000 not in small.log
+
+
+def test_an_offer_of_http2_is_declined_and_the_body_is_read(small):
+    """Java's client makes one by default."""
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    with closing(http.client.HTTPConnection(small.url.removeprefix("http://"), timeout=20)) as own:
+        own.request("POST", "/v1/completions", '{"prompt": "a", "max_tokens": 2}', offer | KEY)
+        assert json.load(own.getresponse())["usage"]["completion_tokens"] == 2
+
+
+def test_headers_without_an_end_are_not_held(small):
+    address = "127.0.0.1", int(small.url.rpartition(":")[2])
+    with socket.create_connection(address, timeout=20) as client, pytest.raises(ConnectionError):
+        client.sendall(b"GET /ping HTTP/1.1\r\n")
+        for _ in range(64):
+            client.sendall(b"Name: value\r\n" * 2**16)
 
 
 def test_stalled_uploads_use_up_neither_places_nor_the_usual_limit_on_files(uri):

@@ -46,6 +46,9 @@ class HttpServer(uvicorn.Server):
 
     def __init__(self, app: App) -> None:
         options: dict[str, Any] = {"interface": "asgi3", "lifespan": "off", "backlog": 4096}
+        # httptools, which uvicorn prefers if it is installed, holds headers of any size, and drops
+        # the body of a request that offers HTTP/2.
+        options["http"] = "h11"
         options["access_log"] = False  # the middleware writes a fuller line
         options["log_level"] = "info" if is_verbose() else "warning"
         super().__init__(uvicorn.Config(self.answer, timeout_keep_alive=75, **options))
