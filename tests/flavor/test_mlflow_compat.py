@@ -5,20 +5,25 @@ import inspect
 import io
 import json
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
+import mlflow
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from mlflow.pyfunc import scoring_server
 from mlflow.types import ColSpec, Schema
 
 import mlflow_stoker as stoker
+from mlflow_stoker.api.frames import to_frame, to_records
 from mlflow_stoker.catalog import all_tasks, task_named
 from mlflow_stoker.flavor.pyfunc import mend_stock_server
 from mlflow_stoker.flavor.signature import PLACEHOLDER, input_schema
 from mlflow_stoker.mlflow_compat import patches
 from mlflow_stoker.params import GenerationParams, Params
+from mlflow_stoker.tasks.columns import VECTOR, optional
 
 SERVER = "mlflow.pyfunc.scoring_server"
 PIPELINE_WRAPPER = "mlflow.transformers:_TransformersWrapper"
@@ -152,3 +157,35 @@ def test_predictions_are_written_with_the_values_that_mlflow_writes(result, bare
     getattr(scoring_server, name)(result, stock)
     ours = json.loads(patches.dump_predictions(result, bare=bare))
     assert json.dumps(ours) == stock.getvalue()
+
+
+def test_records_are_written_as_their_frame_would_be():
+    chunk = pa.list_(pa.struct([("start", pa.int64()), ("score", pa.float64())]))
+    columns = {
+        "embedding": pa.array([_VECTOR, None, _VECTOR[:0]], VECTOR),
+        "vectors": pa.array([[_VECTOR], None, []], pa.list_(VECTOR)),
+        "score": pa.array([0.1, None, np.nan]),
+        "tokens": pa.array([2**60 + 1, None, 0]),
+        "truncated": pa.array([True, None, False]),
+        "chunks": pa.array([[{"start": 0, "score": None}], None, []], chunk),
+        "error": pa.array([None] * 3, pa.string()),
+    }
+    schema = pa.schema(optional(name, column.type) for name, column in columns.items())
+    for results in (pa.table(columns, schema), schema.empty_table()):
+        forms = to_records(results), to_frame(results, range(len(results)))
+        assert len({patches.dump_predictions(form, bare=False) for form in forms}) == 1
+
+
+def test_a_model_that_wraps_ours_and_has_its_signature_is_given_a_frame(saved, tiny):
+    inner = mlflow.pyfunc.load_model(saved(tiny(), max_tokens=2))
+    signature, body = inner.metadata.signature, '{"inputs": {"prompt": ["a"]}}'
+    outer = SimpleNamespace(
+        metadata=mlflow.models.Model(signature=signature),
+        predict=lambda data, params: inner.predict(data)[["text"]],
+    )
+    own, wrapped = (
+        json.loads(scoring_server.invocations(body, "application/json", each, signature.inputs)[0])
+        for each in (inner, outer)
+    )
+    assert wrapped["predictions"] == [{"text": own["predictions"][0]["text"]}]
+    inner.unwrap_python_model().close()

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, pairwise
+from math import isnan
 from pathlib import Path
 from typing import Any
 
@@ -276,6 +277,13 @@ def _cast_exactly(own: pa.Table, field: pa.Field) -> pa.Table:
 def to_frame(results: pa.Table, index: Sequence[object]) -> pd.DataFrame:
     columns = {field.name: _to_series(field, results[field.name]) for field in results.schema}
     return pd.DataFrame(columns).set_axis(index)
+
+
+def to_records(results: pa.Table) -> list[dict[str, object]]:
+    """The rows of `to_frame`, in which NaN is a null."""
+    rows = zip(*map(to_objects, results.columns), strict=True)
+    cells = ([None if isinstance(x, float) and isnan(x) else x for x in row] for row in rows)
+    return [dict(zip(results.column_names, row, strict=True)) for row in cells]
 
 
 def _to_series(field: pa.Field, column: pa.ChunkedArray) -> pd.Series:

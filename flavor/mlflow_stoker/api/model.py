@@ -16,7 +16,7 @@ from contextvars import Context
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import pandas as pd
 import pyarrow as pa
@@ -26,11 +26,13 @@ from ..errors import InputError, StokerError, error_body
 from ..params import Params
 from ..planning.plan import Plan
 from ..services.output_processor import Result, Row, Value
-from .frames import TableReader, select_columns, to_frame
+from .frames import TableReader, select_columns, to_frame, to_records
 from .prompt_registry import with_prompt_text
 from .scorer import Scorer
 from .table import Batch, join_columns, score_batches, stored_schema
 from .tracing import list_arrays, trace_call, trace_stream
+
+_Table = TypeVar("_Table")
 
 
 class Model:
@@ -61,6 +63,14 @@ class Model:
         cause in `error`. The `llm/v1` tasks return one response for one request, and raise if it
         fails; for several they return a list, with an error object for each that failed.
         """
+        return self._predict(data, params, to_frame)
+
+    def _predict(
+        self,
+        data: object,
+        params: Mapping[str, object] | None,
+        convert: Callable[[pa.Table, Sequence[object]], _Table],
+    ) -> _Table | Result | list[Result]:
         with trace_call(self._scorer, params) as scorer:
             checked = self._check_params(params)
             batch, task = self._reader(checked, params).read(data), scorer.task
@@ -72,7 +82,7 @@ class Model:
             )
             if task.tabular:
                 schema = task.result_schema(checked, scorer.settings.truncation)
-                return to_frame(batch.to_arrow(task, checked, schema), batch.index)
+                return convert(batch.to_arrow(task, checked, schema), batch.index)
             outcomes = (batch.outcomes[position] for position in range(len(batch.index)))
             return [error_body(o) if isinstance(o, StokerError) else o for o in outcomes]
 
@@ -191,6 +201,12 @@ def _answer(scorer: Scorer, rows: Iterable[Row | InputError], params: Params) ->
     if isinstance(outcome, StokerError):
         raise outcome
     return outcome
+
+
+def predict_records(model: Model, data: object, params: Mapping[str, object] | None) -> object:
+    """`predict` for a server, with a table's rows as dicts. For a few rows, a DataFrame takes
+    longer to make and to take apart than a small model does to answer."""
+    return model._predict(data, params, lambda results, _: to_records(results))
 
 
 def scorer_of(model: Model) -> Scorer:

@@ -11,7 +11,7 @@ import pandas as pd
 from mlflow.types import Schema
 
 from ..api.frames import read_csv_frame
-from ..api.model import Model, scorer_of
+from ..api.model import Model, predict_records, scorer_of
 from ..catalog import task_named
 from ..convert.pyfunc_model import CompatibleModel, settings_in
 from ..errors import InputError, SettingsError
@@ -58,7 +58,8 @@ class StokerModel(patches.UnhintedModel):
         if self._compatible:
             return self._compatible.predict(model_input, params)
         with as_mlflow_errors():
-            return self.model.predict(self._restore(model_input), params)
+            predict = predict_records if patches.is_served_directly() else Model.predict
+            return predict(self.model, self._restore(model_input), params)
 
     def predict_stream(
         self, context: Any, model_input: Any, params: dict[str, object] | None = None
@@ -104,11 +105,11 @@ class StokerModel(patches.UnhintedModel):
         if self._inputs.instead and data.columns.empty:  # none is required, so all were dropped
             raise InputError(f"The input needs one of the columns {list(self._inputs.names)}.")
         # A dict of lists of strings is made into one row whose cells are the lists.
+        row = (
+            dict(zip(data.columns, data.to_numpy(object)[0], strict=True)) if len(data) == 1 else {}
+        )
         names = (*self._inputs.required, self._inputs.instead)
-        cells = (data[name].iloc[0] for name in names if name in data)
-        if len(data) == 1 and any(isinstance(cell, list) for cell in cells):
-            return data.iloc[0].to_dict()
-        return data
+        return row if any(isinstance(row.get(name), list) for name in names) else data
 
 
 def mend_stock_server(task: type[Task], defaults: Params, schema: Schema) -> None:

@@ -164,7 +164,8 @@ def dump_predictions(result: Any, *, bare: bool) -> bytes:
     return dump_large_json(result if bare else {"predictions": result}, dumps)
 
 
-_answering = ContextVar("answering", default=False)  # whether MLflow's server is, for our schema
+# The model that MLflow's server is answering with, if it has our schema.
+_answering: ContextVar[Any] = ContextVar("answering", default=None)
 _csv_readers: list[tuple[Schema, Callable[[bytes], pd.DataFrame]]] = []
 _problems: list[Callable[[], str | None]] = []
 
@@ -215,7 +216,7 @@ def _parse_csv_input(stock: Any, csv_input: Any, schema: Any = None) -> pd.DataF
 def _invocations(stock: Any, data: Any, content_type: str, model: Any, input_schema: Any) -> Any:
     if _find_reader(input_schema) is None:
         return stock(data, content_type, model, input_schema)
-    token = _answering.set(True)
+    token = _answering.set(model)
     try:
         return stock(data, content_type, model, input_schema)
     except RecursionError:
@@ -224,8 +225,13 @@ def _invocations(stock: Any, data: Any, content_type: str, model: Any, input_sch
         _answering.reset(token)
 
 
+def is_served_directly() -> bool:
+    """Whether a result goes straight to MLflow's server, and not to a model that wraps ours."""
+    return _is_ours(_answering.get())
+
+
 def _write(bare: bool, stock: Any, result: Any, output: Any, *more: Any, **options: Any) -> Any:
-    if more or options or not _answering.get():
+    if more or options or _answering.get() is None:
         return stock(result, output, *more, **options)
     return output.write(dump_predictions(result, bare=bare).decode())
 

@@ -12,7 +12,7 @@ import mlflow
 
 from ..api.csv_table import read_body
 from ..api.frames import read_csv_frame
-from ..api.model import Model
+from ..api.model import Model, predict_records
 from ..api.scorer import Scorer
 from ..cancellation import Deadline
 from ..convert.pyfunc_model import CompatibleModel, CompatibleScorer
@@ -47,7 +47,7 @@ def invoke(scorer: Scorer, body: bytes, content_type: str) -> bytes:
         # The body is within the limits, so MLflow may read it.
         return compatible.invoke(body, _media_type(content_type)).encode()
     deadline = Deadline(scorer.settings.timeout)
-    result = Model(scorer).predict(data, params)
+    result = predict_records(Model(scorer), data, params)
     return deadline.run(partial(patches.dump_predictions, result, bare=bare))
 
 
