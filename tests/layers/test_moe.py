@@ -12,7 +12,7 @@ from mlflow_stoker.backends.reference import ReferenceBackend
 from mlflow_stoker.layers.moe import RoutedExperts, RoutedLinear, ScaledExperts, pack_experts
 from mlflow_stoker.loader.weights import from_pretrained
 from mlflow_stoker.model_info.checkpoint import Checkpoint, Head
-from mlflow_stoker.model_info.moe import HeldExperts, has_stock_experts, held_experts, hold_experts
+from mlflow_stoker.model_info.moe import HeldExperts, held_experts, hold_experts, is_routed
 from tests.support.engine import all_logits, random_prompts, report_of, runner_of, running
 from tests.support.tiny import byte_tokenizer, tiny_model
 
@@ -146,5 +146,5 @@ def test_a_backend_that_does_not_repack_computes_with_the_stock_tensors():
     pack_experts(model, ReferenceBackend(), repacks=False)
     ours = next(m for m in model.modules() if isinstance(m, RoutedLinear)).grouped.matrices
     assert {each.values.untyped_storage().data_ptr() for each in ours} == {storage.data_ptr()}
-    assert has_stock_experts(model) and model.model.layers[1].mlp.experts is offloaded
-    assert not has_stock_experts(model.model.layers[0])
+    assert is_routed(offloaded) and model.model.layers[1].mlp.experts is offloaded
+    assert not any(map(is_routed, model.model.layers[0].modules()))

@@ -136,6 +136,12 @@ def test_a_small_cache_never_cuts_a_window_short(model, whisper):
     assert stoker.plan(whisper, kv_cache_memory=least).max_context == model.plan.max_context
 
 
+@pytest.mark.parametrize("setting", [{"max_context": 8}, {"truncation": "error"}])
+def test_a_plan_refuses_the_settings_for_text_that_a_load_would(whisper, setting):
+    with pytest.raises(stoker.SettingsError, match="does not apply to a model of speech"):
+        stoker.plan(whisper, **setting)
+
+
 def test_a_model_with_no_graph_goes_through_generate(model, whisper, saved, monkeypatch):
     monkeypatch.setattr(encoder_decoder_passes, "record_cross_decoder", None)
     with stoker.load_model(saved(whisper)) as other:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..backends.catalog import instruction_set, obstacles
 from ..devices.host import inspect_host
-from ..errors import CheckpointError
+from ..errors import CheckpointError, SettingsError
 from ..planning.advice import make_plan
 from ..planning.footprint import Footprint
 from ..planning.hardware import Hardware
@@ -20,6 +20,12 @@ from .lora import Adapter, read_adapters, require_continuous, with_adapters
 from .sentence_config import PoolingSpec
 from .spec import ModelSpec
 from .vision import with_vision
+
+_NOT_TEXT = {
+    "image": "a model of images, whose processor gives each its size. Leave it out.",
+    "audio": "a model of speech, which reads all of a clip. Leave it out, and limit a clip's "
+    "length with `max_audio_seconds`.",
+}
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,9 @@ def create_engine_config(
     this_host: bool = True,
 ) -> EngineConfig:
     """Unless the plan is for `this_host`, every backend is taken to be installed."""
+    for name in ("max_context", "truncation"):
+        if head.modality in _NOT_TEXT and getattr(settings, name) is not None:
+            raise SettingsError(f"`{name}` does not apply to {_NOT_TEXT[head.modality]}")
     spec = with_vision(spec_of(checkpoint, head), checkpoint, settings)
     if adapters := read_adapters(settings.adapters):
         spec = with_adapters(spec, checkpoint, adapters)

@@ -49,12 +49,6 @@ def is_routed(experts: nn.Module) -> bool:
     return hasattr(experts, "is_transposed")
 
 
-def has_stock_experts(model: nn.Module) -> bool:
-    """Whether transformers runs some. For a few tokens it copies each one's experts, which a
-    recording of that step would then do for thousands."""
-    return any(map(is_routed, model.modules()))
-
-
 def is_transposed(experts: nn.Module) -> bool:
     """Whether its matrices are [experts, inputs, outputs]."""
     return getattr(experts, "is_transposed", True)

@@ -34,9 +34,6 @@ class _ImageTask(Task[P]):
 
     def __init__(self, services: Services, model_name: str) -> None:
         super().__init__(services, model_name)
-        self.refuse_text_settings(
-            ": the model's processor gives each image its size. Leave it out."
-        )
         self._inputs = ImageInputs(services.config.checkpoint)
         self._config = services.config.checkpoint.config
         self._max_pixels = services.config.settings.max_image_pixels

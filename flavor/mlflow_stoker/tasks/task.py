@@ -9,7 +9,7 @@ from typing import ClassVar, Generic, Self, TypeVar
 
 import pyarrow as pa
 
-from ..errors import InputError, SettingsError
+from ..errors import InputError
 from ..model_info.checkpoint import Checkpoint, Head
 from ..model_info.engine_config import EngineConfig
 from ..model_info.lora import WEIGHTS
@@ -45,12 +45,6 @@ class Task(ABC, Generic[P]):
     @classmethod
     def create(cls, config: EngineConfig, model_name: str) -> Self:
         return cls(Services(config, cls.name), model_name)
-
-    def refuse_text_settings(self, why: str) -> None:
-        """For a task that reads no text. `why` follows its name."""
-        for name in ("max_context", "truncation"):
-            if getattr(self.services.config.settings, name) is not None:
-                raise SettingsError(f"`{name}` does not apply to {self.name}{why}")
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:

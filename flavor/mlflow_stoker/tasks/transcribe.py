@@ -29,10 +29,6 @@ class SpeechRecognition(Task[SpeechParams]):
 
     def __init__(self, services: Services, model_name: str) -> None:
         super().__init__(services, model_name)
-        self.refuse_text_settings(
-            ", which reads all of a clip. Leave it out, and limit a clip's length with "
-            "`max_audio_seconds`."
-        )
         self._transcriber = services.transcriber
 
     @classmethod
