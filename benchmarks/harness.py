@@ -14,6 +14,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 # Loads a model, and returns the function that does a piece of work and says how much it did.
 Contender = Callable[[], Callable[[Any], int]]
 
@@ -26,6 +28,8 @@ _PRELOADED = [
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
 ]
+
+_LONGEST_PAUSE = 2  # seconds
 
 _work: Any
 
@@ -181,6 +185,13 @@ def _outputs(work: Any) -> Any:
     return _work.outputs(work)
 
 
+def _wait_until_idle() -> None:
+    """The last contender's threads may still be spinning, or its JVM compiling."""
+    deadline = time.monotonic() + _LONGEST_PAUSE
+    while psutil.cpu_percent(0.05) * psutil.cpu_count() > 25 and time.monotonic() < deadline:
+        pass
+
+
 class Field:
     """Loaded contenders."""
 
@@ -198,6 +209,7 @@ class Field:
             for name in times:
                 if name in once and number != len(rounds) // 2:
                     continue
+                _wait_until_idle()
                 seconds, amounts[name] = self._processes[name].submit(_timed, work).result()
                 times[name].append(seconds)
             if len(set(amounts.values())) > 1:
