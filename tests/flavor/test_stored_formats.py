@@ -58,7 +58,7 @@ def test_a_model_stored_in_each_format_gives_its_answers(tmp_path, version):
         assert result.to_dict("records") == expected["output"]
 
 
-@pytest.mark.parametrize("name", ["encoder", "encoder-decoder", "int8"])
+@pytest.mark.parametrize("name", ["encoder", "encoder-decoder", "int8", "tied"])
 def test_the_graphs_stored_in_format_4_pass_their_probes(tmp_path, name):
     """A change to the probes, the operators or the spec needs a new `compiled.VERSION`."""
     expected = read(unpack("format-4", tmp_path) / "expected.json")[name]
