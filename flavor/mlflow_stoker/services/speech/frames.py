@@ -50,11 +50,14 @@ class FrameTranscriber:
                 f"The clip has {seconds:.3f} s, and needs {_SHORTEST_SECONDS} or more."
             )
         jobs: list[EncodeJob] = []
-        middles = []
+        middles, masks = [], dict[bytes, np.ndarray]()
         for chunk, middle in self._chunks(samples):
             raise_if_stopped()
             prepared = self._processor(chunk, sampling_rate=self._rate, return_attention_mask=True)
-            media = [Media.of(to_arrays(prepared))]
+            arrays = to_arrays(prepared)
+            if (mask := arrays.get("attention_mask")) is not None:  # as large as the samples
+                arrays["attention_mask"] = masks.setdefault(mask.tobytes(), mask)
+            media = [Media.of(arrays)]
             jobs.append(EncodeJob(len(jobs), EncodeRequest(media=media, positions=self._positions)))
             middles.append(middle)
 
