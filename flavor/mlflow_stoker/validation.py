@@ -25,7 +25,15 @@ class Nested(Strict):
     def _without_nulls(cls, value: object) -> object:
         if not isinstance(value, dict):
             return value
-        return {name: field for name, field in value.items() if field is not None}
+        given = {name: field for name, field in value.items() if field is not None}
+        return _refuse_many_keys(given, len(cls.model_fields))
+
+
+def _refuse_many_keys(value: object, known: int = 1) -> object:
+    """pydantic would make an error of each, and no other thread runs meanwhile."""
+    if isinstance(value, dict) and len(value) > known + _MOST_UNKNOWN:
+        raise ValueError(f"has {len(value):,} keys, and can have at most {known}")
+    return value
 
 
 def _refuse_boolean(value: object) -> object:
@@ -35,12 +43,14 @@ def _refuse_boolean(value: object) -> object:
 
 
 NOT_BOOLEAN = BeforeValidator(_refuse_boolean)  # it goes last, or JSON schemas lose their bounds
+ONE_KEY = BeforeValidator(_refuse_many_keys)
 Integer = Annotated[int, NOT_BOOLEAN]
 NonNegative = Annotated[int, Field(ge=0), NOT_BOOLEAN]
 Count = Annotated[int, Field(ge=1), NOT_BOOLEAN]
 
 _LONGEST = 200  # characters of a wrong name or value that are looked at
 _MOST_PROBLEMS = 10_000  # pydantic lists all or none, and no other thread runs meanwhile
+_MOST_UNKNOWN = 8  # keys of an object inside a request, that are refused by name
 _WORD = re.compile(r"[^\W_]+")
 _A_PARAM = "It is a param: give it to `predict`, or log it as a default."
 _SAMPLE = "Give a `temperature` above 0."
@@ -106,6 +116,8 @@ def validate(
     model: type[Checked], values: Mapping[str, object], error: type[StokerError], noun: str
 ) -> Checked:
     """Build `model` from the values that are not None, or raise `error` naming each bad one."""
+    if len(values) > _MOST_PROBLEMS:
+        raise error(f"{len(values):,} {noun}s were given, and most are unknown.")
     try:
         return model.model_validate({k: v for k, v in values.items() if v is not None})
     except ValidationError as invalid:

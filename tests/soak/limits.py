@@ -42,6 +42,10 @@ def _chat(**fields):
     return {"messages": [_TURN], **fields}
 
 
+def _keys():
+    return dict.fromkeys(map(str, range(199_000)), 1)
+
+
 _TOOL = {"type": "function", "function": {"name": "f"}}
 # For each: the route, the content type, a function that makes the body, and words of the refusal.
 PAST_A_LIMIT = {
@@ -103,6 +107,14 @@ PAST_A_LIMIT = {
     ),
     "text to tokenize": ("/tokenize", JSON, lambda: {"prompt": "猫" * 2**20}, "524,288 tokens"),
     "logprobs": (COMPLETIONS, JSON, lambda: _completion(logprobs=10**9), "to 20"),
+    "unknown params": (TABLE, JSON, lambda: {"inputs": ["a"], "params": _keys()}, "199,000 params"),
+    "unknown keys": (CHAT, JSON, lambda: _chat(stream_options=_keys()), "199,000 keys"),
+    "unknown keys of a turn": (
+        "/v1/messages",
+        JSON,
+        lambda: {"messages": [_TURN | {"output_config": _keys()}], "max_tokens": 1},
+        "199,000 keys",
+    ),
     "a field's name": (COMPLETIONS, JSON, lambda: _completion(**{"x" * _FULL: 1}), "Unknown field"),
 }
 

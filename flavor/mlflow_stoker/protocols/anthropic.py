@@ -18,7 +18,7 @@ from ..params import ChatParams, JsonObject, SmallSchema, StopStrings
 from ..preprocess.chat_template import Message
 from ..preprocess.multimodal import ImagePart
 from ..services.output_processor import Collector, OutputProcessor, Result, Value
-from ..validation import Count, Nested, NonNegative
+from ..validation import ONE_KEY, Count, Nested, NonNegative
 from .generating import (
     Callers,
     ConversationRequest,
@@ -72,7 +72,9 @@ class ImageSource(Echoed):
 class ImageBlock(Echoed):
     type: Literal["image"]
     source: ImageSource
-    transformations: dict[Literal["oversized_image"], Literal["downsize"]] | None = None
+    transformations: (
+        Annotated[dict[Literal["oversized_image"], Literal["downsize"]], ONE_KEY] | None
+    ) = None
 
 
 class TextSource(Echoed):
@@ -85,7 +87,7 @@ class DocumentBlock(Echoed):
     source: TextSource
     title: str | None = None
     context: str | None = None
-    citations: dict[Literal["enabled"], Literal[False]] | None = None
+    citations: Annotated[dict[Literal["enabled"], Literal[False]], ONE_KEY] | None = None
 
 
 Shown = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="type")]
@@ -120,7 +122,7 @@ class BlockMessage(Echoed):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], or_text(Block)]
     clear_at: Literal["next_user_message", "never"] | None = None
-    output_config: dict[Literal["effort"], Effort | None] | None = None
+    output_config: Annotated[dict[Literal["effort"], Effort | None], ONE_KEY] | None = None
 
 
 class ClientTool(Function):
