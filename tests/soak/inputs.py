@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from mlflow_stoker.catalog import all_tasks
 from mlflow_stoker.protocols.routes import ROUTES
@@ -58,7 +58,7 @@ _REGEXES = [
     Dimension(" (optional)", lambda size: "a?" * size, 10),
     Dimension(" (counted)", lambda size: f"(a{{{size}}}){{{size}}}", 3),
 ]
-_VARIABLES = Dimension("", lambda size: {f"k{number}": "v" for number in range(size)}, 1)
+_VARIABLES = Dimension("", cache(lambda size: {f"k{n}": "v" for n in range(size)}), 1)
 _PROSE = [
     Dimension("", words, 8),
     Dimension(" (one word)", lambda size: "a" * size, 8),

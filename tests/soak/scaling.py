@@ -11,12 +11,14 @@ import re
 import resource
 import threading
 import time
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
+from tempfile import TemporaryDirectory
 
 import psutil
 import requests
@@ -43,6 +45,11 @@ _TURN = {"role": "user", "content": "Hi"}
 _LOOKED_UP = ("adapter", "column adapter", "prompt_name", "option_columns")
 _LOOKED_UP += ("source_language", "target_language")
 _LOOKED_UP += ("thinking", "reasoning", "thread", "context_management")
+_WAITS = {
+    "/health": lambda cost: cost.health,
+    "another model's request": lambda cost: cost.neighbour,
+    "work after a deadline": lambda cost: max(cost.waited - TIMEOUT, 0),
+}
 # By path: the model that answers, and the least that it takes.
 _ROUTES = {
     "/v1/chat/completions": ("text-generation", {"messages": [_TURN], "max_tokens": 2}),
@@ -135,12 +142,11 @@ def _peak(pid):
 
 
 class Meter:
-    """Sends requests to a server, and keeps the worst of what each made others wait."""
+    """Sends requests to a server, and sees how long each makes others wait."""
 
     def __init__(self, running, *, watched):
         self._running, self._watched = running, watched
         self._process = psutil.Process(running.process.pid)
-        self.health = self.neighbour = self.overrun = 0.0
 
     def send(self, path, size, body, kind="application/json"):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -150,10 +156,6 @@ class Meter:
             cost = self.measure(path, size, body, kind)
             if judge("", [cost]).holds:
                 break
-        if cost.taken:
-            self.health = max(self.health, cost.health)
-            self.neighbour = max(self.neighbour, cost.neighbour)
-            self.overrun = max(self.overrun, cost.waited - TIMEOUT)
         return cost
 
     def measure(self, path, size, body, kind):
@@ -322,36 +324,48 @@ def _score(model, source, output, figures):
 
 
 def file_findings(model, folder, chosen):
-    def run(suffix, size, data):
-        source, output, figures, log = (folder / n for n in (f"in{suffix}", "o.jsonl", "n", "log"))
-        for old in (output, log):
-            with suppress(FileNotFoundError):
-                old.unlink()
-        source.write_bytes(data)
-        status = Forked(_score, model, source, output, figures, log=log).wait()
-        seconds, memory = map(float, figures.read_text().split())
-        status = {0: 200, 2: 400}.get(status, 500)
-        return Cost(size, status, seconds - idle[0], memory - idle[1], log.read_text()[-300:])
+    """Two at a time, since only processor time and memory are judged."""
 
-    idle = 0, 0
+    def run(suffix, size, data):
+        with TemporaryDirectory(dir=folder) as own:
+            names = f"in{suffix}", "o.jsonl", "n", "log"
+            source, output, figures, log = (Path(own, name) for name in names)
+            source.write_bytes(data)
+            with polling:  # a start polls every other fork, and a status can be read only once
+                job = Forked(_score, model, source, output, figures, log=log)
+            while True:
+                with polling:
+                    if (status := job.poll()) is not None:
+                        break
+                time.sleep(0.02)
+            status = {0: 200, 2: 400}.get(status, 500)
+            seconds, memory = map(float, figures.read_text().split())
+            return Cost(size, status, seconds - idle[0], memory - idle[1], log.read_text()[-300:])
+
+    idle, polling = (0, 0), threading.Lock()
     smallest = run(".csv", 0, formats.table_file(".csv"))
     idle = smallest.seconds, smallest.memory
-    for suffix, dimensions in formats.table_formats().items():
-        for each in (each for each in dimensions if chosen(f"file {each.name}")):
-            yield judge(f"file {each.name}", climb(each, partial(run, suffix)))
+    with ThreadPoolExecutor(2) as pool:
+        climbs = {
+            name: pool.submit(climb, each, partial(run, suffix))
+            for suffix, dimensions in formats.table_formats().items()
+            for each in dimensions
+            if chosen(name := f"file {each.name}")
+        }
+        yield from (judge(name, costs.result()) for name, costs in climbs.items())
 
 
 def findings(running, chosen=lambda name: True, *, usual_only=False):
-    meter = Meter(running, watched=not usual_only)
+    meter, taken = Meter(running, watched=not usual_only), []
     for subject, field, dimensions, send in requests_of(meter):
         answered = []
         for each in (each for each in dimensions if chosen(f"{subject} {each.name}")):
             costs = climb(each, send, usual_only=usual_only)
+            taken += [(cost, f"{subject} {each.name}") for cost in costs if cost.taken]
             answered.append(any(cost.taken for cost in costs))
             yield judge(f"{subject} {each.name}", costs, each.decoded)
-        if answered and not any(answered) and field not in _LOOKED_UP:
+        if len(answered) == len(dimensions) > 0 and not any(answered) and field not in _LOOKED_UP:
             yield Finding(f"{subject} {field}", "no value of it was taken", False)
-    if not usual_only:
-        yield Finding("/health, at worst", f"{meter.health:.2f} s")
-        yield Finding("another model's request, at worst", f"{meter.neighbour:.2f} s")
-        yield Finding("work after a deadline, at worst", f"{max(meter.overrun, 0):.2f} s")
+    for what, seconds in _WAITS.items() if taken and not usual_only else ():
+        worst, name = max((seconds(cost), name) for cost, name in taken)
+        yield Finding(f"{what}, at worst", f"{worst:.2f} s, for {name}")
