@@ -27,8 +27,20 @@ _SHOWN_FROM = dict.fromkeys(("mlflow", "alembic", "httpx"), logging.WARNING) | d
     ("transformers", "huggingface_hub", "accelerate", "bitsandbytes", "peft", "torch"),
     logging.ERROR,
 )
-# Within `quiet_libraries`: the one line that a slow phase may take.
-_quiet: ContextVar[threading.Semaphore | None] = ContextVar("stoker_quiet", default=None)
+
+
+class _Phases:
+    """Those that are under way, and the one line that a slow one may take."""
+
+    def __init__(self) -> None:
+        self.names, self._line = list[str](), threading.Semaphore()
+
+    def name_innermost(self) -> None:
+        if (innermost := self.names[-1:]) and self._line.acquire(blocking=False):
+            logger.info("%s ...", *innermost)
+
+
+_quiet: ContextVar[_Phases | None] = ContextVar("stoker_quiet", default=None)  # `quiet_libraries`
 
 
 class _IfQuiet:
@@ -114,7 +126,7 @@ def quiet_libraries() -> Iterator[None]:
         yield
         return
     _install_hooks()
-    token = _quiet.set(threading.Semaphore())
+    token = _quiet.set(_Phases())
     filters: Any = warnings.filters
     filters.insert(0, ignore := ("ignore", None, Warning, _IfQuiet(), 0))
     try:
@@ -159,19 +171,16 @@ def phase(what: str, *, shown: bool = False) -> Iterator[None]:
     level, start = logging.INFO if shown else logging.DEBUG, time.perf_counter()
     logger.log(level, "%s ...", what)
     with quiet_libraries(), ExitStack() as stack:
-        if (line := _quiet.get()) and not shown:
-            timer = threading.Timer(SLOW_PHASE, _name_slow_phase, (what, line))
+        if (phases := _quiet.get()) and not shown:
+            phases.names.append(what)
+            stack.callback(phases.names.remove, what)
+            timer = threading.Timer(SLOW_PHASE, phases.name_innermost)
             timer.daemon = True
             timer.start()
             stack.callback(timer.join)
             stack.callback(timer.cancel)
         yield
     logger.log(level, "%s: done in %.2f s", what, time.perf_counter() - start)
-
-
-def _name_slow_phase(what: str, line: threading.Semaphore) -> None:
-    if line.acquire(blocking=False):
-        logger.info("%s ...", what)
 
 
 def _is_watched() -> bool:

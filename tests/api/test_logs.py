@@ -111,6 +111,15 @@ def test_a_quiet_load_names_its_first_slow_phase(written, monkeypatch):
     assert written() == ["Reading ..."]
 
 
+def test_a_slow_phase_is_named_by_the_step_that_it_is_at(written, monkeypatch):
+    monkeypatch.setattr("mlflow_stoker.logs.SLOW_PHASE", 0.5)
+    with phase("Logging"):
+        monkeypatch.setattr("mlflow_stoker.logs.SLOW_PHASE", 600)
+        with phase("Quantizing"):
+            wait_until(written)
+    assert written() == ["Quantizing ..."]
+
+
 def test_the_flag_shows_the_plan(saved, tiny, written, tmp_path):
     (source := tmp_path / "in.csv").write_text("text\nHello\n")
     command = ["score", saved(tiny("bert")), str(source), str(tmp_path / "out.csv"), "--verbose"]
