@@ -67,7 +67,8 @@ def fill(page: str, results: Mapping[str, Result]) -> str:
         for name, result in results.items()
     }
     if "decoders" in results:
-        blocks |= {"host": _host(results["decoders"]), "slower": _slower(results.values())}
+        raced = (result for name, result in results.items() if name in RACES)
+        blocks |= {"host": _host(results["decoders"]), "slower": _slower(raced)}
     return _BLOCK.sub(
         lambda found: (
             f"<!-- {found[1]} -->\n\n{blocks[found[1]]}\n\n<!-- end -->"
