@@ -48,6 +48,7 @@ NAMES = {
     "mlflow.pyfunc.model:CONFIG_KEY_ARTIFACT_URI": (),
     "mlflow.models.model:MODEL_CODE_PATH": (),
     "mlflow.models:Model.log": ("validate_serving_input", "flavor.save_model("),
+    "mlflow.tracing.trace_manager:InMemoryTraceManager": ("def get_instance(", "def get_trace("),
     "mlflow.tracking.fluent:_get_experiment_id": (),
     "mlflow.tracking._model_registry.fluent:_register_model": ("local_model_path", "env_pack"),
     "mlflow.models.evaluation.base:evaluate": ("= _evaluate(", "model_type=model_type,"),

@@ -32,6 +32,8 @@ class Call:
     ) -> None:
         import mlflow
 
+        from ..mlflow_compat.patches import start_span
+
         task = scorer.task
         route = route or getattr(task, "route", None)  # that of an `llm/v1` task
         subject, self._media = route or task, route.media if route else task.columns.media
@@ -49,14 +51,14 @@ class Call:
         facts = {**scorer.identity.known(), "request_id": request_id.get()}
         tags = {f"stoker.{name}": value for name, value in facts.items() if value}
         parent, model_id = mlflow.get_current_active_span(), scorer.identity.model_id
-        self._span = mlflow.start_span_no_context(
+        self._span = start_span(
             subject.name,
             subject.span_type,
             parent_span=parent,
             attributes=attributes | tags,
             # These describe the whole trace, which is the caller's if there is a parent.
             tags=None if parent else tags,
-            metadata={_MODEL_ID: model_id} if model_id and not parent else None,
+            metadata={_MODEL_ID: model_id} if model_id and not parent else {},
         )
 
     def watch(self, row: Row, start: Callable[[], OutputProcessor]) -> OutputProcessor:

@@ -42,10 +42,12 @@ def log_report(
             mlflow.log_metrics(report.metrics, model_id=owner, dataset=dataset, synchronous=True)
             place = f"evaluations/{uuid.uuid4().hex[:8] if active else run.info.run_id[:8]}"
             with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
-                _write_files(report, shown, {**facts, "data": sample.name}, Path(folder))
-                mlflow.log_artifacts(folder, place)
+                # An old MLflow takes no path among a model's artifacts, so the folder has it.
+                (inner := Path(folder, place)).mkdir(parents=True)
+                _write_files(report, shown, {**facts, "data": sample.name}, inner)
+                mlflow.log_artifacts(folder)
                 if owner:
-                    mlflow.MlflowClient().log_model_artifacts(owner, folder, place)
+                    mlflow.MlflowClient().log_model_artifacts(owner, folder)
             report.run_id = run.info.run_id
     except (mlflow.MlflowException, OSError) as error:  # the caller still gets the report
         logger.warning("The evaluation was not logged in full. %s", describe(error))

@@ -5,6 +5,7 @@ A patch is made once in a process, and passes on to MLflow's own code for any sc
 tests/flavor/test_mlflow_compat.py lists each name, with what is relied on in its source.
 """
 
+import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -104,6 +105,26 @@ class UnhintedModel(mlflow.pyfunc.PythonModel):
     @property
     def predict_type_hints(self) -> SimpleNamespace:
         return SimpleNamespace(input=None, output=None)
+
+
+# Tracing
+
+
+def start_span(*arguments: Any, metadata: dict[str, str], **options: Any) -> Any:
+    """`start_span_no_context`, which in an old MLflow takes no metadata for its trace."""
+    if _spans_take_metadata():
+        return mlflow.start_span_no_context(*arguments, metadata=metadata, **options)
+    span = mlflow.start_span_no_context(*arguments, **options)
+    traces = find("mlflow.tracing.trace_manager:InMemoryTraceManager").get_instance()
+    with traces.get_trace(span.trace_id) as trace:
+        if trace:  # there is none if tracing is disabled, or the span was not sampled
+            trace.info.trace_metadata.update(metadata)
+    return span
+
+
+@cache
+def _spans_take_metadata() -> bool:
+    return "metadata" in inspect.signature(mlflow.start_span_no_context).parameters
 
 
 # The scoring protocol
