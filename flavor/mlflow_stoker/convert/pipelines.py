@@ -167,9 +167,11 @@ class _Answerer(EnginePipeline):
 
     kind = QuestionAnswering
 
-    def _answer(self, question: Texts, context: Texts, **options: Any) -> object:
-        pairs = zip(_as_list(question), _as_list(context), strict=True)
-        rows = [{"question": asked, "context": text} for asked, text in pairs]
+    def _answer(self, question: Texts, context: Texts | None = None, **options: Any) -> object:
+        rows = _as_list(question)  # an old MLflow passes a dict for each row, and no `context`
+        if context is not None:
+            pairs = zip(rows, _as_list(context), strict=True)
+            rows = [{"question": asked, "context": text} for asked, text in pairs]
         return [{"answer": answer} for answer in self._score(rows, options).answer]
 
 

@@ -295,9 +295,27 @@ def _classify(stock: Any, evaluator: Any, model: Any, data: Any) -> Any:
 # `mlflow.transformers` and `mlflow.sentence_transformers`
 
 
+class _RemovedPipeline(type):
+    def __instancecheck__(cls, pipeline: Any) -> bool:
+        answers = getattr(pipeline, "task", None) == "question-answering"
+        return answers and cls.__name__ == "QuestionAnsweringPipeline"
+
+
+def name_removed_pipelines() -> None:
+    """On every call, an old MLflow's wrapper asks for classes that transformers 5 removed. These
+    stand-ins have it tell pipelines apart as a later MLflow does."""
+    if hasattr(find("mlflow.transformers"), "_is_question_answering_pipeline"):
+        return
+    find("transformers.pipelines")  # importing it puts another `transformers` in sys.modules
+    for kind in ("QuestionAnswering", "Summarization", "Text2TextGeneration", "Translation"):
+        name = f"{kind}Pipeline"
+        vars(sys.modules["transformers"]).setdefault(name, _RemovedPipeline(name, (), {}))
+
+
 def pipeline_wrapper(
     pipeline: Any, flavor: dict[str, Any], config: dict[str, Any], prompt_template: str | None
 ) -> Any:
+    name_removed_pipelines()
     wrapper = find("mlflow.transformers:_TransformersWrapper")
     return wrapper(pipeline, flavor, config, prompt_template)
 
