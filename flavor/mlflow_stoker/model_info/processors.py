@@ -34,12 +34,13 @@ def why_no_images(checkpoint: Checkpoint) -> str | None:
 def image_processor(checkpoint: Checkpoint) -> "transformers.BaseImageProcessor":
     """Pillow's form of it if there is one, so that answers do not depend on whether torchvision
     is installed."""
-    import transformers
-
     if cause := why_no_images(checkpoint):
         raise CheckpointError(cause)
+    # In transformers 5.17, the package's own name for it is withheld without torchvision.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
     with checkpoint.reading("image processor"):
-        return transformers.AutoImageProcessor.from_pretrained(
+        return AutoImageProcessor.from_pretrained(
             checkpoint.folder, backend="pil", **checkpoint.options
         )
 
