@@ -74,3 +74,12 @@ def test_the_doctor_notes_an_mlflow_that_differs_from_its_skinny_half(tmp_path, 
     (info / "METADATA").write_text("Name: mlflow-skinny\nVersion: 3.99.0\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert [f.remedy for f in _versions() if f.remedy] == ["pip install mlflow==3.99.0"]
+
+
+def test_rays_own_copy_of_a_package_is_not_pinned(tmp_path, monkeypatch):
+    before = default_requirements()
+    (copy := tmp_path / "thirdparty_files/psutil-99.dist-info").mkdir(parents=True)
+    (copy / "METADATA").write_text("Name: psutil\nVersion: 99\n")
+    monkeypatch.syspath_prepend(copy.parent)
+    assert metadata.version("psutil") == "99"
+    assert default_requirements() == before

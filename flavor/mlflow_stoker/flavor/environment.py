@@ -3,6 +3,7 @@
 import hashlib
 import io
 import re
+import sys
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -105,8 +106,15 @@ def _is_installed(name: str) -> bool:
 def _pin(name: str) -> str:
     """Without a local label such as `+cpu`, which no index can resolve."""
     # mlflow-skinny may be all that is installed here, but serving platforms ask for the whole.
-    version = mlflow.__version__ if name == "mlflow" else metadata.version(name)
+    version = mlflow.__version__ if name == "mlflow" else _installed_version(name)
     return f"{name}=={version.partition('+')[0]}"
+
+
+def _installed_version(name: str) -> str:
+    """Importing Ray puts its own copies of some packages, such as psutil, first on the path."""
+    path = [each for each in sys.path if Path(each).name != "thirdparty_files"]
+    found = next(iter(metadata.distributions(name=name, path=path)), None)
+    return found.version if found else metadata.version(name)
 
 
 def carry_code(scratch: Path) -> tuple[Path, Path]:
