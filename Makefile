@@ -66,18 +66,20 @@ FLOOR_TESTS ?= $(patsubst %,tests/%.py,flavor/test_save flavor/test_registry \
 	deploy/test_databricks api/test_cases api/test_model_object protocols/test_openai \
 	server/test_operation batch/test_spark batch/test_ray batch/test_workbooks \
 	resolve/test_lora_merge loader/test_prequantized generation/test_grammars \
-	preprocess/test_image_files preprocess/test_audio_files)
+	preprocess/test_image_files preprocess/test_audio_files api/test_tracing \
+	evaluation/test_evaluate)
 ALONE := env -u PYTHONPATH OMP_NUM_THREADS=1
 AT_FLOORS := install --quiet --no-compile --constraint $(ENVS)/floors.txt
 EVERY_EXTRA = .[$(shell $(PYTHON) tests/platforms/floors.py extras)]
 
 # The lowest version of each dependency that pyproject.toml allows. The server of that MLflow
-# needs a Starlette before 1.0, and does not say so.
+# needs a Starlette before 1.0, and later OpenAI clients need a later pydantic. Neither says so.
 floors:
 	$(PYTHON) -m venv $(ENVS)/floors
 	$(PYTHON) tests/platforms/floors.py > $(ENVS)/floors.txt
 	$(ALONE) $(ENVS)/floors/bin/pip $(AT_FLOORS) "$(EVERY_EXTRA)" mlflow 'starlette<1' \
-		hypothesis openai openpyxl pytest pytest-timeout soundfile
+		anthropic compressed-tensors hypothesis 'openai<2.25' openpyxl pytest pytest-timeout \
+		sentence-transformers soundfile
 
 test-floors: test-skinny
 	$(ALONE) $(ENVS)/floors/bin/pytest $(FLOOR_TESTS) $(ARGS)

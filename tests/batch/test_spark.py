@@ -23,6 +23,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType
 
 import mlflow_stoker as stoker
+from mlflow_stoker.mlflow_compat.patches import name_removed_pipelines
 from tests.support.adapters import PROMPT, pefts_text, write_adapter
 from tests.support.audio import recorded, tune, write_whisper
 from tests.support.batch import CALIBRATED, LABELLING, TEXTS, assert_same, comparable
@@ -45,6 +46,8 @@ from tests.support.vision_language import (
     write_vision_language,
 )
 
+# As under `make test-floors`. Decisions, and images in a prompt, need that release.
+BEFORE_5_27 = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
 MASTERS = {"local": "local[2]", "cluster": "local-cluster[2,1,1024]"}
 MESSAGES = "array<struct<role:string,content:string>>"
 # For what the master's kind has no bearing on.
@@ -197,7 +200,14 @@ def test_adapters_alone_and_beside_their_base(spark, saved, tiny, tmp_path):
     [name if name == "gemma3" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
 )
 def test_binary_columns_of_images_get_generates_tokens(spark, saved, tmp_path, name):
-    uri = saved(write_vision_language(tmp_path, name))
+    source = write_vision_language(tmp_path, name)
+    if BEFORE_5_27:
+        with pytest.raises(
+            stoker.CheckpointError, match=f"transformers {transformers.__version__}"
+        ):
+            stoker.load_model(saved(source, task="image-text-to-text"))
+        return
+    uri = saved(source)
     cells = [(text, [b64encode(encoded(each)).decode() for each in own]) for text, own in ROWS]
     frame = table(spark, cells, "prompt string, image array<binary>", sizes=())
     udf, stock = stoker.spark_udf(spark, uri, params={"max_tokens": 6}), Stock(tmp_path)
@@ -298,6 +308,7 @@ def test_a_compatible_model_is_called_as_the_old_one_was(spark, tiny, tmp_path):
     stoker.save_model(tmp_path / "old", tmp_path / "new", compatible=True)
     udf = mlflow.pyfunc.spark_udf(spark, str(tmp_path / "new"), "string")
     rows = spark.createDataFrame([("Hi",), ("Oh",)], "a string").coalesce(1).select(udf("a"))
+    name_removed_pipelines()  # or an old MLflow cannot run its own model
     expected = mlflow.pyfunc.load_model(str(tmp_path / "old")).predict(["Hi", "Oh"])
     assert [text for (text,) in rows.collect()] == expected
 
@@ -320,6 +331,10 @@ def test_a_schema_gives_a_typed_struct_that_keeps_its_nulls(spark, saved, tiny):
 @pytest.mark.parametrize("spark", ["local"], indirect=True)
 def test_decisions_are_a_struct_for_each_question(spark, saved, tiny, tmp_path):
     source = write_decision_config(shutil.copytree(tiny(), tmp_path / "source"))
+    if BEFORE_5_27:
+        with pytest.raises(stoker.CheckpointError, match=r"transformers>=5\.27"):
+            saved(source, task="decision", questions=QUESTIONS)
+        return
     uri, wanted = saved(source, task="decision", questions=QUESTIONS), pipelines_answers(source)
     frame = table(spark, [(state,) for state in (*STATES, None)], "body string", (2,))
     for udf in (mlflow.pyfunc.spark_udf(spark, uri), stoker.spark_udf(spark, uri)):
