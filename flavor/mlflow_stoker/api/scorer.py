@@ -234,7 +234,8 @@ class ScoringCall:
         if self._pending and self._window.fullness <= 0.5:
             outcomes = self._submit(self._pending)
         elif patience is None or self._stream.wait(patience):
-            outcomes = self._window.receive(self._stream.next_event())
+            received = self._window.receive(self._stream.next_event())
+            outcomes = self.deadline.run(lambda: list(received))  # making a result can take long
         for position, outcome in outcomes:
             waiting = self._repeats.finish(position, outcome)
             self._known += (self._repeat(other, position, outcome) for other in waiting)
