@@ -124,6 +124,8 @@ def _dump_examples(value: object) -> object:
         if not isinstance(value, str):
             rows = value.to_dict("records") if hasattr(value, "to_dict") else value
             value = json.dumps(rows, ensure_ascii=False, default=_dump_cell)
+        if len(value) > 8 * MAX_SCHEMA_LENGTH:  # too long even without its escapes and indents
+            return value
         found = json.loads(value or "[]", parse_constant=lambda _: None)
     except (TypeError, ValueError, RecursionError):
         found = None

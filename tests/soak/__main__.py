@@ -52,7 +52,7 @@ def findings(part, folder, arguments):
             ("ranking", write_tiny(folder / "ranker", "bert", **ranker)),
         ):
             with server("stoker", "serve", source) as running:
-                yield fuzz(running, subject, 200)
+                yield fuzz(running, subject, max(arguments.cases // 50, 1))
 
 
 def main():
@@ -60,7 +60,7 @@ def main():
     parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(PARTS)}; by default all.")
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--only", default="", help="A regex that chooses what `scaling` tries.")
-    parser.add_argument("--cases", type=int, default=10_000, help="For each fuzzer of `parsers`.")
+    parser.add_argument("--cases", type=int, default=10_000, help="Sizes `parsers` and `fuzz`.")
     parser.add_argument("--seed", type=int, default=1)
     arguments, failed = parser.parse_args(), False
     if unknown := set(arguments.parts) - set(PARTS):

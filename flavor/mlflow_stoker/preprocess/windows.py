@@ -161,8 +161,9 @@ class WindowSplitter:
         origin, taken, end = 0, 0, CHUNK
         own = self._table(text, origin, end)
         while end < len(text):
-            following = self._table(text, end - 2 * _MARGIN, end + CHUNK)
-            here, there = (self._joint(table, end - _MARGIN) for table in (own, following))
+            here = self._joint(own, end - _MARGIN)
+            following = self._table(text, end - 2 * _MARGIN, end + CHUNK) if here else own
+            there = self._joint(following, end - _MARGIN)
             if here and there and np.array_equal(own[here], following[there]):
                 yield own[taken:here]
                 own, origin, taken, end = following, end - 2 * _MARGIN, there, end + CHUNK
@@ -172,7 +173,7 @@ class WindowSplitter:
                     "characters. Split it."
                 )
             else:  # as in the middle of a very long word
-                end += end - origin
+                end += 3 * (end - origin)
                 own = self._table(text, origin, end)
         yield own[taken:]
 
