@@ -65,7 +65,7 @@ def main():
     arguments, failed = parser.parse_args(), False
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"There is no part {unknown.pop()!r}.")
-    logging.getLogger("mlflow.stoker").setLevel(logging.WARNING)
+    logging.getLogger("mlflow.stoker").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         stoker.save_model(write_tiny(folder / "llama"), folder / "model", max_tokens=4)
