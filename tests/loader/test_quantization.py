@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlflow
 import pytest
@@ -11,6 +12,7 @@ from safetensors import safe_open
 from torch.nn.functional import cross_entropy
 
 import mlflow_stoker as stoker
+from mlflow_stoker.loader import load
 from tests.support.engine import all_logits, greedy, random_prompts, report_of, running
 from tests.support.internals import scorer_of
 from tests.support.names import FLAN_T5, SMOL
@@ -127,3 +129,40 @@ def test_weights_are_quantized_at_load_from_their_stored_type(tiny, saved, dtype
             assert scorer.plan.dtype == "bfloat16" and report_of(scorer).compiled
             logits.append(all_logits(scorer, prompt))
     assert torch.equal(*logits)
+
+
+_PEAK = """
+import sys, threading, time, psutil
+import mlflow_stoker as stoker
+from mlflow_stoker.loader import stock
+from transformers import LlamaForCausalLM
+
+def private():
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+def watch():
+    while not time.sleep(0.005):
+        seen.append(private())
+
+seen = [private()]
+threading.Thread(target=watch, daemon=True).start()
+stoker.load_model(sys.argv[1], quantization=sys.argv[2], max_memory=f"{sys.argv[3]}MiB")
+print((max(seen) - seen[0]) / 2**20)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("quantization", "cap"), [("int8", 400), ("nf4", 350)])
+def test_quantizing_at_load_stays_within_max_memory(saved, quantization, cap):
+    command = [sys.executable, "-c", _PEAK, saved(SMOL), quantization, str(cap)]
+    assert cap / 2 < float(subprocess.check_output(command)) <= cap
+
+
+def test_a_load_plans_with_the_memory_that_its_imports_leave(saved, tiny, monkeypatch):
+    uri, host = saved(tiny()), SimpleNamespace(available=2**30)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: host)
+    monkeypatch.setattr(load, "_import_stock", lambda: setattr(host, "available", 2**20))
+    stoker.load_model(uri).close()
+    with pytest.raises(stoker.DoesNotFitError):
+        stoker.load_model(uri, quantization="int8")

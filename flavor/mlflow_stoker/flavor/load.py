@@ -14,8 +14,10 @@ from ..api.scorer import Scorer
 from ..catalog import task_entry, task_named
 from ..convert.interface import PipelineInterface
 from ..convert.resolver import ConvertingResolver
+from ..devices.host import inspect_host
 from ..errors import CheckpointError, InputError, diagnose_companions
 from ..imports import importing
+from ..loader.load import import_needed_code
 from ..logs import logger, phase, quiet_libraries
 from ..model_info.engine_config import EngineConfig, create_engine_config
 from ..resolve.adapters import OWN
@@ -137,4 +139,7 @@ def plan_model(model: Resolved, resolver: ConvertingResolver) -> Planned:
         if not resolver.was_checked(model):
             kind.check(model.checkpoint)
         config = create_engine_config(model.checkpoint, kind.head, model.settings)
+        if config.plan.fits and import_needed_code(config):
+            free = inspect_host(model.settings, with_gpus=False).cpu_free
+            config = config.replan(hardware=replace(config.hardware, cpu_free=free))
         return Planned(model, resolver, kind, config)

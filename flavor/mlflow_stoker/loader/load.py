@@ -5,6 +5,7 @@ A pass that rules out the planned backend or path returns that finding, and the 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -142,8 +143,8 @@ def _start_replica(
         release_unused()
     elif stored:
         logger.debug("Not using a stored graph: %s", stored)
-    with phase("Importing transformers' modelling code"), importing():
-        from . import stock
+    _import_stock()
+    from . import stock
 
     read = () if kept else stock.READ
     if kept:
@@ -151,6 +152,20 @@ def _start_replica(
     if (finding := run_passes(load, read, stock.passes_for(load))) and finding.spec:
         kept.append(load.model)
     return finding or load.replica()
+
+
+def import_needed_code(config: EngineConfig) -> bool:
+    """Whether its start needs more than a stored graph does. That takes about 100 MiB, so a plan
+    that was made before it counts on memory which is no longer free."""
+    if needed := not isinstance(StoredGraphs.find(config), StoredGraphs):
+        _import_stock()
+    return needed
+
+
+@functools.cache
+def _import_stock() -> None:
+    with phase("Importing transformers' modelling code"), importing():
+        from . import stock  # noqa: F401
 
 
 def _add_draft_model(config: EngineConfig, replicas: list[Replica]) -> Finding | None:

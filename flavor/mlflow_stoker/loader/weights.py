@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from logging import LogRecord
@@ -17,10 +17,13 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from transformers import PreTrainedModel
 
-from ..devices.memory import memory_errors
+from ..devices.memory import memory_errors, trim_heap
 from ..errors import CheckpointError
 from ..layers.linear import make_linear
 from ..logs import phase
@@ -48,6 +51,7 @@ from ..planning.precision import EXPANDABLE
 from .passes import Load
 
 _Read = tuple[PreTrainedModel, dict[str, Any]]  # with the report of what was missing or left over
+_BETWEEN_TRIMS = 2**24  # bytes of weights. The pages that a trim frees must be touched again
 
 
 def read_weights(load: Load[Any]) -> None:
@@ -145,7 +149,8 @@ def from_pretrained(
             with _replacing_modules(partial(_hold_experts, stored)):
                 model, report = read()
         elif stored == "none" and (quantizing or for_packing):
-            model, report = _without_copying_experts(read, checkpoint) or read()
+            with _trimming_heap() if quantizing else nullcontext():
+                model, report = _without_copying_experts(read, checkpoint) or read()
         else:
             model, report = read()
         _refuse_gaps(model, report, head)
@@ -194,6 +199,21 @@ def _without_copying_experts(read: Callable[[], _Read], checkpoint: Checkpoint) 
     found = {name.removeprefix(prefix) for name in found}
     unused = [key for key in report["unexpected_keys"] if key.removeprefix(prefix) not in found]
     return model, {**report, "unexpected_keys": unused}
+
+
+def _trimming_heap() -> AbstractContextManager[object]:
+    """While weights are quantized. Their codes come to lie between the holes that their wider
+    copies leave, and those would grow to twice the size of the codes."""
+    untrimmed = 0
+
+    def trim(module: nn.Module, name: str, weight: Tensor) -> None:
+        nonlocal untrimmed
+        untrimmed += weight.nbytes if weight.is_cpu else 0
+        if untrimmed >= _BETWEEN_TRIMS:
+            untrimmed = 0
+            trim_heap()
+
+    return register_module_parameter_registration_hook(trim)
 
 
 def _convert_the_rest(model: PreTrainedModel, stored: torch.dtype, wanted: torch.dtype) -> None:
