@@ -29,6 +29,7 @@ class _Entity(NamedTuple):
     score: float
 
     def to_result(self, text: str) -> Result:
+        raise_if_stopped()
         text, start, end = strip_span(text, self.start, self.end)
         return {"label": self.label, "text": text, "start": start, "end": end, "score": self.score}
 
@@ -117,6 +118,7 @@ def _drop_overlaps(entities: list[_Entity]) -> list[_Entity]:
     """Where windows overlap, the longer entity stands, and then the surer."""
     kept: list[_Entity] = []
     for entity in sorted(entities, key=lambda entity: entity.start):
+        raise_if_stopped()
         if kept and entity.start < kept[-1].end:
             kept[-1] = max(kept[-1], entity, key=lambda e: (e.end - e.start, e.score))
         else:
