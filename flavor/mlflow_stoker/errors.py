@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class StokerError(Exception):
@@ -94,7 +95,7 @@ def diagnose_companions() -> Iterator[None]:
         raise
 
 
-def error_body(error: StokerError) -> dict[str, dict[str, str | None]]:
+def error_body(error: StokerError) -> dict[str, Any]:
     """An error in OpenAI's shape."""
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}

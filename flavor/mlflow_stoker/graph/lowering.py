@@ -124,10 +124,10 @@ class Lowering:
                 data = self._keep(table.contiguous()).data_ptr()
                 yield of("embedding", function=format, count=count, size=size, data=data)
             case ops.TiedEmbedding(head):
-                self._kept.append(own := panels(head, size := head.inputs, head.outputs))
-                require(own.struct.format < structs.FORMATS.index("int8"), "a table of floats")
+                self._kept.append(tied := panels(head, size := head.inputs, head.outputs))
+                require(tied.struct.format < structs.FORMATS.index("int8"), "a table of floats")
                 require(widths == [made / size], "a row for each id")
-                yield of("embedding", count=1, size=size, matrices=own.pointer)
+                yield of("embedding", count=1, size=size, matrices=tied.pointer)
             case ops.Normalize(norm):
                 _require_groups(size := len(norm.gain), made)
                 require(widths == [made], "operands of one width")
