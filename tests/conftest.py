@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import hashlib
 import logging
@@ -166,7 +167,7 @@ def empty_store(tmp_path_factory):
 
 
 @pytest.fixture
-def tracking(empty_store, tmp_path, monkeypatch):
+def tracking(empty_store, tmp_path, monkeypatch, request):
     """A fresh SQLite store, for this process and for those that it starts."""
     import mlflow
 
@@ -175,8 +176,13 @@ def tracking(empty_store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     mlflow.set_tracking_uri(uri)
+    logged = functools.partial(empty_store.parent.glob, "mlruns/*/models/*")
+    before = set(logged())
     yield uri
     mlflow.set_tracking_uri(None)
+    if request.node.get_closest_marker("slow"):  # real models would fill the disk
+        for model in set(logged()) - before:
+            shutil.rmtree(model)
 
 
 @pytest.fixture
