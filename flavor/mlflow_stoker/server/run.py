@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..logs import is_verbose, logger
 from .app import App
 from .auth import Policy
 from .listener import allow_many_connections, listen
+from .loop import ElasticPool
 from .options import STALLED_AFTER, TIMEOUT, ServerOptions, Sources, select_settings
 
 IDLE = 2  # seconds without new work, after which the threads of a burst end
@@ -29,7 +30,7 @@ _LAST_REQUEST = 6  # seconds past `timeout`, by when the middleware has ended ev
 LINGER = 5  # seconds for which a kept-alive connection may still bring one last request
 
 
-class _Threads(ThreadPoolExecutor):
+class _Threads(ElasticPool):
     """Each call of /invocations waits on a thread, so as many start as are needed."""
 
     def __init__(self) -> None:
