@@ -91,6 +91,7 @@ class _Generator(EnginePipeline, transformers.TextGenerationPipeline):
     """It also stands in for the pipelines of seq2seq models, whose replies have the same shape."""
 
     kind = Continuation
+    framework = "pt"  # which an old MLflow reads, to count tokens
 
     def _answer(
         self,
