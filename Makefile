@@ -78,7 +78,7 @@ floors:
 	$(PYTHON) -m venv $(ENVS)/floors
 	$(PYTHON) tests/platforms/floors.py > $(ENVS)/floors.txt
 	$(ALONE) $(ENVS)/floors/bin/pip $(AT_FLOORS) "$(EVERY_EXTRA)" mlflow 'starlette<1' \
-		anthropic compressed-tensors hypothesis 'openai<2.25' openpyxl pytest pytest-timeout \
+		anthropic compressed-tensors hypothesis 'openai<2.16' openpyxl pytest pytest-timeout \
 		sentence-transformers soundfile
 
 test-floors: test-skinny

@@ -29,6 +29,7 @@ from tests.support.audio import recorded, tune, write_whisper
 from tests.support.batch import CALIBRATED, LABELLING, TEXTS, assert_same, comparable
 from tests.support.cases import Cases, RealModelCase, Refused
 from tests.support.decisions import (
+    BEFORE_5_27,
     QUESTIONS,
     STATES,
     as_rows,
@@ -46,8 +47,6 @@ from tests.support.vision_language import (
     write_vision_language,
 )
 
-# As under `make test-floors`. Decisions, and images in a prompt, need that release.
-BEFORE_5_27 = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
 MASTERS = {"local": "local[2]", "cluster": "local-cluster[2,1,1024]"}
 MESSAGES = "array<struct<role:string,content:string>>"
 # For what the master's kind has no bearing on.

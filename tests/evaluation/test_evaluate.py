@@ -20,7 +20,7 @@ import mlflow_stoker as stoker
 from mlflow_stoker.api.scorer import Engines
 from mlflow_stoker.cli import main
 from mlflow_stoker.evaluation import divergence
-from tests.support.decisions import QUESTIONS, write_decision_config
+from tests.support.decisions import BEFORE_5_27, QUESTIONS, write_decision_config
 from tests.support.deployments import command
 
 CLASSIFIER = {"kind": "bert", "auto": "AutoModelForSequenceClassification"}
@@ -242,6 +242,10 @@ def test_choices_are_labels(tiny, saved):
 
 def test_decisions_are_graded_question_by_question(tiny, saved, tmp_path):
     source = write_decision_config(shutil.copytree(tiny(), tmp_path / "source"))
+    if BEFORE_5_27:
+        with pytest.raises(stoker.CheckpointError, match=r"transformers>=5\.27"):
+            saved(source, task="decision", questions=QUESTIONS)
+        return
     uri = saved(source, task="decision", questions=QUESTIONS, pip_requirements=[])
     found = predict(uri, TEXTS[:4])
     gold = [

@@ -5,6 +5,8 @@ import json
 import pytest
 import transformers
 
+# As under `make test-floors`. Decisions, and images in a prompt, need that release.
+BEFORE_5_27 = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
 QUESTIONS = {
     "refund": {"type": "noul", "instructions": "Is a refund requested?"},
     "tone": {
