@@ -86,7 +86,7 @@ def encoder_input(config: EngineConfig, declared: SentenceConfig, *, pairs: bool
 def find_prompt(declared: SentenceConfig, name: str | None) -> str:
     if name is not None and name not in declared.prompts:
         raise InputError(
-            f"The checkpoint declares no prompt named {name!r} (`prompt_name`). "
+            f"The checkpoint declares no prompt named {name[:200]!r} (`prompt_name`). "
             f"{nearest(name, declared.prompts)}"
         )
     return declared.default_prompt if name is None else declared.prompts[name]
