@@ -33,8 +33,9 @@ class ElasticPool(ThreadPoolExecutor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        for pool in (*self._all, super()):
-            pool.shutdown(wait, cancel_futures=cancel_futures)
+        super().shutdown(wait, cancel_futures=cancel_futures)
+        for thread in self._all:
+            thread.shutdown(wait, cancel_futures=cancel_futures)
 
 
 def wide() -> asyncio.AbstractEventLoop:
