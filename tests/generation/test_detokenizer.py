@@ -102,6 +102,12 @@ def token_bytes(tokenizer):
     return TokenBytes(tokenizer, Grammars(tokenizer, 0, []).table)
 
 
+def test_each_byte_has_a_token_that_spells_it():
+    for tokenizer in (byte_tokenizer().backend_tokenizer, sentencepiece_like()):
+        spelt = set(map(token_bytes(tokenizer), range(tokenizer.get_vocab_size())))
+        assert spelt >= {bytes([byte]) for byte in range(256)}
+
+
 def test_tokens_keep_their_leading_space():
     pieces = ["<pad>", "</s>", "<unk>", "▁", "▁true", "true"]
     t5 = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)

@@ -166,7 +166,7 @@ class TokenBytes:
             return (self._within_text(id) if spaced else added.content).encode()
         if self._table is None or self._tokenizer.id_to_token(id) is None:
             return self._within_text(id).encode()
-        return self._table.decode_bytes([id])
+        return self._table.decode_bytes([id]) or b"\xff"  # llguidance drops it, as its own marker
 
     def _within_text(self, id: int) -> str:
         """Decoders drop the space that opens a text, so the token is read after itself."""
