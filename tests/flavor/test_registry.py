@@ -123,6 +123,8 @@ def test_a_transformers_model_converts_without_the_hub(tracking, tiny, monkeypat
         ("folder", {"dtype": "bfloat16"}, {"use_dora": True}),
         ("folder", {"tie_word_embeddings": True}, {"target_modules": ["q_proj", "lm_head"]}),
         ("folder", {"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"]}),
+        ("folder", {"tie_word_embeddings": True}, {"target_modules": ".*(v_proj|lm_head)"}),
+        ("folder", {"tie_word_embeddings": True}, {}),
         ("pair", {}, {}),
         ("transformers", {}, {}),
         ("transformers-reference", {}, {}),

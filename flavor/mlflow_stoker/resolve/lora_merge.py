@@ -17,9 +17,16 @@ from ..devices.memory import release_unused
 from ..errors import CheckpointError
 from ..logs import logger, phase
 from ..model_info import compat
-from ..model_info.checkpoint import IMAGE_TEXT, Checkpoint, Head, classes_for, tuned_head
+from ..model_info.checkpoint import (
+    IMAGE_TEXT,
+    Checkpoint,
+    Head,
+    classes_for,
+    is_generating,
+    tuned_head,
+)
 from ..model_info.lora import CONFIG, WEIGHTS, by_pattern, current_names
-from ..model_info.meta_model import building
+from ..model_info.meta_model import build_meta_model, building
 from ..model_info.processors import audio_processor, declared_for_audio
 from ..model_info.vision import largest
 from . import files
@@ -80,11 +87,28 @@ def merge(
     if config_only:
         if head not in (None, Head.GENERATE) and (built := compat.class_for(auto, config)):
             config.architectures = [built.__name__]
+        if _unties(adapter, base, head):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         config.dtype = stored
         config.save_pretrained(target)
         return
     with phase("Merging the adapter"), building, adapter.reading("adapter"):
         write_merged(lambda: _attach(adapter, base, auto, config), target, stored)
+
+
+def _unties(adapter: Checkpoint, base: Checkpoint, head: Head | None) -> bool:
+    """Whether it trains a generator's table of tokens or its head, which then differ."""
+    own = read_config(adapter)
+    generates = head is Head.GENERATE or (head is None and is_generating(base.architecture))
+    if own.get("ensure_weight_tying") or not generates:
+        return False
+    model = build_meta_model(base, Head.GENERATE, torch.float32)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    targets = own.get("target_modules") or []
+    patterns = [targets] if isinstance(targets, str) else [*map(re.escape, targets)]
+    patterns += map(re.escape, own.get("modules_to_save") or [])
+    names = (name for name, module in model.named_modules() if module in ends)
+    return any(by_pattern(dict.fromkeys(patterns, 1), name, 0) for name in names)
 
 
 def _choose_head(adapter: Checkpoint, base: Checkpoint) -> Head | None:
